@@ -1,0 +1,1 @@
+"""What each operator computes. Nothing here names a target."""

@@ -1,0 +1,42 @@
+"""Element types, by their NumPy names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graph_ops.errors import ArgumentTypeError
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+ALL = (*FLOATS, *INTEGERS, "bool")
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def widened(name: str) -> str:
+    """The type that arithmetic on `name` is done in."""
+    return "float32" if name in HALVES else name
+
+
+def limits(name: str) -> tuple[float, float]:
+    if name in FLOATS:
+        return -math.inf, math.inf
+    return int(np.iinfo(name).min), int(np.iinfo(name).max)
+
+
+def require_dtype(name: str, allowed: Collection[str], argument: str = "input") -> None:
+    if name not in allowed:
+        raise ArgumentTypeError(f"{argument} has type {name}; this operator takes {', '.join(allowed)}")

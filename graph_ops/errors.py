@@ -1,0 +1,39 @@
+"""The errors that graph_ops raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class GraphOpsError(Exception):
+    """The base of every error raised for bad input or a missing tool."""
+
+
+class ArgumentError(GraphOpsError, ValueError):
+    """An argument, attribute or file holds a value that cannot be used."""
+
+
+class ArgumentTypeError(GraphOpsError, TypeError):
+    """An argument, or an array's elements, have the wrong type."""
+
+
+class ToolError(GraphOpsError, RuntimeError):
+    """A compiler, the GPU or the cache is missing or has failed."""
+
+
+class KernelFaultError(GraphOpsError, RuntimeError):
+    """A kernel met an index out of range, or the simulator caught it misbehaving."""
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Puts `subject` in front of any argument error raised inside."""
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise type(error)(f"{subject}: {error}") from None
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,1 @@
+"""The Python functions: argument checks, then dispatch by kind of array."""

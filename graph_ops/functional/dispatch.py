@@ -1,0 +1,109 @@
+"""Sends a call to the code for its kind of array, and remembers the plans for NumPy's."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graph_ops.definitions.specs import Problem
+from graph_ops.errors import ArgumentTypeError
+from graph_ops.functional.arguments import Call, pool_of
+from graph_ops.runtime.kernels import resolve_target
+from graph_ops.runtime.plan import Plan
+
+_REMEMBERED_PLANS = 4096
+_plans: dict[Any, Plan] = {}
+
+# Given each input's shape and type name.
+Describe = Callable[[Sequence[tuple[int, ...]], Sequence[str]], Problem]
+
+
+def is_torch(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_hidet(x: object) -> bool:
+    return "hidet" in sys.modules and isinstance(x, sys.modules["hidet"].Tensor)
+
+
+def dtype_name(x: Any) -> str:
+    if not hasattr(x, "dtype"):
+        raise _not_an_array("the input", x)
+    return str(x.dtype).removeprefix("torch.") if is_torch(x) else str(x.dtype.name)
+
+
+def as_outputs(out: Any) -> Sequence[Any] | None:
+    return out if out is None or isinstance(out, tuple | list) else (out,)
+
+
+def single_or_tuple(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _not_an_array(name: str, value: object) -> ArgumentTypeError:
+    return ArgumentTypeError(f"{name} is a {type(value).__name__}; it must be a NumPy, PyTorch, CuPy or hidet array")
+
+
+def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None, tune: bool) -> Any:
+    """Runs any problem on arrays of one kind, without autograd."""
+    first = arrays[0]
+    for array in arrays:
+        if not hasattr(array, "dtype") or not hasattr(array, "shape"):
+            raise _not_an_array("an input", array)
+        if type(array).__module__.split(".")[0] != type(first).__module__.split(".")[0] and not is_torch(array):
+            raise ArgumentTypeError(f"the inputs are a {type(first).__name__} and a {type(array).__name__}; use one kind")
+    if is_hidet(first):
+        from graph_ops.hidet_plugin.operator import apply
+
+        return single_or_tuple(apply(describe, arrays, out))
+    problem = describe([tuple(array.shape) for array in arrays], [dtype_name(array) for array in arrays])
+    if isinstance(first, np.ndarray):
+        if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+            raise ArgumentTypeError("the input is a masked array, whose mask would be lost; pass its .filled(value)")
+        results = Plan(problem, resolve_target(target or "cpu", tune=tune)).run(arrays, as_outputs(out))
+    elif is_torch(first):
+        from graph_ops.pytorch.tensors import run_problem
+
+        results = run_problem(problem, arrays, target, tune, as_outputs(out))
+    elif hasattr(first, "__dlpack_device__"):
+        from graph_ops.runtime.device_arrays import run_on_cupy
+
+        results = run_on_cupy(problem, arrays, target, tune, as_outputs(out))
+    else:
+        raise _not_an_array("the input", first)
+    return single_or_tuple(results)
+
+
+def _hashable(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+
+
+def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
+    if type(x) is not np.ndarray:
+        if is_torch(x) and call.kind != "user":
+            from graph_ops.pytorch.functions import pool as pool_tensor
+
+            return pool_tensor(call, x, out, target, tune)
+        return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
+    key: Any = (call, x.shape, x.dtype, target, tune)
+    try:
+        plan = _plans.get(key)
+    except TypeError:
+        try:
+            key = _hashable(key)
+            plan = _plans.get(key)
+        except TypeError:
+            key, plan = None, None  # no such argument is valid; the checks below say which it is
+    if plan is None:
+        plan = Plan(pool_of(call).problem(x.shape, x.dtype.name), resolve_target(target or "cpu", tune=tune))
+        if len(_plans) >= _REMEMBERED_PLANS:
+            _plans.clear()
+        if key is not None:
+            _plans[key] = plan
+    results = plan.run((x,), None if out is None else as_outputs(out))
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,100 @@
+"""The functions that take indices or boxes beside their input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import Array
+from graph_ops.definitions.problems import Layout, roi_problem, unpool_problem
+from graph_ops.definitions.specs import Problem
+from graph_ops.errors import ArgumentError, ArgumentTypeError, KernelFaultError
+from graph_ops.functional import dispatch
+from graph_ops.functional.arguments import integers, sliding_window, unpooled_sizes
+from graph_ops.functional.pooling import Pads, Sizes, named
+
+
+def check_unpool_indices(indices: Array, size: int) -> None:
+    if indices.size and not 0 <= indices.min() <= indices.max() < size:
+        wrong = indices.min() if indices.min() < 0 else indices.max()
+        raise ArgumentError(f"indices holds {wrong}, but the positions it may name are 0 to {size - 1}")
+
+
+def check_rois(rois: Array, batch: int) -> None:
+    for number in np.flatnonzero(~(np.isfinite(rois).all(axis=1) & (rois[:, 0] >= 0) & (rois[:, 0] < batch)))[:1]:
+        row = [float(value) for value in rois[number]]
+        raise ArgumentError(f"row {number} of rois is {row}; it must be finite, with a batch id from 0 to {batch - 1}")
+
+
+def _max_unpool(rank: int) -> Callable[..., Any]:
+    def function(
+        input: Any,
+        indices: Any,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Pads = 0,
+        output_size: Sequence[int] | None = None,
+        *,
+        out: Any = None,
+        channels_last: bool = False,
+        target: str | None = None,
+        tune: bool = False,
+    ) -> Any:
+        """Puts each value where its index says, in a plane of zeros. Of equal indices the last wins."""
+        window = sliding_window(rank, kernel_size, stride, padding, 1, False)
+        if channels_last and isinstance(output_size, list | tuple) and len(output_size) == rank + 2:
+            output_size = output_size[1:-1]
+        if dispatch.is_torch(input):
+            from graph_ops.pytorch.functions import unpool
+
+            return unpool(input, indices, window, output_size, channels_last, out, target)
+
+        def sizes_for(shape: Sequence[int]) -> tuple[Layout, tuple[int, ...]]:
+            layout = Layout.of(shape, rank, bool(channels_last))
+            return layout, tuple(map(int, unpooled_sizes(window, layout.spatial, output_size)))
+
+        def describe(shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]) -> Problem:
+            problem = unpool_problem(*sizes_for(shapes[0]), dtypes[0], shapes[1], dtypes[1])
+            # The CPU kernel checks as it goes, which is faster, but by then it has changed `out`.
+            if isinstance(indices, np.ndarray) and (out is not None or target not in (None, "cpu")):
+                check_unpool_indices(indices, math.prod(sizes_for(shapes[0])[1]))
+            return problem
+
+        try:
+            return dispatch.run(describe, [input, indices], out, target, tune)
+        except KernelFaultError:
+            check_unpool_indices(indices, math.prod(sizes_for(input.shape)[1]))
+            raise
+
+    return named(function, f"max_unpool{rank}d")
+
+
+max_unpool1d, max_unpool2d, max_unpool3d = (_max_unpool(rank) for rank in (1, 2, 3))
+
+
+def max_roi_pool(
+    input: Any,
+    rois: Any,
+    output_size: Sizes,
+    spatial_scale: float = 1.0,
+    *,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """The maximum of each bin of each box. Rows of `rois` are (batch, x1, y1, x2, y2); an empty bin gives 0."""
+    pooled = integers("output_size", output_size, 2)
+    if not isinstance(spatial_scale, int | float | np.floating):
+        raise ArgumentTypeError(f"spatial_scale is {spatial_scale!r}; it must be a number")
+
+    def describe(shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]) -> Problem:
+        problem = roi_problem(shapes[0], dtypes[0], shapes[1], dtypes[1], pooled, float(spatial_scale))
+        if isinstance(rois, np.ndarray):
+            check_rois(rois, shapes[0][0])
+        elif dispatch.is_torch(rois) and rois.device.type == "cpu":
+            check_rois(rois.detach().double().numpy(), shapes[0][0])
+        return problem
+
+    return dispatch.run(describe, [input, rois], out, target, False)

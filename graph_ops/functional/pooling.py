@@ -1,0 +1,160 @@
+"""Pooling functions with the names, argument order and defaults of torch.nn.functional.
+
+Extras are keyword-only: `out`, `channels_last`, `target`, `tune`, and `dilation` for averages.
+Each family is written once, and bound to its ranks at the end of the file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from graph_ops.definitions.reducers import Reducer
+from graph_ops.definitions.user_reducers import traced
+from graph_ops.errors import ArgumentError
+from graph_ops.functional import dispatch
+from graph_ops.functional.arguments import Call
+
+Sizes: TypeAlias = int | Sequence[int]
+Pads: TypeAlias = int | str | Sequence[int | Sequence[int]]
+OutputSizes: TypeAlias = int | Sequence[int | None]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def named(function: Function, name: str) -> Function:
+    """So that help, tracebacks and pickle see the public name."""
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = "graph_ops"
+    return function
+
+
+def _extreme_pool(kind: str, rank: int) -> Callable[..., Any]:
+    def function(
+        input: Any,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Pads = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        *,
+        out: Any = None,
+        channels_last: bool = False,
+        target: str | None = None,
+        tune: bool = False,
+    ) -> Any:
+        """The extreme of each window, and on request its offset in its plane. NaN wins; padding never does."""
+        call = Call(kind, rank, channels_last, kernel_size, False, stride, padding, dilation, ceil_mode, return_indices)
+        return dispatch.pool(call, input, out, target, tune)
+
+    return named(function, f"{kind}_pool{rank}d")
+
+
+def _avg_pool(rank: int) -> Callable[..., Any]:
+    def function(
+        input: Any,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Pads = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        dilation: Sizes = 1,
+        out: Any = None,
+        channels_last: bool = False,
+        target: str | None = None,
+        tune: bool = False,
+    ) -> Any:
+        """The mean of each window. Taps beyond the padding, which `ceil_mode` can add, never count."""
+        window = (kernel_size, False, stride, padding, dilation, ceil_mode)
+        call = Call("avg", rank, channels_last, *window, False, count_include_pad, divisor_override)
+        return dispatch.pool(call, input, out, target, tune)
+
+    return named(function, f"avg_pool{rank}d")
+
+
+def _lp_pool(rank: int) -> Callable[..., Any]:
+    def function(
+        input: Any,
+        norm_type: float,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        ceil_mode: bool = False,
+        *,
+        padding: Pads = 0,
+        dilation: Sizes = 1,
+        out: Any = None,
+        channels_last: bool = False,
+        target: str | None = None,
+        tune: bool = False,
+    ) -> Any:
+        """`(kernel volume * mean(x ** p)) ** (1 / p)` over each window, as PyTorch defines it."""
+        window = (kernel_size, False, stride, padding, dilation, ceil_mode)
+        return dispatch.pool(Call("lp", rank, channels_last, *window, parameter=norm_type), input, out, target, tune)
+
+    return named(function, f"lp_pool{rank}d")
+
+
+def _adaptive_avg_pool(rank: int) -> Callable[..., Any]:
+    def function(
+        input: Any,
+        output_size: OutputSizes,
+        *,
+        out: Any = None,
+        channels_last: bool = False,
+        target: str | None = None,
+        tune: bool = False,
+    ) -> Any:
+        """The mean of each of `output_size` bins. None keeps an axis."""
+        return dispatch.pool(Call("avg", rank, channels_last, output_size, True), input, out, target, tune)
+
+    return named(function, f"adaptive_avg_pool{rank}d")
+
+
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    def function(
+        input: Any,
+        output_size: OutputSizes,
+        return_indices: bool = False,
+        *,
+        out: Any = None,
+        channels_last: bool = False,
+        target: str | None = None,
+        tune: bool = False,
+    ) -> Any:
+        """The maximum of each of `output_size` bins. None keeps an axis."""
+        call = Call("max", rank, channels_last, output_size, True, indices=return_indices)
+        return dispatch.pool(call, input, out, target, tune)
+
+    return named(function, f"adaptive_max_pool{rank}d")
+
+
+def pool(
+    input: Any,
+    reducer: Reducer,
+    kernel_size: Sequence[int],
+    stride: Sizes | None = None,
+    padding: Pads = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    *,
+    out: Any = None,
+    channels_last: bool = False,
+    target: str | None = None,
+    tune: bool = False,
+) -> Any:
+    """Pools with your own reducer, over as many axes as `kernel_size` has values."""
+    if not isinstance(kernel_size, list | tuple):
+        raise ArgumentError(f"kernel_size is {kernel_size!r}; it must have one value for each pooled axis")
+    window = (kernel_size, False, stride, padding, dilation, ceil_mode)
+    call = Call("user", len(kernel_size), channels_last, *window, parameter=traced(reducer, dispatch.dtype_name(input)))
+    return dispatch.pool(call, input, out, target, tune)
+
+
+max_pool1d, max_pool2d, max_pool3d = (_extreme_pool("max", rank) for rank in (1, 2, 3))
+min_pool1d, min_pool2d, min_pool3d = (_extreme_pool("min", rank) for rank in (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = (_avg_pool(rank) for rank in (1, 2, 3))
+lp_pool1d, lp_pool2d, lp_pool3d = (_lp_pool(rank) for rank in (1, 2, 3))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (_adaptive_avg_pool(rank) for rank in (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (_adaptive_max_pool(rank) for rank in (1, 2, 3))

@@ -1,0 +1,8 @@
+"""Our operators inside hidet's graphs. Importing this changes nothing in hidet."""
+
+
+def register_with_hidet() -> None:
+    """Makes hidet's `from_onnx` convert pooling nodes with graph_ops."""
+    from graph_ops.hidet_plugin.converters import register
+
+    register()

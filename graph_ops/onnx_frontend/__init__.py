@@ -1,0 +1,32 @@
+"""Reads ONNX models, takes their pooling, and leaves the rest to ONNX Runtime."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from graph_ops.onnx_frontend.model import CompiledModel
+
+
+def compile_onnx(
+    model: str | os.PathLike[str] | ModelProto,
+    target: str = "auto",
+    threads: int | None = None,
+    *,
+    placement: str = "ours",
+    providers: Sequence[Any] | None = None,
+    fuse: bool = True,
+    tune: bool = False,
+) -> CompiledModel:
+    """Compiles a model, given as a path or a proto. `.run({name: array})` returns its outputs in order.
+
+    With `placement="fastest"`, a pooling node stays with ONNX Runtime where cutting the graph would
+    cost more than our kernel saves. `providers` is passed to ONNX Runtime.
+    """
+    from graph_ops.onnx_frontend.model import CompiledModel, Options
+
+    return CompiledModel(model, Options(target, threads, placement, providers, fuse, tune))

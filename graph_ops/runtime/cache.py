@@ -1,0 +1,159 @@
+"""The kernel cache: one self-checking file per kernel, private to its user and bounded in size."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import struct
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from graph_ops.errors import ArgumentError, ToolError
+
+DEFAULT_LIMIT_MB = 512
+_SUFFIX = ".kernel"
+_TRAILER = struct.Struct("<Q32s")  # the binary's length, and a digest of the key and all before
+_ROOT = Path(__file__).parents[2]
+_GENERATOR_SOURCES = ("schedules", "graph_ops/definitions", "graph_ops/runtime", "graph_ops/scalar.py")
+
+_building = threading.RLock()  # hidet is not thread-safe
+
+
+def _forget_lock() -> None:
+    global _building
+    _building = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_lock)
+
+
+@dataclass(frozen=True)
+class Entry:
+    binary: bytes
+    details: dict[str, Any]
+    path: Path | None = None  # a file that starts with the binary
+
+    @contextlib.contextmanager
+    def as_file(self) -> Iterator[str]:
+        if self.path is not None and self.path.exists():
+            yield str(self.path)
+            return
+        with tempfile.NamedTemporaryFile(suffix=".so") as copy:
+            copy.write(self.binary)
+            copy.flush()
+            yield copy.name
+
+
+def folder() -> Path:
+    root = os.environ.get("GRAPH_OPS_CACHE") or platformdirs.user_cache_dir("graph_ops")
+    return Path(root).absolute() / f"kernels-{os.getuid()}"
+
+
+def limit_bytes() -> int:
+    text = os.environ.get("GRAPH_OPS_CACHE_MB", str(DEFAULT_LIMIT_MB))
+    if not text.isdecimal():
+        raise ArgumentError(f"GRAPH_OPS_CACHE_MB is {text!r}; it must be a whole number of megabytes")
+    return int(text) << 20
+
+
+def _check_private(directory: Path) -> None:
+    """Entries are loaded as code, so nobody else may be able to write them."""
+    status = directory.stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise ToolError(f"the cache {directory} is writable by other users; remove it or set GRAPH_OPS_CACHE")
+
+
+@functools.cache
+def _generator_digest() -> str:
+    digest = hashlib.sha256()
+    for source in map(_ROOT.joinpath, _GENERATOR_SOURCES):
+        for path in sorted([source, *source.rglob("*")]):
+            if path.suffix in (".py", ".h", ".cc", ".cuh"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def key_of(*parts: object) -> str:
+    """hidet's version is pinned, so our own source stands for it too."""
+    return hashlib.sha256(repr((_generator_digest(), *parts)).encode()).hexdigest()
+
+
+def read(key: str) -> Entry | None:
+    path = folder() / (key + _SUFFIX)
+    try:
+        _check_private(path.parent)
+        content = path.read_bytes()
+        length, digest = _TRAILER.unpack(content[-_TRAILER.size :])
+    except (OSError, struct.error):
+        return None
+    if hashlib.sha256(key.encode() + content[:-32]).digest() != digest:
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # eviction goes by last use
+    return Entry(content[:length], json.loads(content[length : -_TRAILER.size]), path)
+
+
+def _write(key: str, entry: Entry) -> None:
+    content = entry.binary + json.dumps(entry.details).encode() + struct.pack("<Q", len(entry.binary))
+    partial = folder() / (key + ".partial")  # the lock is held, and a killed writer's file is reused
+    try:
+        partial.write_bytes(content + hashlib.sha256(key.encode() + content).digest())
+        partial.replace(folder() / (key + _SUFFIX))
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def entries() -> list[tuple[Path, os.stat_result]]:
+    """Most recently used first."""
+    found = []
+    for path in folder().glob("*" + _SUFFIX):
+        with contextlib.suppress(FileNotFoundError):
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda item: -item[1].st_mtime_ns)
+
+
+def shrink_to(limit: int) -> None:
+    for path, status in entries():
+        limit -= status.st_size
+        if limit < 0:
+            path.unlink(missing_ok=True)
+
+
+def get_or_build(key: str, build: Callable[[], Entry]) -> Entry:
+    """A cache that cannot be written costs a warning and a compile, nothing more."""
+    if entry := read(key):
+        return entry
+    from filelock import FileLock
+
+    limit = limit_bytes()
+    with _building, contextlib.ExitStack() as held:
+        try:
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            _check_private(folder())
+            held.enter_context(FileLock(folder() / f"{key[:2]}.lock"))
+        except OSError as error:
+            _warn_unwritable(error)
+            return build()
+        if entry := read(key):
+            return entry
+        entry = build()
+        try:
+            _write(key, entry)
+            shrink_to(limit)
+        except OSError as error:
+            _warn_unwritable(error)
+        return entry
+
+
+def _warn_unwritable(error: OSError) -> None:
+    warnings.warn(f"graph_ops cannot write its cache {folder()}: {error.strerror}", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,57 @@
+"""Builds and loads shared libraries with g++."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from graph_ops.errors import ToolError
+from graph_ops.runtime.cache import Entry
+
+# No fused multiply-add, so that a result does not depend on the instruction set.
+FLAGS = ("-std=gnu++17", "-O2", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-w", "-pipe")
+
+
+def executable() -> str:
+    path = shutil.which("g++")
+    if path is None:
+        raise ToolError("g++ is not on PATH, and CPU kernels are built with it; install it (apt install g++)")
+    return path
+
+
+def version() -> tuple[int, int]:
+    """Changes whenever the compiler does, without running it."""
+    status = os.stat(executable())
+    return status.st_size, int(status.st_mtime)
+
+
+def compile_source(source: str, flags: Sequence[str] = ("-shared",)) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="graph_ops-") as directory:
+            output = Path(directory) / "kernel"
+            command = [executable(), *FLAGS, "-x", "c++", "-", "-o", str(output), *flags]
+            result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
+            if result.returncode != 0:
+                causes = [line for line in result.stderr.splitlines() if "error" in line] or [result.stderr]
+                raise ToolError(f"g++ failed with status {result.returncode}: {causes[0].strip()}")
+            return output.read_bytes()
+    except OSError as error:
+        raise ToolError(f"cannot build a kernel in the temporary folder: {error}") from error
+
+
+def load(entry: Entry) -> ctypes.CDLL:
+    try:
+        try:
+            with entry.as_file() as path:
+                return ctypes.CDLL(path)
+        except OSError:
+            # Another process evicted the file, or the cache's file system forbids executing it.
+            with Entry(entry.binary, {}).as_file() as path:
+                return ctypes.CDLL(path)
+    except OSError as error:
+        raise ToolError(f"cannot load a compiled kernel: {error}") from error

@@ -1,0 +1,102 @@
+"""Decides which kernel serves a size: one built for it, or the one that takes sizes at run time."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from graph_ops.definitions.specs import Spec, erase_sizes
+from graph_ops.errors import ArgumentError
+from graph_ops.runtime import cache, cpu
+
+TARGETS = ("auto", "cpu", "cuda", "cuda-sim")
+CALLS_BEFORE_SPECIALISING = 16
+_REMEMBERED_SIZES = 4096
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # "cpu", "cuda" or "cuda-sim"
+    variant: str  # the instruction set or GPU architecture
+    device: int = 0
+    tune: bool = False
+
+    @property
+    def kernel_type(self) -> Any:
+        if self.name == "cpu":
+            return cpu.CpuKernel
+        if self.name == "cuda-sim":
+            from graph_ops.runtime.simulator import SimulatedKernel
+
+            return SimulatedKernel
+        from graph_ops.runtime.cuda import CudaKernel
+
+        return CudaKernel
+
+
+def resolve_target(name: object, device: int | None = None, tune: bool = False) -> Target:
+    if name not in TARGETS:
+        raise ArgumentError(f"target is {name!r}; it must be one of {', '.join(TARGETS)}")
+    if name == "cuda-sim":
+        return Target("cuda-sim", "sm_90")
+    if name != "cpu":
+        from graph_ops.runtime import gpu
+
+        if name == "cuda" or gpu.is_usable():
+            device = gpu.current_device() if device is None else device
+            return Target("cuda", gpu.architecture(device), device, tune)
+    return Target("cpu", cpu.instruction_set())
+
+
+@functools.cache
+def kernel_for(spec: Spec, target: Target) -> Any:
+    kind = target.kernel_type
+    if target.tune:
+        from graph_ops.runtime.tuning import TunedKernel
+
+        return TunedKernel(spec, target)
+    return kind(cache.get_or_build(kind.key(spec, target.variant), lambda: kind.build(spec, target.variant)))
+
+
+def _is_cached(spec: Spec, target: Target) -> bool:
+    return cache.read(target.kernel_type.key(spec, target.variant)) is not None
+
+
+@dataclass
+class _Operator:
+    """What is known about one operator, over all the sizes it has met."""
+
+    is_new: bool = True
+    any_size: Any = None
+
+
+@functools.cache
+def _operator(erased: Spec, target: Target) -> _Operator:
+    return _Operator()
+
+
+class SizedKernel:
+    """Most programs use one size, so the first is specialised; later ones only if they recur."""
+
+    def __init__(self, spec: Spec, target: Target, specialise: bool) -> None:
+        self._spec, self._target, self._calls = spec, target, 0
+        erased, self.sizes = erase_sizes(spec)
+        operator = _operator(erased, target)
+        if not specialise and operator.any_size is None:
+            specialise = _is_cached(spec, target) or (operator.is_new and not _is_cached(erased, target))
+        operator.is_new = False
+        if not specialise and operator.any_size is None:
+            operator.any_size = kernel_for(erased, target)
+        self._current = (kernel_for(spec, target), ()) if specialise else (operator.any_size, self.sizes)
+
+    def next_call(self) -> tuple[Any, tuple[int, ...]]:
+        """The kernel to run now, and the sizes that it takes as arguments."""
+        if self._current[1]:
+            self._calls += 1
+            if self._calls > CALLS_BEFORE_SPECIALISING:
+                self._current = kernel_for(self._spec, self._target), ()
+        return self._current
+
+
+sized_kernel = functools.lru_cache(_REMEMBERED_SIZES)(SizedKernel)

@@ -1,0 +1,101 @@
+"""A problem bound to a target: allocates the results and runs the kernel."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import Array, numpy_dtype
+from graph_ops.definitions.specs import Problem
+from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.runtime.kernels import Target, sized_kernel
+
+_ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
+
+
+def default_threads() -> int:
+    text = os.environ.get("GRAPH_OPS_THREADS")
+    if not text:
+        return len(os.sched_getaffinity(0))
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentError(f"GRAPH_OPS_THREADS is {text!r}; it must be a whole number above 0")
+    return int(text)
+
+
+def plain(array: Array) -> Array:
+    """The same values, in the one layout that kernels read."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def check_out(problem: Problem, shapes: Sequence[Sequence[int]], dtypes: Sequence[str]) -> None:
+    if len(shapes) != len(problem.output_shapes):
+        raise ArgumentError(f"out holds {len(shapes)} array(s), but there are {len(problem.output_shapes)} result(s)")
+    for shape, dtype, right_shape, right_dtype in zip(shapes, dtypes, problem.output_shapes, problem.output_dtypes, strict=True):
+        if tuple(shape) != right_shape:
+            raise ArgumentError(f"out has shape {tuple(shape)}, but the result has shape {right_shape}")
+        if dtype != right_dtype:
+            raise ArgumentTypeError(f"out has type {dtype}, but the result has type {right_dtype}")
+
+
+class Plan:
+    def __init__(self, problem: Problem, target: Target, threads: int | None = None, specialise: bool = False) -> None:
+        self.problem, self.target = problem, target
+        self._specialise = specialise or target.tune
+        self._kernel: Any = None
+        self._is_empty = problem.is_empty
+        self._allocations = list(zip(problem.output_shapes, map(numpy_dtype, problem.output_dtypes), strict=True))
+        elements = sum(map(math.prod, (*problem.input_shapes, *problem.output_shapes)))
+        self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
+        self._threads = min(threads or default_threads(), self._useful_threads)
+
+    def next_call(self) -> tuple[Any, tuple[int, ...]]:
+        """The kernel and its integer arguments. It is built on first use, after every check has passed."""
+        if self._kernel is None:
+            self._kernel = sized_kernel(self.problem.spec, self.target, self._specialise)
+        kernel, sizes = self._kernel.next_call()
+        return kernel, self.problem.counts + sizes
+
+    def run_with_openmp(self, addresses: Sequence[int], threads: int) -> None:
+        kernel, sizes = self.next_call()
+        kernel.run(addresses, sizes, min(threads, self._useful_threads), openmp=True)
+
+    def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Every array is plain, and has the problem's shape and type."""
+        if self._is_empty:
+            return
+        kernel, sizes = self.next_call()
+        if self.target.name == "cpu":
+            kernel.run([array.ctypes.data for array in (*inputs, *outputs)], sizes, self._threads)
+        else:
+            kernel.run_on_host_arrays(inputs, outputs, sizes)
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Any] | None = None) -> list[Array]:
+        if out is not None:
+            return self._run_into_given(inputs, out)
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._allocations]
+        self.run_into([plain(array) for array in inputs], outputs)
+        return outputs
+
+    def _run_into_given(self, inputs: Sequence[Array], out: Sequence[Any]) -> list[Array]:
+        for array in out:
+            if not isinstance(array, np.ndarray):
+                raise ArgumentTypeError(f"out is a {type(array).__name__}; it must be a NumPy array, as the input is")
+        check_out(self.problem, [array.shape for array in out], [array.dtype.name for array in out])
+        for number, array in enumerate(out):
+            if not array.flags.writeable:
+                raise ArgumentError("out is read-only")
+            if any(np.shares_memory(array, other) for other in (*inputs, *out[:number])):
+                raise ArgumentError("out overlaps the input, or another array in out")
+        outputs = [plain(array) for array in out]
+        self.run_into([plain(array) for array in inputs], outputs)
+        for array, result in zip(out, outputs, strict=True):
+            if result is not array:
+                array[...] = result
+        return list(out)

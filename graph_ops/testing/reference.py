@@ -1,0 +1,180 @@
+"""Pooling in plain NumPy, a tap at a time. It shares no code with the compiler, so it can judge it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import Array
+
+__all__ = ["Taps", "adaptive", "average", "extreme", "lp_norm", "max_roi_pool", "max_unpool", "run_node", "sliding"]
+
+
+@dataclass(frozen=True)
+class Taps:
+    """One axis's windows: for each output, its real positions, and its tap count with padding."""
+
+    positions: Sequence[range]
+    padded_counts: Sequence[int]
+
+
+def sliding(size: int, kernel: int, stride: int = 1, dilation: int = 1, pads: Any = (0, 0), ceil_mode: bool = False) -> Taps:
+    """`pads` is (begin, end), "SAME_UPPER" or "SAME_LOWER"."""
+    extent = (kernel - 1) * dilation + 1
+    if isinstance(pads, str):
+        count = -(-size // stride)
+        total = max(0, (count - 1) * stride + extent - size)
+        begin = total // 2 if pads == "SAME_UPPER" else total - total // 2
+        end = total - begin
+    else:
+        begin, end = pads
+        room = size + begin + end - extent
+        count = (-(-room // stride) if ceil_mode else room // stride) + 1
+        if ceil_mode and (count - 1) * stride >= size + begin:
+            count -= 1
+    if count < 1 or size < 1:
+        raise ValueError(f"no window of extent {extent} fits size {size} with pads {pads}")
+    starts = [output * stride - begin for output in range(count)]
+    return Taps(
+        [range(start if start >= 0 else start % dilation, min(start + extent, size), dilation) for start in starts],
+        [len(range(start, min(start + extent, size + end), dilation)) for start in starts],
+    )
+
+
+def adaptive(size: int, outputs: int) -> Taps:
+    bins = [range(index * size // outputs, -(-(index + 1) * size // outputs)) for index in range(outputs)]
+    return Taps(bins, [len(positions) for positions in bins])
+
+
+def _each_tap(x: Array, axes: Sequence[Taps]) -> Iterator[tuple[Array, Array, Array]]:
+    """In row-major order: every window's value at one tap, its plane offset, and whether it is real."""
+    spatial = x.shape[x.ndim - len(axes) :]
+    planes = x.reshape(*x.shape[: x.ndim - len(axes)], math.prod(spatial))
+    tables = [
+        [np.array([taps[tap] if tap < len(taps) else -1 for taps in axis.positions]) for tap in range(max(map(len, axis.positions), default=0))]
+        for axis in axes
+    ]
+    for positions in itertools.product(*tables):
+        grids = np.meshgrid(*positions, indexing="ij")
+        offsets = np.asarray(np.ravel_multi_index(tuple(grids), spatial, mode="clip"))
+        yield planes[..., offsets], offsets, np.all([grid >= 0 for grid in grids], axis=0)
+
+
+def _output_shape(x: Array, axes: Sequence[Taps]) -> tuple[int, ...]:
+    return (*x.shape[: x.ndim - len(axes)], *(len(axis.positions) for axis in axes))
+
+
+def _sum(x: Array, axes: Sequence[Taps]) -> Array:
+    total = np.zeros(_output_shape(x, axes), x.dtype)
+    for values, _, real in _each_tap(x, axes):
+        total += np.where(real, values, 0)
+    return total
+
+
+def _counts(axes: Sequence[Taps], padded: bool) -> Array:
+    counts = [axis.padded_counts if padded else [len(taps) for taps in axis.positions] for axis in axes]
+    return np.asarray(np.maximum(np.prod(np.meshgrid(*counts, indexing="ij"), axis=0), 1))
+
+
+@np.errstate(all="ignore")
+def extreme(x: Array, axes: Sequence[Taps], largest: bool = True) -> tuple[Array, Array]:
+    """The maximum or minimum, and its offset in its plane (-1 for a window of padding)."""
+    if x.dtype.kind in "iu":
+        empty: Any = np.iinfo(x.dtype).min if largest else np.iinfo(x.dtype).max
+    else:
+        empty = not largest if x.dtype.kind == "b" else (-np.inf if largest else np.inf)
+    best = np.full(_output_shape(x, axes), empty, x.dtype)
+    where = np.full(best.shape, -1, np.int64)
+    for values, offsets, real in _each_tap(x, axes):
+        take = real & ((where < 0) | (values > best if largest else values < best) | (values != values))
+        best, where = np.where(take, values, best), np.where(take, offsets, where)
+    return best, where
+
+
+@np.errstate(all="ignore")
+def average(x: Array, axes: Sequence[Taps], count_include_pad: bool = False, divisor: int | None = None) -> Array:
+    counts = _counts(axes, count_include_pad) if divisor is None else np.asarray(divisor)
+    if x.dtype.kind == "i":
+        total = _sum(x, axes)
+        return np.asarray(np.sign(total) * np.sign(counts) * (abs(total) // abs(counts)), x.dtype)
+    return np.asarray(_sum(x.astype(np.float64), axes) / counts).astype(x.dtype)
+
+
+@np.errstate(all="ignore")
+def lp_norm(x: Array, axes: Sequence[Taps], p: float, torch_volume: int | None = None) -> Array:
+    """ONNX's norm; or given the kernel's volume, PyTorch's."""
+    wide = x.astype(np.float64)
+    if torch_volume is None:
+        return np.asarray(_sum(abs(wide) ** p, axes) ** (1 / p)).astype(x.dtype)
+    return np.asarray((_sum(wide**p, axes) / _counts(axes, False) * torch_volume) ** (1 / p)).astype(x.dtype)
+
+
+def max_unpool(x: Array, indices: Array, shape: Sequence[int]) -> Array:
+    """`indices` count from the start of the whole output, as in ONNX."""
+    result = np.zeros(math.prod(shape), x.dtype)
+    for value, index in zip(x.flat, indices.flat, strict=True):
+        result[index] = value
+    return result.reshape(shape)
+
+
+def max_roi_pool(x: Array, rois: Array, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Array:
+    result = np.zeros((len(rois), x.shape[1], *pooled_shape), x.dtype)
+    exact = np.float64 if rois.dtype == np.float64 else np.float32
+    for number, roi in enumerate(rois.astype(exact)):
+        x1, y1, x2, y2 = (int(math.copysign(math.floor(abs(float(v)) + 0.5), v)) for v in roi[1:] * exact(spatial_scale))
+        rows, columns = (
+            [slice(max(start + taps.start, 0), max(start + taps.stop, 0)) for taps in adaptive(max(stop - start + 1, 1), bins).positions]
+            for start, stop, bins in ((y1, y2, pooled_shape[0]), (x1, x2, pooled_shape[1]))
+        )
+        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
+            region = x[int(roi[0]), :, row, column]
+            if region.size:
+                result[number, :, i, j] = region.max(axis=(1, 2))
+    return result
+
+
+def node_axes(op_type: str, attributes: dict[str, Any], spatial: Sequence[int]) -> list[Taps]:
+    if op_type.startswith("Global"):
+        return [adaptive(size, 1) for size in spatial]
+    rank, mode = len(spatial), attributes.get("auto_pad", "NOTSET")
+    strides, dilations = (attributes.get(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = attributes.get("pads", [0] * 2 * rank)
+    return [
+        sliding(
+            size,
+            attributes["kernel_shape"][axis],
+            strides[axis],
+            dilations[axis],
+            mode if mode.startswith("SAME") else pads[axis::rank],
+            bool(attributes.get("ceil_mode")),
+        )
+        for axis, size in enumerate(spatial)
+    ]
+
+
+def run_node(op_type: str, attributes: dict[str, Any], inputs: Sequence[Array]) -> list[Array]:
+    """Every output of one ONNX pooling node, optional ones included."""
+    x = inputs[0]
+    spatial, rank = x.shape[2:], x.ndim - 2
+    if op_type == "MaxRoiPool":
+        return [max_roi_pool(x, inputs[1], attributes["pooled_shape"], attributes.get("spatial_scale", 1.0))]
+    if op_type == "MaxUnpool":
+        strides, pads = attributes.get("strides", [1] * rank), attributes.get("pads", [0] * 2 * rank)
+        sizes = [(spatial[a] - 1) * strides[a] + attributes["kernel_shape"][a] - sum(pads[a::rank]) for a in range(rank)]
+        return [max_unpool(x, inputs[1], inputs[2].tolist() if len(inputs) > 2 else [*x.shape[:2], *sizes])]
+    axes = node_axes(op_type, attributes, spatial)
+    if op_type.endswith("AveragePool"):
+        return [average(x, axes, bool(attributes.get("count_include_pad")))]
+    if op_type.endswith("LpPool"):
+        return [lp_norm(x, axes, attributes.get("p", 2))]
+    values, offsets = extreme(x, axes)
+    indices = np.maximum(offsets, 0)
+    if attributes.get("storage_order"):
+        indices = np.asarray(np.ravel_multi_index(np.unravel_index(indices, spatial), spatial, order="F"))
+    planes = np.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * rank)
+    return [values, np.where(offsets < 0, -1, indices + planes * math.prod(spatial))]

@@ -1,0 +1,191 @@
+"""Passes along the contiguous axis, where the taps of one output lie in different lanes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from hidet.ir import expr
+
+from schedules.cpu.lanes import Lanes, Row
+from schedules.cpu.tile import Buffer, Stage, Tile
+from schedules.ir import Expr, State, call
+from schedules.window import Adaptive, Axis, Covering, Int, Sliding, ceil_div, least
+
+MAX_SHUFFLED_STRIDE = 4
+_LEVEL_COST = 1.5  # a level's store and extra load, in combines
+_MAX_SPREAD_TAPS = 64
+
+
+def is_shuffled(axis: Axis) -> bool:
+    return isinstance(axis, Sliding) and axis.stride <= MAX_SHUFFLED_STRIDE and not axis.oversized
+
+
+def is_spread(axis: Axis, lanes: Lanes) -> bool:
+    widening = (isinstance(axis, Adaptive) and axis.widening) or (isinstance(axis, Covering) and axis.dilation == 1)
+    few = not isinstance(axis, Covering) or axis.kernel <= _MAX_SPREAD_TAPS * axis.stride
+    return widening and few and all(dtype.nbytes == lanes.width >= 4 for dtype in lanes.monoid.types)
+
+
+def padding_gap(axis: Axis) -> int:
+    """How far the taps of a shuffled pass reach past either end of a row."""
+    if not (isinstance(axis, Sliding) and is_shuffled(axis)):
+        return 0
+    if not axis.is_static:
+        return axis.extent - 1
+    return int(max(axis.begin, axis.span(axis.out) - axis.begin - axis.size, 0))
+
+
+def _pieces(kernel: int, radices: Sequence[int], may_overlap: bool) -> list[tuple[int, int]]:
+    """(level, first tap) of the runs that make up a window. Level n holds runs of prod(radices[:n])."""
+    pieces, tap = [], 0
+    for level in range(len(radices), -1, -1):
+        run = math.prod(radices[:level])
+        while tap + run <= kernel:
+            pieces.append((level, tap))
+            tap += run
+        if may_overlap and tap < kernel:
+            return [*pieces, (level, kernel - run)]
+    return pieces
+
+
+def plan_levels(axis: Sliding, may_overlap: bool) -> tuple[int, ...]:
+    """The cheapest tree of partial runs; its cost grows with the logarithm of the window."""
+
+    def cost(radices: Sequence[int]) -> float:
+        levels = sum(radix - 1 + _LEVEL_COST for radix in radices) * axis.stride
+        return levels + len(_pieces(axis.kernel, radices, may_overlap))
+
+    depths = range(axis.kernel.bit_length() // 2 + 2)
+    trees = (tree for depth in depths for tree in itertools.combinations_with_replacement((2, 3, 4, 5), depth))
+    return min((tree for tree in trees if math.prod(tree) <= axis.kernel), key=cost)
+
+
+def _level_rows(tile: Tile, axis: Sliding, buffer: Buffer, radices: Sequence[int]) -> Stage:
+    """Rows whose states hold every level side by side, computed for a run of rows at a time."""
+    lanes, builder = tile.lanes, tile.builder
+    run = buffer.rows_per_run * buffer.pitch
+    levels = [lanes.allocate_state("level", buffer.lead + run + buffer.slack + axis.extent) for _ in radices]
+    base = builder.var("run_start", builder.index_type, -run)
+
+    def row(coords: Sequence[Int]) -> Row:
+        start = buffer.offset(coords)
+        with builder.when(start - base >= run):
+            builder.assign(base, start)
+            length = buffer.lead + (run if buffer.rows_per_run > 1 else buffer.columns.length + buffer.gap)
+            below = [builder.offset_pointer("below", part, start - buffer.lead) for part in buffer.parts]
+            for depth, (level, radix) in enumerate(zip(levels, radices, strict=True)):
+                distance = math.prod(radices[:depth]) * axis.dilation
+                needed = length - (math.prod(radices[: depth + 1]) - 1) * axis.dilation
+                with builder.loop("vector", ceil_div(needed, lanes.count), unroll=2) as vector:
+                    at = vector * lanes.count
+                    parts = [lanes.load_state(below, at + part * distance) for part in range(radix)]
+                    lanes.store_state(level, at, lanes.combine_all(parts))
+                below = level
+        in_level = builder.let("in_level", start - base + buffer.lead - buffer.columns.start)
+        starts = [start - buffer.columns.start] + [in_level] * len(levels)
+        return lambda column, may_overrun: tuple(
+            lanes.load(part, offset + column) for parts, offset in zip([buffer.parts, *levels], starts, strict=True) for part in parts
+        )
+
+    return Stage(row)
+
+
+def shuffled(tile: Tile, source: Stage) -> Stage:
+    """Each tap is a shifted load, thinned by shuffles when there is a stride."""
+    axis, lanes = tile.axes[-1], tile.lanes
+    assert isinstance(axis, Sliding)
+    may_overlap = lanes.monoid.idempotent and lanes.monoid.commutative
+    radices = plan_levels(axis, may_overlap)
+    recomputes = axis.kernel > axis.stride and (source.loads > 1 or axis.kernel > 4)
+    if source.buffer is None and (radices or recomputes or padding_gap(axis)):
+        source = Buffer(tile, padding_gap(axis)).fill(source)
+    overruns = source.buffer is None and axis.stride > 1
+    if overruns and axis.is_static:
+        overruns = (axis.out + (axis.extent - 1) // axis.stride) * axis.stride - axis.begin > axis.size
+    if radices and source.buffer is not None:
+        source = _level_rows(tile, axis, source.buffer, radices)
+    components = len(lanes.monoid.types)
+
+    def row(coords: Sequence[Int]) -> Row:
+        taps = source.row(coords)
+
+        def read(column: Int, may_overrun: bool) -> State:
+            loaded: dict[int, list[State]] = {}
+            states, held = [], list(range(lanes.count))
+            for level, tap in _pieces(axis.kernel, radices, may_overlap):
+                group, phase = divmod(tap * axis.dilation, axis.stride)
+                if group not in loaded:
+                    first = axis.origin(column) + group * axis.stride
+                    loaded[group] = [taps(first + part * lanes.count, may_overrun) for part in range(axis.stride)]
+                vectors = [state[level * components : (level + 1) * components] for state in loaded[group]]
+                state, held = lanes.every_nth(vectors, phase)
+                states.append(state)
+            total = lanes.combine_all(states)
+            return lanes.shuffle(total, total, [held.index(lane) for lane in range(lanes.count)])
+
+        return read
+
+    tile.reduced(len(tile.axes) - 1)
+    return Stage(row, source.loads * axis.kernel, overruns)
+
+
+def folded(tile: Tile, source: Stage) -> Stage:
+    """Each output is reduced across the lanes of its own vectors: for bins that hardly overlap."""
+    axis, lanes, builder, outputs = tile.axes[-1], tile.lanes, tile.builder, tile.outputs[-1]
+
+    def row(coords: Sequence[Int]) -> Row:
+        taps = source.row(coords)
+
+        def read(column: Int, may_overrun: bool) -> State:
+            def fill(lane: Int, total: State) -> None:
+                first, length = (builder.let("reach", value) for value in axis.reach(column + lane))
+                lanes.fold_run(taps, first, length, total)
+
+            return lanes.fold_lanes(outputs.start + outputs.length - column if may_overrun else lanes.count, fill)
+
+        return read
+
+    tile.reduced(len(tile.axes) - 1)
+    return Stage(row, source.loads * lanes.count)
+
+
+def spread(tile: Tile, source: Stage) -> Stage:
+    """More outputs than inputs: one load is permuted into place for each tap, from a table."""
+    axis, lanes, builder, outputs = tile.axes[-1], tile.lanes, tile.builder, tile.outputs[-1]
+    length = (outputs.bound or 0) + lanes.count
+    picks, counts = (lanes.kernel.allocate(hint, lanes.integer, length) for hint in ("picks", "taps"))
+    firsts = lanes.kernel.allocate("firsts", builder.index_type, length // lanes.count)
+    with builder.when(tile.new_columns), builder.loop("vector", ceil_div(outputs.length, lanes.count)) as vector:
+        base = builder.let("base", least(axis.origin(outputs.start + vector * lanes.count), axis.size - 1))
+        builder.assign(firsts[vector], base)
+        with builder.loop("lane", lanes.count) as lane:
+            first, taps = axis.reach(outputs.start + vector * lanes.count + lane)
+            builder.assign(picks[vector * lanes.count + lane], first - base)
+            builder.assign(counts[vector * lanes.count + lane], taps)
+    one_load = (axis.span(lanes.count) or 0) <= lanes.count
+
+    def row(coords: Sequence[Int]) -> Row:
+        taps = source.row(coords)
+
+        def permuted(state: State, order: Expr) -> State:
+            return tuple(builder.var("moved", value.type, call("permute", value, order)) for value in state)
+
+        def read(column: Int, may_overrun: bool) -> State:
+            at, binary = column - outputs.start, lanes.evaluator().binary
+            order, count, base = lanes.load(picks, at), lanes.load(counts, at), builder.let("base", firsts[at // lanes.count])
+            total, loaded = lanes.identity(), taps(base, True)
+            for tap in range(axis.max_taps() or 0):
+                if one_load or tap == 0:
+                    state = permuted(loaded, binary(expr.Add, order, expr.convert(tap)))
+                else:
+                    state = permuted(taps(base + tap, True), order)
+                real = binary(expr.LessThan, expr.convert(tap), count)
+                total = lanes.select(real, lanes.combine(total, state) if tap else state, total)
+            return total
+
+        return read
+
+    tile.reduced(len(tile.axes) - 1)
+    return Stage(row, source.loads * 2)

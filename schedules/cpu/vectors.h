@@ -1,0 +1,158 @@
+// Vector helpers for generated C++. POOL_VECTOR_BYTES is 16, 32 or 64 (baseline, AVX2, AVX-512).
+// Compiler built-ins stand in for immintrin.h, which alone takes longer to compile than a kernel.
+
+template <class T, int N> struct VecOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * N)));
+  typedef T unaligned __attribute__((vector_size(sizeof(T) * N), aligned(1), may_alias));
+};
+template <class T> struct VecOf<T, 1> { typedef T type; typedef T unaligned; };
+template <class T, int N> using Vec = typename VecOf<T, N>::type;
+
+template <class V, class = void> struct Lanes { typedef V type; static constexpr int count = 1; };
+template <class V> struct Lanes<V, decltype(void(V{}[0]))> {
+  typedef decltype(V{}[0]) element;
+  template <class T> static T plain(T);
+  typedef decltype(plain(V{}[0])) type;
+  static constexpr int count = sizeof(V) / sizeof(type);
+};
+template <class V> using Element = typename Lanes<V>::type;
+template <class V, class T> using Like = Vec<T, Lanes<V>::count>;
+template <class V, class T> constexpr bool holds = __is_same(Element<V>, T);
+
+template <class V, class T> HELPER V splat(T value) { return (Element<V>)value - V{}; }
+template <class V> HELPER V iota() {
+  V lanes;
+#pragma GCC unroll 64
+  for (int lane = 0; lane < Lanes<V>::count; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+template <class To, class From> HELPER To convert(From from) {
+  if constexpr (Lanes<From>::count == 1) return (To)from;
+#if POOL_VECTOR_BYTES >= 32
+  // GCC widens through 128-bit halves, several instructions where one will do.
+  else if constexpr (holds<From, uint16_t> && holds<To, uint32_t> && sizeof(To) == 32)
+    return (To)__builtin_ia32_pmovzxwd256((Vec<short, 8>)from);
+  else if constexpr (holds<From, uint8_t> && holds<To, int32_t> && sizeof(To) == 32)
+    return __builtin_ia32_pmovzxbd256((Vec<char, 16>)Vec<int64_t, 2>{bit_cast<int64_t>(from), 0});
+#endif
+  else if constexpr (sizeof(From) * 2 < sizeof(To) && !holds<To, int32_t>)
+    return __builtin_convertvector(convert<Like<From, int32_t>>(from), To);
+  else return __builtin_convertvector(from, To);
+}
+template <int... Picks, class V> HELPER V shuffle(V a, V b) {
+  return __builtin_shuffle(a, b, decltype(a < b){Picks...});
+}
+template <class V, class I> HELPER V permute(V value, I picks) { return __builtin_shuffle(value, picks); }
+
+// The x86 instructions return their second operand when either is NaN; all ones is a NaN too.
+#define EXTREME(name, instruction, beats)                                                  \
+  template <class V> HELPER V name(V a, V b) {                                             \
+    if constexpr (!holds<V, float> && !holds<V, double>) return a beats b ? a : b;         \
+    else if constexpr (Lanes<V>::count == 1) return a beats b || a != a ? a : b;           \
+    else return (V)((decltype(a < b))instruction(a, b) | (a != a));                        \
+  }
+#define FIRST_IF(name, op, beats)                                                          \
+  template <class V> HELPER V name(V a, V b) {                                             \
+    if constexpr (holds<V, float> && sizeof(V) == 16) return __builtin_ia32_##op##ps(a, b);       \
+    else if constexpr (holds<V, double> && sizeof(V) == 16) return __builtin_ia32_##op##pd(a, b); \
+    WIDER(op)                                                                              \
+    else return a beats b ? a : b;                                                         \
+  }
+#if POOL_VECTOR_BYTES >= 32
+#define WIDER(op)                                                                             \
+  else if constexpr (holds<V, float> && sizeof(V) == 32) return __builtin_ia32_##op##ps256(a, b); \
+  else if constexpr (holds<V, double> && sizeof(V) == 32) return __builtin_ia32_##op##pd256(a, b);
+#else
+#define WIDER(op)
+#endif
+FIRST_IF(first_if_greater, max, >)
+FIRST_IF(first_if_less, min, <)
+EXTREME(maximum, first_if_greater, >)
+EXTREME(minimum, first_if_less, <)
+
+template <class V> HELPER V absolute(V value) {
+  if constexpr (!holds<V, float> && !holds<V, double>) return value < 0 ? -value : value;
+  else if constexpr (Lanes<V>::count == 1) return __builtin_fabs(value);
+  else return (V)((decltype(value < value))value & ~(decltype(value < value))(-V{}));
+}
+
+#define LANEWISE(name)                                                                   \
+  HELPER float math_##name(float x) { return __builtin_##name##f(x); }                   \
+  HELPER double math_##name(double x) { return __builtin_##name(x); }                    \
+  template <class V> HELPER V math_##name(V x) {                                         \
+    for (int lane = 0; lane < Lanes<V>::count; ++lane) x[lane] = math_##name(x[lane]);   \
+    return x;                                                                            \
+  }
+MATH_FUNCTIONS(LANEWISE)
+HELPER Vec<float, 4> math_sqrt(Vec<float, 4> x) { return __builtin_ia32_sqrtps(x); }
+#if POOL_VECTOR_BYTES >= 32
+HELPER Vec<float, 8> math_sqrt(Vec<float, 8> x) { return __builtin_ia32_sqrtps256(x); }
+#endif
+HELPER float math_pow(float x, float p) { return __builtin_powf(x, p); }
+HELPER double math_pow(double x, double p) { return __builtin_pow(x, p); }
+template <class V> HELPER V math_pow(V x, V p) {
+  for (int lane = 0; lane < Lanes<V>::count; ++lane) x[lane] = math_pow(x[lane], p[lane]);
+  return x;
+}
+
+// Half types live in registers as float.
+template <class H> HELPER Like<H, float> widen_f16(H half) {
+#if POOL_VECTOR_BYTES >= 32
+  if constexpr (sizeof(H) == 16) return __builtin_ia32_vcvtph2ps256((Vec<short, 8>)half);
+  else
+#endif
+    return f16_from_bits<Like<H, float>>(convert<Like<H, uint32_t>>(half));
+}
+template <class F> HELPER Like<F, uint16_t> narrow_f16(F value) {
+#if POOL_VECTOR_BYTES >= 32
+  if constexpr (sizeof(F) == 32) return (Vec<uint16_t, 8>)__builtin_ia32_vcvtps2ph256(value, 0);
+  else
+#endif
+    return convert<Like<F, uint16_t>>(f16_to_bits<Like<F, uint32_t>>(value));
+}
+template <class F> HELPER F round_f16(F value) { return widen_f16(narrow_f16(value)); }
+template <class F> HELPER F round_bf16(F value) { return bit_cast<F>(bf16_to_bits<Like<F, uint32_t>>(value) << 16); }
+
+template <int N, class T> HELPER Vec<T, N> load(const T* from) { return *(const typename VecOf<T, N>::unaligned*)from; }
+template <int N> HELPER Vec<float, N> load(const f16* from) { return widen_f16(load<N>(&from->bits)); }
+template <int N> HELPER Vec<float, N> load(const bf16* from) {
+  return bit_cast<Vec<float, N>>(convert<Vec<uint32_t, N>>(load<N>(&from->bits)) << 16);
+}
+template <class T> static __attribute__((noinline, cold)) void copy_few(T* to, const T* from, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i];
+}
+// For a vector that may run past its tensor's `end`; such lanes are zero.
+template <int N, class T> HELPER auto load_before(const T* from, const T* end) {
+  if (__builtin_expect(from + N <= end, 1)) return load<N>(from);
+  T padded[N] = {};
+  copy_few(padded, from, end - from);
+  return load<N>(padded);
+}
+
+template <class T, class V> HELPER auto as_stored(T*, V value) { return convert<Like<V, T>>(value); }
+template <class V> HELPER auto as_stored(f16*, V value) { return narrow_f16(value); }
+template <class V> HELPER auto as_stored(bf16*, V value) {
+  return convert<Like<V, uint16_t>>(bf16_to_bits<Like<V, uint32_t>>(value));
+}
+template <class V> HELPER void store_raw(void* to, V value) {
+  *(typename VecOf<Element<V>, Lanes<V>::count>::unaligned*)to = value;
+}
+template <class T, class V> HELPER void store(T* to, V value) { store_raw(to, as_stored(to, value)); }
+// Masked stores are very slow on AMD, so a row's end is stored by halves.
+template <class V> HELPER void store_raw_first(Element<V>* to, V value, int64_t count) {
+  constexpr int half = Lanes<V>::count / 2;
+  if constexpr (half > 0) {
+    struct Halves { Vec<Element<V>, half> low, high; };
+    Halves halves = bit_cast<Halves>(value);
+    if (count & half) store_raw(to, halves.low);
+    store_raw_first(to + (count & half), count & half ? halves.high : halves.low, count);
+  }
+}
+template <class T, class V> HELPER void store_first(T* to, V value, int64_t count) {
+  auto stored = as_stored(to, value);
+  if (count == Lanes<V>::count) store_raw(to, stored);
+  else store_raw_first((Element<decltype(stored)>*)to, stored, count);
+}
+HELPER void prefetch(const void* address, int64_t bytes_ahead) {
+  __builtin_prefetch((const void*)((uintptr_t)address + bytes_ahead));
+}

@@ -1,0 +1,183 @@
+"""Builds flat hidet IR. It needs no lowering passes, so float arithmetic stays as written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from hidet.ir import dtypes, expr, stmt
+from hidet.ir.type import DataType, FuncType, OpaqueType, PointerType, TensorType, tensor_type
+
+from schedules.window import Int
+
+Expr: TypeAlias = Any  # hidet ships no type information
+Condition: TypeAlias = Any  # a bool, or a hidet expression of boolean type
+State: TypeAlias = tuple[Expr, ...]  # a reducer's accumulator, one value per component
+
+C_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "bool": "bool"}
+
+
+def c_type(dtype: DataType) -> str:
+    return C_TYPES.get(dtype.name, f"{dtype.name}_t")
+
+
+def is_half(dtype: DataType) -> bool:
+    return dtype.name in ("float16", "bfloat16")
+
+
+def carrier(dtype: DataType) -> DataType:
+    """The type that holds a value of `dtype` in a register."""
+    return dtypes.float32 if is_half(dtype) else dtype
+
+
+class Vector(OpaqueType):
+    """A GCC vector. A mask is a vector of integers that are 0 or -1."""
+
+    def __init__(self, dtype: DataType, lanes: int, is_mask: bool = False) -> None:
+        super().__init__(f"Vec<{c_type(dtype)}, {lanes}>")
+        self.dtype, self.lanes, self.is_mask = dtype, lanes, is_mask
+
+
+def value_type(dtype: DataType, lanes: int) -> Any:
+    return carrier(dtype) if lanes == 1 else Vector(carrier(dtype), lanes)
+
+
+def call(name: str, *args: Expr) -> Expr:
+    """A call to a helper in the target's header, typed as its first argument."""
+    signature = FuncType(type_infer_func=lambda types: types[0] if types else dtypes.int64)
+    return expr.Call(expr.Var(None, signature, name), tuple(expr.convert(arg) for arg in args))
+
+
+def all_of(*conditions: Condition) -> Condition:
+    result: Condition = True
+    for condition in conditions:
+        if isinstance(condition, bool | expr.Constant):
+            if not condition:
+                return False
+        else:
+            result = condition if result is True else expr.LogicalAnd(result, condition)
+    return result
+
+
+def choose(condition: Condition, if_true: Expr, if_false: Expr) -> Expr:
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+    return expr.IfThenElse(condition, expr.convert(if_true), expr.convert(if_false))
+
+
+def within(position: Int, size: Int) -> Condition:
+    return all_of(position >= 0, position < size)
+
+
+def pointer(name: str, dtype: DataType, read_only: bool = False) -> Expr:
+    return expr.Var(name, PointerType(dtype, specifiers=["const"] if read_only else []))
+
+
+def stored_type(buffer: Expr) -> DataType:
+    return buffer.type.dtype if isinstance(buffer.type, TensorType) else buffer.type.base_type
+
+
+class Builder:
+    """Collects statements. Conditions and integers known at compile time are folded away."""
+
+    def __init__(self, index_type: DataType = dtypes.int64) -> None:
+        self.index_type = index_type
+        self._scopes: list[list[Any]] = [[]]
+
+    def add(self, statement: Any) -> None:
+        self._scopes[-1].append(statement)
+
+    def do(self, name: str, *args: Expr) -> None:
+        self.add(stmt.EvaluateStmt(call(name, *args)))
+
+    def var(self, hint: str, var_type: Any, value: Expr = None) -> Expr:
+        variable = expr.Var(hint, var_type)
+        self.add(stmt.DeclareStmt(variable, value))
+        return variable
+
+    def let(self, hint: str, value: Int, dtype: DataType | None = None) -> Int:
+        """Names an integer, unless it is a constant."""
+        if isinstance(value, int | expr.Constant):
+            return int(value)
+        return self.var(hint, dtype or self.index_type, value)
+
+    def offset_pointer(self, hint: str, base: Expr, offset: Int) -> Expr:
+        return self.var(hint, base.type, base + offset)
+
+    def array(self, hint: str, element: Any, length: int, shared: bool = False) -> Expr:
+        array_type = tensor_type("int32", [length])
+        array_type.dtype = element  # tensor_type refuses vectors
+        variable = expr.Var(hint, array_type)
+        self.add(stmt.DeclareStmt(variable, scope=stmt.DeclareScope.Shared if shared else None))
+        return variable
+
+    def assign(self, target: Expr, value: Expr) -> None:
+        if isinstance(target, expr.TensorElement):
+            self.add(stmt.BufferStoreStmt(target.base, target.indices, value))
+        else:
+            self.add(stmt.AssignStmt(target, value))
+
+    def copy_state(self, hint: str, state: State) -> State:
+        return tuple(self.var(hint, value.type, value) for value in state)
+
+    def assign_state(self, targets: Sequence[Expr], state: State) -> None:
+        for target, value in zip(targets, state, strict=True):
+            self.assign(target, value)
+
+    def split(self, hint: str, flat: Int, extents: Sequence[Int]) -> list[Int]:
+        """The row-major coordinates of `flat`. The first extent does not wrap."""
+        coords = []
+        for extent in reversed(extents[1:]):
+            if isinstance(extent, int) and extent == 1:
+                coords.append(0)
+                continue
+            coords.append(self.let(hint, flat % extent))
+            flat = self.let(hint, flat // extent, None if isinstance(flat, int) else flat.type)
+        return [flat, *reversed(coords)]
+
+    @contextmanager
+    def _scope(self) -> Iterator[list[Any]]:
+        self._scopes.append([])
+        try:
+            yield self._scopes[-1]
+        finally:
+            self._scopes.pop()
+
+    @contextmanager
+    def loop(self, hint: str, extent: Int, unroll: int = 0) -> Iterator[Int]:
+        """Counts from 0. `unroll` is passed to the compiler, which keeps the IR small."""
+        extent = self.let("extent", extent)
+        if isinstance(extent, int) and extent <= 1:
+            with self.when(extent == 1):
+                yield 0
+            return
+        index = expr.Var(hint, self.index_type)
+        with self._scope() as body:
+            yield index
+        attribute = stmt.ForStmtAttr(unroll=unroll > 0, unroll_factor=unroll)
+        self.add(stmt.ForStmt(index, extent, stmt.SeqStmt(body), attr=attribute))
+
+    @contextmanager
+    def when(self, condition: Condition) -> Iterator[None]:
+        condition = all_of(condition)
+        with self._scope() as body:
+            yield
+        if condition is True:
+            self._scopes[-1].extend(body)
+        elif condition is not False:
+            self.add(stmt.IfStmt(condition, stmt.SeqStmt(body)))
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """The else branch of the run-time `when` just closed."""
+        branch = self._scopes[-1][-1]
+        with self._scope() as body:
+            yield
+        branch.else_body = stmt.SeqStmt(body)
+
+    def give(self, value: Expr = None) -> None:
+        self.add(stmt.ReturnStmt(expr.convert(value)))
+
+    def body(self) -> Any:
+        return stmt.SeqStmt(self._scopes[0])
