@@ -8,11 +8,59 @@ from types import ModuleType
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import GraphOpsError
 from graph_ops.functional.indexed import max_roi_pool, max_unpool1d, max_unpool2d, max_unpool3d
-from graph_ops.functional.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, lp_pool1d, lp_pool2d, lp_pool3d, max_pool1d, max_pool2d, max_pool3d, min_pool1d, min_pool2d, min_pool3d, pool
+from graph_ops.functional.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    lp_pool1d,
+    lp_pool2d,
+    lp_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    min_pool1d,
+    min_pool2d,
+    min_pool3d,
+    pool,
+)
 from graph_ops.hidet_plugin import register_with_hidet
 from graph_ops.onnx_frontend import compile_onnx
 
-__all__ = ['GraphOpsError', 'Reducer', 'adaptive_avg_pool1d', 'adaptive_avg_pool2d', 'adaptive_avg_pool3d', 'adaptive_max_pool1d', 'adaptive_max_pool2d', 'adaptive_max_pool3d', 'avg_pool1d', 'avg_pool2d', 'avg_pool3d', 'compile_onnx', 'lp_pool1d', 'lp_pool2d', 'lp_pool3d', 'max_pool1d', 'max_pool2d', 'max_pool3d', 'max_roi_pool', 'max_unpool1d', 'max_unpool2d', 'max_unpool3d', 'min_pool1d', 'min_pool2d', 'min_pool3d', 'pool', 'register_with_hidet']
+__all__ = [
+    "GraphOpsError",
+    "Reducer",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "compile_onnx",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "max_roi_pool",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
+    "pool",
+    "register_with_hidet",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -92,7 +92,9 @@ def roi_max(spec: IndexSpec, sizes: list[Expr]) -> KernelTask:
     row, column = index_var("row"), index_var("column")
     element = image[item, channel, bins[0][0] + row, bins[1][0] + column]
     (value,) = largest.fold(row, bins[0][1], largest.fold(column, bins[1][1], (element,)))
-    value = guarded(all_of(within(item, batch), bins[0][1] > 0, bins[1][1] > 0), value, scalar.cast(0, widened(spec.dtype)))
+    value = guarded(
+        all_of(within(item, batch), bins[0][1] > 0, bins[1][1] > 0), value, scalar.cast(0, widened(spec.dtype))
+    )
     output = grid("result", [boxes, channels, *(a.out for a in spec.axes)], [box, channel, *coords], value, spec.dtype)
     return KernelTask("roi_max", [image, rois], [output], [boxes, batch, channels, *sizes])
 

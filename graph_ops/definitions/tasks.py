@@ -55,7 +55,9 @@ def monoid_of(reducer: Reducer, dtype: str) -> Monoid:
     return Monoid(identity, left, right, combined, reducer.commutative, reducer.idempotent)
 
 
-def reduction_of(branch: Branch, sources: Sequence[Expr], operands: Sequence[Expr], outputs: Sequence[int]) -> Reduction:
+def reduction_of(
+    branch: Branch, sources: Sequence[Expr], operands: Sequence[Expr], outputs: Sequence[int]
+) -> Reduction:
     reducer, dtype = branch.reducer, branch.element.dtype
     monoid = monoid_of(reducer, dtype)
     read, also_read = (

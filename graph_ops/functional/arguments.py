@@ -64,12 +64,16 @@ def paddings(value: Any, rank: int) -> tuple[Padding, ...]:
     return tuple((begin, end) for begin, end in pairs)
 
 
-def sliding_window(rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> SlidingWindow:
+def sliding_window(
+    rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> SlidingWindow:
     check_rank(rank)
     kernel = integers("kernel_size", kernel_size, rank)
     defaulted = stride is None or (isinstance(stride, list | tuple) and len(stride) == 0)
     strides = kernel if defaulted else integers("stride", stride, rank)
-    return SlidingWindow(kernel, strides, integers("dilation", dilation, rank), paddings(padding, rank), bool(ceil_mode))
+    return SlidingWindow(
+        kernel, strides, integers("dilation", dilation, rank), paddings(padding, rank), bool(ceil_mode)
+    )
 
 
 def window_of(call: Call) -> Window:
@@ -95,7 +99,9 @@ def checked_norm(value: Any) -> float:
     return float(value)
 
 
-def pool_from(kind: str, window: Window, channels_last: bool, indices: bool, count_padding: bool, parameter: Any) -> Pool:
+def pool_from(
+    kind: str, window: Window, channels_last: bool, indices: bool, count_padding: bool, parameter: Any
+) -> Pool:
     reducer: Reducer
     if kind in ("max", "min"):
         reducer = (IndexedExtreme if indices else Extreme)(kind == "max")
@@ -127,7 +133,9 @@ def unpooled_sizes(window: SlidingWindow, sizes: Sequence[int], output_size: Any
     ]
     if output_size is not None:
         if not isinstance(output_size, list | tuple) or len(output_size) not in (window.rank, window.rank + 2):
-            raise ArgumentError(f"output_size is {output_size!r}; it must have {window.rank} or {window.rank + 2} values")
+            raise ArgumentError(
+                f"output_size is {output_size!r}; it must have {window.rank} or {window.rank + 2} values"
+            )
         asked = list(output_size[-window.rank :])
         if any(isinstance(size, str | float) or size is None for size in asked):
             raise ArgumentTypeError(f"output_size is {output_size!r}; it must hold integers")

@@ -55,7 +55,9 @@ def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None,
         if not hasattr(array, "dtype") or not hasattr(array, "shape"):
             raise _not_an_array("an input", array)
         if type(array).__module__.split(".")[0] != type(first).__module__.split(".")[0] and not is_torch(array):
-            raise ArgumentTypeError(f"the inputs are a {type(first).__name__} and a {type(array).__name__}; use one kind")
+            raise ArgumentTypeError(
+                f"the inputs are a {type(first).__name__} and a {type(array).__name__}; use one kind"
+            )
     if is_hidet(first):
         from graph_ops.hidet_plugin.operator import apply
 

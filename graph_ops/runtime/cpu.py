@@ -62,9 +62,11 @@ class CpuKernel:
         return cache.Entry(binary, {"rule": choice.rule, "scratch_bytes": choice.result.scratch_bytes})
 
     def __init__(self, entry: cache.Entry) -> None:
-        self.rule = entry.details["rule"]
+        self.rule = self.order = entry.details["rule"]
         library = gxx.load(entry)
-        functions = [ctypes.cast(function, ctypes.c_void_p).value for function in (library.pool_run, library.pool_items)]
+        functions = [
+            ctypes.cast(function, ctypes.c_void_p).value for function in (library.pool_run, library.pool_items)
+        ]
         self._head = struct.pack("3q", *functions, entry.details["scratch_bytes"])
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int], threads: int, openmp: bool = False) -> None:
@@ -73,4 +75,6 @@ class CpuKernel:
         call = self._head + struct.pack(f"{1 + len(addresses) + len(sizes)}q", threads, *addresses, *sizes)
         status = _dispatcher(openmp and threads > 1)(call)
         if status:
-            raise MemoryError("no scratch memory") if status == _OUT_OF_MEMORY else KernelFaultError("index out of range")
+            raise (
+                MemoryError("no scratch memory") if status == _OUT_OF_MEMORY else KernelFaultError("index out of range")
+            )

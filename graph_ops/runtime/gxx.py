@@ -35,7 +35,9 @@ def compile_source(source: str, flags: Sequence[str] = ("-shared",)) -> bytes:
         with tempfile.TemporaryDirectory(prefix="graph_ops-") as directory:
             output = Path(directory) / "kernel"
             command = [executable(), *FLAGS, "-x", "c++", "-", "-o", str(output), *flags]
-            result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
+            result = subprocess.run(
+                command, input=source, capture_output=True, text=True, errors="replace", check=False
+            )
             if result.returncode != 0:
                 causes = [line for line in result.stderr.splitlines() if "error" in line] or [result.stderr]
                 raise ToolError(f"g++ failed with status {result.returncode}: {causes[0].strip()}")

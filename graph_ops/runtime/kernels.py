@@ -94,8 +94,11 @@ class SizedKernel:
         """The kernel to run now, and the sizes that it takes as arguments."""
         if self._current[1]:
             self._calls += 1
-            if self._calls > CALLS_BEFORE_SPECIALISING:
-                self._current = kernel_for(self._spec, self._target), ()
+            if self._calls == CALLS_BEFORE_SPECIALISING:
+                specialised = kernel_for(self._spec, self._target)
+                # A size keeps its first kernel rather than move to one that sums in another order.
+                if specialised.order == self._current[0].order:
+                    self._current = specialised, ()
         return self._current
 
 

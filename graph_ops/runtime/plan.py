@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ import numpy as np
 from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.runtime.kernels import Target, sized_kernel
+from graph_ops.runtime import cuda, gpu
+from graph_ops.runtime.kernels import Target, resolve_target, sized_kernel
 
 _ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
 
@@ -37,7 +39,9 @@ def plain(array: Array) -> Array:
 def check_out(problem: Problem, shapes: Sequence[Sequence[int]], dtypes: Sequence[str]) -> None:
     if len(shapes) != len(problem.output_shapes):
         raise ArgumentError(f"out holds {len(shapes)} array(s), but there are {len(problem.output_shapes)} result(s)")
-    for shape, dtype, right_shape, right_dtype in zip(shapes, dtypes, problem.output_shapes, problem.output_dtypes, strict=True):
+    for shape, dtype, right_shape, right_dtype in zip(
+        shapes, dtypes, problem.output_shapes, problem.output_dtypes, strict=True
+    ):
         if tuple(shape) != right_shape:
             raise ArgumentError(f"out has shape {tuple(shape)}, but the result has shape {right_shape}")
         if dtype != right_dtype:
@@ -73,8 +77,17 @@ class Plan:
         kernel, sizes = self.next_call()
         if self.target.name == "cpu":
             kernel.run([array.ctypes.data for array in (*inputs, *outputs)], sizes, self._threads)
+        elif self.target.name == "cuda":
+            cuda.run_on_host_arrays(kernel, self.target.device, inputs, outputs, sizes)
         else:
             kernel.run_on_host_arrays(inputs, outputs, sizes)
+
+    def launch(self, addresses: Sequence[int], stream: int, allocate: cuda.Allocate | None = None) -> None:
+        """Queues the kernel on device memory, without waiting."""
+        if not self._is_empty:
+            kernel, sizes = self.next_call()
+            with gpu.queue(self.target.device, stream) as queue:
+                kernel.launch(queue, addresses, sizes, allocate)
 
     def run(self, inputs: Sequence[Array], out: Sequence[Any] | None = None) -> list[Array]:
         if out is not None:
@@ -99,3 +112,10 @@ class Plan:
             if result is not array:
                 array[...] = result
         return list(out)
+
+
+@functools.lru_cache(1024)
+def device_plan(problem: Problem, target: str | None, device: int, tune: bool) -> Plan:
+    if target not in (None, "auto", "cuda"):
+        raise ArgumentError(f"target is {target!r}, but the input is on a GPU; move it, or leave target out")
+    return Plan(problem, resolve_target("cuda", device, tune))

@@ -23,7 +23,9 @@ class Taps:
     padded_counts: Sequence[int]
 
 
-def sliding(size: int, kernel: int, stride: int = 1, dilation: int = 1, pads: Any = (0, 0), ceil_mode: bool = False) -> Taps:
+def sliding(
+    size: int, kernel: int, stride: int = 1, dilation: int = 1, pads: Any = (0, 0), ceil_mode: bool = False
+) -> Taps:
     """`pads` is (begin, end), "SAME_UPPER" or "SAME_LOWER"."""
     extent = (kernel - 1) * dilation + 1
     if isinstance(pads, str):
@@ -56,7 +58,10 @@ def _each_tap(x: Array, axes: Sequence[Taps]) -> Iterator[tuple[Array, Array, Ar
     spatial = x.shape[x.ndim - len(axes) :]
     planes = x.reshape(*x.shape[: x.ndim - len(axes)], math.prod(spatial))
     tables = [
-        [np.array([taps[tap] if tap < len(taps) else -1 for taps in axis.positions]) for tap in range(max(map(len, axis.positions), default=0))]
+        [
+            np.array([taps[tap] if tap < len(taps) else -1 for taps in axis.positions])
+            for tap in range(max(map(len, axis.positions), default=0))
+        ]
         for axis in axes
     ]
     for positions in itertools.product(*tables):
@@ -126,9 +131,14 @@ def max_roi_pool(x: Array, rois: Array, pooled_shape: Sequence[int], spatial_sca
     result = np.zeros((len(rois), x.shape[1], *pooled_shape), x.dtype)
     exact = np.float64 if rois.dtype == np.float64 else np.float32
     for number, roi in enumerate(rois.astype(exact)):
-        x1, y1, x2, y2 = (int(math.copysign(math.floor(abs(float(v)) + 0.5), v)) for v in roi[1:] * exact(spatial_scale))
+        x1, y1, x2, y2 = (
+            int(math.copysign(math.floor(abs(float(v)) + 0.5), v)) for v in roi[1:] * exact(spatial_scale)
+        )
         rows, columns = (
-            [slice(max(start + taps.start, 0), max(start + taps.stop, 0)) for taps in adaptive(max(stop - start + 1, 1), bins).positions]
+            [
+                slice(max(start + taps.start, 0), max(start + taps.stop, 0))
+                for taps in adaptive(max(stop - start + 1, 1), bins).positions
+            ]
             for start, stop, bins in ((y1, y2, pooled_shape[0]), (x1, x2, pooled_shape[1]))
         )
         for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
@@ -165,7 +175,9 @@ def run_node(op_type: str, attributes: dict[str, Any], inputs: Sequence[Array]) 
         return [max_roi_pool(x, inputs[1], attributes["pooled_shape"], attributes.get("spatial_scale", 1.0))]
     if op_type == "MaxUnpool":
         strides, pads = attributes.get("strides", [1] * rank), attributes.get("pads", [0] * 2 * rank)
-        sizes = [(spatial[a] - 1) * strides[a] + attributes["kernel_shape"][a] - sum(pads[a::rank]) for a in range(rank)]
+        sizes = [
+            (spatial[a] - 1) * strides[a] + attributes["kernel_shape"][a] - sum(pads[a::rank]) for a in range(rank)
+        ]
         return [max_unpool(x, inputs[1], inputs[2].tolist() if len(inputs) > 2 else [*x.shape[:2], *sizes])]
     axes = node_axes(op_type, attributes, spatial)
     if op_type.endswith("AveragePool"):

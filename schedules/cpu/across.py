@@ -45,7 +45,9 @@ def unrolled(tile: Tile, index: int, source: Stage) -> Stage:
     axis, lanes, builder = tile.axes[index], tile.lanes, tile.builder
 
     def row(coords: Sequence[Int]) -> Row:
-        taps = [(source.row(_moved(coords, index, at)), real) for at, real in _unrolled_taps(tile, axis, coords[index + 1])]
+        taps = [
+            (source.row(_moved(coords, index, at)), real) for at, real in _unrolled_taps(tile, axis, coords[index + 1])
+        ]
 
         def read(column: Int, may_overrun: bool) -> State:
             total = lanes.accumulator()

@@ -86,7 +86,9 @@ def _level_rows(tile: Tile, axis: Sliding, buffer: Buffer, radices: Sequence[int
         in_level = builder.let("in_level", start - base + buffer.lead - buffer.columns.start)
         starts = [start - buffer.columns.start] + [in_level] * len(levels)
         return lambda column, may_overrun: tuple(
-            lanes.load(part, offset + column) for parts, offset in zip([buffer.parts, *levels], starts, strict=True) for part in parts
+            lanes.load(part, offset + column)
+            for parts, offset in zip([buffer.parts, *levels], starts, strict=True)
+            for part in parts
         )
 
     return Stage(row)
@@ -174,7 +176,11 @@ def spread(tile: Tile, source: Stage) -> Stage:
 
         def read(column: Int, may_overrun: bool) -> State:
             at, binary = column - outputs.start, lanes.evaluator().binary
-            order, count, base = lanes.load(picks, at), lanes.load(counts, at), builder.let("base", firsts[at // lanes.count])
+            order, count, base = (
+                lanes.load(picks, at),
+                lanes.load(counts, at),
+                builder.let("base", firsts[at // lanes.count]),
+            )
             total, loaded = lanes.identity(), taps(base, True)
             for tap in range(axis.max_taps() or 0):
                 if one_load or tap == 0:

@@ -26,7 +26,10 @@ def scatter(task: KernelTask, vector_bytes: int) -> CpuKernel:
         with builder.loop("plane", least(task.planes - first, group)) as step:
             plane = builder.offset_pointer("plane", output, (first + step) * size * channels)
             builder.do("memset", plane, 0, size * channels * dtype.nbytes)
-            with builder.loop("source", task.values_per_plane, unroll=4) as source, builder.loop("channel", channels) as channel:
+            with (
+                builder.loop("source", task.values_per_plane, unroll=4) as source,
+                builder.loop("channel", channels) as channel,
+            ):
                 at = builder.let("at", ((first + step) * task.values_per_plane + source) * channels + channel)
                 index = builder.let("index", indices[at])
                 value = builder.var("value", carrier(dtype), call("load<1>", values + at))

@@ -127,7 +127,9 @@ def _ranges(kernel: CpuKernel, tiles: Sequence[Int], extents: Sequence[int], out
     for tile, extent, out in zip(tiles, extents, outs, strict=True):
         start = kernel.builder.let("start", tile * extent)
         even = extent == 1 or (isinstance(out, int) and out % extent == 0)
-        ranges.append(Range(start, extent if even else kernel.builder.let("length", least(out - start, extent)), extent))
+        ranges.append(
+            Range(start, extent if even else kernel.builder.let("length", least(out - start, extent)), extent)
+        )
     return ranges
 
 
@@ -149,7 +151,9 @@ def separable(task: KernelTask, vector_bytes: int) -> CpuKernel:
         builder.assign(prepared, column_tile)
         ranges = _ranges(kernel, [*others, column_tile], extents, outs)
         for reduction in siblings:
-            lanes = Lanes(kernel, Access(builder, pool, reduction, kernel.pointers), _lane_count(reduction, vector_bytes))
+            lanes = Lanes(
+                kernel, Access(builder, pool, reduction, kernel.pointers), _lane_count(reduction, vector_bytes)
+            )
             # A scan writes whole blocks of rows, which a tile shared between windows would cut.
             _reduce(Tile(lanes, ranges, new_columns), aligned=len(siblings) == 1)
     require(kernel.scratch_bytes <= MAX_SCRATCH_BYTES, f"a tile needs {kernel.scratch_bytes} bytes of scratch memory")

@@ -92,7 +92,9 @@ def library_source(kernel: CpuKernel, instruction_set: str) -> str:
     printer, arguments = Printer(""), pointer("arguments", dtypes.int64, read_only=True)
     params = [*kernel.pointers.values(), *kernel.task.sizes]
     unpacked = [expr.Cast(arguments[index], param.type) for index, param in enumerate(params)]
-    tensors, sizes = (str(printer(tuple(part))) for part in (unpacked[: len(kernel.pointers)], unpacked[len(kernel.pointers) :]))
+    tensors, sizes = (
+        str(printer(tuple(part))) for part in (unpacked[: len(kernel.pointers)], unpacked[len(kernel.pointers) :])
+    )
     return (
         _kernel_source(kernel, instruction_set)
         + f'extern "C" int64_t pool_items(const int64_t* arguments) {{ return work_items({sizes}); }}\n'

@@ -61,7 +61,8 @@ class Tile:
     def each_row(self, skip_axis: int | None = None) -> Iterator[list[Int]]:
         with ExitStack() as loops:
             yield [
-                span.start + (0 if index - 1 == skip_axis else loops.enter_context(self.builder.loop("row", span.length)))
+                span.start
+                + (0 if index - 1 == skip_axis else loops.enter_context(self.builder.loop("row", span.length)))
                 for index, span in enumerate(self.ranges[:-1])
             ]
 
@@ -85,7 +86,9 @@ class Tile:
 
             def at(column: Int) -> Expr:
                 if columns.bound is not None:
-                    return lanes.evaluator().binary(expr.Multiply, lanes.load(table, column - columns.start), row_factor)
+                    return lanes.evaluator().binary(
+                        expr.Multiply, lanes.load(table, column - columns.start), row_factor
+                    )
                 few = lanes.kernel.allocate("counts", dtype, lanes.count)
                 with builder.loop("lane", lanes.count) as lane:
                     builder.assign(few[lane], factor(column + lane))

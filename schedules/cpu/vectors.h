@@ -10,7 +10,6 @@ template <class T, int N> using Vec = typename VecOf<T, N>::type;
 
 template <class V, class = void> struct Lanes { typedef V type; static constexpr int count = 1; };
 template <class V> struct Lanes<V, decltype(void(V{}[0]))> {
-  typedef decltype(V{}[0]) element;
   template <class T> static T plain(T);
   typedef decltype(plain(V{}[0])) type;
   static constexpr int count = sizeof(V) / sizeof(type);
@@ -113,7 +112,9 @@ template <class F> HELPER Like<F, uint16_t> narrow_f16(F value) {
 template <class F> HELPER F round_f16(F value) { return widen_f16(narrow_f16(value)); }
 template <class F> HELPER F round_bf16(F value) { return bit_cast<F>(bf16_to_bits<Like<F, uint32_t>>(value) << 16); }
 
-template <int N, class T> HELPER Vec<T, N> load(const T* from) { return *(const typename VecOf<T, N>::unaligned*)from; }
+template <int N, class T> HELPER auto load(const T* from) {
+  return (Vec<T, N>)*(const typename VecOf<T, N>::unaligned*)from;
+}
 template <int N> HELPER Vec<float, N> load(const f16* from) { return widen_f16(load<N>(&from->bits)); }
 template <int N> HELPER Vec<float, N> load(const bf16* from) {
   return bit_cast<Vec<float, N>>(convert<Vec<uint32_t, N>>(load<N>(&from->bits)) << 16);

@@ -1,0 +1,1 @@
+"""Rules and source generation for CUDA."""
