@@ -13,7 +13,6 @@ HELPER float not_a_number() { return bit_cast<float>(0x7fc00000u); }
 
 template <class A, class B> HELPER auto least(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
 template <class A, class B> HELPER auto most(A a, B b) -> decltype(a + b) { return a < b ? b : a; }
-template <class M, class V> HELPER V pick(M mask, V a, V b) { return mask ? a : b; }
 
 // Half types by their bits, rounding to nearest even. U holds uint32 lanes and F float lanes.
 template <class F, class U> HELPER F f16_from_bits(U half) {

@@ -28,5 +28,6 @@ def compile_onnx(
     cost more than our kernel saves. `providers` is passed to ONNX Runtime.
     """
     from graph_ops.onnx_frontend.model import CompiledModel, Options
+    from graph_ops.onnx_frontend.program import Program
 
-    return CompiledModel(model, Options(target, threads, placement, providers, fuse, tune))
+    return CompiledModel(Program(model, placement, fuse), Options(target, threads, providers, tune))

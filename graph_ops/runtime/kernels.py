@@ -6,13 +6,14 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from graph_ops.definitions.specs import Spec, erase_sizes
+from graph_ops.definitions.specs import IndexSpec, Spec, erase_sizes
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cache, cpu
 
 TARGETS = ("auto", "cpu", "cuda", "cuda-sim")
 CALLS_BEFORE_SPECIALISING = 16
 _REMEMBERED_SIZES = 4096
+_NEVER_SPECIALISED = ("unpool", "take")  # they gain nothing, and under ONNX their sizes include the batch
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,9 @@ class SizedKernel:
         self._spec, self._target, self._calls = spec, target, 0
         erased, self.sizes = erase_sizes(spec)
         operator = _operator(erased, target)
-        if not specialise and operator.any_size is None:
+        if isinstance(spec, IndexSpec) and spec.kind in _NEVER_SPECIALISED:
+            specialise, self._calls = False, CALLS_BEFORE_SPECIALISING
+        elif not specialise and operator.any_size is None:
             specialise = _is_cached(spec, target) or (operator.is_new and not _is_cached(erased, target))
         operator.is_new = False
         if not specialise and operator.any_size is None:

@@ -38,6 +38,12 @@ template <class To, class From> HELPER To convert(From from) {
     return __builtin_convertvector(convert<Like<From, int32_t>>(from), To);
   else return __builtin_convertvector(from, To);
 }
+template <class M, class V> HELPER V pick(M mask, V a, V b) {
+  if constexpr (Lanes<V>::count == 1) return mask ? a : b;
+  // Baseline x86-64 has no blend, and GCC 12 crashes on a conditional over 64-bit masks there.
+  else if constexpr (POOL_VECTOR_BYTES == 16) return (V)((mask & (M)a) | (~mask & (M)b));
+  else return mask < 0 ? a : b;
+}
 template <int... Picks, class V> HELPER V shuffle(V a, V b) {
   return __builtin_shuffle(a, b, decltype(a < b){Picks...});
 }

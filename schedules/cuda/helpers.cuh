@@ -18,7 +18,7 @@ template <class T> HELPER T widen(T value) { return value; }
 template <class T, class V> HELPER void narrow(T& stored, V value) { stored = (T)value; }
 template <class T, class V> HELPER T narrowed(V value) {
   T stored;
-  narrow(stored, value);
+  narrow(stored, (decltype(widen(stored)))value);
   return stored;
 }
 HELPER float round_f16(float value) { return widen(narrowed<f16>(value)); }
@@ -41,6 +41,7 @@ template <class T, int N> HELPER void store_run(T* to, Run<T, N> run SITE) {
 }
 template <class T, class... V> HELPER Run<T, sizeof...(V)> run_of(V... values) { return {{narrowed<T>(values)...}}; }
 template <int I, class T, int N> HELPER auto element(Run<T, N> run) { return widen(run.at[I]); }
+template <class T> HELPER T pick(bool condition, T a, T b) { return condition ? a : b; }
 HELPER bool is_aligned(const void* address) { return (uint64_t)address % 16 == 0; }
 
 // NaN wins, and +0 is above -0, as in the max.NaN instructions that sm_80 and later have.

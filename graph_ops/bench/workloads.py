@@ -1,0 +1,94 @@
+"""The built-in benchmark layers, and each as a call to our functions or to PyTorch's."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import Array
+from graph_ops.definitions.specs import Problem
+from graph_ops.testing import reference
+
+GROUPS = ("cnn", "wide", "family", "gpu")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    op: str  # ONNX's name, or AdaptiveAveragePool
+    shape: Sequence[int]
+    attrs: dict[str, Any]
+    dtype: str = "float32"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape) - 2
+
+    def inputs(self) -> list[Array]:
+        random = np.random.default_rng(0)
+        x = random.standard_normal(self.shape, np.float32).astype(self.dtype)
+        if self.op != "MaxUnpool":
+            return [x]
+        sizes = [(n - 1) * s + k for n, s, k in zip(x.shape[2:], self.attrs["strides"], self.attrs["kernel_shape"], strict=True)]
+        large = random.standard_normal((*x.shape[:2], *sizes), np.float32)
+        return list(reference.extreme(large, reference.node_axes("MaxPool", self.attrs, sizes)))
+
+    def expected(self, inputs: Sequence[Array]) -> Array:
+        x = inputs[0]
+        if self.op == "AdaptiveAveragePool":
+            return reference.average(x, list(map(reference.adaptive, x.shape[2:], self.attrs["output_size"])))
+        return reference.run_node(self.op, self.attrs, self.onnx_inputs(inputs))[0]
+
+    def onnx_inputs(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """ONNX counts unpooling indices from the start of the tensor, not of the plane."""
+        if self.op != "MaxUnpool":
+            return inputs
+        plane = inputs[0][0, 0].size * int(np.prod(self.attrs["strides"]))
+        return [inputs[0], inputs[1] + plane * np.arange(np.prod(self.shape[:2])).reshape(*self.shape[:2], *[1] * self.rank)]
+
+    def call(self, library: Any, **extras: Any) -> Callable[..., Any]:
+        """`library` is graph_ops or torch.nn.functional, which take the same arguments."""
+        attrs, rank = self.attrs, self.rank
+        kernel, stride = tuple(attrs.get("kernel_shape", ())), tuple(attrs.get("strides", [1] * rank))
+        padding, ceil_mode = tuple(attrs.get("pads", [0] * rank)[:rank]), bool(attrs.get("ceil_mode"))
+        name, arguments = {
+            "MaxPool": ("max_pool", (kernel, stride, padding, tuple(attrs.get("dilations", [1] * rank)), ceil_mode)),
+            "AveragePool": ("avg_pool", (kernel, stride, padding, ceil_mode, bool(attrs.get("count_include_pad")))),
+            "GlobalAveragePool": ("adaptive_avg_pool", (1,)),
+            "AdaptiveAveragePool": ("adaptive_avg_pool", (tuple(attrs.get("output_size", ())),)),
+            "LpPool": ("lp_pool", (attrs.get("p"), kernel, stride)),
+            "MaxUnpool": ("max_unpool", (kernel, stride)),
+        }[self.op]
+        function = getattr(library, f"{name}{rank}d")
+        return lambda *inputs: function(*inputs, *arguments, **extras)
+
+    def onnx_form(self) -> tuple[str, dict[str, Any]] | None:
+        """None if no ONNX node computes it."""
+        if self.op != "AdaptiveAveragePool":
+            return self.op, self.attrs
+        bins, remainders = zip(*map(divmod, self.shape[2:], self.attrs["output_size"]), strict=True)
+        if max(self.attrs["output_size"]) == 1:
+            return "GlobalAveragePool", {}
+        return None if any(remainders) else ("AveragePool", {"kernel_shape": bins, "strides": bins})
+
+    def problem(self, shape: Sequence[int] | None = None) -> Problem:
+        from onnx import helper
+
+        from graph_ops.onnx_frontend.converters import convert
+
+        form = self.onnx_form()
+        assert form is not None
+        inputs = ["x", "indices"] if self.op == "MaxUnpool" else ["x"]
+        operator = convert(helper.make_node(form[0], inputs, ["y"], **form[1]), 22)
+        return operator.problem([tuple(shape or self.shape)] * 2, [self.dtype, "int64"])
+
+
+def workloads(*groups: str) -> list[Workload]:
+    entries = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    return [Workload(**entry) for entry in entries if entry["group"] in groups]

@@ -1,0 +1,93 @@
+"""The `graph-ops` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from graph_ops.errors import GraphOpsError, one_line
+from graph_ops.runtime.kernels import TARGETS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not all(size.strip().isdecimal() and int(size) < 2**62 for size in sizes.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
+    return name, tuple(map(int, sizes.split(",")))
+
+
+def _add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument("model", type=Path, nargs="?" if optional else None, metavar="MODEL", help="an ONNX file")
+    parser.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1,3,224,224", help="fix a symbolic input's shape")
+    parser.add_argument("--placement", choices=("ours", "fastest"), default="ours", help="who runs each pool (default: ours)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="graph-ops", description="A tensor compiler for pooling.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser("run", help="run a model")
+    _add_model(run)
+    run.add_argument("--input", action="append", default=[], metavar="NAME=FILE", help="a .npy, .npz or .pb file; inputs not given are random")
+    run.add_argument("--output", type=Path, metavar="FILE.npz", help="save the outputs")
+    run.add_argument("--target", choices=TARGETS, default="auto")
+    run.add_argument("--threads", type=_positive)
+    run.add_argument("--check", action="store_true", help="compare with the reference, and exit 1 on a mismatch")
+
+    emit = commands.add_parser("emit", help="write a model's kernels as source files with a C header")
+    _add_model(emit)
+    emit.add_argument("--target", choices=("cpu", "cuda"), required=True)
+    emit.add_argument("--arch", help="sm_75 or later (default sm_90); for cpu, x86-64 (default), avx2 or avx512")
+    emit.add_argument("--output", type=Path, required=True, metavar="DIR")
+
+    explain = commands.add_parser("explain", help="show how each pooling node is compiled")
+    _add_model(explain)
+    explain.add_argument("--target", choices=TARGETS, default="cpu")
+
+    bench = commands.add_parser("bench", help="time a model or the built-in workloads beside other engines")
+    _add_model(bench, optional=True)
+    bench.add_argument("--group", action="append", choices=("cnn", "wide", "family"), help="default: cnn and wide")
+    bench.add_argument("--only", metavar="TEXT", default="", help="the workloads whose names hold this")
+    bench.add_argument("--mode", choices=("forward", "channels-last", "indices", "backward"), default="forward")
+    bench.add_argument("--threads", type=_positive, default=2)
+    bench.add_argument("--rounds", type=_positive, default=5)
+    bench.add_argument("--json", action="store_true")
+
+    conform = commands.add_parser("conform", help="test an ONNX engine's pooling")
+    conform.add_argument("--backend", required=True, metavar="NAME", help="cpu, cuda, cuda-sim, onnxruntime, openvino, hidet, onnx.reference or module:attribute")
+    conform.add_argument("--cases", type=_positive, default=20, help="for each feature (default: 20)")
+    conform.add_argument("--feature", action="append", help="test only this feature")
+    conform.add_argument("--seed", type=int, default=0)
+    conform.add_argument("--timeout", type=_positive, default=120, metavar="SECONDS", help="for one case (default: 120)")
+    conform.add_argument("--output", type=Path, default=Path("conformance-failures"), metavar="DIR")
+
+    cache = commands.add_parser("cache", help="show or clear the kernel cache")
+    cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    cache.add_argument("--clear", action="store_true", help="the same as the action")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(importlib.import_module(f"graph_ops.cli.{arguments.command}").main(arguments))
+    except (GraphOpsError, OSError, MemoryError) as error:
+        print(f"graph-ops: {one_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

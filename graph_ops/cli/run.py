@@ -1,0 +1,41 @@
+"""`graph-ops run`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+import numpy as np
+
+from graph_ops.cli import files
+from graph_ops.errors import ArgumentError
+from graph_ops.onnx_frontend.inference import check_shape
+from graph_ops.onnx_frontend.model import CompiledModel, Options
+from graph_ops.onnx_frontend.program import Program
+
+
+def main(arguments: Namespace) -> int:
+    if arguments.output and not arguments.output.resolve().parent.is_dir():
+        raise ArgumentError(f"cannot write {arguments.output}: its folder does not exist")
+    if arguments.output and arguments.output.resolve() == arguments.model.resolve():
+        raise ArgumentError(f"--output is {arguments.output}, which is the model")
+    program = Program(arguments.model, arguments.placement, shapes=dict(arguments.shape))
+    given = files.read_inputs(program.graph, arguments.input)
+    for name, array in given.items():
+        check_shape(name, program.graph.info(name), array.shape)
+    inputs = program.checked_inputs(files.with_random_inputs(program.graph, given))
+    model = CompiledModel(program, Options(arguments.target, arguments.threads))
+    outputs = model.run(inputs)
+    for name, value in zip(model.output_names, outputs, strict=True):
+        print(f"{name!r}:", f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__)
+    if arguments.check:
+        from graph_ops.onnx_frontend.checking import MODEL_TOLERANCE, reference_outputs
+        from graph_ops.testing.comparison import difference
+
+        looseness = MODEL_TOLERANCE if program.stretches else 1
+        if cause := difference(outputs, reference_outputs(program.graph.model, inputs), looseness):
+            files.note(f"mismatch with the reference: {cause}")
+            return 1
+        print("check: matches the reference")
+    if arguments.output:
+        files.save_outputs(arguments.output, dict(zip(model.output_names, outputs, strict=True)))
+    return 0

@@ -1,0 +1,114 @@
+"""Which nodes are elementwise with no broadcasting, and their terms."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import ALL, FLOATS, Array
+from graph_ops.definitions.specs import Term
+from graph_ops.onnx_frontend.converters import PoolOperator
+from graph_ops.onnx_frontend.graph import Graph, Node, to_array
+
+_ARITY = dict.fromkeys(["Neg", "Abs", "Sqrt", "Relu", "Not", "Cast", "Identity"], (1, 1))
+_ARITY |= dict.fromkeys(["Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Equal"], (2, 2))
+_ARITY |= dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual"], (2, 2))
+_ARITY |= {"Where": (3, 3), "Clip": (1, 3), "Max": (1, 8), "Min": (1, 8)}
+_ATTRIBUTES = {"Cast": {"to", "saturate", "round_mode"}, "Clip": {"min", "max"}}
+_LARGEST_INSPECTED_CONSTANT = 1 << 24
+
+
+class Elementwise:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._shapes: dict[str, Hashable] = {}
+        self._uniform: dict[str, Array | None] = {}
+        for node in graph.nodes:
+            if (model := self._shaped_like(node)) is not None:
+                self._shapes[node.outputs[0]] = self.shape(model)
+
+    def shape(self, name: str) -> Hashable:
+        """Equal for values that are sure to have the same shape, even if it is not known."""
+        if name in self._shapes:
+            return self._shapes[name]
+        shape = self.graph.info(name).shape
+        return shape if shape is not None and None not in shape else name
+
+    def _is_single(self, name: str) -> bool:
+        """One number, which broadcasts without changing a pooled tensor's shape."""
+        sizes = self.graph.info(name).sizes()
+        return name in self.graph.constants and sizes is not None and math.prod(sizes) == 1 and len(sizes) <= 2
+
+    def _filled_like(self, node: Node | None) -> str | None:
+        """x, if the node is `zeros_like(x)` or the like under symbolic sizes."""
+        if node is None or not (node.op == "ConstantOfShape" or (node.op == "Expand" and self._is_single(node.input(0)))):
+            return None
+        shape = self.graph.produced_by(node.input(node.op == "Expand"), "Shape")
+        whole = shape is not None and not shape.attribute("start") and shape.attribute("end") is None
+        return shape.input(0) if shape is not None and whole else None
+
+    def _tensors(self, node: Node) -> list[str]:
+        ranks = [self.graph.info(name).rank or 0 for name in node.inputs if name not in self.graph.constants]
+
+        def is_number(name: str) -> bool:
+            sizes = self.graph.info(name).sizes() if name in self.graph.constants else None
+            return sizes is not None and math.prod(sizes) == 1 and len(sizes) <= max([2, *ranks])
+
+        return [name for name in node.inputs if not is_number(name)]
+
+    def _shaped_like(self, node: Node) -> str | None:
+        operator = self.graph.operators.get(node)
+        if isinstance(operator, PoolOperator) and operator.window and operator.window.keeps_size:
+            return node.inputs[0]
+        tensors = self._tensors(node) if node.op in _ARITY else []
+        return tensors[0] if len({self.shape(name) for name in tensors}) == 1 else self._filled_like(node)
+
+    def uniform(self, name: str) -> Term | None:
+        """A constant term, if every element of the value is one number."""
+        if name not in self._uniform:
+            node, sizes, value = self.graph.producers.get(name), self.graph.info(name).sizes(), None
+            if node is not None and self._filled_like(node):
+                fill = node.attribute("value")
+                value = self.graph.constant(node.input(0)) if node.op == "Expand" else to_array(fill) if fill else np.zeros(1, "float32")
+            elif sizes is not None and 0 < math.prod(sizes) <= _LARGEST_INSPECTED_CONSTANT:
+                value = self.graph.constant(name)
+            same = value is not None and value.size and value.tobytes() == value.ravel()[:1].tobytes() * value.size
+            self._uniform[name] = value.ravel()[:1] if value is not None and same and value.dtype.name in ALL else None
+        number = self._uniform[name]
+        if number is None:
+            return None
+        return Term.constant(float(number[0]) if number.dtype.name in FLOATS else int(number[0]), number.dtype.name)
+
+    def is_fusible(self, node: Node) -> bool:
+        fewest, most = _ARITY.get(node.op, (1, 0))
+        if not fewest <= len(node.inputs) <= most or len(node.outputs) != 1 or node.outputs[0] not in self._shapes:
+            return False
+        dtypes = [self.graph.info(name).dtype for name in (*node.inputs, *node.outputs)]
+        if any(dtype not in ALL for dtype in dtypes) or {a.name for a in node.proto.attribute} - _ATTRIBUTES.get(node.op, set()):
+            return False
+        if node.op == "Cast":  # out of an integer's range the result is undefined, and differs between targets
+            return dtypes[0] not in FLOATS or dtypes[1] in (*FLOATS, "bool")
+        same_types = len(set(dtypes[node.op == "Where" : -1])) == 1
+        return same_types and (node.op not in ("Div", "Sqrt") or dtypes[0] in FLOATS)
+
+    def term(self, node: Node, term_of: Callable[[str], Term]) -> Term:
+        dtype = str(self.graph.info(node.outputs[0]).dtype)
+
+        def argument(name: str) -> Term:
+            return self.uniform(name) or term_of(name)
+
+        if node.op == "Clip":
+            result = argument(node.input(0))
+            for op, attribute, number in (("Max", "min", 1), ("Min", "max", 2)):
+                bound = node.attribute(attribute)
+                if node.input(number) or bound is not None:
+                    limit = argument(node.input(number)) if node.input(number) else Term.constant(bound, dtype)
+                    result = Term(op, dtype, (result, limit))
+            return result
+        args = tuple(map(argument, node.inputs))
+        if node.op in ("Max", "Min", "Identity"):
+            return functools.reduce(lambda a, b: Term(node.op, dtype, (a, b)), args)
+        return Term(node.op, dtype, args)

@@ -1,0 +1,178 @@
+"""One converter for each ONNX pooling operator. Every attribute is consumed, or refused by name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import onnx
+from onnx import AttributeProto
+
+from graph_ops.definitions.dtypes import FLOATS, Array, require_dtype
+from graph_ops.definitions.problems import Layout, Pool, Shape, roi_problem, unpool_problem
+from graph_ops.definitions.reducers import Average, Extreme, IndexedExtreme, Norm, Reducer
+from graph_ops.definitions.specs import Problem
+from graph_ops.definitions.windows import AdaptiveWindow, Padding, SlidingWindow, check_range, check_rank
+from graph_ops.errors import ArgumentError, naming
+
+DOMAINS = ("", "ai.onnx")
+
+
+def describe_node(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+
+
+class _Attributes:
+    def __init__(self, node: onnx.NodeProto, opset: int) -> None:
+        self.opset, self.unread = opset, {attribute.name: attribute for attribute in node.attribute}
+        if len(self.unread) != len(node.attribute):
+            raise ArgumentError(f"an attribute is given twice in {[a.name for a in node.attribute]}")
+
+    def take(self, name: str, kind: int, default: Any = None, since: int = 1) -> Any:
+        attribute = self.unread.pop(name, None)
+        if attribute is None:
+            if default is None:
+                raise ArgumentError(f"the attribute {name} is missing")
+            return default
+        if self.opset < since:
+            raise ArgumentError(f"the attribute {name} needs opset {since}, and the model's is {self.opset}")
+        if attribute.type != kind or attribute.ref_attr_name:
+            raise ArgumentError(f"the attribute {name} must be of type {AttributeProto.AttributeType.Name(kind)}")  # type: ignore[arg-type]
+        return onnx.helper.get_attribute_value(attribute)
+
+    def flag(self, name: str, since: int) -> bool:
+        value = self.take(name, AttributeProto.INT, 0, since)
+        if value not in (0, 1):
+            raise ArgumentError(f"{name} is {value}; it must be 0 or 1")
+        return bool(value)
+
+    def sizes(self, name: str, length: int | None, default: int | None = None, since: int = 1) -> tuple[int, ...]:
+        values = self.take(name, AttributeProto.INTS, None if default is None else [], since)
+        values = values or ([] if default is None else [default] * (length or 0))
+        if length not in (None, len(values)):
+            raise ArgumentError(f"{name} is {values}; it must have {length} values")
+        check_range(name, values, 1 if default is None else default)
+        return tuple(values)
+
+    def window(self, ceil_since: int, dilations_since: int) -> SlidingWindow:
+        kernel = self.sizes("kernel_shape", None)
+        rank = len(kernel)
+        check_rank(rank)
+        pads, mode = self.sizes("pads", 2 * rank, 0), self.take("auto_pad", AttributeProto.STRING, b"").decode(errors="replace")
+        if mode not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+            raise ArgumentError(f"auto_pad is {mode!r}; it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
+        if mode not in ("", "NOTSET") and any(pads):
+            raise ArgumentError(f"pads is {list(pads)} and auto_pad is {mode}; give only one")
+        padding: tuple[Padding, ...] = tuple(zip(pads[:rank], pads[rank:], strict=True))
+        padding = (mode.lower(),) * rank if mode.startswith("SAME") else padding
+        dilations = self.sizes("dilations", rank, 1, dilations_since)
+        return SlidingWindow(kernel, self.sizes("strides", rank, 1), dilations, padding, self.flag("ceil_mode", ceil_since))
+
+    def norm(self) -> Norm:
+        p = self.take("p", AttributeProto.INT if self.opset >= 2 else AttributeProto.FLOAT, 2)
+        if p == 0 or not math.isfinite(p):
+            raise ArgumentError(f"p is {p}; it must be finite and not zero")
+        return Norm(float(p))
+
+
+@dataclass(frozen=True)
+class PoolOperator:
+    window: SlidingWindow | None  # None: global, over however many axes the input has
+    reducer: Reducer
+    channels_last: bool = False
+    batched: bool = True
+
+    def bind(self, shape: Sequence[int], dtype: str) -> Pool:
+        rank = len(shape) - 1 - self.batched
+        if not isinstance(self.reducer, Extreme):
+            require_dtype(dtype, FLOATS)
+        if rank != (self.window.rank if self.window else max(rank, 1)):
+            wanted = f"{self.window.rank}, as kernel_shape has" if self.window else "at least 1"
+            raise ArgumentError(f"the input has shape {tuple(shape)}; its spatial axes must number {wanted}")
+        check_rank(rank)
+        return Pool(self.window or AdaptiveWindow((1,) * rank), self.reducer, self.channels_last)
+
+    def without_indices(self) -> PoolOperator:
+        return replace(self, reducer=Extreme(self.reducer.largest)) if isinstance(self.reducer, Extreme) else self
+
+    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
+        return self.bind(shapes[0], dtypes[0]).problem(shapes[0], dtypes[0])
+
+
+@dataclass(frozen=True)
+class UnpoolOperator:
+    window: SlidingWindow
+
+    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
+        shape, window = shapes[0], self.window
+        if len(shape) != window.rank + 2:
+            raise ArgumentError(f"the input has shape {tuple(shape)}, but kernel_shape has {window.rank} values")
+        sizes = [(n - 1) * window.stride[a] + window.kernel[a] - sum(window.pads(a, n)) for a, n in enumerate(shape[2:])]
+        result = [*shape[:2], *sizes]
+        if output_shape is not None:
+            require_dtype(output_shape.dtype.name, ("int64",), "output_shape")
+            result = output_shape.ravel().tolist()
+        if len(result) != len(shape) or min(result[2:]) < 1 or tuple(result[:2]) != tuple(shape[:2]):
+            raise ArgumentError(f"the output's shape would be {result[:12]}, which does not suit an input of {tuple(shape)}")
+        # The indices address the whole tensor, so it is one plane.
+        return unpool_problem(Layout((), tuple(shape), ()), tuple(result), dtypes[0], shapes[1], dtypes[1])
+
+
+@dataclass(frozen=True)
+class RoiOperator:
+    pooled_shape: tuple[int, ...]
+    scale: float
+
+    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
+        return roi_problem(shapes[0], dtypes[0], shapes[1], dtypes[1], self.pooled_shape, self.scale)
+
+
+Operator: TypeAlias = PoolOperator | UnpoolOperator | RoiOperator
+
+
+def _max_pool(attributes: _Attributes) -> Operator:
+    column_major = (0,) if attributes.flag("storage_order", 8) else ()  # the shape is filled in later
+    return PoolOperator(attributes.window(10, 10), IndexedExtreme(across_planes=True, column_major=column_major))
+
+
+def _max_unpool(attributes: _Attributes) -> Operator:
+    kernel = attributes.sizes("kernel_shape", None)
+    rank = len(kernel)
+    check_rank(rank)
+    pads = attributes.sizes("pads", 2 * rank, 0)
+    padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
+    return UnpoolOperator(SlidingWindow(kernel, attributes.sizes("strides", rank, 1), (1,) * rank, padding))
+
+
+_CONVERTERS: dict[str, Callable[[_Attributes], Operator]] = {
+    "MaxPool": _max_pool,
+    "AveragePool": lambda a: PoolOperator(a.window(10, 19), Average(a.flag("count_include_pad", 7))),
+    "LpPool": lambda a: PoolOperator(a.window(18, 18), a.norm()),
+    "GlobalMaxPool": lambda a: PoolOperator(None, Extreme()),
+    "GlobalAveragePool": lambda a: PoolOperator(None, Average()),
+    "GlobalLpPool": lambda a: PoolOperator(None, a.norm()),
+    "MaxUnpool": _max_unpool,
+    "MaxRoiPool": lambda a: RoiOperator(a.sizes("pooled_shape", 2), a.take("spatial_scale", AttributeProto.FLOAT, 1.0)),
+}
+OPERATORS = tuple(_CONVERTERS)
+
+
+def is_pooling(node: onnx.NodeProto) -> bool:
+    return node.domain in DOMAINS and node.op_type in _CONVERTERS
+
+
+def convert(node: onnx.NodeProto, opset: int) -> Operator:
+    with naming(describe_node(node)):
+        fewest, most = {"MaxUnpool": (2, 3), "MaxRoiPool": (2, 2)}.get(node.op_type, (1, 1))
+        if not fewest <= len(node.input) <= most or not all(node.input[:fewest]):
+            raise ArgumentError(f"its inputs are {list(node.input)}; it takes {fewest}" + f" to {most}" * (most > fewest))
+        if not 1 <= len(node.output) <= 1 + (node.op_type == "MaxPool" and opset >= 8) or not node.output[0]:
+            raise ArgumentError(f"it cannot have the outputs {list(node.output)} at opset {opset}")
+        attributes = _Attributes(node, opset)
+        operator = _CONVERTERS[node.op_type](attributes)
+        if attributes.unread:
+            raise ArgumentError(f"it has no attribute named {next(iter(attributes.unread))!r}")
+    has_indices = len(node.output) > 1 and node.output[1]
+    return operator.without_indices() if isinstance(operator, PoolOperator) and not has_indices else operator

@@ -1,0 +1,130 @@
+"""Recognises pooling in the forms that exporters write. Every rewrite keeps every result the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import FLOATS, limits
+from graph_ops.definitions.reducers import Average, Extreme, Norm
+from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_RANK
+from graph_ops.onnx_frontend.converters import OPERATORS, PoolOperator
+from graph_ops.onnx_frontend.graph import Graph, Node
+from graph_ops.onnx_frontend.steps import Part, Step, TaskGraph
+
+_KEEPS_A_FEATURE_MAP = ("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "BatchNormalization", "Add", "Mul")
+
+
+def _follows_convolution(graph: Graph, name: str) -> bool:
+    while node := graph.produced_by(name, *_KEEPS_A_FEATURE_MAP):
+        name = node.input(0)
+    return graph.produced_by(name, "Conv", "ConvTranspose", *OPERATORS) is not None
+
+
+def _is_normalisation(graph: Graph, node: Node) -> bool:
+    """A mean that is subtracted from its own input, or a mean of squares."""
+    x, square = node.inputs[0], graph.produced_by(node.inputs[0], "Pow", "Mul")
+    centres = any(reader.op == "Sub" and x in reader.inputs for reader in graph.readers[node.outputs[0]])
+    return centres or (square is not None and (square.op == "Pow" or len(set(square.inputs)) == 1))
+
+
+def _global_reductions(tasks: TaskGraph) -> None:
+    graph = tasks.graph
+    for node in graph.nodes:
+        if node.op not in ("ReduceMean", "ReduceMax") or not node.input(0) or node.outputs[0] in graph.constants:
+            continue
+        info, axes = graph.info(node.inputs[0]), graph.integers(node, "axes", 1)
+        rank = info.rank or 0
+        if not 3 <= rank <= MAX_RANK + 2 or sorted(a + rank * (a < 0) for a in axes or []) != list(range(2, rank)):
+            continue
+        if _is_normalisation(graph, node) or (rank == 3 and not _follows_convolution(graph, node.inputs[0])):
+            tasks.unclaimed[node] = "it is a normalisation or a reduction over features, not a pool"
+        elif info.dtype in FLOATS or (node.op == "ReduceMax" and info.dtype in ("int8", "uint8")):
+            part = Part(PoolOperator(None, Average() if node.op == "ReduceMean" else Extreme()), {node.outputs[0]: None})
+            tasks.claim(Step([part], node.inputs[:1], [node], drops_axes=not node.attribute("keepdims", 1)))
+
+
+def _constant_padding(graph: Graph, pad: Node, rank: int) -> tuple[list[tuple[int, int]], float] | None:
+    """(begin, end) for each spatial axis, and the value."""
+    pads = graph.integers(pad, "pads" if graph.opset > 1 else "paddings", 1)
+    axes = graph.integers(pad, "axes", 3) if pad.input(3) else list(range(rank + 2))
+    value = graph.constant(pad.input(2)) if pad.input(2) else np.asarray(pad.attribute("value", 0.0))
+    if pad.attribute("mode", b"constant") != b"constant" or pads is None or axes is None or value is None:
+        return None
+    if len(pads) != 2 * len(axes) or value.size != 1 or not all(0 <= size < MAX_ATTRIBUTE // 2 for size in pads):
+        return None
+    by_axis = {axis % (rank + 2): (pads[n], pads[n + len(axes)]) for n, axis in enumerate(axes)}
+    sides = [by_axis.get(axis, (0, 0)) for axis in range(rank + 2)]
+    return (sides[2:], value.item()) if sides[:2] == [(0, 0)] * 2 else None
+
+
+def _with_padding(pool: PoolOperator, added: list[tuple[int, int]], value: float, dtype: str | None) -> PoolOperator | None:
+    assert pool.window is not None
+    own, reducer = [pads for pads in pool.window.padding if not isinstance(pads, str)], pool.reducer
+    # ceil_mode drops a last window that starts in the padding, but not one that starts in a Pad's output.
+    if not own or (pool.window.ceil_mode and any(end for _, end in added)):
+        return None
+    if isinstance(reducer, Average) and value == 0 and (reducer.count_padding or not any(map(any, own))):
+        reducer = Average(count_padding=True)
+    elif not (
+        (isinstance(reducer, Extreme) and value == limits(dtype or "float32")[0])
+        or (isinstance(reducer, Norm) and value == 0 and reducer.p > 0)
+    ):
+        return None
+    padding = tuple((a[0] + b[0], a[1] + b[1]) for a, b in zip(own, added, strict=True))
+    return replace(pool, window=replace(pool.window, padding=padding), reducer=reducer)
+
+
+def _pads(tasks: TaskGraph) -> None:
+    graph = tasks.graph
+    for step, pool, name in tasks.plain_pools():
+        pad = graph.produced_by(step.sources[0], "Pad")
+        found = pad and pool.window and _constant_padding(graph, pad, pool.window.rank)
+        if pad and found and (folded := _with_padding(pool, *found, graph.info(pad.input(0)).dtype)):
+            tasks.claim(Step([Part(folded, {name: None})], [pad.input(0)], [pad, *step.covers]))
+
+
+def _between(tasks: TaskGraph, ops: tuple[str, str], rewrite: Callable[[Graph, Node, PoolOperator, Node], PoolOperator | None]) -> None:
+    """Claims the result of `ops[1](pool(ops[0](x)))` as one pool of x."""
+    graph = tasks.graph
+    for step, pool, name in tasks.plain_pools():
+        before = graph.produced_by(step.sources[0], ops[0])
+        for after in graph.readers[name] if before and before.input(0) and not step.drops_axes else ():
+            assert before is not None
+            if after.op == ops[1] and after.input(0) == name and (rewritten := rewrite(graph, before, pool, after)):
+                part = Part(rewritten, {after.outputs[0]: None})
+                tasks.claim(Step([part], [before.input(0)], [before, *step.covers, after]))
+
+
+def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
+    dtype = graph.info(before.input(0)).dtype
+    scales = [graph.constant(node.input(1)) for node in (before, after)]
+    zeros = [graph.constant(node.input(2)) if node.input(2) else np.zeros(()) for node in (before, after)]
+    numbers = [value.item() for value in (*scales, *zeros) if value is not None and value.size == 1]
+    if not isinstance(pool.reducer, Extreme) or len(numbers) < 4 or any(s is None or s.dtype != np.float32 for s in scales):
+        return None
+    same = numbers[0] == numbers[1] and numbers[2] == numbers[3] and dtype == graph.info(after.outputs[0]).dtype
+    return pool if same and 1e-30 < numbers[0] < 1e30 and dtype in ("int8", "uint8", "int16", "uint16") else None
+
+
+def _transposed(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
+    perm = before.attribute("perm", [])
+    last = len(perm) - 1 if isinstance(perm, list) else 0
+    matches = last >= 2 and perm == [0, last, *range(1, last)] and after.attribute("perm") == [0, *range(2, last + 1), 1]
+    return replace(pool, channels_last=True) if matches else None
+
+
+def _unbatched(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
+    first_axis = [[0], [-(pool.window.rank + 2)]] if pool.window else [[0]]
+    matches = all(graph.integers(node, "axes", 1) in first_axis for node in (before, after))
+    return replace(pool, batched=False) if matches and pool.batched else None
+
+
+def recognise(tasks: TaskGraph) -> None:
+    _global_reductions(tasks)
+    _pads(tasks)
+    _between(tasks, ("DequantizeLinear", "QuantizeLinear"), _quantised)
+    _between(tasks, ("Transpose", "Transpose"), _transposed)
+    _between(tasks, ("Unsqueeze", "Squeeze"), _unbatched)

@@ -1,0 +1,105 @@
+"""`placement="fastest"`: gives a step back to ONNX Runtime where the cut costs more than the kernel saves.
+
+The rates are nanoseconds on two AVX2 cores, from `graph-ops bench` and benchmarks/networks.py. Only
+their ratios matter.
+"""
+
+from __future__ import annotations
+
+import math
+
+from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.onnx_frontend.converters import PoolOperator, RoiOperator
+from graph_ops.onnx_frontend.graph import Graph, Node
+from graph_ops.onnx_frontend.steps import Step, TaskGraph
+
+_OURS_PER_BYTE = 0.03
+_VECTOR_TAP = 0.04  # ONNX Runtime's blocked layout, which it keeps between convolutions
+_SCALAR_TAP = 0.6  # with indices, dilation, or anything but float32 in two dimensions
+_CUT_PER_BYTE = 0.1  # changing layout on each side
+_CUT = 150_000  # one more session call, and waking its threads
+_ASSUMED_SIZE = 64  # of a symbolic axis other than the batch
+
+
+def _elements(graph: Graph, name: str, rank: int) -> int:
+    shape = graph.info(name).shape or (None,) * rank
+    return math.prod(size if isinstance(size, int) else _ASSUMED_SIZE if axis else 1 for axis, size in enumerate(shape))
+
+
+def _runtime_can_run(graph: Graph, node: Node) -> bool:
+    """Whether ONNX Runtime takes the node and gets its geometry right; see docs/operators.md."""
+    operator, info, opset = graph.operators[node], graph.info(node.inputs[0]), graph.opset
+    float16_from = {"AveragePool": 7, "MaxPool": 8, "LpPool": 11, "GlobalAveragePool": 22, "GlobalMaxPool": 22, "MaxUnpool": 9}
+    from_opset = {
+        "float32": {"AveragePool": 7, "LpPool": 2, "GlobalLpPool": 2}.get(node.op, 1),
+        # Before these versions it runs float16 by casting to float32 and back.
+        "float16": min(float16_from.get(node.op, 2), 7),
+        **({"float64": 8, "int8": 12, "uint8": 12} if node.op == "MaxPool" else {}),
+    }
+    if opset < from_opset.get(str(info.dtype), math.inf) or (opset >= 22 and node.op in ("GlobalLpPool", "MaxRoiPool")):
+        return False
+    if isinstance(operator, RoiOperator) or operator.window is None:
+        return (info.rank or 0) <= 5
+    window = operator.window
+    if window.rank > 3 or not isinstance(operator, PoolOperator):
+        return window.rank <= 3 and not node.input(2)
+    sizes = info.shape[2:] if info.rank == window.rank + 2 and info.shape else (None,) * window.rank
+    for axis, (padding, size) in enumerate(zip(window.padding, sizes, strict=True)):
+        kernel, stride = window.kernel[axis], window.stride[axis]
+        if isinstance(padding, str):
+            if window.dilation[axis] > 1 or stride > kernel or window.ceil_mode:
+                return False
+        elif max(padding) >= kernel or (window.dilation[axis] > 1 and any(padding) and not (isinstance(size, int) and size >= window.dilation[axis])):
+            return False
+        elif window.ceil_mode and opset < 22 and padding[1] + stride > window.extent(axis):
+            # Its optimiser believes a shape that keeps the window which its kernel drops.
+            room = size + sum(padding) - window.extent(axis) if isinstance(size, int) else None
+            if room is None or not isinstance(size, int) or -(-room // stride) * stride >= size + padding[0]:
+                return False
+    return True
+
+
+def _runtime_cost(graph: Graph, node: Node) -> float:
+    operator = graph.operators.get(node)
+    window = operator.window if isinstance(operator, PoolOperator) else None
+    if window is None:
+        return _elements(graph, node.inputs[0], 4) * 4 * _OURS_PER_BYTE
+    scalar = len(node.outputs) > 1 or max(window.dilation) > 1 or window.rank != 2 or node.op == "LpPool"
+    taps = _elements(graph, node.outputs[0], window.rank + 2) * math.prod(window.kernel)
+    return taps * (_SCALAR_TAP if scalar else _VECTOR_TAP)
+
+
+def _is_worth_the_cut(tasks: TaskGraph, step: Step) -> bool:
+    graph = tasks.graph
+
+    def size(name: str) -> int:
+        return _elements(graph, name, 4) * numpy_dtype(graph.info(name).dtype or "float32").itemsize
+
+    def is_read_by_runtime(name: str) -> bool:
+        return any(not any(output in tasks.claims for output in reader.outputs) for reader in graph.readers[name])
+
+    entering = [name for name in step.inputs if isinstance(tasks.producer(name), Node) and name not in graph.constants]
+    leaving = [name for name in step.outputs if is_read_by_runtime(name)]
+    if not entering and not leaving:
+        return True
+    ours = sum(map(size, {*step.inputs, step.outputs[-1], *leaving})) * _OURS_PER_BYTE
+    cut = _CUT + sum(map(size, {*entering, *leaving})) * _CUT_PER_BYTE
+    return sum(_runtime_cost(graph, node) for node in step.covers) > ours + cut
+
+
+def place_for_speed(tasks: TaskGraph) -> None:
+    """Repeats, because giving one step back can expose a seam, or a plainer step, behind it."""
+    graph = tasks.graph
+    while True:
+        returned = [
+            step
+            for step in tasks.steps()
+            if all(_runtime_can_run(graph, node) for node in step.covers if node in graph.operators)
+            and not _is_worth_the_cut(tasks, step)
+        ]
+        if not returned:
+            return
+        for step in returned:
+            tasks.claims = {name: owner for name, owner in tasks.claims.items() if owner is not step}
+            reason = "cutting the graph here would cost more than our kernel saves"
+            tasks.unclaimed |= {node: reason for node in step.covers if node in graph.operators or node.op.startswith("Reduce")}

@@ -1,0 +1,78 @@
+"""Everything that is decided about a model before anything is built."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graph_ops.definitions.specs import Problem
+from graph_ops.errors import ArgumentError, ArgumentTypeError, naming
+from graph_ops.fusion import fuse as fuse_neighbours
+from graph_ops.onnx_frontend.converters import UnpoolOperator
+from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.inference import check_shape, info_of
+from graph_ops.onnx_frontend.loading import load
+from graph_ops.onnx_frontend.partition import Stretch, partition
+from graph_ops.onnx_frontend.patterns import recognise
+from graph_ops.onnx_frontend.placement import place_for_speed
+from graph_ops.onnx_frontend.steps import Step, TaskGraph
+from graph_ops.runtime.plan import plain
+
+PLACEMENTS = ("ours", "fastest")
+
+
+class Program:
+    def __init__(self, model: object, placement: str = "ours", fuse: bool = True, shapes: dict[str, Sequence[int]] | None = None) -> None:
+        if placement not in PLACEMENTS:
+            raise ArgumentError(f"placement is {placement!r}; it must be one of {', '.join(PLACEMENTS)}")
+        self.graph = Graph(load(model), shapes)
+        self.tasks = TaskGraph(self.graph)
+        if fuse:
+            recognise(self.tasks)
+            fuse_neighbours(self.tasks)
+        if placement == "fastest":
+            place_for_speed(self.tasks)
+        self.items = partition(self.tasks)
+        self.steps = [item for item in self.items if isinstance(item, Step)]
+        self.stretches = [item for item in self.items if isinstance(item, Stretch)]
+        self._declared = {name: info_of(value) for name, value in self.graph.inputs.items()}
+        self._required = set(self.graph.inputs) - self.graph.optional
+
+    def known_problem(self, step: Step) -> Problem | None:
+        """The step's problem at batch size 1, or the model's own, if no other size is symbolic."""
+        names, output_shape = step.inputs, None
+        if isinstance(step.parts[0].operator, UnpoolOperator) and len(names) == 3:
+            names, output_shape = names[:2], self.graph.constant(names[2])
+            if output_shape is None:
+                return None
+        infos = [self.graph.info(name) for name in names]
+        batched = step.pool is None or step.pool.batched or not step.pool.channels_last
+        batch = next((i.shape[0] for i in infos if i.shape and isinstance(i.shape[0], int)), 1) if batched else None
+        shapes = [sizes for info in infos if info.dtype and (sizes := info.sizes(batch)) is not None]
+        if len(shapes) < len(infos) or (output_shape is not None and infos[0].sizes() is None):
+            return None
+        with naming(step.title):
+            return step.problem(shapes, [str(info.dtype) for info in infos], output_shape)
+
+    def checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping):
+            raise ArgumentTypeError(f"the inputs are a {type(inputs).__name__}; pass a dict from name to array")
+        values = {}
+        for name, value in inputs.items():
+            declared = self._declared.get(name)
+            if declared is None:
+                raise ArgumentError(f"the model has no input {name!r}; its inputs are {sorted(self._required)}")
+            if declared.dtype is not None:
+                if not isinstance(value, np.ndarray | np.generic) or isinstance(value, np.ma.MaskedArray):
+                    raise ArgumentTypeError(f"input {name!r} is a {type(value).__name__}; it must be a NumPy array")
+                value = plain(np.asarray(value))
+                if value.dtype != declared.dtype and declared.dtype != "object":
+                    raise ArgumentTypeError(f"input {name!r} has type {value.dtype}, but the model takes {declared.dtype}")
+                if value.shape != declared.shape:
+                    check_shape(name, declared, value.shape)
+            values[name] = value
+        if missing := self._required.difference(values):
+            raise ArgumentError(f"input {min(missing)!r} is missing; the model's inputs are {sorted(self._required)}")
+        return values

@@ -1,0 +1,125 @@
+"""Runs a stretch of the graph in ONNX Runtime."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.errors import ArgumentError, GraphOpsError, one_line
+from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.partition import Stretch, stretch_for
+from graph_ops.onnx_frontend.tensors import DeviceTensor
+
+CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4  # its errors reach the user as ours
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except (GraphOpsError, MemoryError):
+        raise
+    except Exception as error:  # its errors have no common base class
+        raise ArgumentError(f"ONNX Runtime failed: {one_line(error)}") from error
+
+
+def provider_names(providers: Sequence[Any] | None) -> list[str]:
+    if providers is None:
+        return [CPU_PROVIDER]
+    import onnxruntime
+
+    available = onnxruntime.get_available_providers()
+    names = [provider[0] if isinstance(provider, tuple) else provider for provider in providers]
+    if isinstance(providers, str) or not names or any(name not in available for name in names):
+        raise ArgumentError(f"providers is {providers!r}; it must be a list drawn from {available}")
+    return names
+
+
+def _declare(graph: Graph, name: str, value: Any) -> onnx.ValueInfoProto:
+    """Types come from the first run. A size is declared only where inference predicted it, so it cannot vary."""
+    if name in graph.inputs:
+        return graph.inputs[name]
+    if isinstance(value, list):
+        element = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    predicted, shape = graph.info(name).shape, None
+    if predicted is not None and len(predicted) == len(value.shape):
+        shape = [guess if guess == size else None for guess, size in zip(predicted, value.shape, strict=True)]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def _model_of(graph: Graph, stretch: Stretch, values: Mapping[str, Any]) -> onnx.ModelProto:
+    model = onnx.ModelProto(ir_version=max(graph.model.ir_version, 4), opset_import=graph.model.opset_import)
+    if not model.opset_import:
+        model.opset_import.append(helper.make_opsetid("", graph.opset))
+    model.functions.extend(graph.model.functions)
+    model.graph.name = "stretch"
+    model.graph.node.extend(node.proto for node in stretch.nodes)
+    model.graph.input.extend(_declare(graph, name, values.get(name)) for name in stretch.inputs)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in stretch.outputs)
+    reads = dict.fromkeys([*(name for node in stretch.nodes for name in node.inputs), *stretch.outputs])
+    model.graph.initializer.extend(graph.initializers[name] for name in reads if name in graph.initializers)
+    model.graph.sparse_initializer.extend(graph.sparse[name] for name in reads if name in graph.sparse)
+    return model
+
+
+class Session:
+    def __init__(self, graph: Graph, stretch: Stretch, threads: int, providers: Sequence[Any] | None, alone: bool) -> None:
+        self._graph, self.stretch, self._threads, self._providers, self._alone = graph, stretch, threads, providers, alone
+        self._session: Any = None
+        self.optimised_path: str | None = None  # where to save the graph as ONNX Runtime runs it
+
+    def _open(self, values: Mapping[str, Any]) -> Any:
+        if self._session is None:
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads, options.log_severity_level = self._threads, _FATAL_ONLY
+            options.optimized_model_filepath = self.optimised_path or ""
+            if not self._alone:  # or its threads spin on the cores that the next step needs
+                options.add_session_config_entry("session.force_spinning_stop", "1")
+            model = _model_of(self._graph, self.stretch, values).SerializeToString()
+            self._session = onnxruntime.InferenceSession(model, options, self._providers or [CPU_PROVIDER], enable_fallback=False)
+        return self._session
+
+    def run(self, values: Mapping[str, Any]) -> list[Any]:
+        """An optional input that was not given keeps its initializer."""
+        with _reporting():
+            feeds = {name: values[name] for name in self.stretch.inputs if name in values}
+            return list(self._open(values).run(self.stretch.outputs, feeds))
+
+    def run_on_device(self, values: Mapping[str, Any], device: int) -> list[DeviceTensor]:
+        """Its inputs must be complete; it waits for its own outputs."""
+        with _reporting():
+            session = self._open(values)
+            binding = session.io_binding()
+            for name in (name for name in self.stretch.inputs if name in values):
+                value = values[name]
+                if isinstance(value, DeviceTensor):
+                    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+                    binding.bind_input(name, "cuda", device, element, list(value.shape), value.address)
+                else:
+                    binding.bind_cpu_input(name, value)
+            for name in self.stretch.outputs:
+                binding.bind_output(name, "cuda", device)
+            session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            return [
+                DeviceTensor(result.data_ptr(), tuple(result.shape()), _dtype(result.element_type()), (result, binding))
+                for result in binding.get_outputs()
+            ]
+
+
+def _dtype(element_type: int) -> np.dtype[Any]:
+    return numpy_dtype(helper.tensor_dtype_to_np_dtype(element_type).name)
+
+
+def evaluate_constant(graph: Graph, name: str) -> Any:
+    return Session(graph, stretch_for(graph, [name], set()), 1, None, alone=True).run({})[0]

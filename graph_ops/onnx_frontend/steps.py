@@ -1,0 +1,119 @@
+"""The task graph: steps that we run, each claiming the values that it can produce.
+
+Passes only add claims. The model's own nodes stay, and run if something still needs their values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from graph_ops.definitions.dtypes import Array
+from graph_ops.definitions.problems import Shape
+from graph_ops.definitions.specs import PoolSpec, Problem, Term
+from graph_ops.errors import ArgumentError
+from graph_ops.onnx_frontend.converters import Operator, PoolOperator, describe_node
+from graph_ops.onnx_frontend.graph import Graph, Node, in_order
+
+
+@dataclass
+class Part:
+    """One pool of a step, and the values that follow from it. None is the pool's own result."""
+
+    operator: Operator
+    values: dict[str, Term | None]
+    indices: str = ""
+
+
+@dataclass(eq=False)
+class Step:
+    parts: list[Part]
+    sources: list[str]
+    covers: list[Node]
+    element: Term | None = None  # what is pooled; None for the one source as it is
+    operands: list[str] = field(default_factory=list)
+    concatenated: str = ""  # the one output, if the parts are joined along the channels
+    drops_axes: bool = False  # a global pool with keepdims=0
+
+    @property
+    def inputs(self) -> list[str]:
+        return [*self.sources, *self.operands]
+
+    @property
+    def outputs(self) -> list[str]:
+        if self.concatenated:
+            return [self.concatenated]
+        return [name for part in self.parts for name in (*part.values, part.indices) if name]
+
+    @property
+    def pool(self) -> PoolOperator | None:
+        """The operator, if the step is a single pool."""
+        operator = self.parts[0].operator
+        return operator if len(self.parts) == 1 and isinstance(operator, PoolOperator) else None
+
+    @property
+    def title(self) -> str:
+        pools = [node for node in self.covers if "Pool" in node.op.replace("pool", "Pool") or node.op.startswith("Reduce")]
+        return describe_node(pools[0].proto)
+
+    def pruned(self, needed: set[str]) -> Step:
+        """Without the results that nothing reads."""
+        if self.concatenated:
+            return self
+        parts = []
+        for part in self.parts:
+            operator, indices = part.operator, part.indices if part.indices in needed else ""
+            operator = operator.without_indices() if isinstance(operator, PoolOperator) and not indices else operator
+            parts.append(Part(operator, {name: term for name, term in part.values.items() if name in needed}, indices))
+        return replace(self, parts=[part for part in parts if part.values or part.indices])
+
+    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
+        if not isinstance(self.parts[0].operator, PoolOperator):
+            return self.parts[0].operator.problem(shapes, dtypes, output_shape)
+        shape, element, branches = tuple(shapes[0]), self.element or Term("source", dtypes[0]), []
+        for part in self.parts:
+            assert isinstance(part.operator, PoolOperator)
+            pool = part.operator.bind(shape, element.dtype)
+            branch = pool.branch(shape, element)
+            results = [term or branch.results[0] for term in part.values.values()]
+            branches.append(replace(branch, results=(*results, *branch.results[1:])))
+        pooled, count = pool.output_shape(shape), len(self.sources)
+        for name, given, wanted in zip(self.inputs, shapes, [shape] * count + [pooled] * len(self.operands), strict=True):
+            if tuple(given) != wanted:
+                raise ArgumentError(f"{name!r} has shape {tuple(given)}, but the model declares it equal to {wanted}")
+        spec = PoolSpec(tuple(dtypes[:count]), tuple(branches), tuple(dtypes[count:]), bool(self.concatenated))
+        counts, types = pool.layout(shape).counts, tuple(term.dtype for branch in branches for term in branch.results)
+        if self.concatenated:
+            counts, types, pooled = (*counts, shape[1]), types[:1], (pooled[0], pooled[1] * len(branches), *pooled[2:])
+        pooled = pooled[:2] if self.drops_axes else pooled
+        return Problem(spec, counts, tuple(map(tuple, shapes)), (pooled,) * len(types), types)
+
+
+class TaskGraph:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.claims: dict[str, Step] = {}
+        self.unclaimed: dict[Node, str] = {}  # pooling, or what looks like it, and why it is left
+        for node, operator in graph.operators.items():
+            self.claim(Step([Part(operator, {node.outputs[0]: None}, "".join(node.outputs[1:]))], node.inputs, [node]))
+
+    def claim(self, step: Step) -> None:
+        self.claims.update(dict.fromkeys(step.outputs, step))
+
+    def producer(self, name: str) -> Step | Node | None:
+        return self.claims.get(name) or self.graph.producers.get(name)
+
+    def needed(self, wanted: Sequence[str] | None = None) -> list[Step | Node]:
+        return in_order(self.graph.outputs if wanted is None else wanted, self.producer)
+
+    def steps(self) -> list[Step]:
+        return [item for item in self.needed() if isinstance(item, Step)]
+
+    def plain_pools(self) -> list[tuple[Step, PoolOperator, str]]:
+        """Single pools whose indices nothing reads, each with its result's name."""
+        found = []
+        for step in self.steps():
+            indices = step.parts[0].indices
+            if step.pool and not (indices and (self.graph.readers[indices] or indices in self.graph.outputs)):
+                found.append((step, step.pool.without_indices(), step.outputs[0]))
+        return found
