@@ -1,0 +1,1 @@
+"""Our functions on torch tensors: torch.library operators, their gradients, and ONNX export."""

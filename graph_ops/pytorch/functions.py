@@ -1,0 +1,92 @@
+"""From a function's arguments to an operator call. torch.compile traces through all of this."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from graph_ops.definitions.problems import Layout, unpool_problem
+from graph_ops.definitions.windows import SlidingWindow
+from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.functional import arguments, dispatch
+from graph_ops.functional.arguments import Call
+from graph_ops.functional.indexed import check_unpool_indices
+from graph_ops.pytorch import export
+from graph_ops.pytorch.operators import Settings
+from graph_ops.pytorch.tensors import dtype_name, run_problem
+
+_INT32_ELEMENTS = 2**30
+
+
+def _is_stored_channels_last(x: Tensor, rank: int) -> bool:
+    return rank in (2, 3) and x.dim() == rank + 2 and x.stride(1) == 1 and not x.is_contiguous()
+
+
+def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:
+    """PyTorch's own operators run in float32 in these cases, so ours return the same type."""
+    widens = on_cpu if x.device.type == "cpu" else on_cuda and x.device.type == "cuda"
+    return x.float() if widens and x.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(x.device.type) else x
+
+
+def _refuse_forward_mode(x: Tensor) -> None:
+    if forward_ad.unpack_dual(x).tangent is not None:
+        raise ArgumentError("the input has a tangent, and graph_ops has no forward-mode derivative")
+
+
+def _settings(call: Call, kind: str, channels_last: bool, index_dtype: str, target: str | None, tune: bool) -> Settings:
+    window = arguments.window_of(call)
+    if isinstance(window, SlidingWindow):
+        padding = [side for pads in window.padding if not isinstance(pads, str) for side in pads]
+        geometry = list(window.kernel), list(window.stride), padding, list(window.dilation), window.ceil_mode
+    else:
+        geometry = [-1 if size is None else size for size in window.output], [], [], [], False
+    divisor = arguments.checked_divisor(call.parameter) if kind == "avg" else None
+    norm = arguments.checked_norm(call.parameter) if kind == "lp" else None
+    return Settings(kind, *geometry, bool(call.count_include_pad), divisor, norm, channels_last, index_dtype, target, bool(tune))
+
+
+def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
+    if target is not None and not isinstance(target, str):
+        raise ArgumentTypeError(f"target is {target!r}; it must be a string")
+    if out is not None:
+        problem = arguments.pool_of(call).problem(tuple(x.shape), dtype_name(x))
+        return dispatch.single_or_tuple(run_problem(problem, [x], target, tune, dispatch.as_outputs(out)))
+    if torch.onnx.is_in_onnx_export():
+        return export.pool(call, x)
+    _refuse_forward_mode(x)
+    x, kind = _autocast(x, on_cpu=call.rank == 3, on_cuda=call.kind == "lp"), call.kind
+    if kind == "lp" and math.isinf(arguments.checked_norm(call.parameter)):
+        x, kind = x.abs(), "max" if call.parameter > 0 else "min"
+    index_dtype = "int64" if call.indices else ""
+    if kind in ("max", "min") and not call.indices and x.requires_grad and torch.is_grad_enabled():
+        index_dtype = "int32" if x.numel() < _INT32_ELEMENTS else "int64"  # only the gradient sees them
+    permuted = not call.channels_last and _is_stored_channels_last(x, call.rank)
+    settings = _settings(call, kind, permuted or bool(call.channels_last), index_dtype, target, tune)
+    values, indices = torch.ops.graph_ops.pool(x.movedim(1, -1) if permuted else x, *settings)
+    values = values.movedim(-1, 1) if permuted else values
+    return (values, indices.movedim(-1, 1) if permuted else indices) if call.indices else values
+
+
+def unpool(x: Tensor, indices: Any, window: SlidingWindow, output_size: Any, channels_last: bool, out: Any, target: str | None) -> Any:
+    if not isinstance(indices, Tensor):
+        raise ArgumentTypeError(f"indices is a {type(indices).__name__}; with a torch input it must be a tensor")
+    if indices.shape != x.shape:
+        raise ArgumentError(f"indices has shape {tuple(indices.shape)}, but the input has shape {tuple(x.shape)}")
+    layout = Layout.of(x.shape, window.rank, bool(channels_last))
+    size = arguments.unpooled_sizes(window, layout.spatial, output_size)
+    if out is not None:
+        problem = unpool_problem(layout, size, dtype_name(x), tuple(indices.shape), dtype_name(indices))
+        if indices.device.type == "cpu":
+            check_unpool_indices(indices.numpy(), math.prod(size))
+        return run_problem(problem, [x, indices], target, False, dispatch.as_outputs(out))[0]
+    if torch.onnx.is_in_onnx_export():
+        return export.unpool(x, indices, window, size, channels_last)
+    _refuse_forward_mode(x)
+    x = _autocast(x, on_cpu=True, on_cuda=False)
+    if not channels_last and _is_stored_channels_last(x, window.rank):
+        return torch.ops.graph_ops.unpool(x.movedim(1, -1), indices.movedim(1, -1), size, True, target).movedim(-1, 1)
+    return torch.ops.graph_ops.unpool(x, indices, size, bool(channels_last), target)

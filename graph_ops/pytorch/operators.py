@@ -1,0 +1,190 @@
+"""The torch.library operators, with their shapes for fake tensors and their gradients."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graph_ops.definitions.problems import Layout, Pool, take_problem, unpool_problem
+from graph_ops.definitions.specs import Problem
+from graph_ops.definitions.windows import AdaptiveWindow, Window
+from graph_ops.errors import ArgumentError, GraphOpsError, KernelFaultError
+from graph_ops.functional.arguments import pool_from, sliding_window
+from graph_ops.functional.indexed import check_unpool_indices
+from graph_ops.pytorch.tensors import dtype_name, execute
+
+
+class Settings(NamedTuple):
+    """A pool in the types that an operator's schema allows."""
+
+    kind: str
+    size: Sequence[int]  # the kernel's; or the output's, with -1 to keep an axis
+    stride: Sequence[int]  # empty if adaptive
+    padding: Sequence[int]  # begin and end of each axis; empty for "same"
+    dilation: Sequence[int]
+    ceil_mode: bool
+    count_include_pad: bool
+    divisor: int | None
+    norm: float | None
+    channels_last: bool
+    index_dtype: str  # empty for no indices
+    target: str | None
+    tune: bool
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> Settings:
+        return Settings(*[tuple(value) if isinstance(value, list) else value for value in arguments])
+
+
+_SETTINGS = (
+    "str kind, int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode, bool count_include_pad, "
+    "int? divisor, float? norm, bool channels_last, str index_dtype, str? target, bool tune"
+)
+_ROUTING = "Tensor input, Tensor indices, SymInt[] size, bool channels_last, str? target"
+
+
+@functools.lru_cache(1024)
+def pool_of(settings: Settings) -> Pool:
+    s = settings
+    window: Window
+    if s.stride:
+        padding = list(zip(s.padding[::2], s.padding[1::2], strict=True)) or "same"
+        window = sliding_window(len(s.size), s.size, s.stride, padding, s.dilation, s.ceil_mode)
+    else:
+        window = AdaptiveWindow(tuple(None if size < 0 else size for size in s.size))
+    parameter = s.norm if s.kind == "lp" else s.divisor
+    pool = pool_from(s.kind, window, s.channels_last, bool(s.index_dtype), s.count_include_pad, parameter)
+    return replace(pool, index_dtype=s.index_dtype or "int64")
+
+
+@functools.lru_cache(4096)
+def _problem(settings: Settings, shape: tuple[int, ...], dtype: str, gradient: bool) -> Problem:
+    return pool_of(settings).gradient(shape, dtype) if gradient else pool_of(settings).problem(shape, dtype)
+
+
+def _pool(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    settings = Settings.of(arguments)
+    results = execute(_problem(settings, tuple(x.shape), dtype_name(x), False), [x], settings.target, settings.tune)
+    return results[0], results[1] if settings.index_dtype else x.new_empty(0, dtype=torch.int64)
+
+
+def _fake_pool(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    settings = Settings.of(arguments)
+    shape = pool_of(settings).output_shape(x.shape)
+    return x.new_empty(shape), x.new_empty(shape if settings.index_dtype else 0, dtype=getattr(torch, settings.index_dtype or "int64"))
+
+
+def _pool_backward(gradient: Tensor, first: Tensor | None, second: Tensor | None, shape: Sequence[int], *arguments: Any) -> Tensor:
+    settings, tensors = Settings.of(arguments), [t for t in (gradient, first, second) if t is not None]
+    if gradient.numel() == 0:
+        return gradient.new_zeros(shape)
+    problem = _problem(settings, tuple(shape), dtype_name(gradient), True)
+    dtypes = [dtype_name(gradient), settings.index_dtype] if settings.index_dtype else [dtype_name(gradient)] * len(tensors)
+    given = [(tuple(t.shape), dtype_name(t), t.device) for t in tensors]
+    if given != [(wanted, dtype, gradient.device) for wanted, dtype in zip(problem.input_shapes, dtypes, strict=False)]:
+        raise ArgumentError(f"the gradient and saved tensors are {given}, but must have shapes {problem.input_shapes}")
+    if len(tensors) != len(problem.input_shapes):
+        raise ArgumentError(f"this gradient needs {len(problem.input_shapes) - 1} saved tensor(s), not {len(tensors) - 1}")
+    return execute(problem, tensors, settings.target, settings.tune)[0]
+
+
+def _save_pool(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    x, ctx.settings, ctx.shape = inputs[0], Settings(*inputs[1:]), inputs[0].shape
+    ctx.set_materialize_grads(False)
+    if ctx.settings.kind != "avg":
+        ctx.save_for_backward(*((output[1],) if ctx.settings.index_dtype else (output[0], x)))
+
+
+def _pool_gradient(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    settings, saved = ctx.settings, ctx.saved_tensors
+    if settings.kind in ("max", "min") and not settings.index_dtype:  # traced while nothing required grad
+        settings = settings._replace(index_dtype="int64")
+        saved = (torch.ops.graph_ops.pool(saved[1].detach(), *settings)[1],)
+    first, second = (*saved, None, None)[:2]
+    result = None if gradient is None else torch.ops.graph_ops.pool_backward(gradient, first, second, ctx.shape, *settings)
+    return result, *[None] * len(settings)
+
+
+def _save_pool_backward(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.settings = Settings(*inputs[4:])
+    ctx.save_for_backward(inputs[1])
+
+
+def _pool_second_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    settings, (indices,) = ctx.settings, ctx.saved_tensors
+    if settings.kind == "lp":
+        raise GraphOpsError("Lp pooling has no second derivative in graph_ops")
+    if settings.kind == "avg":
+        result = torch.ops.graph_ops.pool(gradient, *settings)[0]
+    else:
+        size = Layout.of(indices.shape, len(settings.size), settings.channels_last).spatial
+        result = torch.ops.graph_ops.take(gradient, indices, size, settings.channels_last, settings.target)
+    return result, *[None] * (3 + len(settings))
+
+
+def _routed(problem: Problem, x: Tensor, indices: Tensor, target: str | None) -> Tensor:
+    if indices.device != x.device or tuple(indices.shape) != problem.input_shapes[1] or dtype_name(indices) not in ("int32", "int64"):
+        raise ArgumentError(f"indices is {indices.dtype}{list(indices.shape)} on {indices.device}, which does not suit the input")
+    return execute(problem, [x, indices], target, False)[0]
+
+
+def _unpool(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
+    layout = Layout.of(tuple(x.shape), len(size), channels_last)
+    problem = unpool_problem(layout, tuple(size), dtype_name(x), tuple(indices.shape), dtype_name(indices))
+    if indices.device.type == "cpu" and target not in (None, "cpu"):
+        check_unpool_indices(indices.numpy(), math.prod(size))
+    try:
+        return _routed(problem, x, indices, target)
+    except KernelFaultError:
+        check_unpool_indices(indices.numpy(), math.prod(size))
+        raise
+
+
+def _take(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
+    layout = Layout.of(tuple(x.shape), len(size), channels_last)
+    return _routed(take_problem(layout, tuple(size), dtype_name(x), dtype_name(indices)), x, indices, target)
+
+
+def _fake_routed(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
+    return x.new_empty(Layout.of(x.shape, len(size), channels_last).resized(size))
+
+
+def _save_unpool(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    x, indices, size, ctx.channels_last, ctx.target = inputs
+    ctx.size = Layout.of(x.shape, len(size), ctx.channels_last).spatial
+    ctx.save_for_backward(indices)
+
+
+def _unpool_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return torch.ops.graph_ops.take(gradient, *ctx.saved_tensors, ctx.size, ctx.channels_last, ctx.target), *[None] * 4
+
+
+def _no_gradient(ctx: Any, gradient: Tensor) -> None:
+    raise GraphOpsError("graph_ops has no second derivative of unpooling, or third of max pooling")
+
+
+def _register(name: str, schema: str, run: Any, fake: Any, gradient: Any, save: Any) -> None:
+    qualified = f"graph_ops::{name}"
+    torch.library.define(qualified, schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.register_kernel(qualified, ("cpu", "cuda"), run)
+    torch.library.register_fake(qualified, fake)
+    torch.library.register_autograd(qualified, gradient, setup_context=save)
+
+
+_register("pool", f"(Tensor input, {_SETTINGS}) -> (Tensor, Tensor)", _pool, _fake_pool, _pool_gradient, _save_pool)
+_register(
+    "pool_backward",
+    f"(Tensor gradient, Tensor? first, Tensor? second, SymInt[] shape, {_SETTINGS}) -> Tensor",
+    _pool_backward,
+    lambda gradient, first, second, shape, *settings: gradient.new_empty(shape),
+    _pool_second_gradient,
+    _save_pool_backward,
+)
+_register("unpool", f"({_ROUTING}) -> Tensor", _unpool, _fake_routed, _unpool_gradient, _save_unpool)
+_register("take", f"({_ROUTING}) -> Tensor", _take, _fake_routed, _no_gradient, None)

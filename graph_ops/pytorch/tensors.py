@@ -1,0 +1,88 @@
+"""Runs a problem on torch tensors, on their device, stream and threads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graph_ops.definitions.dtypes import Array, numpy_dtype
+from graph_ops.definitions.specs import Problem
+from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.runtime import gpu
+from graph_ops.runtime.kernels import resolve_target
+from graph_ops.runtime.plan import Plan, check_out, device_plan
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+@functools.lru_cache(4096)
+def _host_plan(problem: Problem, target: str | None, tune: bool) -> Plan:
+    return Plan(problem, resolve_target("cpu" if target in (None, "auto") else target, tune=tune))
+
+
+def _as_array(tensor: torch.Tensor) -> Array:
+    return tensor.detach().reshape(-1).view(torch.uint8).numpy().view(numpy_dtype(dtype_name(tensor)))
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def end(t: torch.Tensor) -> int:
+        return t.data_ptr() + t.element_size() * (1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True)))
+
+    return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) -> None:
+    device = tensors[0].device
+    for tensor in (*tensors, *(out or ())):
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+            raise ArgumentTypeError(f"got a {type(tensor).__name__}; with a torch input, every array must be a dense tensor")
+        if tensor.device != device or device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"a tensor is on {tensor.device} and the input on {device}; all must share a CPU or GPU")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError("a tensor requires grad, but out=, RoI pooling and your own reducers have no gradient")
+    if out is not None:
+        check_out(problem, [tensor.shape for tensor in out], [dtype_name(tensor) for tensor in out])
+        if any(_overlap(tensor, other) for n, tensor in enumerate(out) for other in (*tensors, *out[:n])):
+            raise ArgumentError("out overlaps the input, or another tensor in out")
+
+
+def execute(problem: Problem, tensors: Sequence[torch.Tensor], target: str | None, tune: bool, out: Sequence[Any] | None = None) -> list[torch.Tensor]:
+    """The tensors have the problem's shapes and types, and share a device."""
+    device, inputs = tensors[0].device, [tensor.resolve_neg().contiguous() for tensor in tensors]
+    outputs = [
+        out[n] if out and out[n].is_contiguous() else torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        for n, (shape, dtype) in enumerate(zip(problem.output_shapes, problem.output_dtypes, strict=True))
+    ]
+    if device.type == "cuda":
+
+        def allocate(size: int) -> tuple[Any, int]:
+            workspace = torch.empty(size, dtype=torch.uint8, device=device)
+            return workspace, workspace.data_ptr()
+
+        with torch.cuda.device(device):  # DLPack exports only from the current device
+            addresses = [gpu.address_of(tensor.detach()) for tensor in (*inputs, *outputs)]
+            device_plan(problem, target, device.index, tune).launch(addresses, torch.cuda.current_stream().cuda_stream, allocate)
+    elif not problem.is_empty:
+        plan = _host_plan(problem, target, tune)
+        if plan.target.name == "cpu":
+            plan.run_with_openmp([tensor.data_ptr() for tensor in (*inputs, *outputs)], torch.get_num_threads())
+        else:
+            plan.run_into(list(map(_as_array, inputs)), list(map(_as_array, outputs)))
+    return outputs
+
+
+def run_problem(problem: Problem, tensors: Sequence[Any], target: str | None, tune: bool, out: Sequence[Any] | None) -> list[Any]:
+    """Outside autograd."""
+    _check(problem, tensors, out)
+    outputs = execute(problem, tensors, target, tune, out)
+    for given, result in zip(out or (), outputs, strict=False):
+        if given is result:
+            torch.autograd.graph.increment_version(given)
+        else:
+            given.copy_(result)
+    return list(out or outputs)
