@@ -15,7 +15,29 @@ import graph_ops
 import graph_ops.pytorch.functions  # registers the operators now, not in the middle of a trace
 from graph_ops.errors import ArgumentTypeError
 
-__all__ = ['AdaptiveAvgPool1d', 'AdaptiveAvgPool2d', 'AdaptiveAvgPool3d', 'AdaptiveMaxPool1d', 'AdaptiveMaxPool2d', 'AdaptiveMaxPool3d', 'AvgPool1d', 'AvgPool2d', 'AvgPool3d', 'LPPool1d', 'LPPool2d', 'LPPool3d', 'MaxPool1d', 'MaxPool2d', 'MaxPool3d', 'MaxUnpool1d', 'MaxUnpool2d', 'MaxUnpool3d', 'Replacements', 'redirect_functional', 'replace_pooling']
+__all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "LPPool1d",
+    "LPPool2d",
+    "LPPool3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
+    "Replacements",
+    "redirect_functional",
+    "replace_pooling",
+]
 
 
 def _ours(module: Any, family: str) -> Any:
@@ -24,12 +46,22 @@ def _ours(module: Any, family: str) -> Any:
 
 class _MaxPool:
     def forward(self: Any, input: Tensor) -> Any:
-        return _ours(self, "max_pool")(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices)
+        return _ours(self, "max_pool")(
+            input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices
+        )
 
 
 class _AvgPool:
     def forward(self: Any, input: Tensor) -> Any:
-        return _ours(self, "avg_pool")(input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad, getattr(self, "divisor_override", None))
+        return _ours(self, "avg_pool")(
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.count_include_pad,
+            getattr(self, "divisor_override", None),
+        )
 
 
 class _LPPool:
@@ -166,7 +198,9 @@ def _redirects() -> dict[Any, Callable[..., Any]]:
         if name.startswith("max_pool"):
             table[getattr(torch, name)] = ours
         if hasattr(nn.functional, f"{name}_with_indices"):
-            table[getattr(nn.functional, f"{name}_with_indices")] = partial(_with_indices, ours, 2 if "adaptive" in name else 6)
+            table[getattr(nn.functional, f"{name}_with_indices")] = partial(
+                _with_indices, ours, 2 if "adaptive" in name else 6
+            )
     return table
 
 
@@ -174,7 +208,9 @@ _REDIRECTS = _redirects()
 
 
 class _Redirect(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         return _REDIRECTS.get(func, func)(*args, **(kwargs or {}))
 
 

@@ -14,6 +14,7 @@ from schedules.ir import Builder, Expr, State, Vector, c_type, call, carrier, is
 _COMPARISONS = (expr.LessThan, expr.LessEqual, expr.Equal, expr.NotEqual)
 _EXACT_FUNCTIONS = {"maximum": "maximum", "minimum": "minimum", "abs": "absolute"}
 _EXACT_FUNCTIONS |= {"max": "maximum", "min": "minimum", "most": "maximum", "least": "minimum"}
+_EXACT_FUNCTIONS |= {name: name for name in ("maximum_unless_nan", "minimum_unless_nan")}
 _FLOAT_FUNCTIONS = ("sqrt", "exp", "log", "log1p", "expm1", "tanh", "sin", "cos", "pow", "floor", "ceil", "round")
 
 

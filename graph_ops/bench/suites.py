@@ -53,7 +53,9 @@ def _as_arrays(result: Any) -> list[Array]:
     return [np.asarray(part) for part in (result if isinstance(result, list | tuple) else [result])]
 
 
-def _measure(name: str, group: str, calls: _Calls, expected: Sequence[Array], rounds: int, tolerance: float = 1) -> Result:
+def _measure(
+    name: str, group: str, calls: _Calls, expected: Sequence[Array], rounds: int, tolerance: float = 1
+) -> Result:
     left_out = {}
     for engine, call in calls.items():
         if engine != COPY and (cause := difference(_as_arrays(call()), expected, tolerance)):
@@ -61,7 +63,9 @@ def _measure(name: str, group: str, calls: _Calls, expected: Sequence[Array], ro
                 raise GraphOpsError(f"{name}: our result is wrong: {cause}")
             left_out[engine] = f"wrong: {cause}"
     timing.settle(calls[OURS])
-    seconds = timing.time_interleaved({engine: call for engine, call in calls.items() if engine not in left_out}, rounds)
+    seconds = timing.time_interleaved(
+        {engine: call for engine, call in calls.items() if engine not in left_out}, rounds
+    )
     return Result(name, group, seconds, left_out)
 
 
@@ -113,7 +117,9 @@ def time_workload(workload: Workload, mode: str, threads: int, rounds: int = tim
     return result
 
 
-def time_model(name: str, model: onnx.ModelProto, inputs: Mapping[str, Array], threads: int, placement: str, rounds: int) -> Result:
+def time_model(
+    name: str, model: onnx.ModelProto, inputs: Mapping[str, Array], threads: int, placement: str, rounds: int
+) -> Result:
     from graph_ops.onnx_frontend.checking import MODEL_TOLERANCE, reference_outputs
 
     ours = partial(graph_ops.compile_onnx(model, "cpu", threads, placement=placement).run, inputs)

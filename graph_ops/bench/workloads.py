@@ -35,7 +35,10 @@ class Workload:
         x = random.standard_normal(self.shape, np.float32).astype(self.dtype)
         if self.op != "MaxUnpool":
             return [x]
-        sizes = [(n - 1) * s + k for n, s, k in zip(x.shape[2:], self.attrs["strides"], self.attrs["kernel_shape"], strict=True)]
+        sizes = [
+            (n - 1) * s + k
+            for n, s, k in zip(x.shape[2:], self.attrs["strides"], self.attrs["kernel_shape"], strict=True)
+        ]
         large = random.standard_normal((*x.shape[:2], *sizes), np.float32)
         return list(reference.extreme(large, reference.node_axes("MaxPool", self.attrs, sizes)))
 
@@ -50,7 +53,10 @@ class Workload:
         if self.op != "MaxUnpool":
             return inputs
         plane = inputs[0][0, 0].size * int(np.prod(self.attrs["strides"]))
-        return [inputs[0], inputs[1] + plane * np.arange(np.prod(self.shape[:2])).reshape(*self.shape[:2], *[1] * self.rank)]
+        return [
+            inputs[0],
+            inputs[1] + plane * np.arange(np.prod(self.shape[:2])).reshape(*self.shape[:2], *[1] * self.rank),
+        ]
 
     def call(self, library: Any, **extras: Any) -> Callable[..., Any]:
         """`library` is graph_ops or torch.nn.functional, which take the same arguments."""

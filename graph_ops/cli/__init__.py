@@ -33,8 +33,17 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def _add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     parser.add_argument("model", type=Path, nargs="?" if optional else None, metavar="MODEL", help="an ONNX file")
-    parser.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1,3,224,224", help="fix a symbolic input's shape")
-    parser.add_argument("--placement", choices=("ours", "fastest"), default="ours", help="who runs each pool (default: ours)")
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help="fix a symbolic input's shape",
+    )
+    parser.add_argument(
+        "--placement", choices=("ours", "fastest"), default="ours", help="who runs each pool (default: ours)"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,7 +52,13 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="run a model")
     _add_model(run)
-    run.add_argument("--input", action="append", default=[], metavar="NAME=FILE", help="a .npy, .npz or .pb file; inputs not given are random")
+    run.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="a .npy, .npz or .pb file; inputs not given are random",
+    )
     run.add_argument("--output", type=Path, metavar="FILE.npz", help="save the outputs")
     run.add_argument("--target", choices=TARGETS, default="auto")
     run.add_argument("--threads", type=_positive)
@@ -69,11 +84,18 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true")
 
     conform = commands.add_parser("conform", help="test an ONNX engine's pooling")
-    conform.add_argument("--backend", required=True, metavar="NAME", help="cpu, cuda, cuda-sim, onnxruntime, openvino, hidet, onnx.reference or module:attribute")
+    conform.add_argument(
+        "--backend",
+        required=True,
+        metavar="NAME",
+        help="cpu, cuda, cuda-sim, onnxruntime, openvino, hidet, onnx.reference or module:attribute",
+    )
     conform.add_argument("--cases", type=_positive, default=20, help="for each feature (default: 20)")
     conform.add_argument("--feature", action="append", help="test only this feature")
     conform.add_argument("--seed", type=int, default=0)
-    conform.add_argument("--timeout", type=_positive, default=120, metavar="SECONDS", help="for one case (default: 120)")
+    conform.add_argument(
+        "--timeout", type=_positive, default=120, metavar="SECONDS", help="for one case (default: 120)"
+    )
     conform.add_argument("--output", type=Path, default=Path("conformance-failures"), metavar="DIR")
 
     cache = commands.add_parser("cache", help="show or clear the kernel cache")

@@ -20,10 +20,20 @@ def main(arguments: Namespace) -> int:
         if arguments.group or arguments.only or arguments.mode != "forward":
             raise ArgumentError("--group, --only and --mode choose built-in workloads; leave them out with a model")
         graph = Program(arguments.model, shapes=dict(arguments.shape)).graph
-        inputs, settings = files.with_random_inputs(graph, {}), (arguments.threads, arguments.placement, arguments.rounds)
-        results = [suites.time_model(path.name, graph.model, inputs, *settings) for path in tqdm([arguments.model], leave=False)]
+        inputs, settings = (
+            files.with_random_inputs(graph, {}),
+            (arguments.threads, arguments.placement, arguments.rounds),
+        )
+        results = [
+            suites.time_model(path.name, graph.model, inputs, *settings)
+            for path in tqdm([arguments.model], leave=False)
+        ]
     else:
-        chosen = [w for w in workloads(*arguments.group or ("cnn", "wide")) if arguments.only in w.name and suites.applies(w, arguments.mode)]
+        chosen = [
+            w
+            for w in workloads(*arguments.group or ("cnn", "wide"))
+            if arguments.only in w.name and suites.applies(w, arguments.mode)
+        ]
         if not chosen:
             raise ArgumentError(f"no workload matches --only {arguments.only!r} in mode {arguments.mode}")
         settings = (arguments.mode, arguments.threads, arguments.rounds)

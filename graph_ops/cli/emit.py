@@ -45,7 +45,11 @@ def _comment(step: Step, problem: Problem) -> str:
     def plain(text: str) -> str:
         return re.sub(r"[^A-Za-z0-9_.:' -]", "_", text)
 
-    tensors = zip((*step.inputs[: len(problem.input_shapes)], *step.outputs), (*problem.input_shapes, *problem.output_shapes), strict=True)
+    tensors = zip(
+        (*step.inputs[: len(problem.input_shapes)], *step.outputs),
+        (*problem.input_shapes, *problem.output_shapes),
+        strict=True,
+    )
     lines = [plain(step.title), *(f"  {plain(name)} {list(shape)}" for name, shape in tensors)]
     lines.append(f"At these shapes the integers are {list(problem.counts)}; planes grows with the batch.")
     return "/* " + "\n * ".join(lines) + " */"
@@ -66,7 +70,9 @@ def main(arguments: Namespace) -> int:
 
     texts, declarations = {}, []
     for number, (step, problem) in enumerate(zip(program.steps, problems, strict=True)):
-        source, declaration = standalone_source(problem.spec, arguments.target, architecture, f"pool{number}", _OPENMP_SHARES)
+        source, declaration = standalone_source(
+            problem.spec, arguments.target, architecture, f"pool{number}", _OPENMP_SHARES
+        )
         texts[f"pool{number}.{'cu' if arguments.target == 'cuda' else 'cc'}"] = source
         declarations.append(f"{_comment(step, problem)}\n{declaration};\n")
     texts["pools.h"] = _HEADER.format(declarations="\n".join(declarations))

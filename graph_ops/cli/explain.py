@@ -55,7 +55,9 @@ def _kernel(problem: Problem, target: str) -> Iterator[str]:
     for reduction in getattr(task, "reductions", ()):
         formulas = {"identity": reduction.monoid.identity, "map": reduction.element}
         formulas |= {"combine": reduction.monoid.combined, "finish": reduction.results}
-        yield from (f"  {role}: {textwrap.shorten(', '.join(map(str, parts)), 300)}" for role, parts in formulas.items())
+        yield from (
+            f"  {role}: {textwrap.shorten(', '.join(map(str, parts)), 300)}" for role, parts in formulas.items()
+        )
     if target.startswith("cuda"):
         choice = cuda.schedule(task, "sm_90")
         rule, declined = f"{choice.rule} ({choice.result[0].label})", choice.declined
@@ -72,7 +74,10 @@ def main(arguments: Namespace) -> int:
     problems = [program.known_problem(step) for step in program.steps]
     print(*_graphs(program), *_unclaimed(program), sep="\n")
     for step, problem in zip(program.steps, problems, strict=True):
-        unknown = [*(f"operator: {part.operator}" for part in step.parts), "rule: chosen on the first run; --shape shows it now"]
+        unknown = [
+            *(f"operator: {part.operator}" for part in step.parts),
+            "rule: chosen on the first run; --shape shows it now",
+        ]
         lines = _kernel(problem, target) if problem else unknown
         print(f"\n{step.title}", *(f"  {line}" for line in lines), sep="\n")
     return 0

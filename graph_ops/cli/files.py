@@ -43,7 +43,9 @@ def _read_tensors(path: Path) -> dict[str, Array]:
         return {"": to_array(tensor)}
     except Exception as error:  # NumPy, zipfile and protobuf each have their own errors
         if "pickle" in str(error) or "Python objects" in str(error):
-            raise ArgumentError(f"{path} holds pickled objects, which are refused; save numbers with numpy.save") from None
+            raise ArgumentError(
+                f"{path} holds pickled objects, which are refused; save numbers with numpy.save"
+            ) from None
         raise ArgumentError(f"{path} is not a whole .npy, .npz or ONNX .pb tensor: {one_line(error)}") from None
 
 
@@ -75,7 +77,9 @@ def read_inputs(graph: Graph, arguments: Sequence[str]) -> dict[str, Array]:
         if name or not set(tensors) <= set(graph.inputs):
             name = name or (required[0] if len(required) == 1 else "")
             if not name or (name not in tensors and len(tensors) != 1):
-                raise ArgumentError(f"{path} holds {list(tensors)}, but the model's inputs are {required}; use NAME=FILE")
+                raise ArgumentError(
+                    f"{path} holds {list(tensors)}, but the model's inputs are {required}; use NAME=FILE"
+                )
             tensors = {name: tensors[name] if name in tensors else next(iter(tensors.values()))}
         for name, array in tensors.items():
             if name in inputs:
@@ -91,7 +95,9 @@ def with_random_inputs(graph: Graph, given: Mapping[str, Array]) -> dict[str, Ar
         info = graph.info(name)
         shape = info.sizes(batch)
         if shape is None or info.dtype in (None, "object"):
-            raise ArgumentError(f"input {name!r} has shape {info.shape}; give --shape {name}=... or --input {name}=FILE")
+            raise ArgumentError(
+                f"input {name!r} has shape {info.shape}; give --shape {name}=... or --input {name}=FILE"
+            )
         check_size(f"input {name!r}", shape)
         dtype = numpy_dtype(str(info.dtype))
         values: Any
@@ -134,4 +140,6 @@ def save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
                 # A name must not become a path when the archive is unpacked.
                 safe = key if ".." not in key.replace("\\", "/").split("/") else key.replace("..", "__")
                 with archive.open(f"{safe}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+                    np.lib.format.write_array(
+                        member, array.astype(str) if array.dtype == object else array, allow_pickle=False
+                    )

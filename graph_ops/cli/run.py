@@ -26,7 +26,9 @@ def main(arguments: Namespace) -> int:
     model = CompiledModel(program, Options(arguments.target, arguments.threads))
     outputs = model.run(inputs)
     for name, value in zip(model.output_names, outputs, strict=True):
-        print(f"{name!r}:", f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__)
+        print(
+            f"{name!r}:", f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
+        )
     if arguments.check:
         from graph_ops.onnx_frontend.checking import MODEL_TOLERANCE, reference_outputs
         from graph_ops.testing.comparison import difference

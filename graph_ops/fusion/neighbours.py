@@ -36,7 +36,9 @@ def fuse_epilogues(tasks: TaskGraph, elementwise: Elementwise) -> None:
             if step in tasks.needed(others):
                 continue  # the operand comes after this step; the node may come up again once it is fused too
 
-            def term_of(read: str, step: Step = step, values: dict[str, Term | None] = values, pooled: Term = pooled) -> Term:
+            def term_of(
+                read: str, step: Step = step, values: dict[str, Term | None] = values, pooled: Term = pooled
+            ) -> Term:
                 return (values[read] or pooled) if read in values else _leaf("operand", step.operands, read, tasks)
 
             values[node.outputs[0]] = elementwise.term(node, term_of)

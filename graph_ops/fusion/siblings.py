@@ -19,7 +19,9 @@ def _keeps_size(pool: PoolOperator | None) -> bool:
 def _composed(first: PoolOperator, second: PoolOperator) -> PoolOperator | None:
     """An idempotent pool of a like pool is one pool, over the union of the windows."""
     a, b = first.window, second.window
-    alike = replace(first, window=b) == second and first.reducer.idempotent and _keeps_size(first) and _keeps_size(second)
+    alike = (
+        replace(first, window=b) == second and first.reducer.idempotent and _keeps_size(first) and _keeps_size(second)
+    )
     if not alike or a is None or b is None or a.rank != b.rank or {*a.dilation, *b.dilation} != {1}:
         return None
     pads = [(a.pads(axis, 1), b.pads(axis, 1)) for axis in range(a.rank)]
@@ -49,7 +51,9 @@ def fuse_concats(tasks: TaskGraph) -> None:
         ones = (1,) * window.rank
         copy = PoolOperator(SlidingWindow(ones, ones, ones, ((0, 0),) * window.rank), Extreme())
         members = {name: pool for name, (step, pool) in pools.items() if step.sources == [source]} | {source: copy}
-        channels_first = all(name in members and members[name].batched and not members[name].channels_last for name in node.inputs)
+        channels_first = all(
+            name in members and members[name].batched and not members[name].channels_last for name in node.inputs
+        )
         if channels_first and node.attribute("axis") in (1, -1 - window.rank):
             parts = [Part(members[name], {name: None}) for name in node.inputs]
             covers = [covered for name in node.inputs if name != source for covered in pools[name][0].covers]

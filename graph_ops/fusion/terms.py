@@ -44,7 +44,9 @@ class Elementwise:
 
     def _filled_like(self, node: Node | None) -> str | None:
         """x, if the node is `zeros_like(x)` or the like under symbolic sizes."""
-        if node is None or not (node.op == "ConstantOfShape" or (node.op == "Expand" and self._is_single(node.input(0)))):
+        if node is None or not (
+            node.op == "ConstantOfShape" or (node.op == "Expand" and self._is_single(node.input(0)))
+        ):
             return None
         shape = self.graph.produced_by(node.input(node.op == "Expand"), "Shape")
         whole = shape is not None and not shape.attribute("start") and shape.attribute("end") is None
@@ -72,7 +74,13 @@ class Elementwise:
             node, sizes, value = self.graph.producers.get(name), self.graph.info(name).sizes(), None
             if node is not None and self._filled_like(node):
                 fill = node.attribute("value")
-                value = self.graph.constant(node.input(0)) if node.op == "Expand" else to_array(fill) if fill else np.zeros(1, "float32")
+                value = (
+                    self.graph.constant(node.input(0))
+                    if node.op == "Expand"
+                    else to_array(fill)
+                    if fill
+                    else np.zeros(1, "float32")
+                )
             elif sizes is not None and 0 < math.prod(sizes) <= _LARGEST_INSPECTED_CONSTANT:
                 value = self.graph.constant(name)
             same = value is not None and value.size and value.tobytes() == value.ravel()[:1].tobytes() * value.size
@@ -87,7 +95,9 @@ class Elementwise:
         if not fewest <= len(node.inputs) <= most or len(node.outputs) != 1 or node.outputs[0] not in self._shapes:
             return False
         dtypes = [self.graph.info(name).dtype for name in (*node.inputs, *node.outputs)]
-        if any(dtype not in ALL for dtype in dtypes) or {a.name for a in node.proto.attribute} - _ATTRIBUTES.get(node.op, set()):
+        if any(dtype not in ALL for dtype in dtypes) or {a.name for a in node.proto.attribute} - _ATTRIBUTES.get(
+            node.op, set()
+        ):
             return False
         if node.op == "Cast":  # out of an integer's range the result is undefined, and differs between targets
             return dtypes[0] not in FLOATS or dtypes[1] in (*FLOATS, "bool")

@@ -48,7 +48,10 @@ class _PoolingTask(Task):
         inner = task_of(problem.spec)
         inputs = [tensor_input("x", dtype, shape) for dtype, shape in zip(dtypes, problem.input_shapes, strict=True)]
         known = dict(zip(inner.sizes, map(expr.convert, problem.counts), strict=True))
-        views = {t: _reshaped(x, rewrite(t.shape, known), t.type.dtype.name) for t, x in zip(inner.inputs, inputs, strict=True)}
+        views = {
+            t: _reshaped(x, rewrite(t.shape, known), t.type.dtype.name)
+            for t, x in zip(inner.inputs, inputs, strict=True)
+        }
         outputs = map(_reshaped, rewrite(inner.outputs, known | views), problem.output_shapes, problem.output_dtypes)
         self.problem = problem
         # hidet keys its cache on a task's text, which leaves out much of what our kernel depends on.
@@ -69,10 +72,14 @@ class _PoolingTask(Task):
         types = ["void*"] * len(params) + ["long"] * len(self.problem.counts) + ["void*"] * len(stream)
         (folder / "pool.h").write_text(f'extern "C" int {self.symbol}({", ".join(types)});\n')
         call = f"{self.symbol}({', '.join(['{}'] * (len(types) - len(stream)) + list(stream))})"
-        failure = 'throw HidetException(__FILE__, __LINE__, "graph_ops: an index is out of range, or the launch failed");'
+        failure = (
+            'throw HidetException(__FILE__, __LINE__, "graph_ops: an index is out of range, or the launch failed");'
+        )
         body = BlackBoxStmt(f"if ({call}) {failure}", *params, *self.problem.counts)
         launch = Function("launch", params, body, VoidType(), kind="public")
-        return IRModule({"launch": launch}, include_headers=[str(folder / "pool.h")], object_files=[str(folder / "pool.o")])
+        return IRModule(
+            {"launch": launch}, include_headers=[str(folder / "pool.h")], object_files=[str(folder / "pool.o")]
+        )
 
     def implement_cpu(self, working_dir: str) -> IRModule:
         folder = Path(working_dir).resolve()
@@ -101,12 +108,16 @@ def _with_symbols(describe: Callable[..., Problem], tensors: Sequence[Any]) -> P
     symbols = list({str(size): size for x in tensors for size in x.shape if not expr.is_constant(size)}.values())
 
     def tried(raised: Expr) -> Problem:
-        shapes = [tuple(int(n) if expr.is_constant(n) else 2 + (str(n) == str(raised)) for n in x.shape) for x in tensors]
+        shapes = [
+            tuple(int(n) if expr.is_constant(n) else 2 + (str(n) == str(raised)) for n in x.shape) for x in tensors
+        ]
         return describe(shapes, [x.dtype.name for x in tensors])
 
     if not symbols:
         return tried(None)
-    unsupported = f"the sizes {[str(size) for size in symbols]} are symbolic; only a batch or leading channel count may be"
+    unsupported = (
+        f"the sizes {[str(size) for size in symbols]} are symbolic; only a batch or leading channel count may be"
+    )
     try:
         base, trials = tried(None), [tried(symbol) for symbol in symbols]
     except ArgumentError as error:
@@ -115,7 +126,9 @@ def _with_symbols(describe: Callable[..., Problem], tensors: Sequence[Any]) -> P
         raise ArgumentError(unsupported)
 
     def generalised(sizes: Sequence[int], *others: Sequence[int]) -> tuple[Int, ...]:
-        factors = [[s for s, other in zip(symbols, others, strict=True) if other[n] != size] for n, size in enumerate(sizes)]
+        factors = [
+            [s for s, other in zip(symbols, others, strict=True) if other[n] != size] for n, size in enumerate(sizes)
+        ]
         return tuple(math.prod(found, start=size >> len(found)) for size, found in zip(sizes, factors, strict=True))
 
     return replace(

@@ -26,7 +26,9 @@ def reference_outputs(model: object, inputs: Mapping[str, Any]) -> list[Any]:
 
     for item in program.items:
         if isinstance(item, Stretch):
-            values.update(zip(item.outputs, Session(graph, item, default_threads(), None, False).run(values), strict=True))
+            values.update(
+                zip(item.outputs, Session(graph, item, default_threads(), None, False).run(values), strict=True)
+            )
         else:
             node = item.covers[0]
             attributes = {a.name: node.attribute(a.name) for a in node.proto.attribute}

@@ -60,7 +60,10 @@ class _Attributes:
         kernel = self.sizes("kernel_shape", None)
         rank = len(kernel)
         check_rank(rank)
-        pads, mode = self.sizes("pads", 2 * rank, 0), self.take("auto_pad", AttributeProto.STRING, b"").decode(errors="replace")
+        pads, mode = (
+            self.sizes("pads", 2 * rank, 0),
+            self.take("auto_pad", AttributeProto.STRING, b"").decode(errors="replace"),
+        )
         if mode not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
             raise ArgumentError(f"auto_pad is {mode!r}; it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
         if mode not in ("", "NOTSET") and any(pads):
@@ -68,7 +71,9 @@ class _Attributes:
         padding: tuple[Padding, ...] = tuple(zip(pads[:rank], pads[rank:], strict=True))
         padding = (mode.lower(),) * rank if mode.startswith("SAME") else padding
         dilations = self.sizes("dilations", rank, 1, dilations_since)
-        return SlidingWindow(kernel, self.sizes("strides", rank, 1), dilations, padding, self.flag("ceil_mode", ceil_since))
+        return SlidingWindow(
+            kernel, self.sizes("strides", rank, 1), dilations, padding, self.flag("ceil_mode", ceil_since)
+        )
 
     def norm(self) -> Norm:
         p = self.take("p", AttributeProto.INT if self.opset >= 2 else AttributeProto.FLOAT, 2)
@@ -109,13 +114,17 @@ class UnpoolOperator:
         shape, window = shapes[0], self.window
         if len(shape) != window.rank + 2:
             raise ArgumentError(f"the input has shape {tuple(shape)}, but kernel_shape has {window.rank} values")
-        sizes = [(n - 1) * window.stride[a] + window.kernel[a] - sum(window.pads(a, n)) for a, n in enumerate(shape[2:])]
+        sizes = [
+            (n - 1) * window.stride[a] + window.kernel[a] - sum(window.pads(a, n)) for a, n in enumerate(shape[2:])
+        ]
         result = [*shape[:2], *sizes]
         if output_shape is not None:
             require_dtype(output_shape.dtype.name, ("int64",), "output_shape")
             result = output_shape.ravel().tolist()
         if len(result) != len(shape) or min(result[2:]) < 1 or tuple(result[:2]) != tuple(shape[:2]):
-            raise ArgumentError(f"the output's shape would be {result[:12]}, which does not suit an input of {tuple(shape)}")
+            raise ArgumentError(
+                f"the output's shape would be {result[:12]}, which does not suit an input of {tuple(shape)}"
+            )
         # The indices address the whole tensor, so it is one plane.
         return unpool_problem(Layout((), tuple(shape), ()), tuple(result), dtypes[0], shapes[1], dtypes[1])
 
@@ -167,7 +176,9 @@ def convert(node: onnx.NodeProto, opset: int) -> Operator:
     with naming(describe_node(node)):
         fewest, most = {"MaxUnpool": (2, 3), "MaxRoiPool": (2, 2)}.get(node.op_type, (1, 1))
         if not fewest <= len(node.input) <= most or not all(node.input[:fewest]):
-            raise ArgumentError(f"its inputs are {list(node.input)}; it takes {fewest}" + f" to {most}" * (most > fewest))
+            raise ArgumentError(
+                f"its inputs are {list(node.input)}; it takes {fewest}" + f" to {most}" * (most > fewest)
+            )
         if not 1 <= len(node.output) <= 1 + (node.op_type == "MaxPool" and opset >= 8) or not node.output[0]:
             raise ArgumentError(f"it cannot have the outputs {list(node.output)} at opset {opset}")
         attributes = _Attributes(node, opset)

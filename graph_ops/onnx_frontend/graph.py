@@ -16,7 +16,15 @@ from graph_ops.errors import ArgumentError, one_line
 from graph_ops.onnx_frontend.converters import DOMAINS, Operator, convert, is_pooling
 from graph_ops.onnx_frontend.inference import TensorInfo, infer
 
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_RANDOM = (
+    "Bernoulli",
+    "Dropout",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -53,7 +61,9 @@ class Node:
         return self.proto.op_type if self.proto.domain in DOMAINS else ""
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        found = [attribute for attribute in self.proto.attribute if attribute.name == name and not attribute.ref_attr_name]
+        found = [
+            attribute for attribute in self.proto.attribute if attribute.name == name and not attribute.ref_attr_name
+        ]
         return onnx.helper.get_attribute_value(found[0]) if found else default
 
     def input(self, number: int) -> str:
@@ -131,12 +141,18 @@ class Graph:
             for name in dict.fromkeys(node.inputs):
                 self.readers[name].append(node)
             fixed = node.proto.op_type not in _RANDOM and not is_pooling(node.proto) and not any(subgraphs(node.proto))
-            if fixed and (node.op or node.proto.op_type == "DequantizeLinear") and self.constants.issuperset(node.inputs):
+            if (
+                fixed
+                and (node.op or node.proto.op_type == "DequantizeLinear")
+                and self.constants.issuperset(node.inputs)
+            ):
                 self.constants.update(node.outputs)
         for name in (*self.readers, *self.outputs):
             if not isinstance(name, str) or not (name in self.producers or name in stored or name in self.inputs):
                 raise ArgumentError(f"the value {name!r} is used, but nothing defines it")
-        self.operators: dict[Node, Operator] = {n: convert(n.proto, self.opset) for n in self.nodes if is_pooling(n.proto)}
+        self.operators: dict[Node, Operator] = {
+            n: convert(n.proto, self.opset) for n in self.nodes if is_pooling(n.proto)
+        }
         self._infos = infer(self, shapes or {})
         self._values: dict[str, Array] = {}
 

@@ -45,7 +45,9 @@ def info_of(value: onnx.ValueInfoProto) -> TensorInfo:
         dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
     if not tensor.HasField("shape"):
         return TensorInfo(dtype)
-    sizes = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim)
+    sizes = (
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
+    )
     return TensorInfo(dtype, tuple(sizes))
 
 
@@ -65,7 +67,9 @@ def _in_floor_mode(node: onnx.NodeProto, window: SlidingWindow) -> onnx.NodeProt
     if pads:
         ends = [end for _, end in pads]
         if window.ceil_mode:
-            ends = [max(min(end + s - 1, k - 1), end - 1) for end, s, k in zip(ends, window.stride, kernel, strict=True)]
+            ends = [
+                max(min(end + s - 1, k - 1), end - 1) for end, s, k in zip(ends, window.stride, kernel, strict=True)
+            ]
         attributes = {"pads": [*(begin for begin, _ in pads), *ends]}
     outputs = [name for name in node.output if name]
     return helper.make_node("MaxPool", node.input, outputs, kernel_shape=kernel, strides=window.stride, **attributes)  # type: ignore[arg-type]
@@ -89,7 +93,9 @@ def _skeleton(graph: Graph, shapes: dict[str, Sequence[int]]) -> onnx.ModelProto
     # The model's own sizes may be stale, so only its types are kept.
     for value in (*graph.model.graph.value_info, *graph.model.graph.output):
         if value.type.tensor_type.elem_type and value.name in graph.producers:
-            model.graph.value_info.append(helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, None))
+            model.graph.value_info.append(
+                helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, None)
+            )
     return model
 
 

@@ -42,7 +42,9 @@ def _global_reductions(tasks: TaskGraph) -> None:
         if _is_normalisation(graph, node) or (rank == 3 and not _follows_convolution(graph, node.inputs[0])):
             tasks.unclaimed[node] = "it is a normalisation or a reduction over features, not a pool"
         elif info.dtype in FLOATS or (node.op == "ReduceMax" and info.dtype in ("int8", "uint8")):
-            part = Part(PoolOperator(None, Average() if node.op == "ReduceMean" else Extreme()), {node.outputs[0]: None})
+            part = Part(
+                PoolOperator(None, Average() if node.op == "ReduceMean" else Extreme()), {node.outputs[0]: None}
+            )
             tasks.claim(Step([part], node.inputs[:1], [node], drops_axes=not node.attribute("keepdims", 1)))
 
 
@@ -60,7 +62,9 @@ def _constant_padding(graph: Graph, pad: Node, rank: int) -> tuple[list[tuple[in
     return (sides[2:], value.item()) if sides[:2] == [(0, 0)] * 2 else None
 
 
-def _with_padding(pool: PoolOperator, added: list[tuple[int, int]], value: float, dtype: str | None) -> PoolOperator | None:
+def _with_padding(
+    pool: PoolOperator, added: list[tuple[int, int]], value: float, dtype: str | None
+) -> PoolOperator | None:
     assert pool.window is not None
     own, reducer = [pads for pads in pool.window.padding if not isinstance(pads, str)], pool.reducer
     # ceil_mode drops a last window that starts in the padding, but not one that starts in a Pad's output.
@@ -86,7 +90,9 @@ def _pads(tasks: TaskGraph) -> None:
             tasks.claim(Step([Part(folded, {name: None})], [pad.input(0)], [pad, *step.covers]))
 
 
-def _between(tasks: TaskGraph, ops: tuple[str, str], rewrite: Callable[[Graph, Node, PoolOperator, Node], PoolOperator | None]) -> None:
+def _between(
+    tasks: TaskGraph, ops: tuple[str, str], rewrite: Callable[[Graph, Node, PoolOperator, Node], PoolOperator | None]
+) -> None:
     """Claims the result of `ops[1](pool(ops[0](x)))` as one pool of x."""
     graph = tasks.graph
     for step, pool, name in tasks.plain_pools():
@@ -103,7 +109,11 @@ def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
     scales = [graph.constant(node.input(1)) for node in (before, after)]
     zeros = [graph.constant(node.input(2)) if node.input(2) else np.zeros(()) for node in (before, after)]
     numbers = [value.item() for value in (*scales, *zeros) if value is not None and value.size == 1]
-    if not isinstance(pool.reducer, Extreme) or len(numbers) < 4 or any(s is None or s.dtype != np.float32 for s in scales):
+    if (
+        not isinstance(pool.reducer, Extreme)
+        or len(numbers) < 4
+        or any(s is None or s.dtype != np.float32 for s in scales)
+    ):
         return None
     same = numbers[0] == numbers[1] and numbers[2] == numbers[3] and dtype == graph.info(after.outputs[0]).dtype
     return pool if same and 1e-30 < numbers[0] < 1e30 and dtype in ("int8", "uint8", "int16", "uint16") else None
@@ -112,7 +122,9 @@ def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
 def _transposed(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
     perm = before.attribute("perm", [])
     last = len(perm) - 1 if isinstance(perm, list) else 0
-    matches = last >= 2 and perm == [0, last, *range(1, last)] and after.attribute("perm") == [0, *range(2, last + 1), 1]
+    matches = (
+        last >= 2 and perm == [0, last, *range(1, last)] and after.attribute("perm") == [0, *range(2, last + 1), 1]
+    )
     return replace(pool, channels_last=True) if matches else None
 
 

@@ -29,7 +29,14 @@ def _elements(graph: Graph, name: str, rank: int) -> int:
 def _runtime_can_run(graph: Graph, node: Node) -> bool:
     """Whether ONNX Runtime takes the node and gets its geometry right; see docs/operators.md."""
     operator, info, opset = graph.operators[node], graph.info(node.inputs[0]), graph.opset
-    float16_from = {"AveragePool": 7, "MaxPool": 8, "LpPool": 11, "GlobalAveragePool": 22, "GlobalMaxPool": 22, "MaxUnpool": 9}
+    float16_from = {
+        "AveragePool": 7,
+        "MaxPool": 8,
+        "LpPool": 11,
+        "GlobalAveragePool": 22,
+        "GlobalMaxPool": 22,
+        "MaxUnpool": 9,
+    }
     from_opset = {
         "float32": {"AveragePool": 7, "LpPool": 2, "GlobalLpPool": 2}.get(node.op, 1),
         # Before these versions it runs float16 by casting to float32 and back.
@@ -49,7 +56,9 @@ def _runtime_can_run(graph: Graph, node: Node) -> bool:
         if isinstance(padding, str):
             if window.dilation[axis] > 1 or stride > kernel or window.ceil_mode:
                 return False
-        elif max(padding) >= kernel or (window.dilation[axis] > 1 and any(padding) and not (isinstance(size, int) and size >= window.dilation[axis])):
+        elif max(padding) >= kernel or (
+            window.dilation[axis] > 1 and any(padding) and not (isinstance(size, int) and size >= window.dilation[axis])
+        ):
             return False
         elif window.ceil_mode and opset < 22 and padding[1] + stride > window.extent(axis):
             # Its optimiser believes a shape that keeps the window which its kernel drops.
@@ -102,4 +111,6 @@ def place_for_speed(tasks: TaskGraph) -> None:
         for step in returned:
             tasks.claims = {name: owner for name, owner in tasks.claims.items() if owner is not step}
             reason = "cutting the graph here would cost more than our kernel saves"
-            tasks.unclaimed |= {node: reason for node in step.covers if node in graph.operators or node.op.startswith("Reduce")}
+            tasks.unclaimed |= {
+                node: reason for node in step.covers if node in graph.operators or node.op.startswith("Reduce")
+            }

@@ -24,7 +24,9 @@ PLACEMENTS = ("ours", "fastest")
 
 
 class Program:
-    def __init__(self, model: object, placement: str = "ours", fuse: bool = True, shapes: dict[str, Sequence[int]] | None = None) -> None:
+    def __init__(
+        self, model: object, placement: str = "ours", fuse: bool = True, shapes: dict[str, Sequence[int]] | None = None
+    ) -> None:
         if placement not in PLACEMENTS:
             raise ArgumentError(f"placement is {placement!r}; it must be one of {', '.join(PLACEMENTS)}")
         self.graph = Graph(load(model), shapes)
@@ -69,7 +71,9 @@ class Program:
                     raise ArgumentTypeError(f"input {name!r} is a {type(value).__name__}; it must be a NumPy array")
                 value = plain(np.asarray(value))
                 if value.dtype != declared.dtype and declared.dtype != "object":
-                    raise ArgumentTypeError(f"input {name!r} has type {value.dtype}, but the model takes {declared.dtype}")
+                    raise ArgumentTypeError(
+                        f"input {name!r} has type {value.dtype}, but the model takes {declared.dtype}"
+                    )
                 if value.shape != declared.shape:
                     check_shape(name, declared, value.shape)
             values[name] = value

@@ -71,8 +71,16 @@ def _model_of(graph: Graph, stretch: Stretch, values: Mapping[str, Any]) -> onnx
 
 
 class Session:
-    def __init__(self, graph: Graph, stretch: Stretch, threads: int, providers: Sequence[Any] | None, alone: bool) -> None:
-        self._graph, self.stretch, self._threads, self._providers, self._alone = graph, stretch, threads, providers, alone
+    def __init__(
+        self, graph: Graph, stretch: Stretch, threads: int, providers: Sequence[Any] | None, alone: bool
+    ) -> None:
+        self._graph, self.stretch, self._threads, self._providers, self._alone = (
+            graph,
+            stretch,
+            threads,
+            providers,
+            alone,
+        )
         self._session: Any = None
         self.optimised_path: str | None = None  # where to save the graph as ONNX Runtime runs it
 
@@ -86,7 +94,9 @@ class Session:
             if not self._alone:  # or its threads spin on the cores that the next step needs
                 options.add_session_config_entry("session.force_spinning_stop", "1")
             model = _model_of(self._graph, self.stretch, values).SerializeToString()
-            self._session = onnxruntime.InferenceSession(model, options, self._providers or [CPU_PROVIDER], enable_fallback=False)
+            self._session = onnxruntime.InferenceSession(
+                model, options, self._providers or [CPU_PROVIDER], enable_fallback=False
+            )
         return self._session
 
     def run(self, values: Mapping[str, Any]) -> list[Any]:

@@ -53,7 +53,9 @@ class Step:
 
     @property
     def title(self) -> str:
-        pools = [node for node in self.covers if "Pool" in node.op.replace("pool", "Pool") or node.op.startswith("Reduce")]
+        pools = [
+            node for node in self.covers if "Pool" in node.op.replace("pool", "Pool") or node.op.startswith("Reduce")
+        ]
         return describe_node(pools[0].proto)
 
     def pruned(self, needed: set[str]) -> Step:
@@ -78,7 +80,9 @@ class Step:
             results = [term or branch.results[0] for term in part.values.values()]
             branches.append(replace(branch, results=(*results, *branch.results[1:])))
         pooled, count = pool.output_shape(shape), len(self.sources)
-        for name, given, wanted in zip(self.inputs, shapes, [shape] * count + [pooled] * len(self.operands), strict=True):
+        for name, given, wanted in zip(
+            self.inputs, shapes, [shape] * count + [pooled] * len(self.operands), strict=True
+        ):
             if tuple(given) != wanted:
                 raise ArgumentError(f"{name!r} has shape {tuple(given)}, but the model declares it equal to {wanted}")
         spec = PoolSpec(tuple(dtypes[:count]), tuple(branches), tuple(dtypes[count:]), bool(self.concatenated))

@@ -31,7 +31,9 @@ def _sliding(call: Call, window: SlidingWindow, x: Tensor) -> Any:
         x, padding = functional.pad(x, sides, value=-math.inf if call.kind == "max" else 0.0), [0] * call.rank
     function = getattr(functional, f"{call.kind}_pool{call.rank}d")
     if call.kind == "max":
-        return function(x, window.kernel, window.stride, padding, window.dilation, window.ceil_mode, return_indices=call.indices)
+        return function(
+            x, window.kernel, window.stride, padding, window.dilation, window.ceil_mode, return_indices=call.indices
+        )
     if call.kind == "lp":
         return function(x, call.parameter, window.kernel, window.stride, window.ceil_mode)
     mean = function(x, window.kernel, window.stride, padding, window.ceil_mode, bool(counts_padding))

@@ -29,7 +29,11 @@ def _is_stored_channels_last(x: Tensor, rank: int) -> bool:
 def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:
     """PyTorch's own operators run in float32 in these cases, so ours return the same type."""
     widens = on_cpu if x.device.type == "cpu" else on_cuda and x.device.type == "cuda"
-    return x.float() if widens and x.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(x.device.type) else x
+    return (
+        x.float()
+        if widens and x.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(x.device.type)
+        else x
+    )
 
 
 def _refuse_forward_mode(x: Tensor) -> None:
@@ -46,7 +50,9 @@ def _settings(call: Call, kind: str, channels_last: bool, index_dtype: str, targ
         geometry = [-1 if size is None else size for size in window.output], [], [], [], False
     divisor = arguments.checked_divisor(call.parameter) if kind == "avg" else None
     norm = arguments.checked_norm(call.parameter) if kind == "lp" else None
-    return Settings(kind, *geometry, bool(call.count_include_pad), divisor, norm, channels_last, index_dtype, target, bool(tune))
+    return Settings(
+        kind, *geometry, bool(call.count_include_pad), divisor, norm, channels_last, index_dtype, target, bool(tune)
+    )
 
 
 def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
@@ -71,7 +77,9 @@ def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any
     return (values, indices.movedim(-1, 1) if permuted else indices) if call.indices else values
 
 
-def unpool(x: Tensor, indices: Any, window: SlidingWindow, output_size: Any, channels_last: bool, out: Any, target: str | None) -> Any:
+def unpool(
+    x: Tensor, indices: Any, window: SlidingWindow, output_size: Any, channels_last: bool, out: Any, target: str | None
+) -> Any:
     if not isinstance(indices, Tensor):
         raise ArgumentTypeError(f"indices is a {type(indices).__name__}; with a torch input it must be a tensor")
     if indices.shape != x.shape:

@@ -77,20 +77,28 @@ def _pool(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _fake_pool(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     settings = Settings.of(arguments)
     shape = pool_of(settings).output_shape(x.shape)
-    return x.new_empty(shape), x.new_empty(shape if settings.index_dtype else 0, dtype=getattr(torch, settings.index_dtype or "int64"))
+    return x.new_empty(shape), x.new_empty(
+        shape if settings.index_dtype else 0, dtype=getattr(torch, settings.index_dtype or "int64")
+    )
 
 
-def _pool_backward(gradient: Tensor, first: Tensor | None, second: Tensor | None, shape: Sequence[int], *arguments: Any) -> Tensor:
+def _pool_backward(
+    gradient: Tensor, first: Tensor | None, second: Tensor | None, shape: Sequence[int], *arguments: Any
+) -> Tensor:
     settings, tensors = Settings.of(arguments), [t for t in (gradient, first, second) if t is not None]
     if gradient.numel() == 0:
         return gradient.new_zeros(shape)
     problem = _problem(settings, tuple(shape), dtype_name(gradient), True)
-    dtypes = [dtype_name(gradient), settings.index_dtype] if settings.index_dtype else [dtype_name(gradient)] * len(tensors)
+    dtypes = (
+        [dtype_name(gradient), settings.index_dtype] if settings.index_dtype else [dtype_name(gradient)] * len(tensors)
+    )
     given = [(tuple(t.shape), dtype_name(t), t.device) for t in tensors]
     if given != [(wanted, dtype, gradient.device) for wanted, dtype in zip(problem.input_shapes, dtypes, strict=False)]:
         raise ArgumentError(f"the gradient and saved tensors are {given}, but must have shapes {problem.input_shapes}")
     if len(tensors) != len(problem.input_shapes):
-        raise ArgumentError(f"this gradient needs {len(problem.input_shapes) - 1} saved tensor(s), not {len(tensors) - 1}")
+        raise ArgumentError(
+            f"this gradient needs {len(problem.input_shapes) - 1} saved tensor(s), not {len(tensors) - 1}"
+        )
     return execute(problem, tensors, settings.target, settings.tune)[0]
 
 
@@ -107,7 +115,9 @@ def _pool_gradient(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> tuple
         settings = settings._replace(index_dtype="int64")
         saved = (torch.ops.graph_ops.pool(saved[1].detach(), *settings)[1],)
     first, second = (*saved, None, None)[:2]
-    result = None if gradient is None else torch.ops.graph_ops.pool_backward(gradient, first, second, ctx.shape, *settings)
+    result = (
+        None if gradient is None else torch.ops.graph_ops.pool_backward(gradient, first, second, ctx.shape, *settings)
+    )
     return result, *[None] * len(settings)
 
 
@@ -129,8 +139,14 @@ def _pool_second_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ..
 
 
 def _routed(problem: Problem, x: Tensor, indices: Tensor, target: str | None) -> Tensor:
-    if indices.device != x.device or tuple(indices.shape) != problem.input_shapes[1] or dtype_name(indices) not in ("int32", "int64"):
-        raise ArgumentError(f"indices is {indices.dtype}{list(indices.shape)} on {indices.device}, which does not suit the input")
+    if (
+        indices.device != x.device
+        or tuple(indices.shape) != problem.input_shapes[1]
+        or dtype_name(indices) not in ("int32", "int64")
+    ):
+        raise ArgumentError(
+            f"indices is {indices.dtype}{list(indices.shape)} on {indices.device}, which does not suit the input"
+        )
     return execute(problem, [x, indices], target, False)[0]
 
 

@@ -31,7 +31,9 @@ def _as_array(tensor: torch.Tensor) -> Array:
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     def end(t: torch.Tensor) -> int:
-        return t.data_ptr() + t.element_size() * (1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True)))
+        return t.data_ptr() + t.element_size() * (
+            1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True))
+        )
 
     return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
@@ -40,9 +42,13 @@ def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) 
     device = tensors[0].device
     for tensor in (*tensors, *(out or ())):
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-            raise ArgumentTypeError(f"got a {type(tensor).__name__}; with a torch input, every array must be a dense tensor")
+            raise ArgumentTypeError(
+                f"got a {type(tensor).__name__}; with a torch input, every array must be a dense tensor"
+            )
         if tensor.device != device or device.type not in ("cpu", "cuda"):
-            raise ArgumentError(f"a tensor is on {tensor.device} and the input on {device}; all must share a CPU or GPU")
+            raise ArgumentError(
+                f"a tensor is on {tensor.device} and the input on {device}; all must share a CPU or GPU"
+            )
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ArgumentError("a tensor requires grad, but out=, RoI pooling and your own reducers have no gradient")
     if out is not None:
@@ -51,7 +57,9 @@ def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) 
             raise ArgumentError("out overlaps the input, or another tensor in out")
 
 
-def execute(problem: Problem, tensors: Sequence[torch.Tensor], target: str | None, tune: bool, out: Sequence[Any] | None = None) -> list[torch.Tensor]:
+def execute(
+    problem: Problem, tensors: Sequence[torch.Tensor], target: str | None, tune: bool, out: Sequence[Any] | None = None
+) -> list[torch.Tensor]:
     """The tensors have the problem's shapes and types, and share a device."""
     device, inputs = tensors[0].device, [tensor.resolve_neg().contiguous() for tensor in tensors]
     outputs = [
@@ -66,7 +74,9 @@ def execute(problem: Problem, tensors: Sequence[torch.Tensor], target: str | Non
 
         with torch.cuda.device(device):  # DLPack exports only from the current device
             addresses = [gpu.address_of(tensor.detach()) for tensor in (*inputs, *outputs)]
-            device_plan(problem, target, device.index, tune).launch(addresses, torch.cuda.current_stream().cuda_stream, allocate)
+            device_plan(problem, target, device.index, tune).launch(
+                addresses, torch.cuda.current_stream().cuda_stream, allocate
+            )
     elif not problem.is_empty:
         plan = _host_plan(problem, target, tune)
         if plan.target.name == "cpu":
@@ -76,7 +86,9 @@ def execute(problem: Problem, tensors: Sequence[torch.Tensor], target: str | Non
     return outputs
 
 
-def run_problem(problem: Problem, tensors: Sequence[Any], target: str | None, tune: bool, out: Sequence[Any] | None) -> list[Any]:
+def run_problem(
+    problem: Problem, tensors: Sequence[Any], target: str | None, tune: bool, out: Sequence[Any] | None
+) -> list[Any]:
     """Outside autograd."""
     _check(problem, tensors, out)
     outputs = execute(problem, tensors, target, tune, out)

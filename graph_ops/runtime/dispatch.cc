@@ -28,20 +28,24 @@ struct Call {
 struct Scratch {
   uint8_t* memory = nullptr;
   int64_t bytes = 0;
+  decltype(Call::run) user = nullptr;
   ~Scratch() { free(memory); }
-  bool reserve(int64_t wanted) {
-    if (wanted <= bytes) return true;
-    free(memory);
-    memory = (uint8_t*)aligned_alloc(64, wanted);
-    bytes = memory ? wanted : 0;
-    if (memory) memset(memory, 0, wanted);
-    return memory;
+  bool prepare(const Call* call) {
+    if (call->scratch_bytes > bytes) {
+      free(memory);
+      memory = (uint8_t*)aligned_alloc(64, call->scratch_bytes);
+      bytes = memory ? call->scratch_bytes : 0, user = nullptr;
+      if (!memory) return false;
+    }
+    // Spare lanes compute on whatever is here, and another kernel's NaNs or denormals would slow them.
+    if (user != call->run && call->scratch_bytes) memset(memory, 0, call->scratch_bytes), user = call->run;
+    return true;
   }
 };
 thread_local Scratch scratch;
 
 int run_range(const Call* call, int64_t begin, int64_t end) {
-  return scratch.reserve(call->scratch_bytes) ? call->run(call->arguments, begin, end, scratch.memory) : out_of_memory;
+  return scratch.prepare(call) ? call->run(call->arguments, begin, end, scratch.memory) : out_of_memory;
 }
 
 // Each thread starts on its own share, which is then still in its cache on the next call, and goes

@@ -28,12 +28,16 @@ def model_of(
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
-def node_model(op_type: str, attributes: Mapping[str, Any], inputs: Sequence[Array], outputs: int = 1, opset: int = 22) -> onnx.ModelProto:
+def node_model(
+    op_type: str, attributes: Mapping[str, Any], inputs: Sequence[Array], outputs: int = 1, opset: int = 22
+) -> onnx.ModelProto:
     """One node, with inputs x0, x1, ... and outputs y0, y1, whose types and ranks are declared but not their sizes."""
     declared = [declare(f"x{number}", array) for number, array in enumerate(inputs)]
     types = [declared[0].type.tensor_type.elem_type, onnx.TensorProto.INT64][:outputs]
     results = [helper.make_tensor_value_info(f"y{n}", kind, [None] * inputs[0].ndim) for n, kind in enumerate(types)]
-    node = helper.make_node(op_type, [value.name for value in declared], [value.name for value in results], **attributes)
+    node = helper.make_node(
+        op_type, [value.name for value in declared], [value.name for value in results], **attributes
+    )
     return model_of([node], declared, results, opset)
 
 

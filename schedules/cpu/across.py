@@ -13,13 +13,15 @@ from schedules.cpu.tile import Buffer, Stage, Tile
 from schedules.ir import Condition, State, within
 from schedules.window import Axis, Int, Sliding, ceil_div, least
 
-MAX_UNROLLED_TAPS = 7  # beyond this, van Herk's three combines and five memory accesses are cheaper
+MAX_UNROLLED_TAPS = 7
+MIN_SCANNED_KERNEL = 5  # a scan takes two loads and three combines an output, whatever the kernel
+MAX_REGISTER_SCAN = 15  # x86-64 has 16 vector registers
+_MAX_UNROLLED_ROWS = 32
 _ROWS_PER_SWEEP = 4
 
 
-def is_scanned(axis: Axis) -> bool:
-    wide = isinstance(axis, Sliding) and axis.kernel > MAX_UNROLLED_TAPS and not axis.oversized
-    return wide and isinstance(axis, Sliding) and axis.stride == axis.dilation == 1
+def is_scanned(axis: Sliding) -> bool:
+    return axis.kernel >= MIN_SCANNED_KERNEL and axis.stride == axis.dilation == 1 and not axis.oversized
 
 
 def is_unrolled(axis: Axis) -> bool:
@@ -45,9 +47,10 @@ def unrolled(tile: Tile, index: int, source: Stage) -> Stage:
     axis, lanes, builder = tile.axes[index], tile.lanes, tile.builder
 
     def row(coords: Sequence[Int]) -> Row:
-        taps = [
-            (source.row(_moved(coords, index, at)), real) for at, real in _unrolled_taps(tile, axis, coords[index + 1])
-        ]
+        taps = []
+        for number, (at, real) in enumerate(_unrolled_taps(tile, axis, coords[index + 1])):
+            with tile.rereading(isinstance(axis, Sliding) and number < axis.kernel - axis.stride):
+                taps.append((source.row(_moved(coords, index, at)), real))
 
         def read(column: Int, may_overrun: bool) -> State:
             total = lanes.accumulator()
@@ -117,7 +120,8 @@ def scanned(tile: Tile, index: int, source: Stage, gap: int) -> Stage:
     running = lanes.allocate_state("running", buffer.pitch)
 
     def scan(coords: Sequence[Int], output: Int, position: Int, backward: bool) -> None:
-        row, start = source.row(_moved(coords, index, position)), buffer.offset(_moved(coords, index, output))
+        with tile.rereading(backward):
+            row, start = source.row(_moved(coords, index, position)), buffer.offset(_moved(coords, index, output))
         real = within(position, axis.size)
 
         def step(at: Int, read: Callable[[Row], State]) -> None:
@@ -144,4 +148,55 @@ def scanned(tile: Tile, index: int, source: Stage, gap: int) -> Stage:
         with builder.loop("on", least(outputs.length - block * size, size) - 1) as on:
             output = builder.let("output", first + 1 + on)
             scan(coords, output, builder.let("tap", axis.origin(output) + size - 1), backward=False)
+    return buffer.stage()
+
+
+def scanned_in_registers(tile: Tile, index: int, source: Stage, gap: int) -> Stage:
+    """The same scan for a kernel whose block of suffixes fits in registers, a vector of columns at a time."""
+    axis, lanes, builder = tile.axes[index], tile.lanes, tile.builder
+    assert isinstance(axis, Sliding)
+    tile.reduced(index)
+    buffer, outputs, size = Buffer(tile, gap), tile.outputs[index + 1], axis.kernel
+
+    def scan(coords: Sequence[Int], first: Int) -> None:
+        count = builder.let("outputs", outputs.start + outputs.length - first)
+        starts = [buffer.offset(_moved(coords, index, first + output)) for output in range(size)]
+        positions = [axis.origin(first) + tap for tap in range(2 * size - 1)]
+        rows = []
+        for tap, position in enumerate(positions):
+            with tile.rereading(tap < size - 1):
+                rows.append(source.row(_moved(coords, index, position)))
+
+        def column(at: Int, read: Callable[[Row], State]) -> None:
+            def extended(total: State | None, tap: int) -> State | None:
+                real = within(positions[tap], axis.size) if axis.is_padded or tap >= size else True
+                if real is False:
+                    return total
+                longer = builder.copy_state("run", total or lanes.identity())
+                with builder.when(real):
+                    state = read(rows[tap])
+                    if total:
+                        state = lanes.combine(state, total) if tap < size else lanes.combine(total, state)
+                    builder.assign_state(longer, state)
+                return longer
+
+            suffixes: list[State | None] = [None]
+            for tap in reversed(range(size)):
+                suffixes.insert(0, extended(suffixes[0], tap))
+            prefix = None
+            for output in range(min(size, count) if isinstance(count, int) else size):
+                prefix = extended(prefix, size - 1 + output) if output else None
+                window = lanes.combine_all([part for part in (suffixes[output], prefix) if part] or [lanes.identity()])
+                with builder.when((outputs.bound or 0) % size == 0 or output < count):
+                    lanes.store_state(buffer.parts, starts[output] + at, window)
+
+        buffer.each_vector(column, source.overruns)
+
+    with tile.each_row(skip_axis=index) as coords:
+        if isinstance(outputs.start, int) and outputs.length <= _MAX_UNROLLED_ROWS:
+            for first in range(0, outputs.length, size):  # which rows are padding is then known when compiling
+                scan(coords, first)
+        else:
+            with builder.loop("block", ceil_div(outputs.length, size)) as block:
+                scan(coords, builder.let("first", outputs.start + block * size))
     return buffer.stage()

@@ -11,6 +11,7 @@ from schedules.access import Access
 from schedules.cpu.kernel import CpuKernel
 from schedules.formula import Evaluator
 from schedules.ir import Expr, State, call, stored_type, value_type
+from schedules.task import Monoid
 from schedules.window import Int
 
 SHUFFLE_GROUP_BYTES = 16  # x86 shuffles are cheapest within each 128 bits of a register
@@ -21,8 +22,8 @@ Row = Callable[[Int, bool], State]  # (column, whether lanes may lie past the ro
 
 
 class Lanes:
-    def __init__(self, kernel: CpuKernel, access: Access, count: int) -> None:
-        self.kernel, self.builder, self.access, self.monoid = kernel, kernel.builder, access, access.monoid
+    def __init__(self, kernel: CpuKernel, access: Access, count: int, monoid: Monoid | None = None) -> None:
+        self.kernel, self.builder, self.access, self.monoid = kernel, kernel.builder, access, monoid or access.monoid
         self.count = count
         self.width = max(dtype.nbytes for dtype in self.monoid.types)
         self.integer = data_type(f"int{8 * self.width}")

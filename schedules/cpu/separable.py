@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hidet.ir import dtypes
+from hidet.ir import dtypes, expr
 
 from schedules.access import Access
 from schedules.cpu import across, along
 from schedules.cpu.kernel import CpuKernel
 from schedules.cpu.lanes import SHUFFLE_GROUP_BYTES, Lanes
+from schedules.cpu.optimistic import assuming_no_nan
 from schedules.cpu.tile import Buffer, Range, Stage, Tile
+from schedules.ir import call
 from schedules.rules import as_pool, require
-from schedules.task import KernelTask, Reduction
+from schedules.task import KernelTask, Monoid, Reduction
 from schedules.window import Axis, Channels, Int, Sliding, ceil_div, least, product, round_up
 
 TILE_BYTES = 8 << 10  # a quarter of a typical L1 cache, leaving room for the rows streaming through
@@ -82,17 +84,20 @@ def _buffered(tile: Tile, stage: Stage) -> Stage:
     return Buffer(tile).fill(stage) if stage.buffer is None and tile.fits_scratch else stage
 
 
-def _across(tile: Tile, index: int, stage: Stage, gap: int, may_scan: bool) -> Stage:
+def _across(tile: Tile, index: int, stage: Stage, gap: int, aligned: bool) -> Stage:
+    """Unless tiles are `aligned` to whole blocks of a scan, a scan's order of combining depends on the tile."""
     axis = tile.axes[index]
     if stage.loads > 1 and _overlap(axis) and stage.loads * (axis.max_taps() or 0) > _MAX_INLINED_LOADS:
         stage = _buffered(tile, stage)
+    bounded = all(span.bound is not None for at, span in enumerate(tile.ranges) if at != index + 1)
+    if bounded and isinstance(axis, Sliding) and across.is_scanned(axis):
+        if axis.kernel <= across.MAX_REGISTER_SCAN and (aligned or tile.lanes.monoid.idempotent):
+            return across.scanned_in_registers(tile, index, stage, gap)
+        if aligned:
+            return across.scanned(tile, index, stage, gap)
     if across.is_unrolled(axis):
         return across.unrolled(tile, index, stage)
-    if any(span.bound is None for at, span in enumerate(tile.ranges) if at != index + 1):
-        return across.looped(tile, index, stage)
-    if across.is_scanned(axis) and may_scan:
-        return across.scanned(tile, index, stage, gap)
-    return across.swept(tile, index, stage, gap)
+    return across.swept(tile, index, stage, gap) if bounded else across.looped(tile, index, stage)
 
 
 def _along(tile: Tile, stage: Stage) -> Stage:
@@ -125,11 +130,10 @@ def _reduce(tile: Tile, aligned: bool) -> None:
 def _ranges(kernel: CpuKernel, tiles: Sequence[Int], extents: Sequence[int], outs: Sequence[Int]) -> list[Range]:
     ranges = []
     for tile, extent, out in zip(tiles, extents, outs, strict=True):
-        start = kernel.builder.let("start", tile * extent)
+        start = kernel.builder.let("start", 0 if isinstance(out, int) and out <= extent else tile * extent)
         even = extent == 1 or (isinstance(out, int) and out % extent == 0)
-        ranges.append(
-            Range(start, extent if even else kernel.builder.let("length", least(out - start, extent)), extent)
-        )
+        length = extent if even else kernel.builder.let("length", least(out - start, extent))
+        ranges.append(Range(start, length, extent))
     return ranges
 
 
@@ -142,19 +146,28 @@ def separable(task: KernelTask, vector_bytes: int) -> CpuKernel:
     outs = [task.planes, *(axis.out for axis in siblings[0].axes)]
     counts = [ceil_div(out, extent) for out, extent in zip(outs, extents, strict=True)]
     prepared = builder.var("prepared", dtypes.int64, -1)
+    shortcuts = [assuming_no_nan(reduction.monoid) for reduction in siblings]
+    hopeful = builder.var("hopeful", dtypes.boolean, call("can_notice_nan")) if any(shortcuts) else False
     with kernel.each_item(product(counts)) as item:
         # Column tiles change slowest, because gaps and tables are set up again for each.
         named = [builder.let("tiles", count) for count in (counts[-1], *counts[:-1])]
         column_tile, *others = builder.split("tile", item, named)
-        column_tile = 0 if isinstance(counts[-1], int) and counts[-1] == 1 else column_tile
         new_columns = builder.var("new_columns", dtypes.boolean, prepared != column_tile)
         builder.assign(prepared, column_tile)
         ranges = _ranges(kernel, [*others, column_tile], extents, outs)
-        for reduction in siblings:
-            lanes = Lanes(
-                kernel, Access(builder, pool, reduction, kernel.pointers), _lane_count(reduction, vector_bytes)
-            )
-            # A scan writes whole blocks of rows, which a tile shared between windows would cut.
-            _reduce(Tile(lanes, ranges, new_columns), aligned=len(siblings) == 1)
+
+        def compute(monoids: Sequence[Monoid | None]) -> None:
+            kernel.scratch_bytes = 0  # both versions lay scratch out alike, so they share its set-up
+            for reduction, monoid in zip(siblings, monoids, strict=True):
+                access = Access(builder, pool, reduction, kernel.pointers)
+                lanes = Lanes(kernel, access, _lane_count(reduction, vector_bytes), monoid)
+                _reduce(Tile(lanes, ranges, new_columns), aligned=len(siblings) == 1)
+
+        if hopeful is not False:
+            with builder.when(hopeful):
+                compute(shortcuts)
+                builder.assign(hopeful, expr.LogicalNot(call("met_nan")))
+        with builder.when(hopeful is False or expr.LogicalNot(hopeful)):
+            compute([None] * len(siblings))
     require(kernel.scratch_bytes <= MAX_SCRATCH_BYTES, f"a tile needs {kernel.scratch_bytes} bytes of scratch memory")
     return kernel

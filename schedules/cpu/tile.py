@@ -12,6 +12,8 @@ from schedules.cpu.lanes import PREFETCH_BYTES, Lanes, Row
 from schedules.ir import Condition, Expr, State, all_of, stored_type
 from schedules.window import Axis, Channels, Int, Sliding, ceil_div, flatten, least, most, product, round_up
 
+FARTHEST_PREFETCH_BYTES = 32 << 10
+
 
 @dataclass(frozen=True)
 class Range:
@@ -36,8 +38,24 @@ class Tile:
         self.lanes, self.builder, self.access = lanes, lanes.builder, lanes.access
         self.axes = lanes.access.axes
         self.outputs, self.new_columns = list(outputs), new_columns
+        self._prefetches = True
         self.inputs = [outputs[0], *map(self._input_range, self.axes, outputs[1:])]
         self.ranges = list(self.inputs)  # each pass turns one axis's range from inputs to outputs
+
+    @contextmanager
+    def rereading(self, rereads: bool) -> Iterator[None]:
+        """Rows opened inside were read a moment ago, so they prefetch nothing."""
+        before, self._prefetches = self._prefetches, self._prefetches and not rereads
+        yield
+        self._prefetches = before
+
+    def _prefetch_distance(self, element_bytes: int) -> int:
+        """Whole steps of an outer axis, so that it lands on a row that will be read, even under a stride."""
+        for index, axis in enumerate(self.axes[:-1]):
+            step = getattr(axis, "stride", 1) * product(inner.size for inner in self.axes[index + 1 :])
+            if isinstance(step, int) and step * element_bytes <= FARTHEST_PREFETCH_BYTES:
+                return int(round_up(PREFETCH_BYTES // element_bytes, step))
+        return PREFETCH_BYTES // element_bytes
 
     def _input_range(self, axis: Axis, outputs: Range) -> Range:
         bound = axis.span(outputs.bound)
@@ -124,7 +142,7 @@ class Tile:
                 return start if isinstance(self.axes[-1], Channels) else lanes.counting_from(start, start.type)
 
             count = counts(coords[1:]) if counts else lambda column: None
-            return lanes.input_row(offset, position, count, PREFETCH_BYTES // element_bytes)
+            return lanes.input_row(offset, position, count, self._prefetch_distance(element_bytes) * self._prefetches)
 
         return Stage(row)
 

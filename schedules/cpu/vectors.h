@@ -49,31 +49,43 @@ template <int... Picks, class V> HELPER V shuffle(V a, V b) {
 }
 template <class V, class I> HELPER V permute(V value, I picks) { return __builtin_shuffle(value, picks); }
 
-// The x86 instructions return their second operand when either is NaN; all ones is a NaN too.
-#define EXTREME(name, instruction, beats)                                                  \
-  template <class V> HELPER V name(V a, V b) {                                             \
-    if constexpr (!holds<V, float> && !holds<V, double>) return a beats b ? a : b;         \
-    else if constexpr (Lanes<V>::count == 1) return a beats b || a != a ? a : b;           \
-    else return (V)((decltype(a < b))instruction(a, b) | (a != a));                        \
-  }
-#define FIRST_IF(name, op, beats)                                                          \
-  template <class V> HELPER V name(V a, V b) {                                             \
-    if constexpr (holds<V, float> && sizeof(V) == 16) return __builtin_ia32_##op##ps(a, b);       \
-    else if constexpr (holds<V, double> && sizeof(V) == 16) return __builtin_ia32_##op##pd(a, b); \
-    WIDER(op)                                                                              \
-    else return a beats b ? a : b;                                                         \
-  }
-#if POOL_VECTOR_BYTES >= 32
-#define WIDER(op)                                                                             \
-  else if constexpr (holds<V, float> && sizeof(V) == 32) return __builtin_ia32_##op##ps256(a, b); \
-  else if constexpr (holds<V, double> && sizeof(V) == 32) return __builtin_ia32_##op##pd256(a, b);
+// x86's max and min return their second operand when either is NaN, and set the invalid flag.
+// They are volatile so that they stay between the reads of that flag.
+#if POOL_VECTOR_BYTES == 16
+#define VECTOR_INSTRUCTION(name) asm volatile(name " %1, %0" : "+x"(a) : "x"(b))
 #else
-#define WIDER(op)
+#define VECTOR_INSTRUCTION(name) asm volatile("v" name " %2, %1, %0" : "=v"(a) : "v"(a), "vm"(b))
 #endif
-FIRST_IF(first_if_greater, max, >)
-FIRST_IF(first_if_less, min, <)
-EXTREME(maximum, first_if_greater, >)
-EXTREME(minimum, first_if_less, <)
+#define EXTREME(name, op, beats)                                                                          \
+  template <class V> HELPER V name##_unless_nan(V a, V b) {                                               \
+    if constexpr (holds<V, float>) VECTOR_INSTRUCTION(op "ps");                                           \
+    else VECTOR_INSTRUCTION(op "pd");                                                                     \
+    return a;                                                                                             \
+  }                                                                                                       \
+  template <class V> HELPER V name(V a, V b) {                                                            \
+    if constexpr (!holds<V, float> && !holds<V, double>) return a beats b ? a : b;                        \
+    else if constexpr (Lanes<V>::count == 1) return a beats b || a != a ? a : b;                          \
+    else if constexpr (sizeof(V) < 16 || sizeof(V) > POOL_VECTOR_BYTES) return pick((a beats b) | (a != a), a, b); \
+    else return (V)((decltype(a < b))name##_unless_nan(a, b) | (a != a)); /* all ones is a NaN */         \
+  }
+EXTREME(maximum, "max", >)
+EXTREME(minimum, "min", <)
+
+HELPER uint32_t status_register() {
+  uint32_t status;
+  asm volatile("stmxcsr %0" : "=m"(status));
+  return status;
+}
+HELPER bool met_nan() { return status_register() & 1; }
+// Clears the flag. False where it does not work, as under some emulators.
+HELPER bool can_notice_nan() {
+  const uint32_t cleared = status_register() & ~1u;
+  asm volatile("ldmxcsr %0" : : "m"(cleared));
+  maximum_unless_nan(splat<Vec<float, 4>>(not_a_number()), Vec<float, 4>{});
+  const bool works = met_nan();
+  asm volatile("ldmxcsr %0" : : "m"(cleared));
+  return works;
+}
 
 template <class V> HELPER V absolute(V value) {
   if constexpr (!holds<V, float> && !holds<V, double>) return value < 0 ? -value : value;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from schedules.access import Access
 from schedules.cpu.kernel import CpuKernel
-from schedules.cpu.lanes import PREFETCH_BYTES, Lanes, Row
+from schedules.cpu.lanes import Lanes, Row
 from schedules.ir import Expr, State
 from schedules.rules import as_pool, only_reduction, require
 from schedules.task import KernelTask
@@ -47,7 +47,7 @@ def whole_planes(task: KernelTask, vector_bytes: int) -> CpuKernel:
                 return lanes.counting_from(column, reduction.position.type)
 
             offset = builder.let("input", (first + lane) * size)
-            _fold_plane(lanes, lanes.input_row(offset, position, lambda _: None, PREFETCH_BYTES // width), size, total)
+            _fold_plane(lanes, lanes.input_row(offset, position, lambda _: None, ahead=0), size, total)
 
         results = access.results(
             lanes.fold_lanes(planes, fill),
