@@ -1,0 +1,46 @@
+"""`graph-ops conform`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.util
+from argparse import Namespace
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from graph_ops.errors import ArgumentError, ToolError
+from graph_ops.testing.engines import IsolatedEngine
+from graph_ops.testing.features import BY_NAME
+
+
+def main(arguments: Namespace) -> int:
+    if importlib.util.find_spec("hypothesis") is None:
+        raise ToolError("conform needs Hypothesis; install pooling-graph-ops[testing]")
+    from graph_ops.testing.conformance import VERDICTS, check_feature
+
+    for name in set(arguments.feature or ()) - set(BY_NAME):
+        raise ArgumentError(f"--feature is {name!r}; it must be one of {list(BY_NAME)}")
+    features = [BY_NAME[name] for name in arguments.feature or BY_NAME]
+    with contextlib.closing(IsolatedEngine(arguments.backend, arguments.timeout)) as engine:
+        engine.start()
+        with tqdm(total=len(features) * arguments.cases, unit="case", leave=False) as progress:
+            reports = [check_feature(engine, f, arguments.cases, arguments.seed, progress.update) for f in features]
+    for disputed, title in ((False, "Settled by the ONNX text"), (True, "Where the text is silent or disputed")):
+        group = [report for report in reports if bool(report.feature.dispute) == disputed]
+        rows = [[report.feature.name, *(report.counts[verdict] for verdict in VERDICTS)] for report in group]
+        if rows:
+            print(f"{title}\n\n{tabulate(rows, ['feature', *VERDICTS], 'github')}\n")
+        for report in (report for report in group if report.failures):
+            first, note = report.failures[0], f" ({report.feature.dispute})" * disputed
+            print(f"{report.feature.name}{note}\n  {first.case}\n  {first.verdict}: {first.detail}\n")
+    failures = [(report.feature, outcome) for report in reports for outcome in report.failures]
+    for feature, outcome in failures:
+        text = f"{outcome.case}\n{outcome.verdict}: {outcome.detail}\n"
+        name = f"{feature.name.replace(' ', '-')}-{outcome.verdict}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+        outcome.case.save(arguments.output / name)
+        (arguments.output / name / "failure.txt").write_text(text)
+    if failures:
+        print(f"{len(failures)} minimal failing cases are in {arguments.output}")
+    return any(not feature.dispute and outcome.verdict != "refused" for feature, outcome in failures)

@@ -1,0 +1,127 @@
+"""The engines that can be tested, and a child process to keep one's crashes to itself."""
+
+from __future__ import annotations
+
+import importlib
+import multiprocessing
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from graph_ops.definitions.dtypes import Array
+from graph_ops.errors import ArgumentError, one_line
+from graph_ops.onnx_frontend import compile_onnx
+from graph_ops.runtime.kernels import resolve_target
+from graph_ops.testing.models import feeds
+
+Engine = Callable[[onnx.ModelProto, Sequence[Array]], Sequence[Any]]
+_LOADING_SECONDS = 300
+
+
+class EngineCrashError(Exception):
+    """The engine's process died, or did not answer in time."""
+
+
+def _hidet(model: onnx.ModelProto, inputs: Sequence[Array]) -> Sequence[Any]:
+    import hidet
+
+    outputs = hidet.graph.frontend.from_onnx(model)(*map(hidet.asarray, inputs))
+    return [output.cpu().numpy() for output in (outputs if isinstance(outputs, list) else [outputs])]
+
+
+def _onnx_reference(model: onnx.ModelProto, inputs: Sequence[Array]) -> Sequence[Any]:
+    from onnx.reference import ReferenceEvaluator
+
+    return list(ReferenceEvaluator(model).run(None, feeds(inputs)))
+
+
+def engine_for(backend: Any) -> Engine:
+    """`backend` is a name, `module:attribute`, or an object with ONNX's Backend interface."""
+    if backend in ("cpu", "cuda", "cuda-sim", "auto"):
+        resolve_target(backend)
+        return lambda model, inputs: compile_onnx(model, backend).run(feeds(inputs))
+    if backend in ("onnxruntime", "openvino", "hidet", "onnx.reference"):
+        from graph_ops.bench import peers
+
+        importlib.import_module(backend)
+        prepare = peers.installed_onnx_engines().get(backend)
+        if prepare is None:
+            return _hidet if backend == "hidet" else _onnx_reference
+        return lambda model, inputs: prepare(model, 1)(feeds(inputs))
+    if isinstance(backend, str) and ":" not in backend:
+        raise ArgumentError("it must be cpu, cuda, cuda-sim, onnxruntime, openvino, hidet, onnx.reference or module:attribute")
+    found = pkgutil.resolve_name(backend) if isinstance(backend, str) else backend
+    if not hasattr(found, "prepare"):
+        raise ArgumentError(f"{found!r} has no prepare method, so it is not an ONNX backend")
+    return lambda model, inputs: found.prepare(model, "CPU").run(list(inputs))
+
+
+def _serve(name: str, connection: Any) -> None:
+    for descriptor in (1, 2):  # an engine's logging would tear the progress bar
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    sys.path.insert(0, os.getcwd())
+    try:
+        engine = engine_for(name)
+        connection.send(None)
+    except Exception as error:
+        connection.send(one_line(error))
+        return
+    while True:
+        request = connection.recv()
+        try:
+            connection.send([np.asarray(output) for output in engine(*request)])
+        except Exception as error:
+            connection.send(f"{type(error).__name__}: {one_line(error)}")
+
+
+class IsolatedEngine:
+    """Starts its process again after a crash or a hang."""
+
+    def __init__(self, name: str, timeout: float) -> None:
+        self._name, self._timeout = name, timeout
+        self._process: Any = None
+
+    def start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(self._name, theirs))
+        self._process.start()
+        theirs.close()
+        try:
+            failure = self._receive(_LOADING_SECONDS)
+        except EngineCrashError as crash:
+            failure = str(crash)
+        if failure:
+            self.close()
+            raise ArgumentError(f"cannot load backend {self._name!r}: {failure}")
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._process = None
+
+    def _receive(self, timeout: float) -> Any:
+        try:
+            if self._connection.poll(timeout):
+                return self._connection.recv()
+            cause = f"no answer in {timeout} s"
+        except (EOFError, OSError):
+            self._process.join(5)
+            cause = f"its process ended with status {self._process.exitcode}"
+        self.close()
+        raise EngineCrashError(cause)
+
+    def __call__(self, model: onnx.ModelProto, inputs: Sequence[Array]) -> Sequence[Any]:
+        if self._process is None or not self._process.is_alive():
+            self.start()
+        self._connection.send((model, inputs))
+        answer = self._receive(self._timeout)
+        if isinstance(answer, str):
+            raise RuntimeError(answer)
+        return list(answer)

@@ -1,0 +1,50 @@
+import os
+import shutil
+import tempfile
+
+import hypothesis
+import pytest
+
+# Every example compiles a kernel, so there are few. GRAPH_OPS_TEST_EXAMPLES raises that for a long run.
+hypothesis.settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("GRAPH_OPS_TEST_EXAMPLES", 8)),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """A cold cache, shared by the workers of one run."""
+    if "GRAPH_OPS_CACHE" not in os.environ:
+        folder = os.environ["GRAPH_OPS_CACHE"] = tempfile.mkdtemp(prefix="graph_ops tests é ")
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
+@pytest.fixture(params=os.environ.get("GRAPH_OPS_TEST_TARGETS", "cpu,cuda-sim").split(","))
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def fresh_kernels(tmp_path, monkeypatch):
+    """An empty cache, on disk and in memory. Returns the list of the specs built since."""
+    from graph_ops.functional import dispatch
+    from graph_ops.pytorch import tensors
+    from graph_ops.runtime import cpu, kernels, plan
+
+    def forget():
+        dispatch._plans.clear()
+        for remembered in (kernels.kernel_for, kernels._operator, kernels.sized_kernel, plan.device_plan, tensors._host_plan):
+            remembered.cache_clear()
+
+    built, build = [], cpu.CpuKernel.build
+    monkeypatch.setattr(cpu.CpuKernel, "build", lambda spec, *rest: built.append(spec) or build(spec, *rest))
+    monkeypatch.setenv("GRAPH_OPS_CACHE", str(tmp_path / "cache é"))
+    forget()
+    yield built
+    forget()

@@ -1,0 +1,89 @@
+import math
+
+import numpy as np
+import pytest
+from helpers import assert_same, random_array
+from numpy.lib.stride_tricks import sliding_window_view
+
+import graph_ops
+from graph_ops import scalar
+from graph_ops.definitions.problems import Pool
+from graph_ops.definitions.user_reducers import traced
+from graph_ops.functional.arguments import sliding_window
+from graph_ops.runtime import cpu, cuda, grids
+
+
+class LogSumExp(graph_ops.Reducer):
+    commutative = True
+
+    def identity(self, dtype):
+        return 0.0
+
+    def map(self, x):
+        return scalar.exp(x)
+
+    def combine(self, earlier, later):
+        return earlier + later
+
+    def finish(self, state, count):
+        return scalar.log(state)
+
+
+class Horner(graph_ops.Reducer):
+    """A polynomial in the taps: any change in their order changes the result."""
+
+    def __init__(self, base):
+        self.base = base
+
+    def identity(self, dtype):
+        return 0.0, 1.0
+
+    def map(self, x):
+        return x, self.base
+
+    def combine(self, earlier, later):
+        return earlier[0] * later[1] + later[0], earlier[1] * later[1]
+
+    def finish(self, state, count):
+        return state[0]
+
+
+def test_a_new_reducer_gets_the_fast_rules_and_cuda_source(target):
+    x = random_array((2, 3, 12, 40))
+    expected = np.log(np.exp(sliding_window_view(x, (3, 3), (2, 3))).sum(axis=(4, 5)))
+    assert_same(graph_ops.pool(x, LogSumExp(), (3, 3), 1, target=target), expected)
+    spec = Pool(sliding_window(2, 3, 1, 0, 1, False), traced(LogSumExp(), "float32")).problem(x.shape, "float32").spec
+    assert cpu.CpuKernel.build(spec, "x86-64").details["rule"] == "separable"
+    source, details = grids.generate(spec, "sm_90")
+    assert details["rule"] == "register_tiles"
+    assert cuda.compile_cubin(source, "sm_90")[0].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("kernel", "width"), [((3, 2), 20), ((2, 3), 21), ((6, 11), 30), ((17, 3), 30)])
+def test_taps_combine_in_row_major_order(target, kernel, width):
+    x = random_array((1, 2, 25, width), "float64")
+    windows = sliding_window_view(x, kernel, (2, 3))
+    expected = windows.reshape(*windows.shape[:4], -1) @ 0.9 ** np.arange(math.prod(kernel))[::-1]
+    assert_same(graph_ops.pool(x, Horner(0.9), kernel, 1, target=target), expected)
+
+
+def test_reducers_that_differ_in_a_constant_get_different_kernels():
+    x, reducer = np.float32([[1, 1]]), Horner(2.0)
+    assert graph_ops.pool(x, reducer, [2]).item() == 3
+    reducer.base = 5.0
+    assert graph_ops.pool(x, reducer, [2]).item() == 6
+
+
+def test_a_faulty_reducer_is_named():
+    class Short(Horner):
+        def combine(self, earlier, later):
+            return earlier[0]
+
+    class Branching(LogSumExp):
+        def combine(self, earlier, later):
+            return earlier if earlier > later else later
+
+    x = random_array((1, 4))
+    for reducer, message in ((Short(1.0), "combine returned"), (Branching(), "Branching"), (max, "reducer is")):
+        with pytest.raises(graph_ops.GraphOpsError, match=message):
+            graph_ops.pool(x, reducer, [2])

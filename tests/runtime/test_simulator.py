@@ -1,0 +1,56 @@
+"""Plants each fault that the simulator must catch."""
+
+import numpy as np
+import pytest
+
+from graph_ops import GraphOpsError
+from graph_ops.runtime.simulator import SimulatedKernel, build_simulated
+from schedules.printer import header_text
+
+SIZE = 64
+
+
+def kernel_of(*statements):
+    headers = header_text("schedules", "scalars.h") + header_text("schedules.cuda", "helpers.cuh")
+    body = "\n".join(["const int t = thread_index();", "SHARED_ARRAY(float, s, 128);", *statements])
+    details = {"rule": "planted", "order": "", "threads": SIZE, "blocks": [1], "workspace_bytes": []}
+    return SimulatedKernel(build_simulated(f'{headers}extern "C" KERNEL(64) pool_0(float* x, float* y) {{\n{body}\n}}', details))
+
+
+def run(*statements):
+    x, y = np.arange(SIZE, dtype=np.float32), np.zeros(SIZE, np.float32)
+    kernel_of(*statements).run_on_host_arrays([x], [y], [])
+    return y
+
+
+def test_barriers_and_shuffles_exchange_values():
+    y = run("store(s + t, load<1>(x + t));", "barrier();", "store(y + t, shuffle_xor(load<1>(s + 63 - t), 1));")
+    np.testing.assert_array_equal(y, 63 - (np.arange(SIZE) ^ 1))
+
+
+@pytest.mark.parametrize(
+    ("statements", "message"),
+    [
+        ("store(y + t, load<1>(x + t + 1));", "out-of-bounds read"),
+        ("store(y + t - 1, 0.f);", "out-of-bounds write"),
+        ("store(s + t + 65, 0.f);", "out-of-bounds write"),
+        ("store(x + t, 0.f);", "write to an input"),
+        ("store(y + t, element<0>(load_run<4>(x + t / 2)));", "misaligned"),
+        ("if (t != 17) store(y + t, 0.f);", "byte 68 of an output unwritten"),
+        ("store(y + t, 0.f); if (t < 40) barrier();", "barrier that only some threads reach"),
+        ("store(y + t, 0.f); if (t < 32) barrier();\nelse barrier();", "barrier that only some threads reach"),
+        ("store(y + t, t % 2 ? shuffle_xor(1.f, 1) : 0.f);", "shuffle that only some lanes reach"),
+        ("store(s + t, 1.f); store(y + t, load<1>(s + 63 - t));", "not yet written"),
+        ("store(s, (float)t); barrier(); store(y + t, load<1>(s));", "changes with the order"),
+    ],
+)
+def test_planted_faults_are_caught(statements, message):
+    with pytest.raises(GraphOpsError, match=message):
+        run(statements)
+
+
+def test_traffic_counts_sectors_and_bank_conflicts():
+    kernel = kernel_of("store(s + 2 * t, load<1>(x + t / 4));", "if (t % 2) store(y + t, 0.f);")
+    counts = kernel.traffic([np.zeros(SIZE, np.float32)], [np.zeros(SIZE, np.float32)], [])
+    assert (counts.sectors_read, counts.sectors_stored, counts.bytes_stored) == (2, 8, 128)
+    assert (counts.shared_cost, counts.shared_ideal) == (4, 2)

@@ -1,0 +1,110 @@
+import os
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import assert_same, awkward_array, random_array, run_kernel
+from layers import LAYERS, Layer
+
+from graph_ops.definitions.build import task_of
+from graph_ops.definitions.specs import erase_sizes
+from graph_ops.runtime import cpu, gxx
+from schedules.cpu import source
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_specialised_and_run_time_sizes_give_the_same_bits(name):
+    problem, x, expected = LAYERS[name].make()
+    (fixed, kernel), (free, other) = (run_kernel(problem, [x], "cpu", any_size=flag) for flag in (False, True))
+    assert_same(fixed, expected)
+    assert kernel.rule == other.rule != "general"
+    assert [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
+
+
+@pytest.mark.parametrize("name", list(LAYERS)[::2])
+def test_the_general_rule(name):
+    problem, x, expected = LAYERS[name].make()
+    assert_same(run_kernel(problem, [x], "cpu", "general")[0], expected)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("isa", [isa for isa in cpu.INSTRUCTION_SETS if isa != cpu.host_instruction_sets()[-1]])
+def test_the_other_instruction_sets(name, isa, monkeypatch):
+    problem, x, expected = LAYERS[name].make()
+    if isa not in cpu.host_instruction_sets():
+        # The host cannot run the real build, so it runs the same lanes and shuffles as split vectors.
+        if name in ("stride 2, halves", "stride 3, indices", "global"):
+            assert cpu.CpuKernel.build(problem.spec, isa).binary.startswith(b"\x7fELF")
+        width, generate = source._INSTRUCTION_SETS[isa][0], source.library_source
+        monkeypatch.setitem(source._INSTRUCTION_SETS, isa, (width, ""))
+        monkeypatch.setattr("schedules.cpu.separable.assuming_no_nan", lambda monoid: None)
+        monkeypatch.setattr(source, "library_source", lambda *a: generate(*a).replace(f"_BYTES {width}", "_BYTES 16"))
+    assert_same(run_kernel(problem, [x], "cpu", variant=isa)[0], expected)
+
+
+def test_a_nan_in_any_place_survives_the_optimistic_maximum():
+    layer = Layer("max", (1, 1, 12, 21), (5, 5), 1, 2)
+    problem, x = layer.make()[0], random_array(layer.shape)
+    (y,), kernel = run_kernel(problem, [x], "cpu")
+    for row, column in np.ndindex(12, 21):
+        marked, expected = x.copy(), np.zeros(x.shape, bool)
+        marked[0, 0, row, column] = np.nan
+        expected[..., max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3] = True
+        kernel.run([marked.ctypes.data, y.ctypes.data], problem.counts, 1)
+        np.testing.assert_array_equal(np.isnan(y), expected)
+
+
+@pytest.mark.parametrize("kernel", [(3, 3), (99, 99), (31, 31, 31), (5000,)])
+def test_scratch_memory_is_bounded_whatever_the_image_size(kernel):
+    spec = Layer("argmax", (), kernel, 1, 1).pool.problem((1, 1, *[round(1e11 ** (1 / len(kernel)))] * len(kernel)), "float32").spec
+    for each in (spec, erase_sizes(spec)[0]):
+        choice = source.schedule(task_of(each), "avx512")
+        assert choice.rule == "separable"
+        assert choice.result.scratch_bytes < 16 << 20
+
+
+SANITISED_MAIN = """
+int main() {{
+  const int64_t bytes[] = {{{sizes}}};
+  int64_t arguments[] = {{{zeros}, {integers}}};
+  for (int n = 0; n < {count}; ++n) arguments[n] = (int64_t)memset(malloc(bytes[n]), n == 0 ? {fill} : 0, bytes[n]);
+  return pool_run(arguments, 0, pool_items(arguments), (uint8_t*)calloc({scratch}, 1));
+}}
+"""
+
+
+def run_sanitised(problem, arrays, any_size, folder, shorten=0):
+    spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
+    kernel = source.schedule(task_of(spec), cpu.instruction_set()).result
+    main = SANITISED_MAIN.format(
+        sizes=", ".join(str(array.nbytes - shorten) for array in arrays),
+        zeros=", ".join("0" * len(arrays)),
+        integers=", ".join(map(str, problem.counts + sizes)),
+        count=len(arrays),
+        fill=255,  # NaN, so that both versions of an optimistic kernel run
+        scratch=kernel.scratch_bytes,
+    )
+    program = folder / "sanitised"
+    program.write_bytes(gxx.compile_source(source.library_source(kernel, cpu.instruction_set()) + main, ["-O1", "-fsanitize=address"]))
+    program.chmod(0o700)
+    return subprocess.run([program], capture_output=True, text=True, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(LAYERS)))
+def test_under_address_sanitizer(number, name, tmp_path):
+    problem, x, expected = LAYERS[name].make()
+    result = run_sanitised(problem, [x, *expected], number % 3 == 2, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", ["stride 11", "global", "bins", "stride 3, indices"])
+def test_gradients_under_address_sanitizer(name, tmp_path):
+    _, x, pooled = LAYERS[name].make()
+    result = run_sanitised(LAYERS[name].pool.gradient(x.shape, "float32"), [*pooled, x], False, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_address_sanitizer_sees_a_short_buffer(tmp_path):
+    problem, _, expected = LAYERS["small planes"].make()
+    result = run_sanitised(problem, [awkward_array(problem.input_shapes[0]), *expected], False, tmp_path, shorten=64)
+    assert "heap-buffer-overflow" in result.stderr

@@ -1,0 +1,82 @@
+import os
+import runpy
+
+import numpy as np
+import pytest
+from helpers import ROOT, assert_same, run_kernel
+from layers import LAYERS, Layer
+
+from graph_ops.bench.workloads import workloads
+from graph_ops.runtime import cuda, grids
+from graph_ops.runtime.simulator import SimulatedKernel
+
+TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
+TRAFFIC = runpy.run_path(str(ROOT / "benchmarks/cuda_traffic.py"))
+RULES = {"global": "whole_planes", "small": "staged_planes", "scan": "separable", "stride 2": "register_tiles"}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_specialised_and_run_time_sizes(name):
+    problem, x, expected = LAYERS[name].make()
+    (fixed, kernel), (free, other) = (run_kernel(problem, [x], TARGET, any_size=flag) for flag in (False, True))
+    assert_same(fixed, expected)
+    assert_same(free, expected)
+    assert all(kernel.rule == rule for start, rule in RULES.items() if name.startswith(start))
+    assert kernel.order != other.order or [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
+
+
+@pytest.mark.parametrize("name", ["ragged rows", "small planes", "scan in memory"])
+def test_every_candidate_gives_the_same_bits(name):
+    problem, x, _ = LAYERS[name].make()
+    (first,), kernel = run_kernel(problem, [x], TARGET)
+    assert kernel.details["candidates"] > 1
+    for candidate in range(1, kernel.details["candidates"]):
+        assert run_kernel(problem, [x], TARGET, candidate=candidate)[0][0].tobytes() == first.tobytes()
+
+
+@pytest.mark.parametrize("name", ["stride 2, halves", "ragged rows", "small planes", "global, large"])
+def test_pointers_that_are_not_16_byte_aligned(name):
+    def shifted(array):
+        copy = np.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
+        copy[...] = array
+        assert copy.ctypes.data % 16
+        return copy
+
+    problem, x, expected = LAYERS[name].make()
+    aligned, kernel = run_kernel(problem, [x], "cuda-sim")
+    outputs = [shifted(np.zeros_like(array)) for array in expected]
+    kernel.run_on_host_arrays([shifted(x)], outputs, problem.counts)
+    assert [a.tobytes() for a in outputs] == [a.tobytes() for a in aligned]
+
+
+@pytest.mark.parametrize(("shape", "size", "stride"), [((2**15 + 3, 256, 256), (2, 2), 2), ((2**26, 7, 7), (3, 3), 2), ((2**15 + 3, 256, 256), (8, 8), 8), ((2**21 + 8, 32, 32), (1, 1), None), ((1, 2**31 + 4096), (16,), 16)])
+def test_offsets_past_2_to_the_31(shape, size, stride):
+    """Only the last blocks run, so the untouched gigabytes are never given memory."""
+    problem = Layer("max", (), size, stride).pool.problem(shape, "uint8")
+    x, y = np.zeros(shape, np.uint8), np.zeros(problem.output_shapes[0], np.uint8)
+    x.flat[-1] = 200
+    kernel = SimulatedKernel(SimulatedKernel.build(problem.spec, "sm_90"))
+    kernel.simulate([x], [y], problem.counts, last_blocks=1)
+    assert y.flat[-2:].tolist() == [0, 200]
+
+
+def test_a_grid_over_the_limit_is_refused():
+    details = grids.generate(LAYERS["scan in memory"].make()[0].spec, "sm_90")[1]
+    with pytest.raises(ValueError, match="split the batch"):
+        grids.grid_sizes(details, [2**40])
+
+
+@pytest.mark.parametrize("workload", workloads("cnn", "wide", "gpu"), ids=lambda workload: workload.name)
+def test_workloads_move_little_memory_and_never_spill(workload):
+    _, reads, stores, banks = TRAFFIC["measure"](workload, elements=1 << 18)
+    assert reads <= (2.5 if workload.group == "wide" else 1.3)
+    assert stores >= 0.9
+    assert (banks or 1) <= 1.25
+    assert TRAFFIC["resources"](workload)[1] == 0
+
+
+@pytest.mark.parametrize("name", ["stride 3, indices", "ragged rows", "volume", "wide, channels last", "global, large", "bins"])
+def test_nvrtc_builds_what_the_simulator_runs(name):
+    problem, x, _ = LAYERS[name].make()
+    for spec in (problem.spec, LAYERS[name].pool.gradient(x.shape, LAYERS[name].dtype).spec if name != "volume" else problem.spec):
+        assert cuda.CudaKernel.build(spec, "sm_80").binary.startswith(b"\x7fELF")

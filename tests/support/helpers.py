@@ -1,0 +1,127 @@
+"""Shared by the tests."""
+
+import functools
+import io
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from graph_ops.bench.peers import onnxruntime_runner
+from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.definitions.specs import erase_sizes
+from graph_ops.onnx_frontend import compile_onnx
+from graph_ops.runtime import cuda
+from graph_ops.runtime.kernels import resolve_target
+from graph_ops.testing.comparison import difference
+
+ROOT = Path(__file__).parents[2]
+
+
+def assert_same(actual, expected, looseness=1):
+    actual, expected = (list(value) if isinstance(value, list | tuple) else [value] for value in (actual, expected))
+    cause = difference(actual, expected, looseness)
+    assert cause is None, cause
+
+
+def random_array(shape, dtype="float32", seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(numpy_dtype(dtype))
+
+
+def awkward_array(shape, dtype="float32", seed=0):
+    """Many ties, and in a float type some NaN and -inf."""
+    random = np.random.default_rng(seed)
+    x = random.integers(-9, 4, shape).astype(np.float64)
+    if "float" in dtype:
+        x[random.random(shape) < 0.05] = -np.inf
+        x.flat[random.integers(0, x.size, 1 + x.size // 4000)] = np.nan
+    return x > 1 if dtype == "bool" else x.astype(np.int64 if "int" in dtype else np.float64).astype(numpy_dtype(dtype))
+
+
+def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None, **build):
+    """Builds one kernel and runs it into poisoned outputs. Returns them, and the kernel."""
+    resolved = resolve_target(target)
+    spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
+    kernel = resolved.kernel_type(resolved.kernel_type.build(spec, variant or resolved.variant, rule, **build))
+    outputs = [np.full(s, 77, numpy_dtype(d)) for s, d in zip(problem.output_shapes, problem.output_dtypes, strict=True)]
+    if target == "cpu":
+        kernel.run([array.ctypes.data for array in (*inputs, *outputs)], problem.counts + sizes, threads=3)
+    elif target == "cuda":
+        cuda.run_on_host_arrays(kernel, resolved.device, inputs, outputs, problem.counts + sizes)
+    else:
+        kernel.run_on_host_arrays(inputs, outputs, problem.counts + sizes)
+    return outputs, kernel
+
+
+def python(*arguments, check=True, cwd=None, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=600)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def parse(text, opset=22):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1, "com.microsoft" : 1]>\n{text}')
+
+
+def random_inputs(model, size=2):
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return {
+        value.name: random_array(
+            [dim.dim_value or size for dim in value.type.tensor_type.shape.dim],
+            onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name,
+            seed,
+        )
+        for seed, value in enumerate(model.graph.input)
+        if value.name not in stored
+    }
+
+
+def check_against_runtime(model, inputs=None, target="cpu", looseness=50, **options):
+    """Returns the compiled model's program, for a look at how it was cut."""
+    inputs = inputs or random_inputs(model)
+    compiled = compile_onnx(model, target, **options)
+    assert_same(compiled.run(inputs), onnxruntime_runner(model, 1)(inputs), looseness)
+    return compiled._program
+
+
+def runtime_ops(program):
+    return [node.proto.op_type for stretch in program.stretches for node in stretch.nodes if node.outputs[0] not in program.graph.constants]
+
+
+def export(module, x, dynamo=False, dynamic_axes=()):
+    import torch
+
+    names = {"input_names": ["x"], "verbose": False}
+    with warnings.catch_warnings(action="ignore"):
+        if dynamo:
+            shapes = ({axis: torch.export.Dim.DYNAMIC for axis in dynamic_axes},) if dynamic_axes else None
+            return torch.onnx.export(module.eval(), (x,), dynamic_shapes=shapes, **names).model_proto
+        file = io.BytesIO()
+        axes = {"x": {axis: f"size{axis}" for axis in dynamic_axes}}
+        torch.onnx.export(module.eval(), (x,), file, dynamo=False, dynamic_axes=axes, opset_version=17, **names)
+    return onnx.load_from_string(file.getvalue())
+
+
+def as_module(function):
+    import torch
+
+    return type("Wrapped", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+
+
+@functools.cache
+def backend_cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    from graph_ops.onnx_frontend.converters import OPERATORS
+
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in load_model_tests(kind="node") if {n.op_type for n in case.model.graph.node} <= set(OPERATORS) and case.model.graph.node}
+
+
+# It counts taps beyond the padding in the divisor, against ONNX Runtime and PyTorch.
+DISPUTED_CASE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

@@ -1,0 +1,61 @@
+"""Layers chosen to reach each rule and pass, with their inputs and reference results."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from helpers import awkward_array, random_array
+
+from graph_ops.functional.arguments import Call, pool_of
+from graph_ops.testing import reference
+
+
+@dataclass
+class Layer:
+    kind: str
+    shape: tuple
+    size: tuple
+    stride: int | tuple | None = 1  # None: adaptive
+    padding: int = 0
+    dilation: int = 1
+    dtype: str = "float32"
+    channels_last: bool = False
+
+    @property
+    def pool(self):
+        window = (self.size, self.stride is None, self.stride, self.padding, self.dilation)
+        return pool_of(Call(self.kind.replace("arg", ""), len(self.size), self.channels_last, *window, indices="arg" in self.kind))
+
+    def make(self):
+        """The problem, its input, and its expected outputs."""
+        x = (random_array if self.kind == "avg" else awkward_array)(self.shape, self.dtype)
+        strides = np.broadcast_to(self.stride, len(self.size))
+        axes = [
+            reference.adaptive(n, k) if s is None else reference.sliding(n, k, s, self.dilation, (self.padding,) * 2)
+            for n, k, s in zip(self.shape[2:], self.size, strides, strict=True)
+        ]
+        expected = [reference.average(x, axes)] if self.kind == "avg" else reference.extreme(x, axes)[: 1 + (self.kind == "argmax")]
+        x, *expected = (np.ascontiguousarray(np.moveaxis(a, 1, -1)) if self.channels_last else a for a in (x, *expected))
+        return self.pool.problem(x.shape, self.dtype), x, expected
+
+
+LAYERS = {
+    "stride 2": Layer("max", (2, 3, 20, 40), (3, 3), 2, 1),
+    "stride 2, halves": Layer("max", (2, 3, 20, 48), (3, 3), 2, 1, dtype="float16"),
+    "stride 3, indices": Layer("argmax", (1, 5, 11, 52), (3, 3), 3),
+    "stride 4, bytes": Layer("max", (2, 2, 301), (4,), 4, dtype="uint8"),
+    "stride 11": Layer("avg", (1, 2, 25, 130), (11, 11), 11),
+    "small planes": Layer("avg", (3, 23, 7, 7), (3, 3), 1, 1),
+    "ragged rows": Layer("avg", (1, 2, 33, 64), (4, 4), 1, 1, dtype="bfloat16"),
+    "long row": Layer("avg", (1, 2, 9000), (8,), 1, 4, 3),
+    "volume": Layer("max", (1, 2, 9, 10, 24), (3, 3, 3), 2, 1, dtype="float64"),
+    "scan in registers": Layer("max", (1, 3, 19, 19), (13, 13), 1, 6),
+    "scan in memory": Layer("avg", (1, 1, 60, 45), (18, 18), 1, 8),
+    "wide volume": Layer("max", (1, 1, 12, 40, 20), (5, 5, 5), 1, 2),
+    "wide, channels last": Layer("argmax", (1, 11, 14, 15), (6, 6), 1, 2, channels_last=True),
+    "channels last": Layer("avg", (2, 20, 9, 10), (3, 3), 2, 1, channels_last=True),
+    "global": Layer("avg", (3, 7, 7, 7), (1, 1), None),
+    "global, large": Layer("argmax", (1, 3, 20000), (1,), None),
+    "global, channels last": Layer("avg", (2, 37, 30, 20), (1, 1), None, channels_last=True),
+    "bins": Layer("avg", (1, 3, 30, 41), (3, 6), None),
+    "more bins than inputs": Layer("avg", (1, 3, 5, 9), (7, 20), None),
+}
