@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 Target = TypeVar("Target")
 
 
-class Declined(Exception):  # noqa: N818 - a normal outcome, not an error
+class Declined(Exception):
     """Raised by a rule with the reason that it does not apply."""
 
 

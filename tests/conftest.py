@@ -39,7 +39,13 @@ def fresh_kernels(tmp_path, monkeypatch):
 
     def forget():
         dispatch._plans.clear()
-        for remembered in (kernels.kernel_for, kernels._operator, kernels.sized_kernel, plan.device_plan, tensors._host_plan):
+        for remembered in (
+            kernels.kernel_for,
+            kernels._operator,
+            kernels.sized_kernel,
+            plan.device_plan,
+            tensors._host_plan,
+        ):
             remembered.cache_clear()
 
     built, build = [], cpu.CpuKernel.build

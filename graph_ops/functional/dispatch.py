@@ -92,7 +92,7 @@ def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
 
             return pool_tensor(call, x, out, target, tune)
         return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
-    key: Any = (call, x.shape, x.dtype, target, tune)
+    key: Any = (call, x.shape, x.dtype, target, tune, type(call.size))  # 2.0 == 2, but is not a valid size
     try:
         plan = _plans.get(key)
     except TypeError:

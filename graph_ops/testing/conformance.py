@@ -37,7 +37,12 @@ def draw_cases(feature: Feature, count: int, seed: int) -> list[Case]:
     """Hypothesis starts with near-identical tiny cases, so more are drawn and thinned evenly."""
     found: dict[str, Case] = {}
     only_generate = hypothesis.settings(
-        max_examples=3 * count, database=None, deadline=None, derandomize=False, phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck)
+        max_examples=3 * count,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
 
     @hypothesis.seed(seed)
@@ -71,11 +76,15 @@ def minimal(engine: Engine, feature: Feature, failure: Outcome, known: dict[obje
             known[key] = judge(engine, case)
         return known[key]
 
-    case = shrink(failure.case, lambda c: feature.admits(c) and outcome(c).verdict == failure.verdict, _SHRINKING_SECONDS)
+    case = shrink(
+        failure.case, lambda c: feature.admits(c) and outcome(c).verdict == failure.verdict, _SHRINKING_SECONDS
+    )
     return failure if case is failure.case else outcome(case)
 
 
-def check_feature(engine: Engine, feature: Feature, count: int, seed: int, advance: Callable[[], object] = lambda: None) -> Report:
+def check_feature(
+    engine: Engine, feature: Feature, count: int, seed: int, advance: Callable[[], object] = lambda: None
+) -> Report:
     report, known = Report(feature), dict[object, Outcome]()
     failures: dict[str, Outcome] = {}
     for case in draw_cases(feature, count, seed):
@@ -85,5 +94,7 @@ def check_feature(engine: Engine, feature: Feature, count: int, seed: int, advan
             outcome = minimal(engine, feature, outcome, known)
             failures.setdefault(repr(outcome.case), outcome)
         advance()
-    report.failures = sorted(failures.values(), key=lambda outcome: (outcome.verdict != "wrong", outcome.case.inputs[0].size))
+    report.failures = sorted(
+        failures.values(), key=lambda outcome: (outcome.verdict != "wrong", outcome.case.inputs[0].size)
+    )
     return report

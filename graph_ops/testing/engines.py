@@ -54,7 +54,9 @@ def engine_for(backend: Any) -> Engine:
             return _hidet if backend == "hidet" else _onnx_reference
         return lambda model, inputs: prepare(model, 1)(feeds(inputs))
     if isinstance(backend, str) and ":" not in backend:
-        raise ArgumentError("it must be cpu, cuda, cuda-sim, onnxruntime, openvino, hidet, onnx.reference or module:attribute")
+        raise ArgumentError(
+            "it must be cpu, cuda, cuda-sim, onnxruntime, openvino, hidet, onnx.reference or module:attribute"
+        )
     found = pkgutil.resolve_name(backend) if isinstance(backend, str) else backend
     if not hasattr(found, "prepare"):
         raise ArgumentError(f"{found!r} has no prepare method, so it is not an ONNX backend")

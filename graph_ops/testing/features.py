@@ -43,7 +43,11 @@ class Feature:
 
 def traits(case: Case) -> set[str]:
     x, attributes, expected = case.inputs[0], case.attributes, case.expected()
-    found = {"empty": x.size == 0, "nan": np.any(x != x), "all -inf": "Max" in case.op_type and np.any(expected[0] == -np.inf)}
+    found = {
+        "empty": x.size == 0,
+        "nan": np.any(x != x),
+        "all -inf": "Max" in case.op_type and np.any(expected[0] == -np.inf),
+    }
     if case.op_type in WINDOWED:
         sizes, kernel, rank = x.shape[2:], attributes["kernel_shape"], x.ndim - 2
         strides, dilations = (attributes.get(name, [1] * rank) for name in ("strides", "dilations"))
@@ -89,13 +93,48 @@ FEATURES = (
     _feature("four axes", ranks=(4,)),
     _feature("NaN", "nan", dispute="the text does not mention NaN; we propagate it"),
     _feature("index ties", "ties", op_types=_MAX, outputs=2, dispute="the text names no winner; we keep the first"),
-    _feature("storage order", op_types=_MAX, outputs=2, choices={"storage_order": (1,)}, ranks=(2, 3), dispute="the text may also mean N and C; we reverse the spatial axes"),
-    _feature("SAME with a long stride", "negative pad", choices={"auto_pad": _SAME}, dispute="the text's padding is negative; we clamp it to zero"),
-    _feature("divisor in ceil mode", "overhang", "dropped", op_types=_AVERAGE, choices=_CEIL | _COUNTED, dispute="the text is unclear; we do not count taps beyond the padding"),
-    _feature("VALID in ceil mode", "overhang", choices={**_CEIL, "auto_pad": ("VALID",)}, dispute="the text ignores ceil_mode and shape inference does not; we apply it"),
-    _feature("ceil mode before opset 22", "dropped", "overhang", choices=_CEIL, opset=19, dispute="the text keeps a window that runtimes drop; we drop it"),
-    _feature("windows of padding", "padding only", "large pad, dilation", dispute="the text is silent; we give -inf or 0"),
+    _feature(
+        "storage order",
+        op_types=_MAX,
+        outputs=2,
+        choices={"storage_order": (1,)},
+        ranks=(2, 3),
+        dispute="the text may also mean N and C; we reverse the spatial axes",
+    ),
+    _feature(
+        "SAME with a long stride",
+        "negative pad",
+        choices={"auto_pad": _SAME},
+        dispute="the text's padding is negative; we clamp it to zero",
+    ),
+    _feature(
+        "divisor in ceil mode",
+        "overhang",
+        "dropped",
+        op_types=_AVERAGE,
+        choices=_CEIL | _COUNTED,
+        dispute="the text is unclear; we do not count taps beyond the padding",
+    ),
+    _feature(
+        "VALID in ceil mode",
+        "overhang",
+        choices={**_CEIL, "auto_pad": ("VALID",)},
+        dispute="the text ignores ceil_mode and shape inference does not; we apply it",
+    ),
+    _feature(
+        "ceil mode before opset 22",
+        "dropped",
+        "overhang",
+        choices=_CEIL,
+        opset=19,
+        dispute="the text keeps a window that runtimes drop; we drop it",
+    ),
+    _feature(
+        "windows of padding", "padding only", "large pad, dilation", dispute="the text is silent; we give -inf or 0"
+    ),
     _feature("empty batch", "empty", dispute="the text is silent; we give an empty result"),
-    _feature("RoI", op_types=("MaxRoiPool",), ranks=(2,), opset=21, dispute="the text gives no rule for bins; we use Caffe's"),
+    _feature(
+        "RoI", op_types=("MaxRoiPool",), ranks=(2,), opset=21, dispute="the text gives no rule for bins; we use Caffe's"
+    ),
 )
 BY_NAME = {feature.name: feature for feature in FEATURES}

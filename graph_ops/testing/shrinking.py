@@ -43,7 +43,9 @@ def _simpler(case: Case) -> Iterator[Case]:
         values = case.attributes.get(name, [])
         for number, value in enumerate(values):
             for smaller in sorted({least, value - 1} & set(range(least, value))):
-                yield replace(case, attributes=case.attributes | {name: [*values[:number], smaller, *values[number + 1 :]]})
+                yield replace(
+                    case, attributes=case.attributes | {name: [*values[:number], smaller, *values[number + 1 :]]}
+                )
     x = case.inputs[0]
     counting = np.where(np.isfinite(x.astype(np.float64)), np.arange(1, x.size + 1).reshape(x.shape), x).astype(x.dtype)
     if counting.tobytes() != x.tobytes():

@@ -19,7 +19,14 @@ __all__ = ["cases", "shapes", "tensors", "windows"]
 
 
 @st.composite
-def windows(draw: st.DrawFn, rank: int, max_kernel: int = 4, max_stride: int = 3, max_dilation: int = 1, large_pads: bool = False) -> dict[str, Any]:
+def windows(
+    draw: st.DrawFn,
+    rank: int,
+    max_kernel: int = 4,
+    max_stride: int = 3,
+    max_dilation: int = 1,
+    large_pads: bool = False,
+) -> dict[str, Any]:
     """ONNX attributes: kernel_shape, strides, pads, and dilations if they may be above 1."""
 
     def each_axis(largest: int) -> list[int]:
@@ -41,7 +48,9 @@ def shapes(draw: st.DrawFn, window: dict[str, Any], max_extra: int = 6) -> tuple
 
 
 @st.composite
-def tensors(draw: st.DrawFn, shape: Sequence[int], dtype: str = "float32", special: Sequence[float] = (), distinct: bool = False) -> Array:
+def tensors(
+    draw: st.DrawFn, shape: Sequence[int], dtype: str = "float32", special: Sequence[float] = (), distinct: bool = False
+) -> Array:
     """Mostly negative values, so that padding taken for zero shows. `special` values replace some."""
     random, size = np.random.default_rng(draw(st.integers(0, 2**16))), math.prod(shape)
     if distinct:
@@ -63,13 +72,19 @@ def _second_input(draw: st.DrawFn, op_type: str, attributes: dict[str, Any], sha
         return [np.column_stack([random.integers(0, shape[0], 2), corners]).astype(np.float32)]
     if op_type != "MaxUnpool":
         return []
-    sizes = [(n - 1) * s + k for n, s, k in zip(shape[2:], attributes["strides"], attributes["kernel_shape"], strict=True)]
+    sizes = [
+        (n - 1) * s + k for n, s, k in zip(shape[2:], attributes["strides"], attributes["kernel_shape"], strict=True)
+    ]
     return [random.permutation(math.prod([*shape[:2], *sizes]))[: math.prod(shape)].reshape(shape)]
 
 
 @st.composite
 def _cases(draw: st.DrawFn, feature: Feature) -> Case:
-    op_type, rank, traits = draw(st.sampled_from(feature.op_types)), draw(st.sampled_from(feature.ranks)), feature.needs | feature.allows
+    op_type, rank, traits = (
+        draw(st.sampled_from(feature.op_types)),
+        draw(st.sampled_from(feature.ranks)),
+        feature.needs | feature.allows,
+    )
     window = draw(windows(rank, 4 if rank < 3 else 3, 3, 3 if "dilation" in traits else 1, "large pad" in traits))
     attributes = window | {name: draw(st.sampled_from(values)) for name, values in feature.choices.items()}
     if "auto_pad" in attributes or op_type == "MaxUnpool":
@@ -83,8 +98,12 @@ def _cases(draw: st.DrawFn, feature: Feature) -> Case:
     elif op_type == "MaxRoiPool":
         attributes = {"pooled_shape": window["kernel_shape"], "spatial_scale": draw(st.sampled_from([1.0, 0.5]))}
     special = [value for trait, value in (("nan", math.nan), ("all -inf", -math.inf)) if trait in traits]
-    x = draw(tensors(shape, draw(st.sampled_from(feature.dtypes)), special, feature.outputs > 1 and "ties" not in traits))
-    case = Case(op_type, attributes, (x, *_second_input(draw, op_type, attributes, shape)), feature.outputs, feature.opset)
+    x = draw(
+        tensors(shape, draw(st.sampled_from(feature.dtypes)), special, feature.outputs > 1 and "ties" not in traits)
+    )
+    case = Case(
+        op_type, attributes, (x, *_second_input(draw, op_type, attributes, shape)), feature.outputs, feature.opset
+    )
     assume(feature.admits(case))
     return case
 

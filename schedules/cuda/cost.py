@@ -44,4 +44,4 @@ def rereads(axes: Sequence[Axis], block_extents: Sequence[int], element_bytes: i
 def estimate(reread: float, instructions: float, block_bytes: float) -> float:
     """`instructions` is per byte moved. Issue overlaps with memory, so it counts for little until it binds."""
     issue = instructions / _INSTRUCTIONS_PER_BYTE
-    return max(reread, issue) + 0.2 * issue + 0.2 * block_bytes / _BYTES_PER_BLOCK
+    return max(reread, issue) + (reread - 1) + 0.2 * issue + 0.1 * block_bytes / _BYTES_PER_BLOCK

@@ -14,7 +14,8 @@ typedef unsigned long uint64_t;
 #include <string.h>
 #endif
 #define HELPER static __device__ __forceinline__
-#define KERNEL(threads) __global__ void __launch_bounds__(threads)
+// Asking for just one resident block stops the assembler from spilling to fit more.
+#define KERNEL(threads) __global__ void __launch_bounds__(threads, 1)
 #define SHARED_ARRAY(type, name, length) __shared__ __align__(16) type name[length]
 #define SITE  // the simulator passes each access's source line through these two
 #define AT_SITE

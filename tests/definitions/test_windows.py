@@ -33,7 +33,9 @@ def check_axis(axis, expected):
 def test_sliding_axes_and_their_transposes(size, kernel, stride, dilation, padding, ceil_mode):
     window = SlidingWindow((kernel,), (stride,), (dilation,), (padding,), ceil_mode)
     try:
-        expected = reference.sliding(size, kernel, stride, dilation, padding.upper() if isinstance(padding, str) else padding, ceil_mode)
+        expected = reference.sliding(
+            size, kernel, stride, dilation, padding.upper() if isinstance(padding, str) else padding, ceil_mode
+        )
     except ValueError:
         with pytest.raises(GraphOpsError, match="no window fits"):
             window.axes([size])

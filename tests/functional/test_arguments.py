@@ -61,7 +61,14 @@ def test_bad_parameters_are_named():
 def test_any_memory_layout_gives_the_same_result():
     read_only, unaligned = X.copy(), np.empty(X.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(X.shape)
     read_only.flags.writeable, unaligned[...] = False, X
-    for x in (np.asfortranarray(X), X.astype(">f4"), np.repeat(X, 2, -1)[..., ::2], X[::-1].copy()[::-1], read_only, unaligned):
+    for x in (
+        np.asfortranarray(X),
+        X.astype(">f4"),
+        np.repeat(X, 2, -1)[..., ::2],
+        X[::-1].copy()[::-1],
+        read_only,
+        unaligned,
+    ):
         assert_same(graph_ops.max_pool2d(x, [2, np.int64(2)]), POOLED)
     assert_same(graph_ops.max_pool2d(X[0], 2), POOLED[0])
 
@@ -83,6 +90,8 @@ def test_the_public_names():
 @pytest.mark.parametrize("name", ["max_pool2d_with_indices", "lp_pool1d", "max_unpool3d", "adaptive_avg_pool2d"])
 def test_signatures_follow_pytorch(name):
     def positional(function):
-        return [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.kind != p.KEYWORD_ONLY]
+        return [
+            (p.name, p.default) for p in inspect.signature(function).parameters.values() if p.kind != p.KEYWORD_ONLY
+        ]
 
     assert positional(getattr(graph_ops, name.removesuffix("_with_indices"))) == positional(getattr(functional, name))

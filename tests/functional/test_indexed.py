@@ -41,7 +41,9 @@ def test_unpool_indices_out_of_range(target, index):
 
 @given(strategies.cases("RoI"))
 def test_roi_pooling_matches_onnx_runtime_and_the_reference(target, case):
-    result = graph_ops.max_roi_pool(*case.inputs, case.attributes["pooled_shape"], case.attributes["spatial_scale"], target=target)
+    result = graph_ops.max_roi_pool(
+        *case.inputs, case.attributes["pooled_shape"], case.attributes["spatial_scale"], target=target
+    )
     assert_same(result, case.expected())
     assert_same(result, onnxruntime_runner(case.model(), 1)(feeds(case.inputs)))
 

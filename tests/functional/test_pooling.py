@@ -23,7 +23,12 @@ def layers(draw, torch_can=False, max_dilation=2):
     shape = draw(strategies.shapes(window | {"pads": [0] * 2 * rank}, (70, 20, 6)[rank - 1]))
     window["ceil_mode"] = draw(st.booleans())
     padding = window["pads"][:rank] if torch_can else [window["pads"][axis::rank] for axis in range(rank)]
-    arguments = {"kernel_size": window["kernel_shape"], "stride": window["strides"], "padding": padding, "ceil_mode": window["ceil_mode"]}
+    arguments = {
+        "kernel_size": window["kernel_shape"],
+        "stride": window["strides"],
+        "padding": padding,
+        "ceil_mode": window["ceil_mode"],
+    }
     arguments |= {"dilation": window["dilations"]} if "dilations" in window else {}
     return rank, shape, arguments, reference.node_axes("MaxPool", window, shape[2:])
 
@@ -53,7 +58,9 @@ def test_extremes_match_the_reference(target, layer, kind, indices, channels_las
 def test_averages_match_the_reference(target, layer, counted, divisor, channels_last):
     rank, shape, arguments, axes = layer
     x, options = random_array(shape), {"count_include_pad": counted, "divisor_override": divisor, "target": target}
-    assert_same(call("avg_pool", rank, x, channels_last, **options, **arguments), reference.average(x, axes, counted, divisor))
+    assert_same(
+        call("avg_pool", rank, x, channels_last, **options, **arguments), reference.average(x, axes, counted, divisor)
+    )
 
 
 @given(layers(torch_can=True, max_dilation=1), st.booleans())
@@ -63,7 +70,10 @@ def test_max_and_average_match_pytorch(target, layer, counted):
         ("max_pool", awkward_array(shape), {"return_indices": True}),
         ("avg_pool", random_array(shape), {"count_include_pad": counted}),
     ):
-        assert_same(call(name, rank, x, False, target=target, **arguments, **extra), by_torch(name, rank, x, **arguments, **extra))
+        assert_same(
+            call(name, rank, x, False, target=target, **arguments, **extra),
+            by_torch(name, rank, x, **arguments, **extra),
+        )
 
 
 @given(layers(torch_can=True, max_dilation=1), st.sampled_from([2, 1, 3, 1.5, -2]))
@@ -73,7 +83,10 @@ def test_lp_matches_pytorch_and_the_reference(target, layer, p):
     x = abs(random_array(shape)) + np.float32(0.1)
     result = call("lp_pool", rank, x, False, norm_type=p, target=target, **arguments)
     assert_same(result, by_torch("lp_pool", rank, x, norm_type=p, **arguments))
-    axes = [reference.sliding(*axis, ceil_mode=arguments["ceil_mode"]) for axis in zip(shape[2:], arguments["kernel_size"], arguments["stride"], strict=True)]
+    axes = [
+        reference.sliding(*axis, ceil_mode=arguments["ceil_mode"])
+        for axis in zip(shape[2:], arguments["kernel_size"], arguments["stride"], strict=True)
+    ]
     assert_same(result, reference.lp_norm(x, axes, p, math.prod(arguments["kernel_size"])))
 
 
@@ -97,9 +110,14 @@ def test_adaptive_matches_pytorch_and_the_reference(target, sizes, channels_last
         assert_same(result, by_torch(name, rank, x, output_size=output, **extra))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"])
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
+)
 def test_extremes_of_every_type(target, dtype):
-    x, axes = awkward_array((1, 2, 9, 72), dtype), [reference.sliding(9, 3, 2, 1, (3, 1)), reference.sliding(72, 3, 2, 1, (1, 1))]
+    x, axes = (
+        awkward_array((1, 2, 9, 72), dtype),
+        [reference.sliding(9, 3, 2, 1, (3, 1)), reference.sliding(72, 3, 2, 1, (1, 1))],
+    )
     window = {"kernel_size": 3, "stride": 2, "padding": [(3, 1), (1, 1)], "target": target}
     assert_same(graph_ops.max_pool2d(x, return_indices=True, **window), reference.extreme(x, axes))
     assert_same(graph_ops.min_pool2d(x, **window), reference.extreme(x, axes, largest=False)[0])
@@ -129,7 +147,9 @@ def test_one_nan_or_huge_value_reaches_only_its_own_windows(target):
     x = random_array((1, 2, 70, 90))
     x[0, 0, 30, 40], x[0, 1, 20, 50] = np.nan, 1e30
     axes = [reference.sliding(size, 21, pads=(10, 10)) for size in (70, 90)]
-    np.testing.assert_allclose(graph_ops.avg_pool2d(x, 21, 1, 10, target=target), reference.average(x, axes, True), rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(
+        graph_ops.avg_pool2d(x, 21, 1, 10, target=target), reference.average(x, axes, True), rtol=1e-5, atol=1e-6
+    )
     assert_same(graph_ops.max_pool2d(x, 21, 1, 10, target=target), reference.extreme(x, axes)[0])
 
 

@@ -40,7 +40,9 @@ def test_a_process_killed_while_building_leaves_nothing_harmful():
     assert not list(cache.folder().glob("*.partial"))
 
 
-@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:99] + b"?" + b[100:], lambda b: b + b"\0"])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:99] + b"?" + b[100:], lambda b: b + b"\0"]
+)
 def test_a_damaged_entry_is_rebuilt(damage):
     cache.get_or_build("key", lambda: ENTRY)
     ((path, _),) = cache.entries()

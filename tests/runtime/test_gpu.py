@@ -81,7 +81,18 @@ class FakeCuda:
         values, message = np.array(arguments, np.int64), ctypes.create_string_buffer(256)
         everything = np.array([[0, 2**62, 0]], np.int64)
         simulate = simulator._simulate()
-        simulate(kernel, values.ctypes.data, everything.ctypes.data, 0, 0, config.grid[0], config.block[0], False, None, message)
+        simulate(
+            kernel,
+            values.ctypes.data,
+            everything.ctypes.data,
+            0,
+            0,
+            config.grid[0],
+            config.block[0],
+            False,
+            None,
+            message,
+        )
         assert not message.value
 
 
@@ -91,7 +102,9 @@ def fake(monkeypatch, fresh_kernels):
         """The stand-in knows no buffer sizes, so accesses go unchecked."""
         unchecked = "#define read_memory(from, ...) (*(from))\n#define write_memory(to, value, ...) (*(to) = (value))\n"
         unchecked = "#undef AT_SITE\n#define AT_SITE\n" + unchecked
-        return simulator.build_simulated(unchecked + source, {"blocks": range(source.count('extern "C" KERNEL'))}).binary, ""
+        return simulator.build_simulated(
+            unchecked + source, {"blocks": range(source.count('extern "C" KERNEL'))}
+        ).binary, ""
 
     fake = FakeCuda()
     monkeypatch.setattr(gpu, "core", lambda: fake)
@@ -178,10 +191,18 @@ def test_with_the_cuda_provider_nothing_is_copied_at_a_seam(fake, monkeypatch):
     session, binding = onnxruntime.InferenceSession, onnxruntime.IOBinding
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     for name in ("bind_input", "bind_output"):
-        monkeypatch.setattr(binding, name, lambda self, value, device, *rest, real=getattr(binding, name): real(self, value, "cpu", *rest))
+        monkeypatch.setattr(
+            binding,
+            name,
+            lambda self, value, device, *rest, real=getattr(binding, name): real(self, value, "cpu", *rest),
+        )
     model, x = parse(MIXED), random_array((1, 2, 8, 8))
     expected = session(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(None, {"x": x})
-    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda model, options, *rest, **more: session(model, options, ["CPUExecutionProvider"]))
+    monkeypatch.setattr(
+        onnxruntime,
+        "InferenceSession",
+        lambda model, options, *rest, **more: session(model, options, ["CPUExecutionProvider"]),
+    )
     assert_same(graph_ops.compile_onnx(model, providers=["CUDAExecutionProvider"]).run({"x": x}), expected)
     assert fake.log == ["copy", ("launch", 0, 0), "sync", ("launch", 0, 0), "copy", "sync"]
 

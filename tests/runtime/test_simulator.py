@@ -14,7 +14,9 @@ def kernel_of(*statements):
     headers = header_text("schedules", "scalars.h") + header_text("schedules.cuda", "helpers.cuh")
     body = "\n".join(["const int t = thread_index();", "SHARED_ARRAY(float, s, 128);", *statements])
     details = {"rule": "planted", "order": "", "threads": SIZE, "blocks": [1], "workspace_bytes": []}
-    return SimulatedKernel(build_simulated(f'{headers}extern "C" KERNEL(64) pool_0(float* x, float* y) {{\n{body}\n}}', details))
+    return SimulatedKernel(
+        build_simulated(f'{headers}extern "C" KERNEL(64) pool_0(float* x, float* y) {{\n{body}\n}}', details)
+    )
 
 
 def run(*statements):

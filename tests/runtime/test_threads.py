@@ -42,7 +42,10 @@ def test_a_running_kernel_does_not_hold_the_gil():
       *flag = *flag == 2 ? 3 : 4;
       return 0;
     }"""
-    kernel, flag = cpu.CpuKernel(cache.Entry(gxx.compile_source(source), {"rule": "", "scratch_bytes": 0})), ctypes.c_int()
+    kernel, flag = (
+        cpu.CpuKernel(cache.Entry(gxx.compile_source(source), {"rule": "", "scratch_bytes": 0})),
+        ctypes.c_int(),
+    )
     thread = threading.Thread(target=kernel.run, args=([ctypes.addressof(flag)], [], 1))
     thread.start()
     while flag.value == 0 and thread.is_alive():
@@ -74,7 +77,9 @@ def test_loading_a_kernel_leaves_denormals_alone():
 def test_the_far_end_of_more_than_2_to_the_31_elements(shape):
     x = np.zeros(shape, np.uint8)
     x[-1, -4:, -8:] = np.arange(32).reshape(4, 8)
-    y, indices = graph_ops.max_pool2d(x, 4, return_indices=True) if shape[0] == 1 else (graph_ops.max_pool2d(x, 4), None)
+    y, indices = (
+        graph_ops.max_pool2d(x, 4, return_indices=True) if shape[0] == 1 else (graph_ops.max_pool2d(x, 4), None)
+    )
     assert y[-1, -1, -3:].tolist() == [0, 27, 31]
     assert np.count_nonzero(y) == 2
     assert indices is None or indices[-1, -1, -1] == x.size - 1

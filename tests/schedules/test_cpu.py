@@ -56,7 +56,11 @@ def test_a_nan_in_any_place_survives_the_optimistic_maximum():
 
 @pytest.mark.parametrize("kernel", [(3, 3), (99, 99), (31, 31, 31), (5000,)])
 def test_scratch_memory_is_bounded_whatever_the_image_size(kernel):
-    spec = Layer("argmax", (), kernel, 1, 1).pool.problem((1, 1, *[round(1e11 ** (1 / len(kernel)))] * len(kernel)), "float32").spec
+    spec = (
+        Layer("argmax", (), kernel, 1, 1)
+        .pool.problem((1, 1, *[round(1e11 ** (1 / len(kernel)))] * len(kernel)), "float32")
+        .spec
+    )
     for each in (spec, erase_sizes(spec)[0]):
         choice = source.schedule(task_of(each), "avx512")
         assert choice.rule == "separable"
@@ -85,9 +89,13 @@ def run_sanitised(problem, arrays, any_size, folder, shorten=0):
         scratch=kernel.scratch_bytes,
     )
     program = folder / "sanitised"
-    program.write_bytes(gxx.compile_source(source.library_source(kernel, cpu.instruction_set()) + main, ["-O1", "-fsanitize=address"]))
+    program.write_bytes(
+        gxx.compile_source(source.library_source(kernel, cpu.instruction_set()) + main, ["-O1", "-fsanitize=address"])
+    )
     program.chmod(0o700)
-    return subprocess.run([program], capture_output=True, text=True, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+    return subprocess.run(
+        [program], capture_output=True, text=True, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+    )
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(LAYERS)))

@@ -49,7 +49,16 @@ def test_pointers_that_are_not_16_byte_aligned(name):
     assert [a.tobytes() for a in outputs] == [a.tobytes() for a in aligned]
 
 
-@pytest.mark.parametrize(("shape", "size", "stride"), [((2**15 + 3, 256, 256), (2, 2), 2), ((2**26, 7, 7), (3, 3), 2), ((2**15 + 3, 256, 256), (8, 8), 8), ((2**21 + 8, 32, 32), (1, 1), None), ((1, 2**31 + 4096), (16,), 16)])
+@pytest.mark.parametrize(
+    ("shape", "size", "stride"),
+    [
+        ((2**15 + 3, 256, 256), (2, 2), 2),
+        ((2**26, 7, 7), (3, 3), 2),
+        ((2**15 + 3, 256, 256), (8, 8), 8),
+        ((2**21 + 8, 32, 32), (1, 1), None),
+        ((1, 2**31 + 4096), (16,), 16),
+    ],
+)
 def test_offsets_past_2_to_the_31(shape, size, stride):
     """Only the last blocks run, so the untouched gigabytes are never given memory."""
     problem = Layer("max", (), size, stride).pool.problem(shape, "uint8")
@@ -75,8 +84,13 @@ def test_workloads_move_little_memory_and_never_spill(workload):
     assert TRAFFIC["resources"](workload)[1] == 0
 
 
-@pytest.mark.parametrize("name", ["stride 3, indices", "ragged rows", "volume", "wide, channels last", "global, large", "bins"])
+@pytest.mark.parametrize(
+    "name", ["stride 3, indices", "ragged rows", "volume", "wide, channels last", "global, large", "bins"]
+)
 def test_nvrtc_builds_what_the_simulator_runs(name):
     problem, x, _ = LAYERS[name].make()
-    for spec in (problem.spec, LAYERS[name].pool.gradient(x.shape, LAYERS[name].dtype).spec if name != "volume" else problem.spec):
+    for spec in (
+        problem.spec,
+        LAYERS[name].pool.gradient(x.shape, LAYERS[name].dtype).spec if name != "volume" else problem.spec,
+    ):
         assert cuda.CudaKernel.build(spec, "sm_80").binary.startswith(b"\x7fELF")

@@ -47,7 +47,9 @@ def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None,
     resolved = resolve_target(target)
     spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
     kernel = resolved.kernel_type(resolved.kernel_type.build(spec, variant or resolved.variant, rule, **build))
-    outputs = [np.full(s, 77, numpy_dtype(d)) for s, d in zip(problem.output_shapes, problem.output_dtypes, strict=True)]
+    outputs = [
+        np.full(s, 77, numpy_dtype(d)) for s, d in zip(problem.output_shapes, problem.output_dtypes, strict=True)
+    ]
     if target == "cpu":
         kernel.run([array.ctypes.data for array in (*inputs, *outputs)], problem.counts + sizes, threads=3)
     elif target == "cuda":
@@ -65,7 +67,9 @@ def python(*arguments, check=True, cwd=None, **environment):
 
 
 def parse(text, opset=22):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1, "com.microsoft" : 1]>\n{text}')
+    return onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1, "com.microsoft" : 1]>\n{text}'
+    )
 
 
 def random_inputs(model, size=2):
@@ -90,7 +94,12 @@ def check_against_runtime(model, inputs=None, target="cpu", looseness=50, **opti
 
 
 def runtime_ops(program):
-    return [node.proto.op_type for stretch in program.stretches for node in stretch.nodes if node.outputs[0] not in program.graph.constants]
+    return [
+        node.proto.op_type
+        for stretch in program.stretches
+        for node in stretch.nodes
+        if node.outputs[0] not in program.graph.constants
+    ]
 
 
 def export(module, x, dynamo=False, dynamic_axes=()):
@@ -99,7 +108,7 @@ def export(module, x, dynamo=False, dynamic_axes=()):
     names = {"input_names": ["x"], "verbose": False}
     with warnings.catch_warnings(action="ignore"):
         if dynamo:
-            shapes = ({axis: torch.export.Dim.DYNAMIC for axis in dynamic_axes},) if dynamic_axes else None
+            shapes = (dict.fromkeys(dynamic_axes, torch.export.Dim.DYNAMIC),) if dynamic_axes else None
             return torch.onnx.export(module.eval(), (x,), dynamic_shapes=shapes, **names).model_proto
         file = io.BytesIO()
         axes = {"x": {axis: f"size{axis}" for axis in dynamic_axes}}
@@ -120,7 +129,11 @@ def backend_cases():
     from graph_ops.onnx_frontend.converters import OPERATORS
 
     with warnings.catch_warnings(action="ignore"):
-        return {case.name: case for case in load_model_tests(kind="node") if {n.op_type for n in case.model.graph.node} <= set(OPERATORS) and case.model.graph.node}
+        return {
+            case.name: case
+            for case in load_model_tests(kind="node")
+            if {n.op_type for n in case.model.graph.node} <= set(OPERATORS) and case.model.graph.node
+        }
 
 
 # It counts taps beyond the padding in the divisor, against ONNX Runtime and PyTorch.

@@ -23,7 +23,9 @@ class Layer:
     @property
     def pool(self):
         window = (self.size, self.stride is None, self.stride, self.padding, self.dilation)
-        return pool_of(Call(self.kind.replace("arg", ""), len(self.size), self.channels_last, *window, indices="arg" in self.kind))
+        return pool_of(
+            Call(self.kind.replace("arg", ""), len(self.size), self.channels_last, *window, indices="arg" in self.kind)
+        )
 
     def make(self):
         """The problem, its input, and its expected outputs."""
@@ -33,8 +35,14 @@ class Layer:
             reference.adaptive(n, k) if s is None else reference.sliding(n, k, s, self.dilation, (self.padding,) * 2)
             for n, k, s in zip(self.shape[2:], self.size, strides, strict=True)
         ]
-        expected = [reference.average(x, axes)] if self.kind == "avg" else reference.extreme(x, axes)[: 1 + (self.kind == "argmax")]
-        x, *expected = (np.ascontiguousarray(np.moveaxis(a, 1, -1)) if self.channels_last else a for a in (x, *expected))
+        expected = (
+            [reference.average(x, axes)]
+            if self.kind == "avg"
+            else reference.extreme(x, axes)[: 1 + (self.kind == "argmax")]
+        )
+        x, *expected = (
+            np.ascontiguousarray(np.moveaxis(a, 1, -1)) if self.channels_last else a for a in (x, *expected)
+        )
         return self.pool.problem(x.shape, self.dtype), x, expected
 
 

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench gpu-check
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# OpenVINO is a peer, installed without its telemetry package.
+bench: $(VENV)/installed-dev
+	$(BIN)/pip install -q --no-deps openvino
+	$(BIN)/graph-ops bench --group cnn --group wide --group family --json | $(BIN)/python benchmarks/chart.py docs/speedup.png
+
+gpu-check: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/gpu_check.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/installed-dev: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

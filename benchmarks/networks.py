@@ -1,0 +1,73 @@
+"""Whole networks, and the fused example models, beside ONNX Runtime. Batch 1, random weights, two threads."""
+
+import argparse
+import io
+import runpy
+import warnings
+from functools import partial
+from pathlib import Path
+
+import onnx
+import timm
+import torch
+import torchvision
+from tabulate import tabulate
+from tqdm import tqdm
+
+import graph_ops
+from graph_ops.bench.peers import onnxruntime_runner
+from graph_ops.bench.timing import time_interleaved
+from graph_ops.testing.comparison import difference
+
+NETWORKS = ("resnet18", "googlenet", "inception_v3", "densenet121", "squeezenet1_0", "poolformer_s12")
+EXAMPLES = ("keypoint_suppression", "open_close_mask", "yolo_sppf")
+THREADS = 2
+
+
+def random_network(name):
+    torch.manual_seed(0)
+    options = {"aux_logits": False, "init_weights": False} if name in ("googlenet", "inception_v3") else {}
+    network = (
+        timm.create_model(name) if name.startswith("poolformer") else torchvision.models.get_model(name, **options)
+    )
+    x = torch.randn(1, 3, *[299 if name == "inception_v3" else 224] * 2)
+    for module in network.modules():
+        if isinstance(module, torch.nn.Conv2d):  # the default lets the signal die out, which would hide errors
+            torch.nn.init.kaiming_normal_(module.weight)
+    return network.eval(), x
+
+
+def build(name):
+    if name in EXAMPLES:
+        return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))["build"]()
+    (network, x), file = random_network(name), io.BytesIO()
+    torch.onnx.export(network, (x,), file, input_names=["x"], dynamo=False)
+    return onnx.load_from_string(file.getvalue()), {"x": x.numpy()}
+
+
+def measure(name, rounds):
+    model, inputs = build(name)
+    calls = {"runtime": partial(onnxruntime_runner(model, THREADS), inputs)}
+    for placement in ("ours", "fastest"):
+        calls[placement] = partial(graph_ops.compile_onnx(model, "cpu", THREADS, placement=placement).run, inputs)
+        if cause := difference(calls[placement](), calls["runtime"](), 50):
+            raise SystemExit(f"{name}: {cause}")
+    seconds = time_interleaved(calls, rounds)
+    return [
+        name,
+        seconds["runtime"] * 1e3,
+        seconds["ours"] / seconds["runtime"],
+        seconds["fastest"] / seconds["runtime"],
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NETWORKS + EXAMPLES)
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    rows = [measure(name, arguments.rounds) for name in tqdm(arguments.names, leave=False)]
+    print(
+        tabulate(rows, ["model", "ONNX Runtime (ms)", "default, as a multiple", '"fastest"'], "github", floatfmt=".2f")
+    )

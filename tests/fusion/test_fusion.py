@@ -1,0 +1,89 @@
+import math
+
+import numpy as np
+import pytest
+from helpers import assert_same, awkward_array, check_against_runtime, parse, random_array, runtime_ops
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import graph_ops
+
+STEPS = [
+    "{out} = Add({a}, {b})",
+    "{out} = Sub({a}, {b})",
+    "{out} = Mul({a}, zero)",
+    "{out} = Div({a}, half)",
+    "{out} = Neg({a})",
+    "{out} = Relu({a})",
+    "{out} = Clip({a}, zero, half)",
+    "{out} = Sin({a})",
+    "{out}c = Greater({a}, {b})  {out}n = Not({out}c)  {out} = Where({out}n, {a}, half)",
+    "{out}c = Equal({a}, {b})  {out}d = LessOrEqual({a}, zero)  {out}o = Xor({out}c, {out}d)  {out} = Cast<to = 1>({out}o)",
+    "{out}h = Cast<to = 10>({a})  {out} = Cast<to = 1>({out}h)",
+]
+POOLS = [
+    f"{{out}} = {op}Pool<kernel_shape = [{k}, {k}], pads = {[k // 2] * 4}>({{a}})"
+    for op in ("Max", "Average")
+    for k in (3, 5)
+]
+
+
+@st.composite
+def graphs(draw):
+    templates = [*draw(st.lists(st.sampled_from(STEPS), max_size=2)), draw(st.sampled_from(POOLS))]
+    templates += draw(st.lists(st.sampled_from(STEPS + POOLS), min_size=1, max_size=4))
+    names, lines = ["x", "z"], []
+    for number, template in enumerate(templates):
+        lines.append(
+            template.format(out=f"v{number}", a=draw(st.sampled_from(names[:-3:-1])), b=draw(st.sampled_from(names)))
+        )
+        names.append(f"v{number}")
+    outputs = sorted({names[-1], names[-2], draw(st.sampled_from(names))})
+    return parse(f"""g (float[1, 2, 9, 12] x, float[1, 2, 9, 12] z) => ({", ".join(outputs)})
+        <float zero = {{0.0}}, float half = {{0.5}}> {{ {"  ".join(lines)} }}""")
+
+
+@settings(max_examples=2 * settings.default.max_examples)
+@given(graphs())
+def test_fused_and_unfused_graphs_agree(target, model):
+    inputs = {"x": random_array((1, 2, 9, 12)).round(1), "z": random_array((1, 2, 9, 12), seed=1).round(1)}
+    inputs["x"][0, 0, 0, 0] = math.nan
+    assert_same(*(graph_ops.compile_onnx(model, target, fuse=fuse).run(inputs) for fuse in (True, False)))
+
+
+def same_size(kernel, op="MaxPool"):
+    return f"{op}<kernel_shape = [{kernel}, {kernel}], pads = {[kernel // 2] * 4}>"
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs", "kernels", "left"),
+    [
+        (
+            f"a = {same_size(5)}(x)  b = {same_size(5)}(a)  c = {same_size(5)}(b)  y = Concat<axis = 1>(x, a, b, c)",
+            "y",
+            1,
+            [],
+        ),
+        (f"a = {same_size(3)}(x)  b = {same_size(5, 'AveragePool')}(x)  y = Concat<axis = -3>(b, a)", "y, a", 2, []),
+        (f"a = {same_size(3)}(x)  b = {same_size(19, 'AveragePool')}(x)", "a, b", 1, []),
+        (f"n = Neg(x)  a = {same_size(3)}(n)  y = Neg(a)", "y, a, n", 1, ["Neg"]),
+        (f"a = {same_size(3)}(x)  b = Sin(a)  y = Add(a, b)", "y", 1, ["Sin", "Add"]),
+        ("a = GlobalAveragePool(x)  b = Relu(a)  y = Mul(b, x)", "y", 1, ["Mul"]),
+        (f"a = {same_size(3)}(x)  b = {same_size(3)}(x)  y = Concat<axis = 2>(a, b)", "y", 1, ["Concat"]),
+    ],
+)
+def test_what_fuses_and_what_is_still_produced(target, body, outputs, kernels, left):
+    program = check_against_runtime(parse(f"g (float[N, 3, 20, 21] x) => ({outputs}) {{ {body} }}"), target=target)
+    assert (len(program.steps), runtime_ops(program)) == (kernels, left)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_each_fused_step_rounds_or_wraps_to_its_own_type(target, dtype):
+    model = parse(
+        f"g ({dtype}[1, 2, 40] x) => (y) {{ a = Mul(x, x)  b = MaxPool<kernel_shape = [1]>(a)  c = Mul(b, b)  y = Sub(c, x) }}"
+    )
+    x = awkward_array((1, 2, 40), dtype) * np.array(1.01).astype(dtype)
+    compiled = graph_ops.compile_onnx(model, target)
+    assert not compiled._program.stretches
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(compiled.run({"x": x})[0], (x * x) * (x * x) - x)

@@ -1,0 +1,65 @@
+import shutil
+from pathlib import Path
+
+import hidet
+import numpy as np
+import pytest
+from helpers import DISPUTED_CASE, assert_same, awkward_array, backend_cases, python
+from hidet.graph.frontend.onnx import onnx as importer
+
+import graph_ops
+from graph_ops.testing import reference
+
+AXES = [reference.sliding(size, 3, 2, 1, (1, 1)) for size in (6, 9)]
+
+
+@pytest.fixture(autouse=True)
+def hidet_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr(importer, "dispatch_table", dict(importer.dispatch_table))
+    with hidet.option.context():
+        hidet.option.cache_dir(str(tmp_path))
+        yield
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_onnx_cases_through_hidets_importer(share):
+    graph_ops.register_with_hidet()
+    names = sorted(set(backend_cases()) - {DISPUTED_CASE})
+    assert len(names) == 62
+    for case in map(backend_cases().get, names[share::4]):
+        inputs, expected = case.data_sets[0]
+        outputs = hidet.graph.frontend.from_onnx(case.model)(*map(hidet.asarray, inputs))
+        for got, want in zip(outputs if isinstance(outputs, list) else [outputs], expected, strict=True):
+            np.testing.assert_allclose(got.numpy(), want, case.rtol, case.atol, err_msg=case.name, strict=True)
+
+
+def test_a_traced_graph_with_a_symbolic_batch_survives_optimize_and_keeps_nan():
+    x = hidet.symbol(["batch", 2, 6, 9], device="cpu")
+    values, indices = graph_ops.max_pool2d(x, 3, 2, 1, return_indices=True)
+    graph = hidet.graph.optimize(hidet.trace_from([graph_ops.min_pool2d(values, 1), indices], [x]))
+    for batch in (1, 3):
+        given = awkward_array((batch, 2, 6, 9))
+        assert_same([result.numpy() for result in graph(hidet.asarray(given))], reference.extreme(given, AXES))
+
+
+def test_symbolic_spatial_sizes_are_refused():
+    with pytest.raises(ValueError, match="symbolic"):
+        graph_ops.max_pool2d(hidet.symbol([1, 2, "height", 9], device="cpu"), 2)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_cuda_object_builds(tmp_path):
+    hidet.option.cuda.arch("sm_90")
+    task = graph_ops.max_pool2d(hidet.symbol([1, 2, 6, 9], device="cpu"), 2).op.task
+    (path,) = task.implement_cuda(str(tmp_path)).object_files
+    assert task.symbol.encode() in Path(path).read_bytes()
+
+
+def test_importing_and_pooling_change_nothing_in_hidet():
+    script = """from hidet.graph.frontend.onnx.onnx import dispatch_table
+before = dict(dispatch_table)
+import graph_ops.hidet_plugin.converters
+print(before == dispatch_table, end=" ")
+graph_ops.register_with_hidet()
+print(before == dispatch_table)"""
+    assert python("-c", script).stdout == "True False\n"

@@ -1,0 +1,64 @@
+"""Whole networks from PyTorch's exporters, with random weights."""
+
+import collections
+import runpy
+
+import numpy as np
+import onnx
+import pytest
+from helpers import ROOT, check_against_runtime, export, random_array, runtime_ops
+from onnxruntime import quantization
+
+import graph_ops
+from graph_ops.onnx_frontend.converters import OPERATORS
+
+NETWORKS = runpy.run_path(str(ROOT / "benchmarks/networks.py"))
+
+
+def exported(name, **options):
+    network, x = NETWORKS["random_network"](name)
+    return export(network, x, **options), {"x": x.numpy()}
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamo", "dynamic"),
+    [
+        ("googlenet", False, ()),
+        ("inception_v3", False, (0,)),
+        ("densenet121", False, ()),
+        ("squeezenet1_0", True, ()),
+        ("squeezenet1_0", False, (0, 2, 3)),
+        ("poolformer_s12", True, (0,)),
+    ],
+)
+def test_networks_match_onnx_runtime(name, dynamo, dynamic):
+    model, inputs = exported(name, dynamo=dynamo, dynamic_axes=dynamic)
+    assert not set(runtime_ops(check_against_runtime(model, inputs))) & {*OPERATORS, "ReduceMean"}
+    check_against_runtime(model, inputs, placement="fastest")
+
+
+def test_a_float16_network():
+    network, x = NETWORKS["random_network"]("resnet18")
+    program = check_against_runtime(export(network.half(), x.half()), {"x": x.half().numpy()})
+    assert [program.graph.info(step.sources[0]).dtype for step in program.steps] == ["float16"] * 2
+
+
+def test_a_quantised_network_keeps_its_convolutions_quantised(tmp_path):
+    class Samples(quantization.CalibrationDataReader):
+        left = iter([{"x": random_array((1, 3, 224, 224))}])
+
+        def get_next(self):
+            return next(self.left, None)
+
+    model, inputs = exported("googlenet")
+    onnx.save(model, tmp_path / "float.onnx")
+    types = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
+    quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Samples(), **types)
+    model = onnx.load(tmp_path / "int8.onnx")
+    compiled = graph_ops.compile_onnx(model, "cpu")
+    for number, runner in enumerate(compiled._runners):
+        runner.optimised_path = str(tmp_path / f"stretch{number}.onnx")
+    (result,), (expected,) = compiled.run(inputs), NETWORKS["onnxruntime_runner"](model, 1)(inputs)
+    np.testing.assert_allclose(result, expected, atol=1.01 * np.diff(np.unique(expected)).min())
+    ops = collections.Counter(node.op_type for path in tmp_path.glob("stretch*") for node in onnx.load(path).graph.node)
+    assert (ops["QLinearConv"], ops["Conv"], ops["MaxPool"]) == (57, 0, 0)

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+from helpers import as_module, check_against_runtime, export, parse, random_array, runtime_ops
+from torch.nn import functional
+
+from graph_ops.onnx_frontend.program import Program
+
+EXPORTED = {
+    "global average": lambda x: functional.adaptive_avg_pool2d(x, 1),
+    "global max": lambda x: x.amax((2, 3)),
+    "channels last": lambda x: functional.max_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1),
+    "-inf before max": lambda x: functional.max_pool2d(functional.pad(x, (0, 1, 0, 1), value=-torch.inf), 3, 2),
+    "zero before average": lambda x: functional.avg_pool2d(functional.pad(x, (1, 2, 0, 1)), 3, 2),
+    "PoolFormer": lambda x: functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False) - x,
+    "erosion": lambda x: -functional.max_pool2d(-x, 3, 1, 1),
+    "peaks": lambda x: torch.where(x == functional.max_pool2d(x, 3, 1, 1), x, torch.zeros_like(x)),
+    "SPP": lambda x: torch.cat([x, *(functional.max_pool2d(x, k, 1, k // 2) for k in (3, 5, 7))], 1),
+}
+
+
+@pytest.mark.parametrize("dynamic", [(), (0, 2, 3)], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dynamo", [False, True], ids=["legacy", "dynamo"])
+@pytest.mark.parametrize("name", EXPORTED)
+def test_exported_forms_become_one_kernel(name, dynamo, dynamic):
+    x = random_array((2, 4, 10, 12))
+    program = check_against_runtime(export(as_module(EXPORTED[name]), torch.from_numpy(x), dynamo, dynamic), {"x": x})
+    assert (len(program.steps), runtime_ops(program)) == (1, [])
+
+
+def test_unbatched_pooling():
+    x = random_array((4, 10, 12))
+    program = check_against_runtime(export(torch.nn.MaxPool2d(2), torch.from_numpy(x), dynamo=True), {"x": x})
+    assert runtime_ops(program) == []
+
+
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        lambda x: x[0] * torch.rsqrt(x[0].pow(2).mean(-1, keepdim=True)),
+        lambda x: (x[0] - x[0].mean(-1, keepdim=True)) / x[0].abs().mean(-1, keepdim=True),
+        lambda x: (y := x - x.mean((2, 3), keepdim=True)) / (y * y).mean((2, 3), keepdim=True),
+    ],
+)
+def test_a_normalisation_is_not_a_pool(normalise):
+    program = Program(export(as_module(normalise), torch.ones(1, 2, 3, 4)))
+    assert (len(program.steps), len(program.stretches)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("value", "pads", "pool", "folds"),
+    [
+        (0.0, "0, 1, 0, 1", "MaxPool<kernel_shape = [2]>", False),
+        (1.0, "0, 1, 0, 1", "AveragePool<kernel_shape = [2]>", False),
+        (0.0, "0, 1, 0, 1", "AveragePool<kernel_shape = [3], pads = [1, 1]>", False),
+        (0.0, "0, 1, 0, 1", "AveragePool<kernel_shape = [3], pads = [1, 1], count_include_pad = 1>", True),
+        (0.0, "0, 0, 0, 2", "AveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1>", False),
+        (0.0, "0, 2, 0, 0", "AveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1>", True),
+        (0.0, "0, 1, 0, 1", 'AveragePool<kernel_shape = [3], auto_pad = "SAME_UPPER">', False),
+        (0.0, "1, 1, 0, 1", "AveragePool<kernel_shape = [2]>", False),
+        (0.0, "0, -1, 0, 1", "AveragePool<kernel_shape = [2]>", False),
+        (0.0, "0, 1, 0, 1", "LpPool<kernel_shape = [2]>", True),
+    ],
+)
+def test_a_pad_folds_only_where_results_stay_the_same(value, pads, pool, folds):
+    import graph_ops
+    from graph_ops.onnx_frontend.checking import reference_outputs
+
+    model = parse(f"""g (float[1, 2, 7] x) => (y) <int64[4] p = {{{pads}}}, float v = {{{value}}}, int64[2] axes = {{1, -1}}>
+        {{ a = Pad(x, p, v, axes)  y = {pool}(a) }}""")
+    compiled, inputs = graph_ops.compile_onnx(model, "cpu"), {"x": -abs(random_array((1, 2, 7)))}
+    assert runtime_ops(compiled._program) == ([] if folds else ["Pad"])
+    np.testing.assert_allclose(compiled.run(inputs)[0], reference_outputs(model, inputs)[0], rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("scales", "zero", "on_integers"), [((0.1, 0.1), 3, True), ((0.1, 0.2), 3, False), ((0.1, 0.1), 4, False)]
+)
+def test_quantised_max_pooling_runs_on_the_integers(scales, zero, on_integers):
+    model = parse(f"""g (int8[1, 2, 6, 6] x) => (y) <float s = {{{scales[0]}}}, float t = {{{scales[1]}}}, int8 z = {{3}}, int8 w = {{{zero}}}> {{
+        a = DequantizeLinear(x, s, z)  b = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a)  y = QuantizeLinear(b, t, w) }}""")
+    x = np.random.default_rng(0).integers(-128, 128, (1, 2, 6, 6), np.int8)
+    assert (runtime_ops(check_against_runtime(model, {"x": x})) == []) == on_integers

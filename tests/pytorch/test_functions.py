@@ -1,0 +1,157 @@
+import pytest
+import torch
+from helpers import random_array
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+from torch.testing import assert_close
+
+import graph_ops
+from graph_ops.pytorch.operators import Settings
+from graph_ops.testing import strategies
+
+
+def tensor(*shape, dtype="float64"):
+    return torch.from_numpy(random_array(shape, dtype)).requires_grad_()
+
+
+def check_with_gradient(name, x, *arguments, target="cpu"):
+    ours = getattr(graph_ops, name)(x.to("cuda" if target == "cuda" else "cpu"), *arguments, target=target).cpu()
+    theirs = (
+        -getattr(functional, name.replace("min", "max"))(-x, *arguments)
+        if "min" in name
+        else getattr(functional, name)(x, *arguments)
+    )
+    assert_close(ours, theirs)
+    gradient = torch.from_numpy(random_array(ours.shape, seed=1)).to(x.dtype)
+    assert_close(*(torch.autograd.grad(y, x, gradient)[0] for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize("kind", ["max", "min", "avg", "lp", "adaptive_avg", "adaptive_max"])
+@given(rank=st.integers(1, 3), flags=st.tuples(st.booleans(), st.booleans()), data=st.data())
+def test_values_and_gradients_match_pytorch(target, kind, rank, flags, data):
+    window = data.draw(strategies.windows(rank, (9, 6, 3)[rank - 1], max_dilation=2))
+    shape = data.draw(strategies.shapes(window | {"pads": [0] * 2 * rank}, 12 // rank))
+    kernel, stride, padding = window["kernel_shape"], window["strides"], [pad // 2 for pad in window["pads"][:rank]]
+    x = torch.from_numpy(data.draw(strategies.tensors(shape)))  # with many ties
+    arguments = {
+        "avg": (kernel, stride, padding, *flags),
+        "lp": (2 + flags[1], kernel, stride, flags[0]),
+        **dict.fromkeys(["max", "min"], (kernel, stride, padding, window["dilations"], flags[0])),
+    }.get(kind, ([size + 1 for size in kernel],))
+    x = x.abs() + 0.5 if kind == "lp" else x
+    check_with_gradient(f"{kind}_pool{rank}d", x.requires_grad_(), *arguments, target=target)
+
+
+def test_lp_gradient_where_a_window_is_zero(target):
+    check_with_gradient("lp_pool1d", torch.tensor([[0.0, 0.0, 0.0, -2.0]], requires_grad=True), 2, 2, target=target)
+    check_with_gradient("lp_pool1d", tensor(1, 6), torch.inf, 2, target=target)
+
+
+FUNCTIONS = {
+    "max": lambda x, **t: graph_ops.max_pool2d(x, 3, 2, [(2, 0), (1, 3)], **t),
+    "average": lambda x, **t: graph_ops.avg_pool2d(x, 3, 2, "same", count_include_pad=False, dilation=(2, 3), **t),
+    "adaptive": lambda x, **t: graph_ops.adaptive_avg_pool2d(x, (3, 7), **t),
+    "lp": lambda x, **t: graph_ops.lp_pool2d(x, 2, 2, ceil_mode=True, **t),
+    "unpool": lambda x, **t: graph_ops.max_unpool2d(*graph_ops.max_pool2d(x, 2, return_indices=True, **t), 2, **t),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradcheck_and_second_derivatives(name, target):
+    def function(x):
+        return FUNCTIONS[name](x, target=target) ** 2
+
+    x = tensor(1, 2, 4, 5)
+    assert torch.autograd.gradcheck(function, x, fast_mode=True)
+    if name in ("lp", "unpool"):
+        with pytest.raises(graph_ops.GraphOpsError, match="no second derivative"):
+            torch.autograd.grad(torch.autograd.grad(function(x).sum(), x, create_graph=True)[0].sum(), x)
+    else:
+        assert torch.autograd.gradgradcheck(function, x, fast_mode=True)
+
+
+def test_forward_mode_raises_rather_than_giving_zero():
+    x = tensor(1, 2, 4, 5).detach()
+    with pytest.raises(graph_ops.GraphOpsError, match="forward-mode"):
+        torch.func.jvp(FUNCTIONS["max"], (x,), (x,))
+
+
+@pytest.mark.parametrize(
+    ("kind", "norm", "indices"), [("max", None, "int64"), ("max", None, ""), ("avg", None, ""), ("lp", 2.0, "")]
+)
+def test_opcheck(kind, norm, indices):
+    settings = Settings(kind, [2, 2], [2, 2], [0] * 4, [1, 1], False, False, None, norm, False, indices, None, False)
+    results = torch.library.opcheck(torch.ops.graph_ops.pool.default, (tensor(2, 2, 4, 6), *settings))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_unpooling():
+    arguments = (tensor(1, 2, 2), torch.tensor([[[0, 3], [1, 2]]]), [4], False, None)
+    assert set(torch.library.opcheck(torch.ops.graph_ops.unpool.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
+def test_torch_compile_with_one_graph(backend, dynamic):
+    def network(x):
+        return sum(function(x).sum() for function in FUNCTIONS.values())
+
+    x = tensor(2, 2, 4, 5)
+    compiled, eager = torch.compile(network, fullgraph=True, backend=backend, dynamic=dynamic)(x), network(x)
+    assert_close(compiled, eager)
+    assert_close(*(torch.autograd.grad(y, x) for y in (compiled, eager)))
+
+
+def test_channels_last_goes_in_and_out_with_no_copy(monkeypatch):
+    from graph_ops.runtime.plan import Plan
+
+    addresses, run = [], Plan.run_with_openmp
+    monkeypatch.setattr(
+        Plan,
+        "run_with_openmp",
+        lambda plan, given, threads: addresses.append((given, threads)) or run(plan, given, threads),
+    )
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
+    x = tensor(2, 5, 6, 6, dtype="float32").detach().contiguous(memory_format=torch.channels_last)
+    ours, theirs = (library.max_pool2d(x, 2, return_indices=True) for library in (graph_ops, functional))
+    assert_close(ours, theirs, check_stride=True)
+    assert addresses == [([x.data_ptr(), ours[0].data_ptr(), ours[1].data_ptr()], 7)]
+    check_with_gradient("avg_pool2d", x.requires_grad_(), 3, 2)
+    check_with_gradient("max_pool2d", x, 3, 2)
+
+
+def test_views_unbatched_input_halves_and_out():
+    x = tensor(3, 12, 8, dtype="float32")
+    check_with_gradient("max_pool2d", x[:, ::2].transpose(1, 2), 2)
+    check_with_gradient("max_pool2d", x.to(torch.bfloat16), 2)
+    out = torch.empty(4, 6, 3).permute(2, 1, 0)
+    assert graph_ops.max_pool2d(x.detach(), 2, out=out) is out
+    assert_close(out, functional.max_pool2d(x.detach(), 2))
+    with pytest.raises(ValueError, match="requires grad"):
+        graph_ops.max_pool2d(x, 2, out=out)
+    with pytest.raises(ValueError, match="overlaps"):
+        graph_ops.max_pool2d(out, 1, out=out)
+    assert graph_ops.avg_pool2d(torch.empty(1, 2, 9, 9, device="meta"), 2).shape == (1, 2, 4, 4)
+
+
+@pytest.mark.parametrize(
+    "name", ["max_pool2d", "max_pool3d", "avg_pool2d", "avg_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d"]
+)
+def test_autocast_gives_pytorchs_types(name):
+    x = torch.ones(1, 2, 2, 2, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        assert_close(getattr(graph_ops, name)(x, 2), getattr(functional, name)(x, 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_data_loader_workers():
+    def pooled(batch):
+        torch.set_num_threads(2)
+        return graph_ops.max_pool2d(batch[0], 2)
+
+    x = tensor(16, 128, 128, dtype="float32").detach()
+    expected = graph_ops.max_pool2d(x, 2)
+    loader = torch.utils.data.DataLoader(
+        [x] * 4, collate_fn=pooled, num_workers=2, multiprocessing_context="fork", timeout=120
+    )
+    assert_close(list(loader), [expected] * 4)

@@ -1,0 +1,47 @@
+import contextlib
+import runpy
+import socket
+import sys
+
+import hidet
+import pytest
+from helpers import ROOT, check_against_runtime, python
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "printed", "picture"),
+    [
+        ("demo", "ONNX Runtime:", None),
+        ("classify_image", "tabby", None),
+        ("own_reducer", "matches NumPy", None),
+        ("hidet_graph", "(1, 2, 3, 3)", None),
+        ("call_from_c", "5 7 13 15", None),
+        ("keypoint_suppression", "keypoints", "keypoints.png"),
+        ("open_close_mask", "pixels changed", "mask.png"),
+        ("yolo_sppf", "(1, 1024, 20, 20)", None),
+        ("train_with_pooling", "matching PyTorch's", None),
+    ],
+)
+def test_examples(name, printed, picture, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", [name])
+    with contextlib.chdir(tmp_path), hidet.option.context():
+        hidet.option.cache_dir(str(tmp_path))
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert printed in capfd.readouterr().out
+    assert picture is None or (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("name", "kernels"), [("keypoint_suppression", 5), ("open_close_mask", 3), ("yolo_sppf", 1)])
+def test_example_models_are_wholly_fused(name, kernels):
+    program = check_against_runtime(*runpy.run_path(str(EXAMPLES / f"{name}.py"))["build"]())
+    assert (len(program.steps), len(program.stretches)) == (kernels, 0)
+
+
+def test_training_as_two_ranks_that_share_a_cold_cache(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    result = python(*launch, EXAMPLES / "train_with_pooling.py", GRAPH_OPS_CACHE=str(tmp_path), GLOO_SOCKET_IFNAME="lo")
+    assert result.stdout.count("matching PyTorch's") == 2

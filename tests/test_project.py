@@ -1,0 +1,50 @@
+import re
+import shutil
+import subprocess
+
+import pytest
+from helpers import ROOT, python
+
+
+def test_schedules_never_import_graph_ops():
+    sources = list((ROOT / "schedules").rglob("*.py"))
+    assert sources
+    assert not [path for path in sources if re.search(r"^\s*(from|import) graph_ops", path.read_text(), re.MULTILINE)]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_away_from_the_checkout(source, tmp_path):
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__"))
+    if source == "wheel":
+        python("-m", "build", "--wheel", "--no-isolation", cwd=copy)
+        (requirement,) = (copy / "dist").glob("*.whl")
+    else:
+        for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm copy"):
+            subprocess.run(["git", *command.split()], cwd=copy, check=True)
+        requirement = f"git+{copy.as_uri()}"
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, requirement)
+    shutil.rmtree(copy)
+    script = """import graph_ops, numpy, schedules
+from graph_ops.bench.workloads import workloads
+x = numpy.float32([[1, 9, 3, 4, 5, 2, 0, 0]])
+print(graph_ops.__file__, schedules.__file__, len(workloads("cnn")))
+print(*(graph_ops.max_pool1d(x, 4, target=target).tolist() for target in ("cpu", "cuda-sim")))"""
+    printed = python("-c", script, cwd=tmp_path, PYTHONPATH=str(site)).stdout
+    assert printed == f"{site}/graph_ops/__init__.py {site}/schedules/__init__.py 11\n[[9.0, 5.0]] [[9.0, 5.0]]\n"
+    assert (site / "bin/graph-ops").exists()
+
+
+def test_gpu_check_logic_on_the_simulator(tmp_path):
+    table = tmp_path / "table.md"
+    python(
+        ROOT / "benchmarks/gpu_check.py",
+        "--simulate",
+        "--only",
+        "resnet_global",
+        "--tests",
+        "test_the_last_of_equal",
+        "--output",
+        table,
+    )
+    assert re.search(r"simulator.*resnet_global_avg +\| whole_planes", table.read_text(), re.DOTALL)
