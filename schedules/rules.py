@@ -43,7 +43,7 @@ def only_reduction(task: KernelTask) -> Reduction:
 def first_applicable(
     rules: Sequence[Callable[[KernelTask, Target], Result]], task: KernelTask, target: Target, only: str | None = None
 ) -> Choice[Result]:
-    declined = {}
+    declined: dict[str, str] = {}
     for rule in rules:
         if only not in (None, rule.__name__):
             continue

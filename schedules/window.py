@@ -150,7 +150,7 @@ class Sliding(Axis):
         return first, self._taps_before(self.size, index) - skipped
 
     def max_taps(self) -> int:
-        return min(self.kernel, self.size) if self.is_static else self.kernel  # type: ignore[no-any-return]
+        return min(self.kernel, self.size) if self.is_static else self.kernel
 
     def count(self, index: Int, padding: bool) -> Int:
         if not padding:
@@ -204,7 +204,7 @@ class Covering(Axis):
 
     def max_taps(self) -> int:
         taps = self._last_tap // self.stride // self.step + 1
-        return min(taps, self.size) if self.is_static else taps  # type: ignore[no-any-return]
+        return min(taps, self.size) if self.is_static else taps
 
 
 @dataclass(frozen=True)

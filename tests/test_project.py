@@ -48,3 +48,12 @@ def test_gpu_check_logic_on_the_simulator(tmp_path):
         table,
     )
     assert re.search(r"simulator.*resnet_global_avg +\| whole_planes", table.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))])
+def test_the_docs_run_and_their_links_lead_somewhere(page):
+    text = (ROOT / page).read_text()
+    assert text.startswith("# ")
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, {})
+    assert not [link for link in re.findall(r"\]\(([^)#]+)", text) if not ((ROOT / page).parent / link).exists()]

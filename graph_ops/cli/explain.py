@@ -24,8 +24,8 @@ def _graphs(program: Program) -> Iterator[str]:
     yield f"Before: {_census(program.graph.nodes)}"
     yield "After:"
     for item in program.items:
-        ours = isinstance(item, Step)
-        yield f"  {'graph_ops   ' if ours else 'ONNX Runtime'}  {_census(item.covers if isinstance(item, Step) else item.nodes)}"
+        engine, nodes = ("graph_ops", item.covers) if isinstance(item, Step) else ("ONNX Runtime", item.nodes)
+        yield f"  {engine:14}{_census(nodes)}"
     seams = sum(type(a) is not type(b) for a, b in zip(program.items, program.items[1:], strict=False))
     yield f"Kernels: {len(program.steps)}. ONNX Runtime sessions: {len(program.stretches)}. Seams: {seams}."
 
@@ -48,7 +48,7 @@ def _kernel(problem: Problem, target: str) -> Iterator[str]:
     from schedules.cuda import source as cuda
 
     spec, task = problem.spec, task_of(problem.spec)
-    yield f"shapes: {[list(shape) for shape in problem.input_shapes]} -> {[list(shape) for shape in problem.output_shapes]}"
+    yield f"shapes: {list(problem.input_shapes)} -> {list(problem.output_shapes)}"
     for axes in [branch.axes for branch in spec.branches] if isinstance(spec, PoolSpec) else [spec.axes]:
         yield from (f"window, axis {number}: {axis}" for number, axis in enumerate(axes))
     yield f"task: {task.signature()}" if not isinstance(spec, PoolSpec) else f"task: {task.name}"

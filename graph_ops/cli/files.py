@@ -104,7 +104,7 @@ def with_random_inputs(graph: Graph, given: Mapping[str, Array]) -> dict[str, Ar
         if info.dtype in FLOATS:
             values = random.standard_normal(shape, np.float32)
         else:  # wider integers are usually indices, so they stay small
-            values = random.integers(0, 128 if dtype.itemsize == 1 and dtype != bool else 2, shape, np.uint8)
+            values = random.integers(0, 128 if info.dtype in ("int8", "uint8") else 2, shape, np.uint8)
         inputs[name] = np.asarray(values).astype(dtype, copy=False)
         note(f"input {name!r} was not given; using seeded random data of shape {shape}")
     return inputs

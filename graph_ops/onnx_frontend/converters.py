@@ -39,7 +39,7 @@ class _Attributes:
         if self.opset < since:
             raise ArgumentError(f"the attribute {name} needs opset {since}, and the model's is {self.opset}")
         if attribute.type != kind or attribute.ref_attr_name:
-            raise ArgumentError(f"the attribute {name} must be of type {AttributeProto.AttributeType.Name(kind)}")  # type: ignore[arg-type]
+            raise ArgumentError(f"the attribute {name} must be of type {AttributeProto.AttributeType.Name(kind)}")
         return onnx.helper.get_attribute_value(attribute)
 
     def flag(self, name: str, since: int) -> bool:

@@ -43,7 +43,8 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and the outer values that its subgraphs use."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        inner = {value.name for value in (*graph.input, *graph.initializer)} | {o for n in graph.node for o in n.output}
+        inner = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        inner |= {output for child in graph.node for output in child.output}
         used = [*(name for child in graph.node for name in _reads(child)), *(value.name for value in graph.output)]
         names += [name for name in used if name not in inner]
     return names

@@ -37,7 +37,7 @@ def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:
 
 
 def _refuse_forward_mode(x: Tensor) -> None:
-    if forward_ad.unpack_dual(x).tangent is not None:
+    if forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
         raise ArgumentError("the input has a tangent, and graph_ops has no forward-mode derivative")
 
 

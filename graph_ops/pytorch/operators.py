@@ -39,7 +39,7 @@ class Settings(NamedTuple):
 
     @staticmethod
     def of(arguments: Sequence[Any]) -> Settings:
-        return Settings(*[tuple(value) if isinstance(value, list) else value for value in arguments])
+        return Settings._make(tuple(value) if isinstance(value, list) else value for value in arguments)
 
 
 _SETTINGS = (

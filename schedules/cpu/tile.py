@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from hidet.ir import expr
 
@@ -93,7 +94,7 @@ class Tile:
             return last.count(column, reduction.count_padding)
 
         if isinstance(factor(expr.Var("column", builder.index_type)), int):
-            return lambda coords: lambda column, count=self.access.count([*coords, 0]): count  # type: ignore[misc]
+            return lambda coords: partial(lambda count, column: count, self.access.count([*coords, 0]))
         if columns.bound is not None:
             table = lanes.kernel.allocate("counts", dtype, columns.bound + 8 * lanes.count)
             with builder.when(self.new_columns):
@@ -158,10 +159,10 @@ class Tile:
             output = self.builder.let("output", access.output_offset(plane, [*coords[1:], 0]))
 
             def write(offset: Int, left: Int | None) -> None:
-                column, partial = self.builder.let("column", columns.start + offset), left is not None
+                column, is_tail = self.builder.let("column", columns.start + offset), left is not None
                 results = access.results(
-                    row(column, partial),
-                    lambda tensor: lanes.load(tensor, operand + column, partial),
+                    row(column, is_tail),
+                    lambda tensor: lanes.load(tensor, operand + column, is_tail),
                     plane,
                     lambda: count(column),
                     lanes.count,

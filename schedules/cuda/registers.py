@@ -63,7 +63,9 @@ class _Box:
         self.packed = _packed_function(access.reduction) if shape.load_run > 1 and len(self.axes) > 1 else None
         self.origin = [self.builder.let("origin", axis.origin(at)) for axis, at in zip(self.axes, corner, strict=True)]
         self.skew = -self.axes[-1].begin % shape.load_run if shape.load_run > 1 else 0
-        self.run, self.reduced, self.packed_run = map(functools.cache, (self._run, self._reduced, self._packed_run))
+        self.run = functools.cache(self._run)
+        self.reduced = functools.cache(self._reduced)
+        self.packed_run = functools.cache(self._packed_run)
 
     def _taps(self, index: int, output: int) -> list[int]:
         axis = self.axes[index]
@@ -231,6 +233,10 @@ class _Kernel:
         return self.kernel
 
 
+def _build(task: PoolTask, shape: _Shape) -> CudaKernel:
+    return _Kernel(task, shape).build()
+
+
 def _cost(reduction: Reduction, shape: _Shape) -> float | None:
     axes: list[Sliding] = list(reduction.axes)  # type: ignore[arg-type]
     reads = [
@@ -248,7 +254,7 @@ def _cost(reduction: Reduction, shape: _Shape) -> float | None:
     too_large = live > _MAX_LIVE_VALUES or (combines + product(reads)) * parts**2 > _MAX_STATEMENTS
     if outputs > 1 and (too_large or (exchanged and outputs * THREADS * state_bytes > 32 << 10)):
         return None
-    threads, block = THREADS, []
+    threads, block = THREADS, list[int]()
     for axis, extent in zip(reversed(axes), reversed(shape.box), strict=True):
         boxes = ceil_div(cost.nominal_out(axis), extent)
         block.insert(0, extent * min(boxes, threads))
@@ -280,11 +286,7 @@ def register_tiles(task: KernelTask, architecture: str) -> list[Candidate]:
     shapes = [_Shape(box, load_run, walk) for box in itertools.product(*heights, widths) for walk in walks]
     costs = {shape: _cost(reduction, shape) for shape in [*shapes, _Shape((1,) * len(axes), 1, 1)]}
     return [
-        Candidate(
-            f"box {shape.box}, runs of {shape.load_run}, walk {shape.walk}",
-            value,
-            lambda s=shape: _Kernel(pool, s).build(),
-        )  # type: ignore[misc]
-        for shape, value in costs.items()
+        Candidate(f"box {s.box}, runs of {s.load_run}, walk {s.walk}", value, functools.partial(_build, pool, s))
+        for s, value in costs.items()
         if value is not None
     ]

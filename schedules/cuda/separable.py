@@ -61,7 +61,7 @@ def _plan(reduction: Reduction, tile: Sequence[int]) -> list[_Pass]:
     pooled: list[int | None] = [index for index, axis in enumerate(axes) if not isinstance(axis, Channels)]
     order = pooled if reduction.monoid.commutative else pooled[::-1]
     order = [None, *order] if order[0] == last else order  # only a copy reads rows in a coalesced way
-    spans = [axis.span(extent) for axis, extent in zip(axes, tile[1:], strict=True)]
+    spans: list[Int] = [axis.span(extent) for axis, extent in zip(axes, tile[1:], strict=True)]
     bounds = [
         tile[0],
         *(min(span, axis.size) if axis.is_static else span for axis, span in zip(axes, spans, strict=True)),

@@ -18,7 +18,8 @@ STEPS = [
     "{out} = Clip({a}, zero, half)",
     "{out} = Sin({a})",
     "{out}c = Greater({a}, {b})  {out}n = Not({out}c)  {out} = Where({out}n, {a}, half)",
-    "{out}c = Equal({a}, {b})  {out}d = LessOrEqual({a}, zero)  {out}o = Xor({out}c, {out}d)  {out} = Cast<to = 1>({out}o)",
+    "{out}c = Equal({a}, {b})  {out}d = LessOrEqual({a}, zero)"
+    "  {out}o = Xor({out}c, {out}d)  {out} = Cast<to = 1>({out}o)",
     "{out}h = Cast<to = 10>({a})  {out} = Cast<to = 1>({out}h)",
 ]
 POOLS = [
@@ -80,7 +81,8 @@ def test_what_fuses_and_what_is_still_produced(target, body, outputs, kernels, l
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
 def test_each_fused_step_rounds_or_wraps_to_its_own_type(target, dtype):
     model = parse(
-        f"g ({dtype}[1, 2, 40] x) => (y) {{ a = Mul(x, x)  b = MaxPool<kernel_shape = [1]>(a)  c = Mul(b, b)  y = Sub(c, x) }}"
+        f"""g ({dtype}[1, 2, 40] x) => (y) {{
+        a = Mul(x, x)  b = MaxPool<kernel_shape = [1]>(a)  c = Mul(b, b)  y = Sub(c, x) }}"""
     )
     x = awkward_array((1, 2, 40), dtype) * np.array(1.01).astype(dtype)
     compiled = graph_ops.compile_onnx(model, target)

@@ -4,6 +4,8 @@ import torch
 from helpers import as_module, check_against_runtime, export, parse, random_array, runtime_ops
 from torch.nn import functional
 
+import graph_ops
+from graph_ops.onnx_frontend.checking import reference_outputs
 from graph_ops.onnx_frontend.program import Program
 
 EXPORTED = {
@@ -63,10 +65,8 @@ def test_a_normalisation_is_not_a_pool(normalise):
     ],
 )
 def test_a_pad_folds_only_where_results_stay_the_same(value, pads, pool, folds):
-    import graph_ops
-    from graph_ops.onnx_frontend.checking import reference_outputs
-
-    model = parse(f"""g (float[1, 2, 7] x) => (y) <int64[4] p = {{{pads}}}, float v = {{{value}}}, int64[2] axes = {{1, -1}}>
+    model = parse(f"""g (float[1, 2, 7] x) => (y)
+        <int64[4] p = {{{pads}}}, float v = {{{value}}}, int64[2] axes = {{1, -1}}>
         {{ a = Pad(x, p, v, axes)  y = {pool}(a) }}""")
     compiled, inputs = graph_ops.compile_onnx(model, "cpu"), {"x": -abs(random_array((1, 2, 7)))}
     assert runtime_ops(compiled._program) == ([] if folds else ["Pad"])
@@ -77,7 +77,9 @@ def test_a_pad_folds_only_where_results_stay_the_same(value, pads, pool, folds):
     ("scales", "zero", "on_integers"), [((0.1, 0.1), 3, True), ((0.1, 0.2), 3, False), ((0.1, 0.1), 4, False)]
 )
 def test_quantised_max_pooling_runs_on_the_integers(scales, zero, on_integers):
-    model = parse(f"""g (int8[1, 2, 6, 6] x) => (y) <float s = {{{scales[0]}}}, float t = {{{scales[1]}}}, int8 z = {{3}}, int8 w = {{{zero}}}> {{
-        a = DequantizeLinear(x, s, z)  b = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a)  y = QuantizeLinear(b, t, w) }}""")
+    model = parse(f"""g (int8[1, 2, 6, 6] x) => (y)
+        <float s = {{{scales[0]}}}, float t = {{{scales[1]}}}, int8 z = {{3}}, int8 w = {{{zero}}}> {{
+        a = DequantizeLinear(x, s, z)  b = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a)
+        y = QuantizeLinear(b, t, w) }}""")
     x = np.random.default_rng(0).integers(-128, 128, (1, 2, 6, 6), np.int8)
     assert (runtime_ops(check_against_runtime(model, {"x": x})) == []) == on_integers

@@ -190,12 +190,12 @@ def test_with_the_cuda_provider_nothing_is_copied_at_a_seam(fake, monkeypatch):
 
     session, binding = onnxruntime.InferenceSession, onnxruntime.IOBinding
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+
+    def on_cpu(bind):
+        return lambda self, name, device, *rest: bind(self, name, "cpu", *rest)
+
     for name in ("bind_input", "bind_output"):
-        monkeypatch.setattr(
-            binding,
-            name,
-            lambda self, value, device, *rest, real=getattr(binding, name): real(self, value, "cpu", *rest),
-        )
+        monkeypatch.setattr(binding, name, on_cpu(getattr(binding, name)))
     model, x = parse(MIXED), random_array((1, 2, 8, 8))
     expected = session(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(None, {"x": x})
     monkeypatch.setattr(
