@@ -34,6 +34,8 @@ def random_network(name):
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):  # the default lets the signal die out, which would hide errors
             torch.nn.init.kaiming_normal_(module.weight)
+        elif isinstance(module, torch.nn.BatchNorm2d):  # or the exporter merges the equal biases into one
+            torch.nn.init.normal_(module.bias, std=0.1)
     return network.eval(), x
 
 

@@ -43,9 +43,13 @@ def value_type(dtype: DataType, lanes: int) -> Any:
     return carrier(dtype) if lanes == 1 else Vector(carrier(dtype), lanes)
 
 
+def _first_type(types: Sequence[Any]) -> Any:
+    return types[0] if types else dtypes.int64
+
+
 def call(name: str, *args: Expr) -> Expr:
     """A call to a helper in the target's header, typed as its first argument."""
-    signature = FuncType(type_infer_func=lambda types: types[0] if types else dtypes.int64)
+    signature = FuncType(type_infer_func=_first_type)  # not a lambda: hidet pickles tasks
     return expr.Call(expr.Var(None, signature, name), tuple(expr.convert(arg) for arg in args))
 
 

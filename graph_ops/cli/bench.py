@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 
 from tqdm import tqdm
 
@@ -14,29 +16,27 @@ from graph_ops.errors import ArgumentError
 from graph_ops.onnx_frontend.program import Program
 
 
-def main(arguments: Namespace) -> int:
-    os.environ["GRAPH_OPS_THREADS"] = str(arguments.threads)
+def _jobs(arguments: Namespace) -> list[Callable[[], suites.Result]]:
+    threads, rounds, mode = arguments.threads, arguments.rounds, arguments.mode
     if arguments.model:
-        if arguments.group or arguments.only or arguments.mode != "forward":
+        if arguments.group or arguments.only or mode != "forward":
             raise ArgumentError("--group, --only and --mode choose built-in workloads; leave them out with a model")
         graph = Program(arguments.model, shapes=dict(arguments.shape)).graph
-        inputs, settings = (
-            files.with_random_inputs(graph, {}),
-            (arguments.threads, arguments.placement, arguments.rounds),
-        )
-        results = [
-            suites.time_model(path.name, graph.model, inputs, *settings)
-            for path in tqdm([arguments.model], leave=False)
-        ]
-    else:
-        chosen = [
-            w
-            for w in workloads(*arguments.group or ("cnn", "wide"))
-            if arguments.only in w.name and suites.applies(w, arguments.mode)
-        ]
-        if not chosen:
-            raise ArgumentError(f"no workload matches --only {arguments.only!r} in mode {arguments.mode}")
-        settings = (arguments.mode, arguments.threads, arguments.rounds)
-        results = [suites.time_workload(workload, *settings) for workload in tqdm(chosen, unit="workload", leave=False)]
+        model = arguments.model.name, graph.model, files.with_random_inputs(graph, {})
+        return [partial(suites.time_model, *model, threads, arguments.placement, rounds)]
+    chosen = [
+        w
+        for w in workloads(*arguments.group or ("cnn", "wide"))
+        if arguments.only in w.name and suites.applies(w, mode)
+    ]
+    if not chosen:
+        raise ArgumentError(f"no workload matches --only {arguments.only!r} in mode {mode}")
+    return [partial(suites.time_workload, workload, mode, threads, rounds) for workload in chosen]
+
+
+def main(arguments: Namespace) -> int:
+    os.environ["GRAPH_OPS_THREADS"] = str(arguments.threads)
+    with tqdm(_jobs(arguments), unit="workload", leave=False) as jobs:
+        results = [job() for job in jobs]
     print(report.as_json(results) if arguments.json else report.as_table(results))
     return 0

@@ -63,7 +63,7 @@ class Pool:
         layout = self.layout(shape)
         return layout.resized(self.window.output_sizes(layout.spatial))
 
-    def branch(self, shape: Sequence[int], element: Term) -> Branch:
+    def branch(self, shape: Sequence[int], element: Term, has_siblings: bool = False) -> Branch:
         """Its results are the pooled value, and the index if the reducer has one."""
         require_dtype(element.dtype, self.reducer.dtypes)
         check_size("the input", shape)
@@ -77,7 +77,8 @@ class Pool:
             column_major = layout.spatial if reducer.column_major else ()
             reducer = replace(reducer, rank_dtype="int64" if wide else "int32", column_major=column_major)
             results.append(Term("pooled", self.index_dtype, value=1))
-        return Branch(layout.with_channels(self.window.axes(layout.spatial)), reducer, element, tuple(results))
+        axes = self.window.axes(layout.spatial, may_flatten=not has_siblings)
+        return Branch(layout.with_channels(axes), reducer, element, tuple(results))
 
     def problem(self, shape: Sequence[int], dtype: str) -> Problem:
         branch = self.branch(shape, Term("source", dtype))

@@ -80,14 +80,15 @@ class SlidingWindow:
         begin = total // 2 if padding == "same_upper" else total - total // 2
         return begin, total - begin
 
-    def axes(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
+    def axes(self, sizes: Sequence[int], may_flatten: bool = True) -> tuple[Axis, ...]:
+        """A window that is exactly the plane becomes one global axis, if it `may_flatten`."""
         axes = []
         for axis, (size, out) in enumerate(zip(sizes, self.output_sizes(sizes), strict=True)):
             (begin, end), extent = self.pads(axis, size), self.extent(axis)
             oversized = extent > max(4 * size, _ALWAYS_PADDED_EXTENT) or max(begin, end) >= extent
             dilation = self.dilation[axis] if extent > 1 else 1
             axes.append(Sliding(size, out, self.kernel[axis], self.stride[axis], dilation, begin, end, oversized))
-        if all(a.out == 1 and a.begin == a.end == 0 and a.reach(0) == (0, a.size) for a in axes):
+        if may_flatten and all(a.out == 1 and a.begin == a.end == 0 and a.reach(0) == (0, a.size) for a in axes):
             return (Whole(math.prod(sizes)),)
         return tuple(axes)
 
@@ -116,9 +117,9 @@ class AdaptiveWindow:
         _check_not_empty(sizes)
         return tuple(size if out is None else out for size, out in zip(sizes, self.output, strict=True))
 
-    def axes(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
+    def axes(self, sizes: Sequence[int], may_flatten: bool = True) -> tuple[Axis, ...]:
         outs = self.output_sizes(sizes)
-        if all(out == 1 for out in outs):
+        if may_flatten and all(out == 1 for out in outs):
             return (Whole(math.prod(sizes)),)
         if max(sizes) > MAX_ATTRIBUTE:
             raise ArgumentError(f"the input's spatial shape is {tuple(sizes)}; the limit is {MAX_ATTRIBUTE} an axis")

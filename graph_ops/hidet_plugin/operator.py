@@ -72,9 +72,7 @@ class _PoolingTask(Task):
         types = ["void*"] * len(params) + ["long"] * len(self.problem.counts) + ["void*"] * len(stream)
         (folder / "pool.h").write_text(f'extern "C" int {self.symbol}({", ".join(types)});\n')
         call = f"{self.symbol}({', '.join(['{}'] * (len(types) - len(stream)) + list(stream))})"
-        failure = (
-            'throw HidetException(__FILE__, __LINE__, "graph_ops: an index is out of range, or the launch failed");'
-        )
+        failure = 'throw HidetException("graph_ops: an index is out of range, or the launch failed");'
         body = BlackBoxStmt(f"if ({call}) {failure}", *params, *self.problem.counts)
         launch = Function("launch", params, body, VoidType(), kind="public")
         return IRModule(

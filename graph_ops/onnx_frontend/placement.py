@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 
 from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.onnx_frontend.converters import PoolOperator, RoiOperator
 from graph_ops.onnx_frontend.graph import Graph, Node
-from graph_ops.onnx_frontend.steps import Step, TaskGraph
+from graph_ops.onnx_frontend.steps import POOLING_OPS, Step, TaskGraph
+from schedules.window import ceil_div
 
 _OURS_PER_BYTE = 0.03
 _VECTOR_TAP = 0.04  # ONNX Runtime's blocked layout, which it keeps between convolutions
@@ -19,6 +21,13 @@ _SCALAR_TAP = 0.6  # with indices, dilation, or anything but float32 in two dime
 _CUT_PER_BYTE = 0.1  # changing layout on each side
 _CUT = 150_000  # one more session call, and waking its threads
 _ASSUMED_SIZE = 64  # of a symbolic axis other than the batch
+_RUNTIME_OPSETS: dict[str, tuple[float, float]] = {
+    "AveragePool": (7, math.inf),
+    "LpPool": (2, math.inf),
+    "GlobalLpPool": (2, 21),
+    "MaxRoiPool": (1, 21),
+}
+_RUNTIME_MAX_POOL_TYPES: dict[str, float] = {"float64": 8, "int8": 12, "uint8": 12}  # and their first opsets
 
 
 def _elements(graph: Graph, name: str, rank: int) -> int:
@@ -26,46 +35,39 @@ def _elements(graph: Graph, name: str, rank: int) -> int:
     return math.prod(size if isinstance(size, int) else _ASSUMED_SIZE if axis else 1 for axis, size in enumerate(shape))
 
 
-def _runtime_can_run(graph: Graph, node: Node) -> bool:
-    """Whether ONNX Runtime takes the node and gets its geometry right; see docs/operators.md."""
-    operator, info, opset = graph.operators[node], graph.info(node.inputs[0]), graph.opset
-    float16_from = {
-        "AveragePool": 7,
-        "MaxPool": 8,
-        "LpPool": 11,
-        "GlobalAveragePool": 22,
-        "GlobalMaxPool": 22,
-        "MaxUnpool": 9,
-    }
-    from_opset = {
-        "float32": {"AveragePool": 7, "LpPool": 2, "GlobalLpPool": 2}.get(node.op, 1),
-        # Before these versions it runs float16 by casting to float32 and back.
-        "float16": min(float16_from.get(node.op, 2), 7),
-        **({"float64": 8, "int8": 12, "uint8": 12} if node.op == "MaxPool" else {}),
-    }
-    if opset < from_opset.get(str(info.dtype), math.inf) or (opset >= 22 and node.op in ("GlobalLpPool", "MaxRoiPool")):
+def _runtime_gets_axis_right(window: SlidingWindow, axis: int, size: object, opset: int) -> bool:
+    padding, kernel, stride, dilation = (
+        window.padding[axis],
+        window.kernel[axis],
+        window.stride[axis],
+        window.dilation[axis],
+    )
+    if isinstance(padding, str):
+        return dilation == 1 and stride <= kernel and not window.ceil_mode
+    if max(padding) >= kernel:
         return False
-    if isinstance(operator, RoiOperator) or operator.window is None:
-        return (info.rank or 0) <= 5
-    window = operator.window
-    if window.rank > 3 or not isinstance(operator, PoolOperator):
-        return window.rank <= 3 and not node.input(2)
-    sizes = info.shape[2:] if info.rank == window.rank + 2 and info.shape else (None,) * window.rank
-    for axis, (padding, size) in enumerate(zip(window.padding, sizes, strict=True)):
-        kernel, stride = window.kernel[axis], window.stride[axis]
-        if isinstance(padding, str):
-            if window.dilation[axis] > 1 or stride > kernel or window.ceil_mode:
-                return False
-        elif max(padding) >= kernel or (
-            window.dilation[axis] > 1 and any(padding) and not (isinstance(size, int) and size >= window.dilation[axis])
-        ):
-            return False
-        elif window.ceil_mode and opset < 22 and padding[1] + stride > window.extent(axis):
-            # Its optimiser believes a shape that keeps the window which its kernel drops.
-            room = size + sum(padding) - window.extent(axis) if isinstance(size, int) else None
-            if room is None or not isinstance(size, int) or -(-room // stride) * stride >= size + padding[0]:
-                return False
-    return True
+    may_skip_the_input = dilation > 1 and any(padding)
+    # Before opset 22 its optimiser believes a shape that keeps the window which its kernel drops.
+    may_drop = window.ceil_mode and opset < 22 and padding[1] + stride > window.extent(axis)
+    if not isinstance(size, int):
+        return not may_skip_the_input and not may_drop
+    last_start = ceil_div(size + sum(padding) - window.extent(axis), stride) * stride
+    return not (may_skip_the_input and size < dilation) and not (may_drop and last_start >= size + padding[0])
+
+
+def runtime_can_run(graph: Graph, node: Node) -> bool:
+    """Whether ONNX Runtime takes the node and gets its geometry right; see docs/operators.md."""
+    operator, info = graph.operators[node], graph.info(node.inputs[0])
+    first, last = _RUNTIME_OPSETS.get(node.op, (1, math.inf))
+    if info.dtype not in ("float32", "float16"):
+        first = _RUNTIME_MAX_POOL_TYPES.get(str(info.dtype), math.inf) if node.op == "MaxPool" else math.inf
+    window = None if isinstance(operator, RoiOperator) else operator.window
+    if not first <= graph.opset <= last or (window.rank + 2 if window else info.rank or 0) > 5 or node.input(2):
+        return False
+    if window is None or not isinstance(operator, PoolOperator):
+        return True
+    sizes = info.shape[2:] if info.shape and info.rank == window.rank + 2 else (None,) * window.rank
+    return all(_runtime_gets_axis_right(window, axis, size, graph.opset) for axis, size in enumerate(sizes))
 
 
 def _runtime_cost(graph: Graph, node: Node) -> float:
@@ -103,7 +105,7 @@ def place_for_speed(tasks: TaskGraph) -> None:
         returned = [
             step
             for step in tasks.steps()
-            if all(_runtime_can_run(graph, node) for node in step.covers if node in graph.operators)
+            if all(runtime_can_run(graph, node) for node in step.covers if node in graph.operators)
             and not _is_worth_the_cut(tasks, step)
         ]
         if not returned:
@@ -111,6 +113,4 @@ def place_for_speed(tasks: TaskGraph) -> None:
         for step in returned:
             tasks.claims = {name: owner for name, owner in tasks.claims.items() if owner is not step}
             reason = "cutting the graph here would cost more than our kernel saves"
-            tasks.unclaimed |= {
-                node: reason for node in step.covers if node in graph.operators or node.op.startswith("Reduce")
-            }
+            tasks.unclaimed |= {node: reason for node in step.covers if node.op in POOLING_OPS}

@@ -12,8 +12,10 @@ from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.problems import Shape
 from graph_ops.definitions.specs import PoolSpec, Problem, Term
 from graph_ops.errors import ArgumentError
-from graph_ops.onnx_frontend.converters import Operator, PoolOperator, describe_node
+from graph_ops.onnx_frontend.converters import OPERATORS, Operator, PoolOperator, describe_node
 from graph_ops.onnx_frontend.graph import Graph, Node, in_order
+
+POOLING_OPS = (*OPERATORS, "ReduceMean", "ReduceMax")
 
 
 @dataclass
@@ -53,10 +55,7 @@ class Step:
 
     @property
     def title(self) -> str:
-        pools = [
-            node for node in self.covers if "Pool" in node.op.replace("pool", "Pool") or node.op.startswith("Reduce")
-        ]
-        return describe_node(pools[0].proto)
+        return next(describe_node(node.proto) for node in self.covers if node.op in POOLING_OPS)
 
     def pruned(self, needed: set[str]) -> Step:
         """Without the results that nothing reads."""
@@ -76,10 +75,10 @@ class Step:
         for part in self.parts:
             assert isinstance(part.operator, PoolOperator)
             pool = part.operator.bind(shape, element.dtype)
-            branch = pool.branch(shape, element)
+            branch = pool.branch(shape, element, has_siblings=len(self.parts) > 1)
             results = [term or branch.results[0] for term in part.values.values()]
             branches.append(replace(branch, results=(*results, *branch.results[1:])))
-        pooled, count = pool.output_shape(shape), len(self.sources)
+        pooled, count = pool.output_shape(shape)[: 2 if self.drops_axes else None], len(self.sources)
         for name, given, wanted in zip(
             self.inputs, shapes, [shape] * count + [pooled] * len(self.operands), strict=True
         ):
@@ -89,7 +88,6 @@ class Step:
         counts, types = pool.layout(shape).counts, tuple(term.dtype for branch in branches for term in branch.results)
         if self.concatenated:
             counts, types, pooled = (*counts, shape[1]), types[:1], (pooled[0], pooled[1] * len(branches), *pooled[2:])
-        pooled = pooled[:2] if self.drops_axes else pooled
         return Problem(spec, counts, tuple(map(tuple, shapes)), (pooled,) * len(types), types)
 
 

@@ -68,7 +68,7 @@ def _is_cached(spec: Spec, target: Target) -> bool:
 class _Operator:
     """What is known about one operator, over all the sizes it has met."""
 
-    is_new: bool = True
+    first_sizes: tuple[int, ...] | None = None
     any_size: Any = None
 
 
@@ -84,11 +84,13 @@ class SizedKernel:
         self._spec, self._target, self._calls = spec, target, 0
         erased, self.sizes = erase_sizes(spec)
         operator = _operator(erased, target)
+        operator.first_sizes = operator.first_sizes or self.sizes
         if isinstance(spec, IndexSpec) and spec.kind in _NEVER_SPECIALISED:
             specialise, self._calls = False, CALLS_BEFORE_SPECIALISING
         elif not specialise and operator.any_size is None:
-            specialise = _is_cached(spec, target) or (operator.is_new and not _is_cached(erased, target))
-        operator.is_new = False
+            specialise = _is_cached(spec, target) or (
+                self.sizes == operator.first_sizes and not _is_cached(erased, target)
+            )
         if not specialise and operator.any_size is None:
             operator.any_size = kernel_for(erased, target)
         self._current = (kernel_for(spec, target), ()) if specialise else (operator.any_size, self.sizes)

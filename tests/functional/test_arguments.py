@@ -19,7 +19,7 @@ POOLED = X.reshape(2, 3, 4, 2, 5, 2).max(axis=(3, 5))
         ({"kernel_size": (2, 2, 2)}, ValueError, r"kernel_size is \(2, 2, 2\)"),
         ({"kernel_size": 2.5}, TypeError, "kernel_size is 2.5"),
         ({"kernel_size": 2.0}, TypeError, "kernel_size is 2.0"),
-        ({"kernel_size": {2}}, TypeError, "kernel_size is {2}"),
+        ({"kernel_size": {2}}, TypeError, r"kernel_size is \{2\}"),
         ({"kernel_size": 2**31}, ValueError, "kernel_size is"),
         ({"kernel_size": 11}, ValueError, "no window fits spatial axis 0: kernel 11"),
         ({"stride": -1}, ValueError, r"stride is \[-1, -1\]"),

@@ -82,7 +82,8 @@ def test_lp_matches_pytorch_and_the_reference(target, layer, p):
     del arguments["padding"]
     x = abs(random_array(shape)) + np.float32(0.1)
     result = call("lp_pool", rank, x, False, norm_type=p, target=target, **arguments)
-    assert_same(result, by_torch("lp_pool", rank, x, norm_type=p, **arguments))
+    kernel = arguments["kernel_size"] if rank > 1 else arguments["kernel_size"][0]  # PyTorch takes no list in 1-D
+    assert_same(result, by_torch("lp_pool", rank, x, norm_type=p, **arguments | {"kernel_size": kernel}))
     axes = [
         reference.sliding(*axis, ceil_mode=arguments["ceil_mode"])
         for axis in zip(shape[2:], arguments["kernel_size"], arguments["stride"], strict=True)

@@ -89,3 +89,16 @@ def test_each_fused_step_rounds_or_wraps_to_its_own_type(target, dtype):
     assert not compiled._program.stretches
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(compiled.run({"x": x})[0], (x * x) * (x * x) - x)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_siblings_on_a_tiny_plane(target, size):
+    body = f"a = {same_size(5)}(x)  b = {same_size(99)}(x)  y = Concat<axis = 1>(x, a, b)"
+    model = parse(f"g (float[2, 3, H, W] x) => (y) {{ {body} }}")
+    check_against_runtime(model, {"x": random_array((2, 3, size, size))}, target)
+
+
+def test_an_operand_after_a_reduction_that_drops_its_axes(target):
+    body = "a = ReduceMean<axes = [2, 3], keepdims = 0>(x)  y = Add(a, z)"
+    model = parse(f"g (float[2, 3, 4, 5] x, float[2, 3] z) => (y) {{ {body} }}", opset=17)
+    assert runtime_ops(check_against_runtime(model, target=target)) == []

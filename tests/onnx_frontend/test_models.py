@@ -7,7 +7,14 @@ from helpers import assert_same, check_against_runtime, parse, python, random_ar
 from onnx import numpy_helper
 
 import graph_ops
+from graph_ops.onnx_frontend.checking import reference_outputs
 from graph_ops.onnx_frontend.converters import OPERATORS
+from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.placement import runtime_can_run
+from graph_ops.onnx_frontend.program import Program
+from graph_ops.testing.conformance import draw_cases, judge
+from graph_ops.testing.engines import engine_for
+from graph_ops.testing.features import FEATURES
 
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 POOL = "MaxPool<kernel_shape = [2, 2], strides = [2, 2]>"
@@ -92,8 +99,6 @@ def test_pooling_inside_a_local_function_is_ours():
 
 
 def test_a_node_named_max_pool_in_another_domain_is_not_ours():
-    from graph_ops.onnx_frontend.program import Program
-
     assert not Program(parse(f"g (float[1, 8, 4, 4] x) => (y) {{ y = com.microsoft.nchwc.{POOL}(x) }}")).steps
 
 
@@ -120,9 +125,17 @@ def test_a_second_process_runs_a_cached_model_without_hidet_or_torch(tmp_path):
     ],
 )
 def test_fastest_placement_keeps_what_is_worth_it_or_would_go_wrong(attributes, ours):
-    from graph_ops.onnx_frontend.checking import reference_outputs
-
     model = parse(f"g (float[1, 4, 96, 96] x) => (y) {{ a = Sin(x)  b = AveragePool<{attributes}>(a)  y = Cos(b) }}")
     compiled, inputs = graph_ops.compile_onnx(model, "cpu", placement="fastest"), random_inputs(model)
     assert (len(compiled._program.steps), len(compiled._program.stretches)) == ((1, 2) if ours else (0, 1))
     assert_same(compiled.run(inputs), reference_outputs(model, inputs))
+
+
+@pytest.mark.parametrize(
+    "feature", [f for f in FEATURES if not f.needs & {"nan", "all -inf", "empty"}], ids=lambda f: f.name
+)
+def test_whatever_placement_may_leave_onnx_runtime_gets_right(feature):
+    for case in draw_cases(feature, 15, seed=0):
+        graph = Graph(case.model())
+        outcome = judge(engine_for("onnxruntime"), case)
+        assert outcome.verdict == "right" or not runtime_can_run(graph, graph.nodes[0]), outcome

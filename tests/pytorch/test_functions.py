@@ -36,7 +36,7 @@ def test_values_and_gradients_match_pytorch(target, kind, rank, flags, data):
     x = torch.from_numpy(data.draw(strategies.tensors(shape)))  # with many ties
     arguments = {
         "avg": (kernel, stride, padding, *flags),
-        "lp": (2 + flags[1], kernel, stride, flags[0]),
+        "lp": (2 + flags[1], kernel if rank > 1 else kernel[0], stride, flags[0]),
         **dict.fromkeys(["max", "min"], (kernel, stride, padding, window["dilations"], flags[0])),
     }.get(kind, ([size + 1 for size in kernel],))
     x = x.abs() + 0.5 if kind == "lp" else x
@@ -49,11 +49,13 @@ def test_lp_gradient_where_a_window_is_zero(target):
 
 
 FUNCTIONS = {
-    "max": lambda x, **t: graph_ops.max_pool2d(x, 3, 2, [(2, 0), (1, 3)], **t),
+    "max": lambda x, **t: graph_ops.max_pool2d(x, 3, 2, [(2, 0), (1, 2)], **t),
     "average": lambda x, **t: graph_ops.avg_pool2d(x, 3, 2, "same", count_include_pad=False, dilation=(2, 3), **t),
     "adaptive": lambda x, **t: graph_ops.adaptive_avg_pool2d(x, (3, 7), **t),
     "lp": lambda x, **t: graph_ops.lp_pool2d(x, 2, 2, ceil_mode=True, **t),
-    "unpool": lambda x, **t: graph_ops.max_unpool2d(*graph_ops.max_pool2d(x, 2, return_indices=True, **t), 2, **t),
+    "unpool": lambda x, **t: graph_ops.max_unpool2d(
+        *graph_ops.max_pool2d(x, 2, return_indices=True, **t), 2, output_size=(4, 5), **t
+    ),
 }
 
 

@@ -2,10 +2,10 @@ import copy
 import pickle
 
 import pytest
-import timm
 import torch
 import torchvision
 from helpers import as_module, assert_same, export
+from timm.layers.pool2d_same import MaxPool2dSame
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -39,7 +39,7 @@ def test_swapped_models_pickle_copy_and_load_their_old_state():
 
 
 def test_subclasses_are_skipped_and_reported():
-    model = nn.Sequential(timm.layers.MaxPool2dSame(3, 2), nn.FractionalMaxPool2d(2, 2), graph_ops.nn.AvgPool1d(2))
+    model = nn.Sequential(MaxPool2dSame(3, 2), nn.FractionalMaxPool2d(2, 2), graph_ops.nn.AvgPool1d(2))
     report = graph_ops.nn.replace_pooling(model)
     assert (report.replaced, list(report.skipped)) == ([], ["0", "1"])
 

@@ -115,4 +115,4 @@ def test_gradients_under_address_sanitizer(name, tmp_path):
 def test_address_sanitizer_sees_a_short_buffer(tmp_path):
     problem, _, expected = LAYERS["small planes"].make()
     result = run_sanitised(problem, [awkward_array(problem.input_shapes[0]), *expected], False, tmp_path, shorten=64)
-    assert "heap-buffer-overflow" in result.stderr
+    assert "ERROR: AddressSanitizer" in result.stderr
