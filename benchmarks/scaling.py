@@ -113,6 +113,7 @@ def start_up():
 
 if __name__ == "__main__":
     os.environ["GRAPH_OPS_THREADS"] = "2"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     torch.set_num_threads(2)
     rows = [row for measure in (windows, inputs, tiny_call, many_sizes, start_up) for row in measure()]
     print(tabulate(rows, ["measure", "result"], "github"))

@@ -1,10 +1,10 @@
-"""Sends a call to the code for its kind of array, and remembers the plans for NumPy's."""
+"""Sends a call to the code for its kind of array, and remembers the plans."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from graph_ops.runtime.kernels import resolve_target
 from graph_ops.runtime.plan import Plan
 
 _REMEMBERED_PLANS = 4096
-_plans: dict[Any, Plan] = {}
+_plans: dict[Any, Any] = {}
+Prepared = TypeVar("Prepared")
 
 # Given each input's shape and type name.
 Describe = Callable[[Sequence[tuple[int, ...]], Sequence[str]], Problem]
@@ -85,27 +86,33 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 
 
-def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
-    if type(x) is not np.ndarray:
-        if is_torch(x) and call.kind != "user":
-            from graph_ops.pytorch.functions import pool as pool_tensor
-
-            return pool_tensor(call, x, out, target, tune)
-        return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
-    key: Any = (call, x.shape, x.dtype, target, tune, type(call.size))  # 2.0 == 2, but is not a valid size
+def remembered(key: Any, prepare: Callable[[], Prepared]) -> Prepared:
+    """A key holds the window's type too, because 2.0 equals 2 but is not a valid size."""
     try:
-        plan = _plans.get(key)
+        found: Prepared | None = _plans.get(key)
     except TypeError:
         try:
             key = _hashable(key)
-            plan = _plans.get(key)
+            found = _plans.get(key)
         except TypeError:
-            key, plan = None, None  # no such argument is valid; the checks below say which it is
-    if plan is None:
-        plan = Plan(pool_of(call).problem(x.shape, x.dtype.name), resolve_target(target or "cpu", tune=tune))
+            return prepare()  # no such argument is valid, and the checks will say which it is
+    if found is None:
         if len(_plans) >= _REMEMBERED_PLANS:
             _plans.clear()
-        if key is not None:
-            _plans[key] = plan
+        found = _plans[key] = prepare()
+    return found
+
+
+def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
+    if type(x) is not np.ndarray:
+        if is_torch(x) and call.kind != "user":
+            import graph_ops.pytorch.functions
+
+            return graph_ops.pytorch.functions.pool(call, x, out, target, tune)
+        return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
+    plan = remembered(
+        (call, x.shape, x.dtype, target, tune, type(call.size)),
+        lambda: Plan(pool_of(call).problem(x.shape, x.dtype.name), resolve_target(target or "cpu", tune=tune)),
+    )
     results = plan.run((x,), None if out is None else as_outputs(out))
     return results[0] if len(results) == 1 else tuple(results)

@@ -16,6 +16,7 @@ from graph_ops.functional import arguments, dispatch
 from graph_ops.functional.arguments import Call
 from graph_ops.functional.indexed import check_unpool_indices
 from graph_ops.pytorch import export
+from graph_ops.pytorch.eager import PreparedCall, is_ordinary
 from graph_ops.pytorch.operators import Settings
 from graph_ops.pytorch.tensors import dtype_name, run_problem
 
@@ -28,12 +29,10 @@ def _is_stored_channels_last(x: Tensor, rank: int) -> bool:
 
 def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:
     """PyTorch's own operators run in float32 in these cases, so ours return the same type."""
+    if x.dtype not in (torch.float16, torch.bfloat16):
+        return x
     widens = on_cpu if x.device.type == "cpu" else on_cuda and x.device.type == "cuda"
-    return (
-        x.float()
-        if widens and x.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(x.device.type)
-        else x
-    )
+    return x.float() if widens and torch.is_autocast_enabled(x.device.type) else x
 
 
 def _refuse_forward_mode(x: Tensor) -> None:
@@ -55,23 +54,47 @@ def _settings(call: Call, kind: str, channels_last: bool, index_dtype: str, targ
     )
 
 
+def _index_dtype(call: Call, kind: str, x: Tensor) -> str:
+    if call.indices:
+        return "int64"
+    if kind in ("max", "min") and x.requires_grad and torch.is_grad_enabled():
+        return "int32" if x.numel() < _INT32_ELEMENTS else "int64"  # only the gradient sees them
+    return ""
+
+
+def _prepared(call: Call, x: Tensor, needs_gradient: bool, target: str | None, tune: bool) -> PreparedCall:
+    def prepare() -> PreparedCall:
+        permuted = not call.channels_last and _is_stored_channels_last(x, call.rank)
+        channels_last = permuted or bool(call.channels_last)
+        return PreparedCall(
+            _settings(call, call.kind, channels_last, _index_dtype(call, call.kind, x), target, tune), x, permuted
+        )
+
+    key = (call, x.shape, x.stride(), x.dtype, x.device, needs_gradient, target, tune, type(call.size))
+    return dispatch.remembered(key, prepare)
+
+
 def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
     if target is not None and not isinstance(target, str):
         raise ArgumentTypeError(f"target is {target!r}; it must be a string")
     if out is not None:
         problem = arguments.pool_of(call).problem(tuple(x.shape), dtype_name(x))
         return dispatch.single_or_tuple(run_problem(problem, [x], target, tune, dispatch.as_outputs(out)))
-    if torch.onnx.is_in_onnx_export():
+    is_eager = not torch.compiler.is_compiling() and is_ordinary(x)
+    if not is_eager and torch.onnx.is_in_onnx_export():
         return export.pool(call, x)
+    x = _autocast(x, on_cpu=call.rank == 3, on_cuda=call.kind == "lp")
+    if call.kind == "lp" and math.isinf(arguments.checked_norm(call.parameter)):
+        x, call = x.abs(), Call("max" if call.parameter > 0 else "min", *call[1:-1])
+    if is_eager:
+        needs_gradient = x.requires_grad and torch.is_grad_enabled()
+        results = _prepared(call, x, needs_gradient, target, tune)(x, needs_gradient)
+        return tuple(results) if call.indices else results[0]
     _refuse_forward_mode(x)
-    x, kind = _autocast(x, on_cpu=call.rank == 3, on_cuda=call.kind == "lp"), call.kind
-    if kind == "lp" and math.isinf(arguments.checked_norm(call.parameter)):
-        x, kind = x.abs(), "max" if call.parameter > 0 else "min"
-    index_dtype = "int64" if call.indices else ""
-    if kind in ("max", "min") and not call.indices and x.requires_grad and torch.is_grad_enabled():
-        index_dtype = "int32" if x.numel() < _INT32_ELEMENTS else "int64"  # only the gradient sees them
     permuted = not call.channels_last and _is_stored_channels_last(x, call.rank)
-    settings = _settings(call, kind, permuted or bool(call.channels_last), index_dtype, target, tune)
+    settings = _settings(
+        call, call.kind, permuted or bool(call.channels_last), _index_dtype(call, call.kind, x), target, tune
+    )
     values, indices = torch.ops.graph_ops.pool(x.movedim(1, -1) if permuted else x, *settings)
     values = values.movedim(-1, 1) if permuted else values
     return (values, indices.movedim(-1, 1) if permuted else indices) if call.indices else values

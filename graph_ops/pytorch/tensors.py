@@ -25,8 +25,33 @@ def _host_plan(problem: Problem, target: str | None, tune: bool) -> Plan:
     return Plan(problem, resolve_target("cpu" if target in (None, "auto") else target, tune=tune))
 
 
+def plan_for(problem: Problem, device: torch.device, target: str | None, tune: bool) -> Plan:
+    return (
+        device_plan(problem, target, device.index, tune) if device.type == "cuda" else _host_plan(problem, target, tune)
+    )
+
+
 def _as_array(tensor: torch.Tensor) -> Array:
-    return tensor.detach().reshape(-1).view(torch.uint8).numpy().view(numpy_dtype(dtype_name(tensor)))
+    in_memory_order = tensor.detach().as_strided([tensor.numel()], [1])
+    return in_memory_order.view(torch.uint8).numpy().view(numpy_dtype(dtype_name(tensor)))
+
+
+def launch(plan: Plan, tensors: Sequence[torch.Tensor]) -> None:
+    """The inputs, then the outputs, each dense in the order that the kernel reads."""
+    if plan.target.name == "cpu":
+        plan.run_with_openmp([tensor.data_ptr() for tensor in tensors], torch.get_num_threads())
+    elif plan.target.name == "cuda" and tensors[0].is_cuda:
+
+        def allocate(size: int) -> tuple[Any, int]:
+            workspace = torch.empty(size, dtype=torch.uint8, device=tensors[0].device)
+            return workspace, workspace.data_ptr()
+
+        with torch.cuda.device(tensors[0].device):  # DLPack exports only from the current device
+            addresses = [gpu.address_of(tensor.detach()) for tensor in tensors]
+            plan.launch(addresses, torch.cuda.current_stream().cuda_stream, allocate)
+    elif not plan.problem.is_empty:
+        arrays, inputs = list(map(_as_array, tensors)), len(plan.problem.input_shapes)
+        plan.run_into(arrays[:inputs], arrays[inputs:])
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -66,23 +91,7 @@ def execute(
         out[n] if out and out[n].is_contiguous() else torch.empty(shape, dtype=getattr(torch, dtype), device=device)
         for n, (shape, dtype) in enumerate(zip(problem.output_shapes, problem.output_dtypes, strict=True))
     ]
-    if device.type == "cuda":
-
-        def allocate(size: int) -> tuple[Any, int]:
-            workspace = torch.empty(size, dtype=torch.uint8, device=device)
-            return workspace, workspace.data_ptr()
-
-        with torch.cuda.device(device):  # DLPack exports only from the current device
-            addresses = [gpu.address_of(tensor.detach()) for tensor in (*inputs, *outputs)]
-            device_plan(problem, target, device.index, tune).launch(
-                addresses, torch.cuda.current_stream().cuda_stream, allocate
-            )
-    elif not problem.is_empty:
-        plan = _host_plan(problem, target, tune)
-        if plan.target.name == "cpu":
-            plan.run_with_openmp([tensor.data_ptr() for tensor in (*inputs, *outputs)], torch.get_num_threads())
-        else:
-            plan.run_into(list(map(_as_array, inputs)), list(map(_as_array, outputs)))
+    launch(plan_for(problem, device, target, tune), [*inputs, *outputs])
     return outputs
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
@@ -17,6 +18,8 @@ from graph_ops.runtime import cuda, gpu
 from graph_ops.runtime.kernels import Target, resolve_target, sized_kernel
 
 _ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
+_OBJECT_HEADER_BYTES = object.__basicsize__
+_read_pointer = ctypes.c_int64.from_address
 
 
 def default_threads() -> int:
@@ -34,6 +37,11 @@ def plain(array: Array) -> Array:
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def address_of(array: Array) -> int:
+    """NumPy's ABI puts the data pointer first after the object header. `.ctypes.data` takes five times as long."""
+    return _read_pointer(id(array) + _OBJECT_HEADER_BYTES).value
 
 
 def check_out(problem: Problem, shapes: Sequence[Sequence[int]], dtypes: Sequence[str]) -> None:
@@ -67,8 +75,9 @@ class Plan:
         return kernel, self.problem.counts + sizes
 
     def run_with_openmp(self, addresses: Sequence[int], threads: int) -> None:
-        kernel, sizes = self.next_call()
-        kernel.run(addresses, sizes, min(threads, self._useful_threads), openmp=True)
+        if not self._is_empty:
+            kernel, sizes = self.next_call()
+            kernel.run(addresses, sizes, min(threads, self._useful_threads), openmp=True)
 
     def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Every array is plain, and has the problem's shape and type."""
@@ -76,7 +85,7 @@ class Plan:
             return
         kernel, sizes = self.next_call()
         if self.target.name == "cpu":
-            kernel.run([array.ctypes.data for array in (*inputs, *outputs)], sizes, self._threads)
+            kernel.run([*map(address_of, inputs), *map(address_of, outputs)], sizes, self._threads)
         elif self.target.name == "cuda":
             cuda.run_on_host_arrays(kernel, self.target.device, inputs, outputs, sizes)
         else:
@@ -93,7 +102,7 @@ class Plan:
         if out is not None:
             return self._run_into_given(inputs, out)
         outputs = [np.empty(shape, dtype) for shape, dtype in self._allocations]
-        self.run_into([plain(array) for array in inputs], outputs)
+        self.run_into([*map(plain, inputs)], outputs)
         return outputs
 
     def _run_into_given(self, inputs: Sequence[Array], out: Sequence[Any]) -> list[Array]:

@@ -55,13 +55,15 @@ def traits(case: Case) -> set[str]:
         extents = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
         same, counts = attributes.get("auto_pad") in _SAME, [len(axis.positions) for axis in axes]
         undropped = [-(-(sizes[a] + sum(pads[a::rank]) - extents[a]) // strides[a]) + 1 for a in range(rank)]
+        unread = max(sizes[a] - (counts[a] - 1) * strides[a] - extents[a] for a in range(rank))
         found |= {
             "dilation": any(extent > k for extent, k in zip(extents, kernel, strict=True)),
             "overhang": any(min(axis.padded_counts) < k for axis, k in zip(axes, kernel, strict=True)),
             "dropped": attributes.get("ceil_mode") and not same and undropped != counts,
             "padding only": any(not taps for axis in axes for taps in axis.positions),
             "large pad": any(pad >= kernel[n % rank] for n, pad in enumerate(pads)),
-            "negative pad": same and any((counts[a] - 1) * strides[a] + extents[a] < sizes[a] for a in range(rank)),
+            "negative pad": same and unread > 0,
+            "negative pad on both sides": same and unread > 1,
             "ties": case.outputs > 1 and len(np.unique(x)) < x.size,
         }
         found["all -inf"] = found["all -inf"] and not found["padding only"]
@@ -103,7 +105,7 @@ FEATURES = (
     ),
     _feature(
         "SAME with a long stride",
-        "negative pad",
+        "negative pad, negative pad on both sides",
         choices={"auto_pad": _SAME},
         dispute="the text's padding is negative; we clamp it to zero",
     ),

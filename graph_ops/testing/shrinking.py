@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -37,15 +38,28 @@ def _smaller_tensors(case: Case) -> Iterator[Case]:
                 yield _with_arrays(case, lambda x, a=axis, s=start, n=length: x.take(range(s, s + n), a))  # type: ignore[misc]
 
 
+def _lowered(attributes: dict[str, Any], name: str, number: int, value: int) -> dict[str, Any]:
+    return attributes | {name: [*attributes[name][:number], value, *attributes[name][number + 1 :]]}
+
+
+def _smaller_windows(case: Case) -> Iterator[Case]:
+    """A kernel together with one of its pads, since either alone may leave no valid case."""
+    kernel = case.attributes.get("kernel_shape", [])
+    for number, pad in enumerate(case.attributes.get("pads", [])):
+        axis = number % len(kernel)
+        if pad > 0 and kernel[axis] > 1:
+            smaller = _lowered(case.attributes, "kernel_shape", axis, kernel[axis] - 1)
+            yield replace(case, attributes=_lowered(smaller, "pads", number, pad - 1))
+
+
 def _simpler(case: Case) -> Iterator[Case]:
     yield from _smaller_tensors(case)
+    yield from _smaller_windows(case)
     for name, least in _PER_AXIS.items():
         values = case.attributes.get(name, [])
         for number, value in enumerate(values):
             for smaller in sorted({least, value - 1} & set(range(least, value))):
-                yield replace(
-                    case, attributes=case.attributes | {name: [*values[:number], smaller, *values[number + 1 :]]}
-                )
+                yield replace(case, attributes=_lowered(case.attributes, name, number, smaller))
     x = case.inputs[0]
     counting = np.where(np.isfinite(x.astype(np.float64)), np.arange(1, x.size + 1).reshape(x.shape), x).astype(x.dtype)
     if counting.tobytes() != x.tobytes():

@@ -86,7 +86,9 @@ def _cases(draw: st.DrawFn, feature: Feature) -> Case:
         feature.needs | feature.allows,
     )
     max_stride = 6 if "negative pad" in traits else 3
-    window = draw(windows(rank, 4 if rank < 3 else 3, max_stride, 3 if "dilation" in traits else 1, "large pad" in traits))
+    window = draw(
+        windows(rank, 4 if rank < 3 else 3, max_stride, 3 if "dilation" in traits else 1, "large pad" in traits)
+    )
     attributes = window | {name: draw(st.sampled_from(values)) for name, values in feature.choices.items()}
     if "auto_pad" in attributes or op_type == "MaxUnpool":
         del attributes["pads"]

@@ -32,12 +32,13 @@ def rereads(axes: Sequence[Axis], block_extents: Sequence[int], element_bytes: i
     factor = 1.0
     for index, (axis, extent) in enumerate(zip(axes, block_extents, strict=True)):
         out = nominal_out(axis)
-        cuts = math.ceil(out / extent) - 1
-        if cuts:
-            halo = 2 * _distinct_inputs(axis, extent) - _distinct_inputs(axis, 2 * extent)
+        if extent < out:
             ragged = _SECTOR_BYTES // element_bytes if index == len(axes) - 1 else 0
+            full, rest = divmod(out, extent)
+            read = full * _distinct_inputs(axis, extent) + (_distinct_inputs(axis, rest) if rest else 0)
             needed = _distinct_inputs(axis, out)
-            factor *= 1 + cuts * (max(halo, 0) + ragged) / (min(needed, axis.size) if axis.is_static else needed)
+            shared = read - needed + (math.ceil(out / extent) - 1) * ragged
+            factor *= 1 + max(shared, 0) / (min(needed, axis.size) if axis.is_static else needed)
     return factor
 
 

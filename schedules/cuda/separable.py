@@ -35,6 +35,7 @@ from schedules.task import KernelTask, PoolTask, Reduction
 from schedules.window import Axis, Channels, Int, Sliding, ceil_div, flatten, least, most, product, round_up
 
 _MIN_SCANNED_KERNEL = 5
+_LONGEST_WALK = 5  # tiles that a block takes in turn along the first axis, their shared rows still cached
 _Read = Callable[[Sequence[Int]], State]  # from the plane and a position on each axis
 
 
@@ -244,7 +245,7 @@ def separable(task: KernelTask, architecture: str) -> list[Candidate]:
     )
     tiles = itertools.product((1, 2, 4, 8, 16), *(_extents(axis, axis is axes[-1]) for axis in axes))
     candidates = []
-    for tile, walk in itertools.product(tiles, (1, 2, 4)):
+    for tile, walk in itertools.product(tiles, range(1, _LONGEST_WALK + 1)):
         whole = all(extent >= cost.nominal_out(axis) for axis, extent in zip(axes, tile[1:], strict=True))
         useful = (whole or tile[0] == 1) and (walk == 1 or tile[1] * (walk - 1) < cost.nominal_out(axes[0]))
         if useful and (value := _cost(pool, tile, walk)) is not None:

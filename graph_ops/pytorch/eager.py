@@ -1,0 +1,83 @@
+"""A short cut for ordinary eager calls, which spares them the dispatcher and the argument checks.
+
+It runs the same kernels as the operators. Anything that traces or intercepts calls takes those instead.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from graph_ops.definitions.specs import Problem
+from graph_ops.pytorch.operators import Settings, pool_of
+from graph_ops.pytorch.tensors import dtype_name, launch, plan_for
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def is_ordinary(x: Tensor) -> bool:
+    return (
+        type(x) is Tensor
+        and (x.is_cpu or x.is_cuda)
+        and x.layout == torch.strided
+        and not (x.is_neg() or x.is_nested or torch._C._is_torch_function_mode_enabled())
+        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+        and not (torch.jit.is_tracing() or forward_ad._current_level >= 0)  # type: ignore[attr-defined,no-untyped-call]
+        and torch._C._has_storage(x)  # type: ignore[attr-defined]
+    )
+
+
+class _Kernel:
+    def __init__(self, problem: Problem, call: PreparedCall) -> None:
+        self._plan = plan_for(problem, call.device, call.settings.target, call.settings.tune)
+        self._options = {"device": call.device, "memory_format": call.memory_format}
+        shapes = [(s[0], s[-1], *s[1:-1]) if call.permuted else s for s in problem.output_shapes]
+        self._outputs = [(s, getattr(torch, dtype)) for s, dtype in zip(shapes, problem.output_dtypes, strict=True)]
+        self._memory_format = call.memory_format
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        outputs = [torch.empty(shape, dtype=dtype, **self._options) for shape, dtype in self._outputs]  # type: ignore[call-overload]
+        launch(self._plan, [*[tensor.contiguous(memory_format=self._memory_format) for tensor in tensors], *outputs])
+        return outputs
+
+
+class PreparedCall:
+    """For one shape, type, layout and device. `permuted` tensors are stored channels-last."""
+
+    def __init__(self, settings: Settings, x: Tensor, permuted: bool) -> None:
+        self.settings, self.permuted, self.device = Settings.of(settings), permuted, x.device
+        self.memory_format = _CHANNELS_LAST[x.dim()] if permuted else torch.contiguous_format
+        self._shape, self._dtype = tuple((x.movedim(1, -1) if permuted else x).shape), dtype_name(x)
+        self.forward = _Kernel(pool_of(self.settings).problem(self._shape, self._dtype), self)
+
+    @functools.cached_property
+    def _backward(self) -> _Kernel:
+        return _Kernel(pool_of(self.settings).gradient(self._shape, self._dtype), self)
+
+    def backward(self, gradient: Tensor, saved: Sequence[Tensor]) -> Tensor:
+        if is_ordinary(gradient) and gradient.numel() and not torch.is_grad_enabled():
+            return self._backward(gradient, *saved)[0]
+        tensors = [tensor.movedim(1, -1) if self.permuted else tensor for tensor in (gradient, *saved)]
+        result: Tensor = torch.ops.graph_ops.pool_backward(*[*tensors, None, None][:3], self._shape, *self.settings)
+        return result.movedim(-1, 1) if self.permuted else result
+
+    def __call__(self, x: Tensor, needs_gradient: bool) -> Sequence[Tensor]:
+        return _Pool.apply(x, self) if needs_gradient else self.forward(x)  # type: ignore[no-untyped-call,no-any-return]
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: PreparedCall) -> tuple[Tensor, ...]:
+        ctx.call, results = call, call.forward(x)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*((results[0], x) if call.settings.kind == "lp" else results[1:]))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None, None]:
+        return None if gradient is None else ctx.call.backward(gradient, ctx.saved_tensors), None
