@@ -37,7 +37,7 @@ class _Kernel:
     """One step, with a plan for each shape that it has met."""
 
     def __init__(self, program: Program, step: Step, target: Target, threads: int) -> None:
-        self.step, self._target, self._threads = step, target, threads
+        self.step, self._target, self._threads, self._inputs = step, target, threads, step.inputs
         self._operator = step.parts[0].operator
         self.checks_values = isinstance(self._operator, UnpoolOperator | RoiOperator)
         self._plans: dict[Any, Plan] = {}
@@ -69,12 +69,12 @@ class _Kernel:
         return plan
 
     def run(self, values: Mapping[str, Any]) -> list[Array]:
-        inputs = [values[name] for name in self.step.inputs]
+        inputs = [values[name] for name in self._inputs]
         plan = self.plan(inputs)
         return plan.run(inputs[: len(plan.problem.input_shapes)])
 
     def run_on_device(self, values: Mapping[str, Any], queue: gpu.Queue) -> list[DeviceTensor]:
-        inputs = [values[name] for name in self.step.inputs]
+        inputs = [values[name] for name in self._inputs]
         plan = self.plan([inputs[0], *(on_host(queue, x) for x in inputs[1:])] if self.checks_values else inputs)
         tensors = [on_device(queue, x) for x in inputs[: len(plan.problem.input_shapes)]]
         outputs = []
@@ -112,6 +112,7 @@ class CompiledModel:
         direct = {*graph.outputs, *(name for step in program.steps for name in step.inputs)}
         self._stored = {name: graph.constant(name) for name in direct & graph.constants}
         self._stored |= {name: to_array(graph.initializers[name]) for name in direct & graph.optional}
+        self._passed_through = [name for name in graph.outputs if name in self._stored or name in graph.inputs]
         last_reader = {name: item for item in program.items for name in item.inputs if name not in graph.outputs}
         self._schedule = [
             (runner, item.outputs, [name for name, reader in last_reader.items() if reader is item])
@@ -121,8 +122,8 @@ class CompiledModel:
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs, in graph order, for `{name: array}`."""
         values = self._stored | self._program.checked_inputs(inputs)
-        borrowed = [name for name in self.output_names if name in values]
-        values |= {name: np.array(values[name]) for name in borrowed}
+        for name in self._passed_through:  # the caller may change an output
+            values[name] = values[name].copy()
         if self.target == "cuda":
             return self._run_on_device(values)
         for runner, outputs, finished in self._schedule:

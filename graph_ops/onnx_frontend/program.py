@@ -40,6 +40,7 @@ class Program:
         self.steps = [item for item in self.items if isinstance(item, Step)]
         self.stretches = [item for item in self.items if isinstance(item, Stretch)]
         self._declared = {name: info_of(value) for name, value in self.graph.inputs.items()}
+        self._accepted: object = None
         self._required = set(self.graph.inputs) - self.graph.optional
 
     def known_problem(self, step: Step) -> Problem | None:
@@ -59,6 +60,16 @@ class Program:
             return step.problem(shapes, [str(info.dtype) for info in infos], output_shape)
 
     def checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Inputs like the last ones accepted are not checked again."""
+        if type(inputs) is not dict or any(type(value) is not np.ndarray for value in inputs.values()):
+            return self._check(inputs)
+        signature = [(name, value.shape, value.dtype) for name, value in inputs.items()]
+        if signature != self._accepted:
+            self._check(inputs)
+            self._accepted = signature
+        return {name: plain(value) for name, value in inputs.items()}
+
+    def _check(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
             raise ArgumentTypeError(f"the inputs are a {type(inputs).__name__}; pass a dict from name to array")
         values = {}

@@ -14,7 +14,7 @@ from schedules.ir import Expr, State, call
 from schedules.window import Adaptive, Axis, Covering, Int, Sliding, ceil_div, least
 
 MAX_SHUFFLED_STRIDE = 4
-_LEVEL_COST = 1.5  # a level's store and extra load, in combines
+LEVEL_COST = 1.5  # a level's store and extra load, in combines
 _MAX_SPREAD_TAPS = 64
 
 
@@ -54,7 +54,7 @@ def plan_levels(axis: Sliding, may_overlap: bool) -> tuple[int, ...]:
     """The cheapest tree of partial runs; its cost grows with the logarithm of the window."""
 
     def cost(radices: Sequence[int]) -> float:
-        levels = sum(radix - 1 + _LEVEL_COST for radix in radices) * axis.stride
+        levels = sum(radix - 1 + LEVEL_COST for radix in radices) * axis.stride
         return levels + len(_pieces(axis.kernel, radices, may_overlap))
 
     depths = range(axis.kernel.bit_length() // 2 + 2)

@@ -15,7 +15,7 @@ from schedules.task import Monoid
 from schedules.window import Int
 
 SHUFFLE_GROUP_BYTES = 16  # x86 shuffles are cheapest within each 128 bits of a register
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 1024
 _UNROLLED_VECTORS = 4
 
 Row = Callable[[Int, bool], State]  # (column, whether lanes may lie past the row) -> vector state

@@ -62,7 +62,9 @@ def _tile_extents(reduction: Reduction, lanes: int) -> list[int]:
             extent = max(TILE_BYTES // size, 1 if index == first_pass else halo_share * _overlap(axis), 1)
             if not last.is_static and index == len(axes) - 2:
                 extent = max(extent, _RUN_TIME_ROWS)
-            extents.insert(0, _even_split(axis, extent, unit))
+            extent = _even_split(axis, extent, unit)
+            # Only a scan through memory writes the rows of a last block that lie past the output.
+            extents.insert(0, min(extent, axis.out) if axis.is_static and unit <= across.MAX_REGISTER_SCAN else extent)
             size *= extents[0] if index == first_pass else _reads(axis, extents[0])
         if size <= WIDE_TILE_BYTES or row_limit <= 4 * lanes:
             return [max(TILE_BYTES // size, 1), *extents]
@@ -146,7 +148,8 @@ def separable(task: KernelTask, vector_bytes: int) -> CpuKernel:
     outs = [task.planes, *(axis.out for axis in siblings[0].axes)]
     counts = [ceil_div(out, extent) for out, extent in zip(outs, extents, strict=True)]
     prepared = builder.var("prepared", dtypes.int64, -1)
-    shortcuts = [assuming_no_nan(reduction.monoid) for reduction in siblings]
+    combines = [any(axis.max_taps() != 1 for axis in reduction.axes) for reduction in siblings]
+    shortcuts = [assuming_no_nan(r.monoid) if needed else None for r, needed in zip(siblings, combines, strict=True)]
     hopeful = builder.var("hopeful", dtypes.boolean, call("can_notice_nan")) if any(shortcuts) else False
     with kernel.each_item(product(counts)) as item:
         # Column tiles change slowest, because gaps and tables are set up again for each.

@@ -13,7 +13,7 @@ from schedules.cpu.lanes import PREFETCH_BYTES, Lanes, Row
 from schedules.ir import Condition, Expr, State, all_of, stored_type
 from schedules.window import Axis, Channels, Int, Sliding, ceil_div, flatten, least, most, product, round_up
 
-FARTHEST_PREFETCH_BYTES = 32 << 10
+FARTHEST_PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
