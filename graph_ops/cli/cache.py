@@ -12,7 +12,7 @@ from graph_ops.runtime import cache
 def main(arguments: Namespace) -> int:
     if arguments.clear or arguments.action == "clear":
         print(f"removed {len(cache.entries())} kernels")
-        cache.shrink_to(-1)
+        cache.clear()
     entries = cache.entries()
     used, limit = (tqdm.format_sizeof(n, "B", 1024) for n in (sum(s.st_size for _, s in entries), cache.limit_bytes()))
     print(f"{cache.folder()}: {len(entries)} kernels, {used} of {limit}")

@@ -15,6 +15,12 @@ from graph_ops.runtime.kernels import resolve_target
 from graph_ops.runtime.plan import Plan
 
 _REMEMBERED_PLANS = 4096
+_ARRAY_TYPES = (
+    ("NumPy", "numpy", "ndarray"),
+    ("PyTorch", "torch", "Tensor"),
+    ("CuPy", "cupy", "ndarray"),
+    ("hidet", "hidet", "Tensor"),
+)
 _plans: dict[Any, Any] = {}
 Prepared = TypeVar("Prepared")
 
@@ -27,14 +33,15 @@ def is_torch(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def is_hidet(x: object) -> bool:
-    return "hidet" in sys.modules and isinstance(x, sys.modules["hidet"].Tensor)
+def _kind(x: object) -> str:
+    for kind, module, name in _ARRAY_TYPES:
+        if module in sys.modules and isinstance(x, getattr(sys.modules[module], name)):
+            return kind
+    raise ArgumentTypeError(f"an input is a {type(x).__name__}; it must be a NumPy, PyTorch, CuPy or hidet array")
 
 
 def dtype_name(x: Any) -> str:
-    if not hasattr(x, "dtype"):
-        raise _not_an_array("the input", x)
-    return str(x.dtype).removeprefix("torch.") if is_torch(x) else str(x.dtype.name)
+    return str(x.dtype).removeprefix("torch.") if _kind(x) == "PyTorch" else str(x.dtype.name)
 
 
 def as_outputs(out: Any) -> Sequence[Any] | None:
@@ -45,39 +52,28 @@ def single_or_tuple(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _not_an_array(name: str, value: object) -> ArgumentTypeError:
-    return ArgumentTypeError(f"{name} is a {type(value).__name__}; it must be a NumPy, PyTorch, CuPy or hidet array")
-
-
 def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None, tune: bool) -> Any:
     """Runs any problem on arrays of one kind, without autograd."""
-    first = arrays[0]
-    for array in arrays:
-        if not hasattr(array, "dtype") or not hasattr(array, "shape"):
-            raise _not_an_array("an input", array)
-        if type(array).__module__.split(".")[0] != type(first).__module__.split(".")[0] and not is_torch(array):
-            raise ArgumentTypeError(
-                f"the inputs are a {type(first).__name__} and a {type(array).__name__}; use one kind"
-            )
-    if is_hidet(first):
+    kind, *others = map(_kind, arrays)
+    if any(other != kind for other in others):
+        raise ArgumentTypeError(f"the inputs are of the kinds {[kind, *others]}; use one")
+    if kind == "hidet":
         from graph_ops.hidet_plugin.operator import apply
 
         return single_or_tuple(apply(describe, arrays, out))
     problem = describe([tuple(array.shape) for array in arrays], [dtype_name(array) for array in arrays])
-    if isinstance(first, np.ndarray):
+    if kind == "NumPy":
         if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
             raise ArgumentTypeError("the input is a masked array, whose mask would be lost; pass its .filled(value)")
         results = Plan(problem, resolve_target(target or "cpu", tune=tune)).run(arrays, as_outputs(out))
-    elif is_torch(first):
+    elif kind == "PyTorch":
         from graph_ops.pytorch.tensors import run_problem
 
         results = run_problem(problem, arrays, target, tune, as_outputs(out))
-    elif hasattr(first, "__dlpack_device__"):
+    else:
         from graph_ops.runtime.device_arrays import run_on_cupy
 
         results = run_on_cupy(problem, arrays, target, tune, as_outputs(out))
-    else:
-        raise _not_an_array("the input", first)
     return single_or_tuple(results)
 
 

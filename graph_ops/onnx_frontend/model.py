@@ -121,7 +121,7 @@ class CompiledModel:
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs, in graph order, for `{name: array}`."""
-        values = self._stored | self._program.checked_inputs(inputs)
+        values: dict[str, Any] = self._stored | self._program.checked_inputs(inputs)
         for name in self._passed_through:  # the caller may change an output
             values[name] = values[name].copy()
         if self.target == "cuda":

@@ -28,7 +28,7 @@ def is_ordinary(x: Tensor) -> bool:
         and not (x.is_neg() or x.is_nested or torch._C._is_torch_function_mode_enabled())
         and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
         and not (torch.jit.is_tracing() or forward_ad._current_level >= 0)  # type: ignore[attr-defined,no-untyped-call]
-        and torch._C._has_storage(x)  # type: ignore[attr-defined]
+        and torch._C._has_storage(x)
     )
 
 
@@ -67,7 +67,7 @@ class PreparedCall:
         return result.movedim(-1, 1) if self.permuted else result
 
     def __call__(self, x: Tensor, needs_gradient: bool) -> Sequence[Tensor]:
-        return _Pool.apply(x, self) if needs_gradient else self.forward(x)  # type: ignore[no-untyped-call,no-any-return]
+        return _Pool.apply(x, self) if needs_gradient else self.forward(x)
 
 
 class _Pool(torch.autograd.Function):

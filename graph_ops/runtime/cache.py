@@ -122,11 +122,17 @@ def entries() -> list[tuple[Path, os.stat_result]]:
     return sorted(found, key=lambda item: -item[1].st_mtime_ns)
 
 
-def shrink_to(limit: int) -> None:
+def _shrink_to(limit: int) -> None:
     for path, status in entries():
         limit -= status.st_size
         if limit < 0:
             path.unlink(missing_ok=True)
+
+
+def clear() -> None:
+    """Also removes what a killed process left half written."""
+    for path in [*folder().glob("*" + _SUFFIX), *folder().glob("*.partial")]:
+        path.unlink(missing_ok=True)
 
 
 def get_or_build(key: str, build: Callable[[], Entry]) -> Entry:
@@ -149,7 +155,7 @@ def get_or_build(key: str, build: Callable[[], Entry]) -> Entry:
         entry = build()
         try:
             _write(key, entry)
-            shrink_to(limit)
+            _shrink_to(limit)
         except OSError as error:
             _warn_unwritable(error)
         return entry

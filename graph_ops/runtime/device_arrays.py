@@ -16,13 +16,12 @@ from graph_ops.runtime.plan import check_out, device_plan
 def run_on_cupy(
     problem: Problem, arrays: Sequence[Any], target: str | None, tune: bool, out: Sequence[Any] | None
 ) -> list[Any]:
-    cupy = sys.modules.get("cupy")
+    cupy = sys.modules["cupy"]
     for array in (*arrays, *(out or ())):
-        if cupy is None or not isinstance(array, cupy.ndarray):
-            raise ArgumentTypeError(f"got a {type(array).__name__}; arrays must be all NumPy, PyTorch, CuPy or hidet")
+        if not isinstance(array, cupy.ndarray):
+            raise ArgumentTypeError(f"out is a {type(array).__name__}; it must be a CuPy array, as the input is")
         if array.device.id != arrays[0].device.id:
             raise ArgumentError(f"the arrays are on devices {arrays[0].device.id} and {array.device.id}; use one")
-    assert cupy is not None
     if out is not None:
         check_out(problem, [array.shape for array in out], [array.dtype.name for array in out])
         if any(cupy.may_share_memory(array, other) for n, array in enumerate(out) for other in (*arrays, *out[:n])):

@@ -14,7 +14,8 @@ from schedules.ir import Expr, State, call
 from schedules.window import Adaptive, Axis, Covering, Int, Sliding, ceil_div, least
 
 MAX_SHUFFLED_STRIDE = 4
-LEVEL_COST = 1.5  # a level's store and extra load, in combines
+_LEVEL_COST = 1.5  # a level's store and extra load, in combines
+_MOST_PIECES = 32
 _MAX_SPREAD_TAPS = 64
 
 
@@ -54,12 +55,12 @@ def plan_levels(axis: Sliding, may_overlap: bool) -> tuple[int, ...]:
     """The cheapest tree of partial runs; its cost grows with the logarithm of the window."""
 
     def cost(radices: Sequence[int]) -> float:
-        levels = sum(radix - 1 + LEVEL_COST for radix in radices) * axis.stride
+        levels = sum(radix - 1 + _LEVEL_COST for radix in radices) * axis.stride
         return levels + len(_pieces(axis.kernel, radices, may_overlap))
 
     depths = range(axis.kernel.bit_length() // 2 + 2)
     trees = (tree for depth in depths for tree in itertools.combinations_with_replacement((2, 3, 4, 5), depth))
-    return min((tree for tree in trees if math.prod(tree) <= axis.kernel), key=cost)
+    return min((tree for tree in trees if math.prod(tree) <= axis.kernel <= math.prod(tree) * _MOST_PIECES), key=cost)
 
 
 def _level_rows(tile: Tile, axis: Sliding, buffer: Buffer, radices: Sequence[int]) -> Stage:

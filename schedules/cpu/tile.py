@@ -56,6 +56,8 @@ class Tile:
             step = getattr(axis, "stride", 1) * product(inner.size for inner in self.axes[index + 1 :])
             if isinstance(step, int) and step * element_bytes <= FARTHEST_PREFETCH_BYTES:
                 return int(round_up(PREFETCH_BYTES // element_bytes, step))
+            if isinstance(step, int) and isinstance(axis, Sliding) and min(axis.kernel, axis.stride) > 1:
+                return 0  # several distant streams keep the hardware's prefetcher busy, and ours gets in its way
         return PREFETCH_BYTES // element_bytes
 
     def _input_range(self, axis: Axis, outputs: Range) -> Range:

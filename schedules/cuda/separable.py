@@ -237,7 +237,8 @@ def _cost(task: PoolTask, tile: tuple[int, ...], walk: int) -> float | None:
 def separable(task: KernelTask, architecture: str) -> list[Candidate]:
     pool = as_pool(task)
     siblings, axes = pool.reductions, pool.reductions[0].axes
-    require(len(siblings) > 1 or is_wide(siblings[0]), "the window is small")
+    slides = all(isinstance(axis, Sliding) for axis in axes)
+    require(len(siblings) > 1 or is_wide(siblings[0]) or not slides, "the window is small")
     require(len(axes) <= 4, "there are too many axes")
     require(all(axis.span(1) is not None for sibling in siblings for axis in sibling.axes), "a bin's size is not known")
     require(

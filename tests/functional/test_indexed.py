@@ -52,3 +52,8 @@ def test_roi_pooling_matches_onnx_runtime_and_the_reference(target, case):
 def test_bad_boxes(row):
     with pytest.raises(ValueError, match="row 1 of rois"):
         graph_ops.max_roi_pool(random_array((2, 1, 4, 4)), np.float32([[0, 0, 0, 1, 1], row]), 2)
+
+
+def test_arrays_of_different_kinds_are_refused():
+    with pytest.raises(TypeError, match=r"NumPy.*PyTorch"):
+        graph_ops.max_unpool1d(np.float32([[1, 2]]), torch.tensor([[0, 3]]), 2)

@@ -157,3 +157,19 @@ def test_forked_data_loader_workers():
         [x] * 4, collate_fn=pooled, num_workers=2, multiprocessing_context="fork", timeout=120
     )
     assert_close(list(loader), [expected] * 4)
+
+
+def test_the_eager_short_cut_and_the_operators_agree(monkeypatch):
+    def results():
+        x = tensor(2, 3, 4, 5).detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+        outputs = [function(x) for function in FUNCTIONS.values()]
+        return outputs, [torch.autograd.grad(y.square().sum(), x) for y in outputs]
+
+    eager = results()
+    monkeypatch.setattr("graph_ops.pytorch.functions.is_ordinary", lambda x: False)
+    assert_close(results(), eager, rtol=0, atol=0, check_stride=True)
+
+
+def test_second_derivatives_of_channels_last_tensors():
+    x = tensor(1, 2, 4, 5).detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: FUNCTIONS["max"](x) ** 2, x, fast_mode=True)

@@ -65,5 +65,6 @@ LAYERS = {
     "global, large": Layer("argmax", (1, 3, 20000), (1,), None),
     "global, channels last": Layer("avg", (2, 37, 30, 20), (1, 1), None, channels_last=True),
     "bins": Layer("avg", (1, 3, 30, 41), (3, 6), None),
+    "small bins, large plane": Layer("avg", (1, 1, 100, 130), (45, 64), None),
     "more bins than inputs": Layer("avg", (1, 3, 5, 9), (7, 20), None),
 }
