@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 
 import hypothesis
@@ -54,3 +55,11 @@ def fresh_kernels(tmp_path, monkeypatch):
     forget()
     yield built
     forget()
+
+
+@pytest.fixture(autouse=True)
+def keep_denormals():
+    """Loading one of hidet's own libraries turns flushing on, which would reach later tests."""
+    yield
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_flush_denormal(False)

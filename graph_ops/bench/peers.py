@@ -23,6 +23,8 @@ def onnxruntime_runner(model: onnx.ModelProto, threads: int) -> Runner:
 def openvino_runner(model: onnx.ModelProto, threads: int) -> Runner:
     import openvino
 
+    if any(value.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for value in model.graph.input):
+        raise NotImplementedError("OpenVINO's NumPy interface has no bfloat16")
     core = openvino.Core()
     # Left to itself it would compute in bfloat16 on some CPUs, and pin the calling thread.
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}

@@ -33,7 +33,9 @@ class Call(NamedTuple):
 
 
 def _is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    """torch's symbolic integers count. Tensors do not: they can change after a plan is remembered."""
+    symbolic = hasattr(value, "__index__") and not hasattr(value, "shape")
+    return (isinstance(value, numbers.Integral) or symbolic) and not isinstance(value, bool)
 
 
 def _per_axis(name: str, value: Any, rank: int) -> list[Any]:

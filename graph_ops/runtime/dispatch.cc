@@ -53,22 +53,26 @@ int run_range(const Call* call, int64_t begin, int64_t end) {
 struct Job {
   const Call* call;
   int64_t items, threads, chunk;
+  uint32_t float_mode;  // the caller's, so that flushing denormals never depends on which thread took a chunk
   std::atomic<int> status;
   struct alignas(64) { std::atomic<int64_t> next; } shares[max_threads];
 
   int64_t share_start(int64_t thread) const { return items * thread / threads; }
   void prepare(const Call* new_call, int64_t new_items, int64_t new_threads) {
-    call = new_call, items = new_items, threads = new_threads;
+    call = new_call, items = new_items, threads = new_threads, float_mode = __builtin_ia32_stmxcsr();
     chunk = (items - 1) / (threads * chunks_per_thread) + 1;
     status.store(0, std::memory_order_relaxed);
     for (int thread = 0; thread < threads; ++thread) shares[thread].next.store(share_start(thread), std::memory_order_relaxed);
   }
   void work(int thread) {
+    const uint32_t own_mode = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(float_mode);
     for (int turn = 0; turn < threads; ++turn) {
       const int64_t share = (thread + turn) % threads, stop = share_start(share + 1);
       for (int64_t begin; (begin = shares[share].next.fetch_add(chunk)) < stop;)
         if (int outcome = run_range(call, begin, begin + chunk < stop ? begin + chunk : stop)) status = outcome;
     }
+    __builtin_ia32_ldmxcsr(own_mode);
   }
 };
 

@@ -83,3 +83,9 @@ def test_functional_calls_are_redirected_inside_the_context_only(monkeypatch):
         assert_close(functional.max_pool2d(X, 2, return_indices=True), with_indices)
     functional.max_pool2d(X, 2)
     assert len(calls) == 15
+
+
+def test_torch_export_with_a_kernel_taken_from_the_input():
+    module = as_module(lambda x: graph_ops.avg_pool2d(x, x.shape[2:]))
+    exported = torch.export.export(module, (X,), dynamic_shapes=({0: torch.export.Dim.AUTO, 2: torch.export.Dim.AUTO},))
+    assert_close(exported.module()(X), X.mean((2, 3), keepdim=True))

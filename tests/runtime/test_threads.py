@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from helpers import python, random_array
 
 import graph_ops
@@ -70,6 +71,13 @@ print(-resident_after(2000) + resident_after(100_000))"""
 def test_loading_a_kernel_leaves_denormals_alone():
     tiny = np.full((1, 1, 32), 1e-42, np.float32)
     assert graph_ops.avg_pool1d(tiny, 2).min() == tiny[0, 0, 0] > 0
+
+
+def test_every_thread_follows_the_callers_denormal_mode():
+    tiny = np.full((64, 128, 128), 1e-42, np.float32)
+    for flush in (False, True, False):
+        torch.set_flush_denormal(flush)
+        assert set(np.unique(graph_ops.avg_pool2d(tiny, 2).view(np.int32) == 0)) == {flush}
 
 
 @pytest.mark.slow
