@@ -12,7 +12,13 @@ from graph_ops.runtime.simulator import SimulatedKernel
 
 TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
 TRAFFIC = runpy.run_path(str(ROOT / "benchmarks/cuda_traffic.py"))
-RULES = {"global": "whole_planes", "small": "staged_planes", "scan": "separable", "stride 2": "register_tiles"}
+RULES = {
+    "global": "whole_planes",
+    "small planes": "staged_planes",
+    "small bins": "separable",
+    "scan": "separable",
+    "stride 2": "register_tiles",
+}
 
 
 @pytest.mark.parametrize("name", LAYERS)
