@@ -3,10 +3,13 @@ import runpy
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same, run_kernel
+from helpers import ROOT, assert_same, parse, run_kernel
 from layers import LAYERS, Layer
 
 from graph_ops.bench.workloads import workloads
+from graph_ops.definitions.problems import Layout, roi_problem, take_problem, unpool_problem
+from graph_ops.definitions.specs import erase_sizes
+from graph_ops.onnx_frontend.program import Program
 from graph_ops.runtime import cuda, grids
 from graph_ops.runtime.simulator import SimulatedKernel
 
@@ -100,3 +103,28 @@ def test_nvrtc_builds_what_the_simulator_runs(name):
         LAYERS[name].pool.gradient(x.shape, LAYERS[name].dtype).spec if name != "volume" else problem.spec,
     ):
         assert cuda.CudaKernel.build(spec, "sm_80").binary.startswith(b"\x7fELF")
+
+
+def other_kinds_of_kernel():
+    plane, bytes_ = Layout((2,), (4, 5), ()), Layer("max", (), (1, 1), None).pool
+    fused = """g (bfloat16[1, 2, 8, 8] x) => (y) { a = Abs(x)  b = LpPool<kernel_shape = [1, 1], p = 3>(a)
+        c = Greater(b, x)  d = Not(c)  y = Xor(c, d) }"""
+    program = Program(parse(fused))
+    return {
+        "unpool": unpool_problem(plane, (8, 10), "float16", (2, 4, 5), "int64"),
+        "take": take_problem(plane, (2, 2), "float32", "int32"),
+        "roi": roi_problem((1, 2, 8, 8), "float16", (3, 5), "float16", (2, 2), 0.5),
+        "global bytes": bytes_.problem((2, 64, 64), "int8"),
+        "global uint64": Layer("min", (), (1, 1), None).pool.problem((2, 9, 9), "uint64"),
+        "masks": Layer("max", (), (3, 3), 2, 1).pool.problem((2, 32, 32), "bool"),
+        "packed bfloat16": Layer("min", (), (3, 3), 2, 1).pool.problem((2, 32, 32), "bfloat16"),
+        "wide int64": Layer("avg", (), (9, 9), 1, 4).pool.problem((2, 32, 32), "int64"),
+        "fused": program.known_problem(program.steps[0]),
+    }
+
+
+@pytest.mark.parametrize("name", other_kinds_of_kernel())
+def test_nvrtc_builds_every_other_kind_of_kernel(name):
+    spec = other_kinds_of_kernel()[name].spec
+    for each, architecture in ((spec, "sm_90"), (erase_sizes(spec)[0], "sm_75")):
+        assert cuda.CudaKernel.build(each, architecture).binary.startswith(b"\x7fELF")
