@@ -14,8 +14,6 @@ from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Problem
 from graph_ops.testing import reference
 
-GROUPS = ("cnn", "wide", "family", "gpu")
-
 
 @dataclass(frozen=True)
 class Workload:

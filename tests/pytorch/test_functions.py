@@ -173,3 +173,8 @@ def test_the_eager_short_cut_and_the_operators_agree(monkeypatch):
 def test_second_derivatives_of_channels_last_tensors():
     x = tensor(1, 2, 4, 5).detach().contiguous(memory_format=torch.channels_last).requires_grad_()
     assert torch.autograd.gradgradcheck(lambda x: FUNCTIONS["max"](x) ** 2, x, fast_mode=True)
+
+
+@pytest.mark.parametrize("arguments", [(3, 2, 1, True, False), (13, 2, 6), (2, 5)])
+def test_strided_average_gradients_on_a_large_plane(target, arguments):
+    check_with_gradient("avg_pool2d", tensor(1, 2, 230, 301), *arguments, target=target)
