@@ -13,7 +13,7 @@ from hidet.ir.type import DataType
 
 from schedules.formula import Evaluator
 from schedules.ir import Builder, Expr, State, call, is_half
-from schedules.window import Axis, Int, product
+from schedules.window import Axis, Int, product, spatial
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +69,11 @@ class Reduction:
     count: Expr
     counted: tuple[Axis, ...]  # the windows that `count` counts; a gradient's are the forward ones
     count_padding: bool
+
+    def pass_order(self) -> list[int]:
+        """The pooled axes in turn. Outer ones first is cheaper, but only a commutative reducer allows it."""
+        order = list(range(len(spatial(self.axes))))
+        return order if self.monoid.commutative else order[::-1]
 
     def count_at(self, coords: Sequence[Int]) -> Int:
         """`count` over the leading axes that `coords` covers."""

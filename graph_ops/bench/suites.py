@@ -19,7 +19,6 @@ from graph_ops.errors import GraphOpsError
 from graph_ops.testing.comparison import difference
 from graph_ops.testing.models import feeds, node_model
 
-MODES = ("forward", "channels-last", "indices", "backward")
 OURS, COPY = "graph_ops", "copy"
 _Calls = dict[str, Callable[[], Any]]
 

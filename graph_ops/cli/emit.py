@@ -27,7 +27,6 @@ extern "C" {{
 }}
 #endif
 """
-_OPENMP_SHARES = 16
 
 
 def _architecture(target: str, given: str | None) -> str:
@@ -70,9 +69,7 @@ def main(arguments: Namespace) -> int:
 
     texts, declarations = {}, []
     for number, (step, problem) in enumerate(zip(program.steps, problems, strict=True)):
-        source, declaration = standalone_source(
-            problem.spec, arguments.target, architecture, f"pool{number}", _OPENMP_SHARES
-        )
+        source, declaration = standalone_source(problem.spec, arguments.target, architecture, f"pool{number}")
         texts[f"pool{number}.{'cu' if arguments.target == 'cuda' else 'cc'}"] = source
         declarations.append(f"{_comment(step, problem)}\n{declaration};\n")
     texts["pools.h"] = _HEADER.format(declarations="\n".join(declarations))

@@ -32,8 +32,6 @@ from graph_ops.runtime.standalone import standalone_source
 from schedules.ir import Expr
 from schedules.window import Int, flatten
 
-_OPENMP_SHARES = 16
-
 
 def _reshaped(tensor: Expr, shape: Sequence[Int], dtype: str) -> Expr:
     coords = [index_var("at") for _ in shape]
@@ -81,13 +79,13 @@ class _PoolingTask(Task):
 
     def implement_cpu(self, working_dir: str) -> IRModule:
         folder = Path(working_dir).resolve()
-        source, _ = standalone_source(self.problem.spec, "cpu", cpu.instruction_set(), self.symbol, _OPENMP_SHARES)
+        source, _ = standalone_source(self.problem.spec, "cpu", cpu.instruction_set(), self.symbol)
         (folder / "pool.o").write_bytes(gxx.compile_source(source, ["-c", "-fopenmp"]))
         return self._linking(folder, [])
 
     def implement_cuda(self, working_dir: str) -> IRModule:
         folder, architecture = Path(working_dir).resolve(), hidet.option.cuda.get_arch()
-        (folder / "pool.cu").write_text(standalone_source(self.problem.spec, "cuda", architecture, self.symbol, 1)[0])
+        (folder / "pool.cu").write_text(standalone_source(self.problem.spec, "cuda", architecture, self.symbol)[0])
         command = ["nvcc", f"-arch={architecture}", "-fmad=false", "-Xcompiler=-fPIC", "-c", "pool.cu", "-o", "pool.o"]
         try:
             subprocess.run(command, cwd=folder, check=True, capture_output=True)

@@ -49,7 +49,7 @@ class _Kernel:
 class PreparedCall:
     """For one shape, type, layout and device. `permuted` tensors are stored channels-last."""
 
-    def __init__(self, settings: Settings, x: Tensor, permuted: bool) -> None:
+    def __init__(self, x: Tensor, settings: Settings, permuted: bool) -> None:
         self.settings, self.permuted, self.device = Settings.of(settings), permuted, x.device
         self.memory_format = _CHANNELS_LAST[x.dim()] if permuted else torch.contiguous_format
         self._shape, self._dtype = tuple((x.movedim(1, -1) if permuted else x).shape), dtype_name(x)

@@ -40,8 +40,9 @@ def _refuse_forward_mode(x: Tensor) -> None:
         raise ArgumentError("the input has a tangent, and graph_ops has no forward-mode derivative")
 
 
-def _settings(call: Call, kind: str, channels_last: bool, index_dtype: str, target: str | None, tune: bool) -> Settings:
-    window = arguments.window_of(call)
+def _settings(call: Call, x: Tensor, target: str | None, tune: bool) -> tuple[Settings, bool]:
+    """Also whether `x` is to be pooled with its channels moved last, where they are stored."""
+    window, kind = arguments.window_of(call), call.kind
     if isinstance(window, SlidingWindow):
         padding = [side for pads in window.padding if not isinstance(pads, str) for side in pads]
         geometry = list(window.kernel), list(window.stride), padding, list(window.dilation), window.ceil_mode
@@ -49,29 +50,23 @@ def _settings(call: Call, kind: str, channels_last: bool, index_dtype: str, targ
         geometry = [-1 if size is None else size for size in window.output], [], [], [], False
     divisor = arguments.checked_divisor(call.parameter) if kind == "avg" else None
     norm = arguments.checked_norm(call.parameter) if kind == "lp" else None
-    return Settings(
-        kind, *geometry, bool(call.count_include_pad), divisor, norm, channels_last, index_dtype, target, bool(tune)
-    )
+    permuted = not call.channels_last and _is_stored_channels_last(x, call.rank)
+    arithmetic = bool(call.count_include_pad), divisor, norm
+    layout = permuted or bool(call.channels_last), _index_dtype(call, x)
+    return Settings(kind, *geometry, *arithmetic, *layout, target, bool(tune)), permuted
 
 
-def _index_dtype(call: Call, kind: str, x: Tensor) -> str:
+def _index_dtype(call: Call, x: Tensor) -> str:
     if call.indices:
         return "int64"
-    if kind in ("max", "min") and x.requires_grad and torch.is_grad_enabled():
+    if call.kind in ("max", "min") and x.requires_grad and torch.is_grad_enabled():
         return "int32" if x.numel() < _INT32_ELEMENTS else "int64"  # only the gradient sees them
     return ""
 
 
 def _prepared(call: Call, x: Tensor, needs_gradient: bool, target: str | None, tune: bool) -> PreparedCall:
-    def prepare() -> PreparedCall:
-        permuted = not call.channels_last and _is_stored_channels_last(x, call.rank)
-        channels_last = permuted or bool(call.channels_last)
-        return PreparedCall(
-            _settings(call, call.kind, channels_last, _index_dtype(call, call.kind, x), target, tune), x, permuted
-        )
-
     key = (call, x.shape, x.stride(), x.dtype, x.device, needs_gradient, target, tune, type(call.size))
-    return dispatch.remembered(key, prepare)
+    return dispatch.remembered(key, lambda: PreparedCall(x, *_settings(call, x, target, tune)))
 
 
 def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
@@ -91,10 +86,7 @@ def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any
         results = _prepared(call, x, needs_gradient, target, tune)(x, needs_gradient)
         return tuple(results) if call.indices else results[0]
     _refuse_forward_mode(x)
-    permuted = not call.channels_last and _is_stored_channels_last(x, call.rank)
-    settings = _settings(
-        call, call.kind, permuted or bool(call.channels_last), _index_dtype(call, call.kind, x), target, tune
-    )
+    settings, permuted = _settings(call, x, target, tune)
     values, indices = torch.ops.graph_ops.pool(x.movedim(1, -1) if permuted else x, *settings)
     values = values.movedim(-1, 1) if permuted else values
     return (values, indices.movedim(-1, 1) if permuted else indices) if call.indices else values

@@ -8,9 +8,9 @@ from schedules.cpu import source as cpu
 from schedules.cuda import source as cuda
 
 
-def standalone_source(spec: Spec, target: str, architecture: str, name: str, shares: int) -> tuple[str, str]:
-    """The source and its function's declaration. With OpenMP, a CPU kernel runs its `shares` in parallel."""
+def standalone_source(spec: Spec, target: str, architecture: str, name: str) -> tuple[str, str]:
+    """The source and its function's declaration."""
     task = task_of(spec)
     if target == "cpu":
-        return cpu.standalone_source(cpu.schedule(task, architecture).result, architecture, name, shares)
+        return cpu.standalone_source(cpu.schedule(task, architecture).result, architecture, name)
     return cuda.standalone_source(cuda.schedule(task, architecture).result[0].build(), name)

@@ -15,7 +15,7 @@ from schedules.cpu.tile import Buffer, Range, Stage, Tile
 from schedules.ir import call
 from schedules.rules import as_pool, require
 from schedules.task import KernelTask, Monoid, Reduction
-from schedules.window import Axis, Channels, Int, Sliding, ceil_div, least, product, round_up
+from schedules.window import Axis, Int, Sliding, ceil_div, least, product, round_up
 
 TILE_BYTES = 8 << 10  # a quarter of a typical L1 cache, leaving room for the rows streaming through
 ROW_BYTES = 16 << 10  # longer rows are cut
@@ -27,12 +27,6 @@ _RUN_TIME_ROWS = 8
 
 def _overlap(axis: Axis) -> int:
     return max(axis.extent - axis.stride, 0) if isinstance(axis, Sliding) and not axis.oversized else 0
-
-
-def _pass_order(reduction: Reduction) -> list[int]:
-    """Outer axes first leaves fewer rows to shuffle, but only a commutative reducer allows it."""
-    order = [index for index, axis in enumerate(reduction.axes) if not isinstance(axis, Channels)]
-    return order if reduction.monoid.commutative else order[::-1]
 
 
 def _reads(axis: Axis, outputs: int) -> int:
@@ -48,7 +42,7 @@ def _even_split(axis: Axis, extent: int, unit: int) -> int:
 
 def _tile_extents(reduction: Reduction, lanes: int) -> list[int]:
     """Outputs per tile: planes, then each axis."""
-    axes, first_pass = reduction.axes, _pass_order(reduction)[0]
+    axes, first_pass = reduction.axes, reduction.pass_order()[0]
     state_bytes = sum(dtype.nbytes for dtype in reduction.monoid.types)
     last, row_limit, halo_share = axes[-1], ROW_BYTES // state_bytes // (1 if axes[-1].is_static else 2), 4
     while True:
@@ -117,7 +111,7 @@ def _along(tile: Tile, stage: Stage) -> Stage:
 
 
 def _reduce(tile: Tile, aligned: bool) -> None:
-    order, last = _pass_order(tile.access.reduction), len(tile.axes) - 1
+    order, last = tile.access.reduction.pass_order(), len(tile.axes) - 1
     stage = tile.read_input()
     for step, index in enumerate(order):
         if index == last:

@@ -16,6 +16,7 @@ from schedules.task import KernelTask
 from schedules.window import ceil_div, least
 
 _GENERAL_ITEM = 256
+_OPENMP_SHARES = 16
 _INSTRUCTION_SETS = {
     "x86-64": (16, ""),
     "avx2": (32, '#pragma GCC target("avx2,bmi2,f16c")'),
@@ -103,7 +104,7 @@ def library_source(kernel: CpuKernel, instruction_set: str) -> str:
     )
 
 
-def standalone_source(kernel: CpuKernel, instruction_set: str, name: str, shares: int = 1) -> tuple[str, str]:
+def standalone_source(kernel: CpuKernel, instruction_set: str, name: str) -> tuple[str, str]:
     """Source with a C launch function, and that function's declaration."""
     printer, task = Printer(""), kernel.task
     tensors = list(kernel.pointers.values())
@@ -113,6 +114,6 @@ def standalone_source(kernel: CpuKernel, instruction_set: str, name: str, shares
         sizes=printer(tuple(task.sizes)),
         arguments=printer((*(expr.Cast(tensor, tensor.type) for tensor in tensors), *task.sizes)),
         scratch_bytes=kernel.scratch_bytes,
-        shares=shares,
+        shares=_OPENMP_SHARES,
     )
     return _kernel_source(kernel, instruction_set) + launch, declaration

@@ -32,7 +32,7 @@ from schedules.cuda.kernel import (
 from schedules.ir import Expr, State, all_of, within
 from schedules.rules import as_pool, require
 from schedules.task import KernelTask, PoolTask, Reduction
-from schedules.window import Axis, Channels, Int, Sliding, ceil_div, flatten, least, most, product, round_up
+from schedules.window import Axis, Int, Sliding, ceil_div, flatten, least, most, product, round_up
 
 _MIN_SCANNED_KERNEL = 5
 _LONGEST_WALK = 5  # tiles that a block takes in turn along the first axis, their shared rows still cached
@@ -59,8 +59,7 @@ class _Pass:
 
 def _plan(reduction: Reduction, tile: Sequence[int]) -> list[_Pass]:
     axes, last = reduction.axes, len(reduction.axes) - 1
-    pooled: list[int | None] = [index for index, axis in enumerate(axes) if not isinstance(axis, Channels)]
-    order = pooled if reduction.monoid.commutative else pooled[::-1]
+    order: list[int | None] = [*reduction.pass_order()]
     order = [None, *order] if order[0] == last else order  # only a copy reads rows in a coalesced way
     spans: list[Int] = [axis.span(extent) for axis, extent in zip(axes, tile[1:], strict=True)]
     bounds = [
