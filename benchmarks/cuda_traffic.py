@@ -11,9 +11,9 @@ import numpy as np
 from tabulate import tabulate
 from tqdm import tqdm
 
+from graph_ops import compiler
 from graph_ops.bench.workloads import workloads
 from graph_ops.runtime.cuda import compile_cubin
-from graph_ops.runtime.grids import generate
 from graph_ops.runtime.simulator import SimulatedKernel
 from graph_ops.testing import reference
 
@@ -40,12 +40,14 @@ def measure(workload, rule=None, elements=1 << 20):
     counts = kernel.traffic([x], [np.empty(problem.output_shapes[0], x.dtype)], problem.counts)
     banks = counts.shared_cost / counts.shared_ideal if counts.shared_ideal else None
     stored = counts.bytes_stored / SECTOR / counts.sectors_stored
-    return kernel.rule, counts.sectors_read / needed_sectors(workload, x), stored, banks
+    return ", ".join(kernel.rules), counts.sectors_read / needed_sectors(workload, x), stored, banks
 
 
 def resources(workload):
     """The most registers, and the most bytes of stack or spills, on any architecture."""
-    logs = "".join(compile_cubin(generate(workload.problem().spec, arch)[0], arch)[1] for arch in ARCHITECTURES)
+    logs = "".join(
+        compile_cubin(compiler.generate(workload.problem().spec, "cuda", arch)[0], arch)[1] for arch in ARCHITECTURES
+    )
     local = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", logs)
     return max(map(int, re.findall(r"Used (\d+) registers", logs))), max(map(int, local))
 

@@ -19,8 +19,9 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 import graph_ops
+from graph_ops import compiler
 from graph_ops.bench.workloads import workloads
-from graph_ops.runtime import gpu, grids
+from graph_ops.runtime import gpu
 
 ROOT = Path(__file__).parents[1]
 SUITE = [
@@ -82,7 +83,11 @@ def measure(workload, simulate):
     ours = workload.call(graph_ops, **({"target": "cuda-sim"} if simulate else {"tune": True}))
     y = ours(x)
     torch.testing.assert_close(y, eager(x))
-    row = [workload.name, grids.generate(workload.problem().spec, "sm_90")[1]["rule"], "x".join(map(str, x.shape))]
+    row = [
+        workload.name,
+        ", ".join(compiler.generate(workload.problem().spec, "cuda", "sm_90")[1]["rules"]),
+        "x".join(map(str, x.shape)),
+    ]
     if simulate:
         return row
     copies = -(-3 * torch.cuda.get_device_properties().L2_cache_size // x.nbytes)  # in turn, they outsize L2

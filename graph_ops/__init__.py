@@ -31,6 +31,7 @@ from graph_ops.functional.pooling import (
 )
 from graph_ops.hidet_plugin import register_with_hidet
 from graph_ops.onnx_frontend import compile_onnx
+from graph_ops.tasks import compile_task
 
 __all__ = [
     "GraphOpsError",
@@ -45,6 +46,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "compile_onnx",
+    "compile_task",
     "lp_pool1d",
     "lp_pool2d",
     "lp_pool3d",

@@ -1,4 +1,4 @@
-"""Functions for writing a reducer. They build hidet expressions, and import hidet on first use.
+"""Functions for writing a reducer. They record what is to be computed.
 
 Python's arithmetic and comparison operators work on the same values.
 """
@@ -6,6 +6,9 @@ Python's arithmetic and comparison operators work on the same values.
 from __future__ import annotations
 
 from typing import Any, TypeAlias
+
+from graph_ops.definitions.dtypes import ALL
+from graph_ops.definitions.tracing import apply, term_of, traced
 
 __all__ = [
     "Scalar", "absolute", "both", "cast", "either", "exp", "is_nan", "log", "log1p", "maximum", "minimum",
@@ -16,46 +19,34 @@ Scalar: TypeAlias = Any
 _LARGEST_MULTIPLIED_POWER = 64
 
 
-def _call(name: str, *args: Scalar) -> Scalar:
-    from schedules.ir import call
-
-    return call(name, *args)
-
-
-def _node(kind: str, *args: Scalar) -> Scalar:
-    from hidet.ir import expr
-
-    return getattr(expr, kind)(*map(expr.convert, args))
-
-
 def maximum(a: Scalar, b: Scalar) -> Scalar:
     """The greater value, or NaN if either is."""
-    return _call("maximum", a, b)
+    return apply("Max", a, b)
 
 
 def minimum(a: Scalar, b: Scalar) -> Scalar:
     """The lesser value, or NaN if either is."""
-    return _call("minimum", a, b)
+    return apply("Min", a, b)
 
 
 def absolute(x: Scalar) -> Scalar:
-    return _call("abs", x)
+    return apply("Abs", x)
 
 
 def sqrt(x: Scalar) -> Scalar:
-    return _call("sqrt", x)
+    return apply("Sqrt", x)
 
 
 def exp(x: Scalar) -> Scalar:
-    return _call("exp", x)
+    return apply("exp", x)
 
 
 def log(x: Scalar) -> Scalar:
-    return _call("log", x)
+    return apply("log", x)
 
 
 def log1p(x: Scalar) -> Scalar:
-    return _call("log1p", x)
+    return apply("log1p", x)
 
 
 def power(x: Scalar, exponent: float) -> Scalar:
@@ -63,7 +54,7 @@ def power(x: Scalar, exponent: float) -> Scalar:
     if exponent == 0.5:
         return sqrt(x)
     if not 0 < abs(exponent) <= _LARGEST_MULTIPLIED_POWER or exponent != int(exponent):
-        return _call("pow", x, float(exponent)) if exponent else where(True, 1.0, x)
+        return apply("pow", x, float(exponent)) if exponent else where(True, 1.0, x)
     if exponent < 0:
         return 1.0 / power(x, -exponent)
     if exponent == 1:
@@ -73,27 +64,27 @@ def power(x: Scalar, exponent: float) -> Scalar:
 
 
 def where(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
-    return _node("IfThenElse", condition, if_true, if_false)
+    return apply("Where", condition, if_true, if_false)
 
 
 def both(a: Scalar, b: Scalar) -> Scalar:
-    return _node("LogicalAnd", a, b)
+    return apply("And", a, b)
 
 
 def either(a: Scalar, b: Scalar) -> Scalar:
-    return _node("LogicalOr", a, b)
+    return apply("Or", a, b)
 
 
 def negate(condition: Scalar) -> Scalar:
-    return _node("LogicalNot", condition)
+    return apply("Not", condition)
 
 
 def is_nan(x: Scalar) -> Scalar:
-    return _node("NotEqual", x, x)
+    return apply("ne", x, x)
 
 
 def cast(x: Scalar, dtype: str) -> Scalar:
-    from hidet.ir import expr
-    from hidet.ir.type import data_type
-
-    return expr.Cast(expr.convert(x), data_type(dtype))
+    name = getattr(dtype, "name", dtype)
+    if name not in ALL:
+        raise TypeError(f"cannot cast to {dtype!r}; the types are {', '.join(ALL)}")
+    return traced(term_of(x).cast(name))

@@ -1,1 +1,4 @@
-"""Private to graph_ops: lowers tasks to hidet IR and prints it as C++ or CUDA."""
+"""Private to graph_ops, which imports it as `graph_ops._schedules`: from a hidet task to C++ or CUDA.
+
+graph_ops uses three modules: `window` and `nodes` to write definitions, and `generate` to lower them.
+"""

@@ -1,68 +1,94 @@
-"""Reads taps and writes results for the fast rules, applying the definition's arithmetic."""
+"""Evaluates a definition's arithmetic at given coordinates, one scalar at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
-from hidet.ir import expr
+from hidet.ir import dtypes, expr
 
-from schedules.formula import Evaluator
-from schedules.ir import Builder, Expr, State, pointer, stored_type
-from schedules.task import KernelTask, PoolTask, Reduction
-from schedules.window import Int, flatten, product, spatial
-
-
-def tensor_pointers(task: KernelTask) -> dict[Expr, Expr]:
-    """One kernel parameter for each of the task's tensors, in order."""
-    return {
-        tensor: pointer(tensor.name, tensor.type.dtype, read_only=index < len(task.inputs))
-        for index, tensor in enumerate(task.params)
-    }
+from .expressions import Expr, State, call, index_at
+from .formula import Evaluator
+from .integers import Int, flatten, least, most
+from .ir import Builder, carrier, stored_type
+from .monoid import Folding
+from .nodes import counted
+from .reduction import Reduction
 
 
-class Access:
-    """One reduction's view of the kernel's tensors. Plane offsets are always 64-bit."""
+def load(builder: Builder, buffer: Expr, offset: Int) -> Expr:
+    return builder.var("x", carrier(stored_type(buffer)), call("load<1>", expr.Add(buffer, expr.convert(offset))))
 
-    def __init__(self, builder: Builder, task: PoolTask, reduction: Reduction, pointers: dict[Expr, Expr]) -> None:
-        self.builder, self.task, self.reduction, self.monoid = builder, task, reduction, reduction.monoid
-        self.axes = reduction.axes
-        self.sizes = [axis.size for axis in self.axes]
-        self.outs = [axis.out for axis in self.axes]
-        self.sources = {variable: pointers[tensor] for variable, tensor in reduction.sources.items()}
-        self.operands = {variable: pointers[tensor] for variable, tensor in reduction.operands.items()}
-        self.outputs = [pointers[task.outputs[index]] for index in reduction.outputs]
 
-    def source_offset(self, plane: Int, coords: Sequence[Int]) -> Int:
-        return plane * product(self.sizes) + flatten(coords, self.sizes)
+def store(builder: Builder, buffer: Expr, offset: Int, value: Expr) -> None:
+    builder.do("store", expr.Add(buffer, expr.convert(offset)), value)
 
-    def operand_offset(self, plane: Int, coords: Sequence[Int]) -> Int:
-        return plane * product(self.outs) + flatten(coords, self.outs)
 
-    def output_offset(self, plane: Int, coords: Sequence[Int]) -> Int:
-        return self.operand_offset(self.task.output_plane(self.reduction, plane), coords)
+def load_state(builder: Builder, buffers: Sequence[Expr], offset: Int) -> State:
+    return tuple(load(builder, buffer, offset) for buffer in buffers)
 
-    def position(self, coords: Sequence[Int]) -> Expr:
-        rank = len(spatial(self.axes))
-        offset = expr.convert(flatten(coords[:rank], self.sizes[:rank]))
-        return self.builder.var("position", self.reduction.position.type, offset)
 
-    def count(self, coords: Sequence[Int]) -> Expr:
-        return self.builder.var("count", self.reduction.count.type, self.reduction.count_at(coords))
+def store_state(builder: Builder, buffers: Sequence[Expr], offset: Int, state: State) -> None:
+    for buffer, value in zip(buffers, state, strict=True):
+        store(builder, buffer, offset, value)
 
-    def element(
-        self, load: Callable[[Expr], Expr], position: Callable[[], Expr], count: Callable[[], Expr], lanes: int = 1
-    ) -> State:
-        """The state of one tap. `load` is given each source's pointer."""
-        bindings = {variable: load(source) for variable, source in self.sources.items()}
-        bindings |= {self.reduction.position: position, self.reduction.count: count}
-        return Evaluator(self.builder, lanes, bindings).results(self.reduction.element, self.monoid.types)
 
-    def results(
-        self, state: State, load: Callable[[Expr], Expr], plane: Expr, count: Callable[[], Expr], lanes: int = 1
-    ) -> State:
-        """The values to store, one for each output. `load` is given each operand's pointer."""
-        bindings = {variable: load(operand) for variable, operand in self.operands.items()}
-        bindings |= dict(zip(self.monoid.left, state, strict=True))
-        bindings |= {self.reduction.plane: plane, self.reduction.count: count}
-        types = [stored_type(output) for output in self.outputs]
-        return Evaluator(self.builder, lanes, bindings).results(self.reduction.stored_results(), types)
+class Scalars(Evaluator):
+    """Adds index variables, tap counts and checked reads. If the indices `may_stray` outside, reads are clamped."""
+
+    def __init__(
+        self, builder: Builder, indices: Mapping[Expr, Int], values: Mapping[Expr, Any], may_stray: bool = False
+    ) -> None:
+        named = {
+            variable: partial(builder.var, "at", dtypes.int64, expr.convert(at)) for variable, at in indices.items()
+        }
+        super().__init__(builder, 1, {**named, **values})
+        self.indices, self._may_stray = dict(indices), may_stray
+
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, expr.TensorElement):
+            offset = index_at(node.indices[0], self.indices)
+            offset = most(least(offset, node.base.length - 1), 0) if self._may_stray else offset
+            return load(self.builder, node.base.pointer, offset)
+        if (count := counted(node)) is not None:
+            return self.builder.var("taps", self.builder.index_type, expr.convert(index_at(count, self.indices)))
+        return super().visit(node)
+
+
+class Access(Folding):
+    """One reduction's reads and writes. A plane's number is always 64-bit."""
+
+    def __init__(self, builder: Builder, reduction: Reduction) -> None:
+        super().__init__(builder, reduction.monoid)
+        self.reduction, self.axes = reduction, reduction.axes
+        self.sources = [tensor.pointer for tensor in reduction.sources.values()]
+        self.outputs = [stored.tensor.pointer for stored in reduction.stores]
+
+    def source_offset(self, plane: Int, taps: Sequence[Int]) -> Int:
+        return flatten([plane, *taps], [1, *self.reduction.sizes])
+
+    def _at_output(self, plane: Int, coords: Sequence[Int]) -> dict[Expr, Int]:
+        return dict(zip((self.reduction.plane, *self.reduction.coords), (plane, *coords), strict=True))
+
+    def output_offsets(self, plane: Int, coords: Sequence[Int]) -> list[Int]:
+        return [index_at(stored.offset, self._at_output(plane, coords)) for stored in self.reduction.stores]
+
+    def element(self, plane: Int, taps: Sequence[Int], fetch: Callable[[Expr], Expr], may_stray: bool = False) -> State:
+        """The state of one tap. `fetch` is given each source's pointer."""
+        reduction = self.reduction
+        indices = dict(zip((reduction.plane, *reduction.taps), (plane, *taps), strict=True))
+        values = dict(zip(reduction.sources, map(fetch, self.sources), strict=True))
+        return Scalars(self.builder, indices, values, may_stray).results(reduction.element, self.monoid.types)
+
+    def read(self, plane: Int, taps: Sequence[Int]) -> State:
+        return self.element(plane, taps, lambda source: load(self.builder, source, self.source_offset(plane, taps)))
+
+    def results(self, plane: Int, coords: Sequence[Int], total: State) -> State:
+        scalars = Scalars(self.builder, self._at_output(plane, coords), dict(zip(self.monoid.left, total, strict=True)))
+        return scalars.results(self.reduction.results, [stored_type(output) for output in self.outputs])
+
+    def write(self, plane: Int, coords: Sequence[Int], total: State) -> None:
+        results = self.results(plane, coords, total)
+        for output, offset, value in zip(self.outputs, self.output_offsets(plane, coords), results, strict=True):
+            store(self.builder, output, offset, value)

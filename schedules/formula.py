@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,17 +10,17 @@ from hidet.ir import dtypes, expr
 from hidet.ir.dtypes import promote_type
 from hidet.ir.type import DataType, data_type
 
-from schedules.ir import Builder, Expr, State, Vector, c_type, call, carrier, is_half, value_type
+from .expressions import Expr, State, UnsupportedError, call
+from .ir import Builder, Vector, c_type, carrier, is_half, value_type
 
 _COMPARISONS = (expr.LessThan, expr.LessEqual, expr.Equal, expr.NotEqual)
-_EXACT_FUNCTIONS = {"maximum": "maximum", "minimum": "minimum", "abs": "absolute"}
-_EXACT_FUNCTIONS |= {"max": "maximum", "min": "minimum", "most": "maximum", "least": "minimum"}
-_EXACT_FUNCTIONS |= {name: name for name in ("maximum_unless_nan", "minimum_unless_nan")}
-_FLOAT_FUNCTIONS = ("sqrt", "exp", "log", "log1p", "expm1", "tanh", "sin", "cos", "pow", "floor", "ceil", "round")
-
-
-class UnsupportedExpressionError(ValueError):
-    """A definition uses something that the code generators cannot print."""
+_DIVISIONS = {expr.Div: "divide", expr.Mod: "remainder_of"}
+_EXACT_FUNCTIONS = {"abs": "absolute", "most": "maximum", "least": "minimum"}
+_EXACT_FUNCTIONS |= {n: n for n in ("maximum", "minimum", "maximum_unless_nan", "minimum_unless_nan", "floor_divide")}
+FLOAT_FUNCTIONS = (
+    "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "floor", "ceil", "round", "trunc", "sin",
+    "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "pow", "atan2", "fmod",
+)  # fmt: skip
 
 
 def dtype_of(value: Expr) -> DataType:
@@ -32,12 +33,14 @@ def lanes_of(value: Expr) -> int:
     return value.type.lanes if isinstance(value.type, Vector) else 1
 
 
-def _common_type(values: Sequence[Expr]) -> DataType:
+def common_type(values: Sequence[Expr]) -> DataType:
     """Literals take the type of the other operand, so that 0.1 keeps its precision in float64."""
     variables = [dtype_of(value) for value in values if not isinstance(value, expr.Constant)]
     literals = [value.type for value in values if isinstance(value, expr.Constant)]
     if not any(dtype.is_float() for dtype in variables):
         variables += [dtype for dtype in literals if dtype.is_float() or not variables]
+        if any(isinstance(v, expr.Constant) and not -(2**31) <= v.value < 2**31 for v in values):
+            variables = [dtypes.int64 if dtype == dtypes.int32 else dtype for dtype in variables]
     result = variables[0]
     for dtype in variables[1:]:
         result = promote_type(result, dtype)
@@ -74,12 +77,12 @@ class Evaluator:
             return self.binary(type(node), self(node.a), self(node.b))
         if isinstance(node, expr.UnaryExpr):
             operand = self(node.a)
-            operand = self.cast(operand, dtype_of(operand))
+            operand = self.cast(operand, dtypes.boolean if isinstance(node, expr.LogicalNot) else dtype_of(operand))
             kind = expr.BitwiseNot if isinstance(node, expr.LogicalNot) and self.lanes > 1 else type(node)
             return self.builder.var("t", operand.type, kind(operand))
         if isinstance(node, expr.Call):
-            return self._function(node.func_var.name.removeprefix("generic_"), [self(arg) for arg in node.args])
-        raise UnsupportedExpressionError(f"a {type(node).__name__} cannot be used in a reducer")
+            return self._function(node.func_var.name, [self(arg) for arg in node.args])
+        raise UnsupportedError(f"a {type(node).__name__} cannot be lowered")
 
     def cast(self, value: Expr, dtype: DataType) -> Expr:
         """`value` as `dtype`, at this evaluator's width. Half types are rounded but stay in float32."""
@@ -91,7 +94,7 @@ class Evaluator:
         if dtype == dtypes.boolean:
             number = self.cast(value, dtypes.int32 if source == dtypes.boolean else source)
             return self.binary(expr.NotEqual, number, expr.convert(0))
-        if isinstance(value, expr.Constant):
+        if isinstance(value, expr.Constant) and (dtype.is_float() or math.isfinite(value.value)):
             value = expr.Constant(float(value) if dtype.is_float() else int(value), dtype)
             if self.lanes == 1:
                 return value
@@ -113,10 +116,15 @@ class Evaluator:
         return self.builder.var("mask", mask_type, call(f"convert<{mask_type.cpp_name}>", mask))
 
     def binary(self, kind: Any, a: Expr, b: Expr) -> Expr:
-        dtype = _common_type([a, b])
+        dtype = common_type([a, b])
         dtype = dtypes.int32 if dtype == dtypes.boolean else dtype
         result_type = self._mask_type(dtype) if kind in _COMPARISONS else value_type(dtype, self.lanes)
-        return self.builder.var("t", result_type, kind(self.cast(a, dtype), self.cast(b, dtype)))
+        if kind is expr.Mod and dtype.is_float():
+            return self._function("fmod", [a, b])
+        # x86 traps on an integer divisor of 0 or -1, even in a lane that nothing reads.
+        may_trap = kind in _DIVISIONS and not dtype.is_float() and not (isinstance(b, expr.Constant) and b.value > 0)
+        operands = self.cast(a, dtype), self.cast(b, dtype)
+        return self.builder.var("t", result_type, call(_DIVISIONS[kind], *operands) if may_trap else kind(*operands))
 
     def _logical(self, kind: Any, a: Expr, b: Expr) -> Expr:
         a = self.cast(a, dtypes.boolean)
@@ -124,20 +132,19 @@ class Evaluator:
         return self.builder.var("t", a.type, bitwise(a, self._mask_as(b, a.type)))
 
     def select(self, mask: Expr, a: Expr, b: Expr) -> Expr:
-        dtype = _common_type([a, b])
+        dtype = common_type([a, b])
         if dtype == dtypes.boolean:
             return self.cast(self.select(mask, self.cast(a, dtypes.int32), self.cast(b, dtypes.int32)), dtype)
         chosen = call("pick", self._mask_as(mask, self._mask_type(dtype)), self.cast(a, dtype), self.cast(b, dtype))
         return self.builder.var("t", value_type(dtype, self.lanes), chosen)
 
     def _function(self, name: str, args: list[Expr]) -> Expr:
-        dtype = _common_type(args)
-        if name in _FLOAT_FUNCTIONS:
+        dtype = common_type(args)
+        if name in FLOAT_FUNCTIONS:
             helper, dtype = f"math_{name}", dtype if dtype.is_float() else dtypes.float32
         elif name in _EXACT_FUNCTIONS:
             helper = _EXACT_FUNCTIONS[name]
         else:
-            known = ", ".join(["maximum", "minimum", "abs", *_FLOAT_FUNCTIONS])
-            raise UnsupportedExpressionError(f"the function {name!r} cannot be used in a reducer; these can: {known}")
+            raise UnsupportedError(f"the function {name!r} cannot be lowered")
         result = call(helper, *(self.cast(arg, dtype) for arg in args))
         return self.builder.var("t", value_type(dtype, self.lanes), result)

@@ -1,70 +1,99 @@
-"""Lowers a task's compute definition as written, for one output position. Shared by both targets."""
+"""Lowers any stage as it is written, for one output position. Shared by both targets."""
 
 from __future__ import annotations
 
-from hidet.ir import expr
-from hidet.ir.compute import ReduceCompute
+from collections.abc import Mapping
 
-from schedules.formula import Evaluator, dtype_of
-from schedules.ir import Builder, Expr, State, call, carrier, stored_type
-from schedules.task import KernelTask
-from schedules.window import Int, flatten, product
+from hidet.ir import dtypes, expr
+
+from .access import Scalars, load, store
+from .analysis.domains import with_taps
+from .analysis.ranges import Ranges
+from .analysis.stages import ranges_of
+from .expressions import Expr, State, called, index_at, reads
+from .formula import common_type
+from .integers import Int, flatten
+from .ir import Builder, all_of, carrier, negated, within
+from .monoid import Folding
+from .nodes import is_fold, select, window_parts
+from .stage import Stage
 
 
-class ComputeLowering(Evaluator):
-    """Adds tensor reads, reductions and branches that run only when taken."""
+class _Lowering(Scalars):
+    """Adds reductions, reads that are checked as they run, and branches that read nothing unless taken."""
 
-    def __init__(self, builder: Builder, pointers: dict[Expr, Expr], bindings: dict[Expr, Expr]) -> None:
-        super().__init__(builder, 1, bindings)
-        self.pointers = pointers
+    def __init__(
+        self, builder: Builder, ranges: Ranges, indices: Mapping[Expr, Int], known: Mapping[Expr, Expr]
+    ) -> None:
+        super().__init__(builder, indices, known)
+        self.ranges = ranges
 
-    def _nested(self, bindings: dict[Expr, Expr]) -> ComputeLowering:
+    def _nested(self, ranges: Ranges, indices: Mapping[Expr, Int]) -> _Lowering:
         """What is computed inside a loop or branch must not be reused outside it."""
-        return ComputeLowering(self.builder, self.pointers, self.values | bindings)
+        return _Lowering(self.builder, ranges, {**self.indices, **indices}, self.values)
 
     def visit(self, node: Expr) -> Expr:
-        if isinstance(node, expr.TensorElement):
-            source = self.pointers[node.base]
-            offset = self(expr.convert(flatten(node.indices, node.base.shape)))
-            return self.builder.var("x", carrier(stored_type(source)), call("load<1>", source + offset))
-        if isinstance(node, ReduceCompute):
-            return self._reduce(node)
-        if isinstance(node, expr.Call) and node.func_var.name == "component":
+        if isinstance(node, expr.TensorElement) and not node.protected:
+            return self._read(node)
+        if is_fold(node):
+            return self._fold(node, 0)
+        if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
-        if isinstance(node, expr.Call) and node.func_var.name == "guarded":
-            return self._branch(*node.args)
+        if called(node) == "names":
+            return self(expr.Equal(*node.args))
+        if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and reads([node.b]):
+            branches = (node.b, False) if isinstance(node, expr.LogicalAnd) else (True, node.b)
+            return self.cast(self(select(node.a, *branches)), dtypes.boolean)
+        if isinstance(node, expr.IfThenElse) and reads([node.then_expr, node.else_expr]):
+            return self._branch(node)
         return super().visit(node)
 
-    def _reduce(self, node: ReduceCompute) -> State:
-        monoid = node.reduce_operation
-        total = self.builder.copy_state("total", monoid.emit_identity(self.builder))
-        with self.builder.loop("tap", self(node.shape[0])) as tap:
-            inner = self._nested({node.axes[0]: expr.convert(tap)})
-            monoid.emit_update(self.builder, total, inner.results(node.value.args, monoid.types))
-        return total
+    def _read(self, node: Expr) -> Expr:
+        builder, tensor, ranges = self.builder, node.base, self.ranges
+        indices = [builder.let("index", self(index)) for index in node.indices]
+        checks = zip(node.indices, indices, tensor.sizes, strict=True)
+        inside = all_of(
+            *(within(at, n) for i, at, n in checks if not ranges.is_within(ranges.polynomial(i), ranges.size(n)))
+        )
+        value = builder.var("x", carrier(tensor.dtype), expr.convert(0))
+        with builder.when(inside):
+            builder.assign(value, load(builder, tensor.pointer, flatten(indices, tensor.sizes)))
+        with builder.when(negated(inside)):
+            builder.do("READ_OUT_OF_RANGE")
+        return value
 
-    def _branch(self, if_false: Expr, condition: Expr, if_true: Expr) -> Expr:
-        otherwise = self(if_false)
-        result = self.builder.var("chosen", dtype_of(otherwise), otherwise)
-        with self.builder.when(self(condition)):
-            self.builder.assign(result, self._nested({})(if_true))
-        return result
+    def _fold(self, node: Expr, depth: int) -> State:
+        if depth == len(node.axes):
+            return self.results(node.value.args, node.reduce_operation.types)
+        tap, extent, let = node.axes[depth], node.shape[depth], self.builder.let
+        if parts := window_parts(extent):
+            axis = parts[0]
+            first, count = (let("reach", value) for value in axis.reach(let("output", self(parts[1]))))
+            step, bound = axis.step, axis.max_taps()
+        else:
+            first, count, step, bound = 0, self(extent), 1, None
+        ranges = with_taps(self.ranges, {tap: extent})
+
+        def read(number: Int) -> State:
+            return self._nested(ranges, {tap: let("tap", first + number * step)})._fold(node, depth + 1)
+
+        return Folding(self.builder, node.reduce_operation).fold(count, read, bound)
+
+    def _branch(self, node: Expr) -> Expr:
+        builder, condition = self.builder, self.cast(self(node.cond), dtypes.boolean)
+        chosen, values = builder.var("chosen", dtypes.int32), []
+        for taken, branch in ((condition, node.then_expr), (negated(condition), node.else_expr)):
+            with builder.when(taken):
+                values.append(self._nested(self.ranges, {})(branch))
+                builder.assign(chosen, values[-1])
+        chosen.type = common_type(values)
+        return chosen
 
 
-def guarded(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
-    """Like a select, but `if_true` is not evaluated, so not read from memory, unless chosen."""
-    return call("guarded", if_false, condition, if_true)
-
-
-def output_count(task: KernelTask) -> Int:
-    return product(int(extent) if isinstance(extent, expr.Constant) else extent for extent in task.outputs[0].shape)
-
-
-def lower_output(builder: Builder, task: KernelTask, pointers: dict[Expr, Expr], index: Expr) -> None:
-    """Computes element `index` of every output. They share their axes, and so their reductions."""
-    first = task.outputs[0]
-    extents = [int(extent) if isinstance(extent, expr.Constant) else extent for extent in first.shape]
-    coords = [builder.var("coord", builder.index_type, coord) for coord in builder.split("at", index, extents)]
-    lowering = ComputeLowering(builder, pointers, dict(zip(first.axes, coords, strict=True)))
-    for output in task.outputs:
-        builder.do("store", pointers[output] + index, lowering(output.value))
+def lower_output(builder: Builder, stage: Stage, index: Int) -> None:
+    """Every store, at the row-major `index` into the stage's shape."""
+    coords = dict(zip(stage.coords, builder.split("at", index, stage.shape), strict=False))
+    lowering = _Lowering(builder, ranges_of(stage), coords, {})
+    for stored in stage.stores:
+        (value,) = lowering.results([stored.value], [stored.tensor.dtype])
+        store(builder, stored.tensor.pointer, index_at(stored.offset, coords), value)

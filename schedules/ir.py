@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from hidet.ir import dtypes, expr, stmt
-from hidet.ir.type import DataType, FuncType, OpaqueType, PointerType, TensorType, tensor_type
+from hidet.ir.type import DataType, OpaqueType, PointerType, TensorType, tensor_type
 
-from schedules.window import Int
+from .expressions import Expr, State, call
+from .integers import Int, ceil_div, is_exactly, least
 
-Expr: TypeAlias = Any  # hidet ships no type information
 Condition: TypeAlias = Any  # a bool, or a hidet expression of boolean type
-State: TypeAlias = tuple[Expr, ...]  # a reducer's accumulator, one value per component
 
+STEPS_BETWEEN_CHECKPOINTS = 1 << 16  # of a simple loop: under a millisecond
 C_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "bool": "bool"}
 
 
@@ -43,16 +44,6 @@ def value_type(dtype: DataType, lanes: int) -> Any:
     return carrier(dtype) if lanes == 1 else Vector(carrier(dtype), lanes)
 
 
-def _first_type(types: Sequence[Any]) -> Any:
-    return types[0] if types else dtypes.int64
-
-
-def call(name: str, *args: Expr) -> Expr:
-    """A call to a helper in the target's header, typed as its first argument."""
-    signature = FuncType(type_infer_func=_first_type)  # not a lambda: hidet pickles tasks
-    return expr.Call(expr.Var(None, signature, name), tuple(expr.convert(arg) for arg in args))
-
-
 def all_of(*conditions: Condition) -> Condition:
     result: Condition = True
     for condition in conditions:
@@ -62,6 +53,10 @@ def all_of(*conditions: Condition) -> Condition:
         else:
             result = condition if result is True else expr.LogicalAnd(result, condition)
     return result
+
+
+def negated(condition: Condition) -> Condition:
+    return not condition if isinstance(condition, bool | expr.Constant) else expr.LogicalNot(condition)
 
 
 def choose(condition: Condition, if_true: Expr, if_false: Expr) -> Expr:
@@ -82,14 +77,22 @@ def stored_type(buffer: Expr) -> DataType:
     return buffer.type.dtype if isinstance(buffer.type, TensorType) else buffer.type.base_type
 
 
+class TooLongError(Exception):
+    """A kernel has outgrown the statements that it was allowed, counting those that the compiler would unroll."""
+
+
 class Builder:
     """Collects statements. Conditions and integers known at compile time are folded away."""
 
-    def __init__(self, index_type: DataType = dtypes.int64) -> None:
+    def __init__(self, index_type: DataType = dtypes.int64, most_statements: float = math.inf) -> None:
         self.index_type = index_type
         self._scopes: list[list[Any]] = [[]]
+        self._room, self._copies = most_statements, 1
 
     def add(self, statement: Any) -> None:
+        self._room -= self._copies
+        if self._room < 0:
+            raise TooLongError
         self._scopes[-1].append(statement)
 
     def do(self, name: str, *args: Expr) -> None:
@@ -133,7 +136,7 @@ class Builder:
         """The row-major coordinates of `flat`. The first extent does not wrap."""
         coords = []
         for extent in reversed(extents[1:]):
-            if isinstance(extent, int) and extent == 1:
+            if is_exactly(extent, 1):
                 coords.append(0)
                 continue
             coords.append(self.let(hint, flat % extent))
@@ -157,8 +160,11 @@ class Builder:
                 yield 0
             return
         index = expr.Var(hint, self.index_type)
+        copies = self._copies
+        self._copies *= max(min(unroll, extent) if isinstance(extent, int) else unroll, 1)
         with self._scope() as body:
             yield index
+        self._copies = copies
         attribute = stmt.ForStmtAttr(unroll=unroll > 0, unroll_factor=unroll)
         self.add(stmt.ForStmt(index, extent, stmt.SeqStmt(body), attr=attribute))
 
@@ -179,6 +185,23 @@ class Builder:
         with self._scope() as body:
             yield
         branch.else_body = stmt.SeqStmt(body)
+
+    def each(self, hint: str, extent: Int, body: Callable[[Int], None], unroll: int = 0) -> None:
+        with self.loop(hint, extent, unroll) as index:
+            body(index)
+
+    @contextmanager
+    def blocks(self, count: Int, length: int) -> Iterator[tuple[Int, Int]]:
+        """Each block's first step and number of steps, with a checkpoint between them."""
+        with self.loop("block", ceil_div(count, length)) as block:
+            first = self.let("first", block * length)
+            steps = self.let("steps", least(count - first, length))
+            self.checkpoint(steps)
+            yield first, steps
+
+    def checkpoint(self, work: Int) -> None:
+        """About this many operations have passed, and the CPU may stop here if it is asked to."""
+        self.do("CHECKPOINT", work)
 
     def give(self, value: Expr = None) -> None:
         self.add(stmt.ReturnStmt(expr.convert(value)))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from hidet.backend.codegen import Codegen
@@ -13,11 +14,12 @@ from hidet.ir import stmt
 from hidet.ir.type import DataType, PointerType, TensorType
 from hidet.utils.doc import Doc, NewLine, Text
 
-from schedules.ir import Expr, c_type
+from .expressions import Expr
+from .ir import c_type
 
 
-def header_text(package: str, name: str) -> str:
-    return resources.files(package).joinpath(name).read_text()
+def header_text(name: str) -> str:
+    return (Path(__file__).parent / name).read_text()
 
 
 class Printer(Codegen):
@@ -25,6 +27,15 @@ class Printer(Codegen):
         super().__init__()
         self.memo = None
         self.unroll_pragma = unroll_pragma
+        self._names: dict[Expr, str] = {}
+        self._uses: Counter[str] = Counter()
+
+    def visit_Var(self, e: Expr) -> Doc:
+        """hidet's own namer imports its graph layer, and with it PyTorch."""
+        if e not in self._names:
+            self._names[e] = e.name or (f"{e.hint}_{self._uses[e.hint]}" if self._uses[e.hint] else e.hint)
+            self._uses[e.hint] += 1
+        return Text(self._names[e])
 
     def parameters(self, params: Sequence[Expr]) -> str:
         return ", ".join(str(self.param_declare(param)) for param in params)

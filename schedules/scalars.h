@@ -33,6 +33,23 @@ template <class U, class F> HELPER U bf16_to_bits(F value) {
   return (value != value ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
 }
 
-#define MATH_FUNCTIONS(define) \
-  define(sqrt) define(exp) define(log) define(log1p) define(expm1) define(tanh) \
-  define(sin) define(cos) define(floor) define(ceil) define(round)
+// Integer division that cannot trap, on scalars or vectors. A divisor of 0 gives 0, and overflow wraps.
+template <class T> HELPER T divide(T a, T b) {
+  const T zero = a ^ a, one = zero + 1, minus_one = zero - 1;
+  const auto negates = (b == minus_one) & (minus_one < zero);
+  const T quotient = a / (((b == zero) | negates) ? one : b);
+  return b == zero ? zero : (negates ? (T)(~a + one) : quotient);
+}
+template <class T> HELPER T remainder_of(T a, T b) { return b == (T)(a ^ a) ? b : (T)(a - divide(a, b) * b); }
+template <class A, class B> HELPER auto floor_divide(A a, B b) -> decltype(a + b) {
+  const auto quotient = divide<decltype(a + b)>(a, b), zero = quotient ^ quotient;
+  return ((b != zero) & (quotient * b != a) & ((a < zero) != (b < zero))) ? quotient - 1 : quotient;
+}
+
+#define MATH_FUNCTIONS(one_argument, two_arguments) \
+  one_argument(sqrt) one_argument(exp) one_argument(exp2) one_argument(expm1) one_argument(log) one_argument(log2) \
+  one_argument(log10) one_argument(log1p) one_argument(erf) one_argument(floor) one_argument(ceil) \
+  one_argument(round) one_argument(trunc) one_argument(sin) one_argument(cos) one_argument(tan) one_argument(asin) \
+  one_argument(acos) one_argument(atan) one_argument(sinh) one_argument(cosh) one_argument(tanh) \
+  one_argument(asinh) one_argument(acosh) one_argument(atanh) \
+  two_arguments(pow) two_arguments(atan2) two_arguments(fmod)

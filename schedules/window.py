@@ -1,53 +1,20 @@
-"""Which input positions each output reads, one immutable record per axis.
-
-Sizes are Python integers, or hidet expressions in a kernel that takes them at run time. Generated
-division truncates, so every dividend here is kept non-negative. Importing this needs no hidet.
-"""
+"""Which input positions each output reads, one immutable record per axis. Importing this needs no hidet."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import ClassVar, Self
 
-Int: TypeAlias = Any  # an int, or a hidet expression of integer type
+from .integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
+__all__ = [
+    "Adaptive", "Axis", "Channels", "Covering", "Int", "Sliding", "Whole", "ceil_div", "channel_count", "flatten",
+    "is_exactly", "least", "most", "product", "sliding", "spatial", "unflatten",
+]  # fmt: skip
 
-def least(a: Int, b: Int) -> Int:
-    if isinstance(a, int) and isinstance(b, int):
-        return min(a, b)
-    from schedules.ir import call
-
-    return call("least", a, b)
-
-
-def most(a: Int, b: Int) -> Int:
-    if isinstance(a, int) and isinstance(b, int):
-        return max(a, b)
-    from schedules.ir import call
-
-    return call("most", a, b)
-
-
-def ceil_div(a: Int, b: Int) -> Int:
-    return (a + (b - 1)) // b
-
-
-def round_up(a: Int, multiple: int) -> Int:
-    return ceil_div(a, multiple) * multiple
-
-
-def product(factors: Iterable[Int]) -> Int:
-    return math.prod(factors)
-
-
-def flatten(coords: Sequence[Int], extents: Sequence[Int]) -> Int:
-    """The row-major offset of `coords`."""
-    offset: Int = 0
-    for coord, extent in zip(coords, extents, strict=True):
-        offset = offset * extent + coord
-    return offset
+_ALWAYS_PADDED_EXTENT = 64  # up to here, visiting padding costs less than working around it
 
 
 @dataclass(frozen=True)
@@ -65,7 +32,12 @@ class Axis:
 
     @property
     def is_static(self) -> bool:
-        return isinstance(self.size, int)
+        return all(isinstance(size, int) for size in self.sizes())
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether each output reads the input at its own position, and nothing else."""
+        return False
 
     def reach(self, index: Int) -> tuple[Int, Int]:
         """The position of an output's first real tap, and how many real taps it has."""
@@ -74,6 +46,10 @@ class Axis:
     def max_taps(self) -> int | None:
         """A bound on any output's real taps, if one is known when compiling."""
         raise NotImplementedError
+
+    def taps_at_any_size(self) -> int | None:
+        """The same bound, from the window alone. Choices made by it hold for specialised kernels too."""
+        return None
 
     def origin(self, index: Int) -> Int:
         """A position that no tap of this or any later output comes before."""
@@ -123,6 +99,11 @@ class Sliding(Axis):
         return (self.kernel - 1) * self.dilation + 1
 
     @property
+    def is_identity(self) -> bool:
+        same_size = self.size is self.out or (self.is_static and self.size == self.out)
+        return self.kernel == self.stride == 1 and is_exactly(self.begin, 0) and same_size
+
+    @property
     def is_padded(self) -> bool:
         """Whether any tap may fall outside the input."""
         return self.may_miss(0) or self.may_miss(self.kernel - 1)
@@ -150,7 +131,23 @@ class Sliding(Axis):
         return first, self._taps_before(self.size, index) - skipped
 
     def max_taps(self) -> int:
-        return min(self.kernel, self.size) if self.is_static else self.kernel
+        return min(self.kernel, ceil_div(self.size, self.dilation)) if self.is_static else self.kernel
+
+    def taps_at_any_size(self) -> int:
+        return self.kernel
+
+    def trimmed(self) -> Sliding:
+        """The same real taps, without most of those that no output can reach.
+
+        Sizes count as the next power of two, so that few kernels serve them all.
+        """
+        if not self.is_static or self.extent <= max(4 * self.size, _ALWAYS_PADDED_EXTENT):
+            return self
+        size, last_start = power_of_two_from(self.size), (power_of_two_from(self.out) - 1) * self.stride
+        first = min(max(self.begin - last_start, 0) // self.dilation, self.kernel - 1)
+        kernel = max(min(self.kernel, ceil_div(size + self.begin, self.dilation)) - first, 1)
+        begin, end = self.begin - first * self.dilation, self.end - (self.kernel - first - kernel) * self.dilation
+        return sliding(self.size, self.out, kernel, self.stride, self.dilation, begin, max(end, 0))
 
     def count(self, index: Int, padding: bool) -> Int:
         if not padding:
@@ -163,7 +160,16 @@ class Sliding(Axis):
         if self.stride > 1:
             return Covering(self.out, self.size, self.kernel, self.stride, self.dilation, self.begin)
         last = self.extent - 1
-        return replace(self, size=self.out, out=self.size, begin=last - self.begin, end=last - self.end)
+        begin, end = last - self.begin, last - self.end
+        return replace(self, size=self.out, out=self.size, begin=begin, end=end)
+
+
+def sliding(size: Int, out: Int, kernel: int, stride: int, dilation: int, begin: Int, end: Int) -> Sliding:
+    """A pad that is an expression must be shorter than the window."""
+    extent = (kernel - 1) * dilation + 1
+    mostly_misses = isinstance(size, int) and extent > max(4 * size, _ALWAYS_PADDED_EXTENT)
+    oversized = mostly_misses or any(isinstance(pad, int) and pad >= extent for pad in (begin, end))
+    return Sliding(size, out, kernel, stride, dilation if kernel > 1 else 1, begin, end, oversized)
 
 
 @dataclass(frozen=True)
@@ -203,8 +209,10 @@ class Covering(Axis):
         return first, taps if common == 1 else taps * (1 - least(padded % common, 1))
 
     def max_taps(self) -> int:
-        taps = self._last_tap // self.stride // self.step + 1
-        return min(taps, self.size) if self.is_static else taps
+        return min(self.taps_at_any_size(), self.size) if self.is_static else self.taps_at_any_size()
+
+    def taps_at_any_size(self) -> int:
+        return self._last_tap // self.stride // self.step + 1
 
 
 @dataclass(frozen=True)
@@ -222,6 +230,9 @@ class Adaptive(Axis):
     def max_taps(self) -> int | None:
         if self.is_static:
             return int((self.size + self.out - 1 - math.gcd(self.size, self.out)) // self.out + 1)
+        return self.taps_at_any_size()
+
+    def taps_at_any_size(self) -> int | None:
         return 2 if self.widening else None
 
     def span(self, outputs: Int) -> Int | None:
@@ -258,7 +269,14 @@ class Whole(Axis):
 class Channels(Sliding):
     """The trailing axis of a channels-last tensor, which is carried through unpooled."""
 
-    size_fields: ClassVar[tuple[str, ...]] = ()
+    size_fields: ClassVar[tuple[str, ...]] = ("size",)
+
+    def with_sizes(self, values: Iterable[Int]) -> Self:
+        (size,) = values
+        return replace(self, size=size, out=size)
+
+    def may_miss(self, tap: int) -> bool:
+        return False
 
     def transposed(self) -> Axis:
         return self
@@ -268,5 +286,5 @@ def spatial(axes: Sequence[Axis]) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes if not isinstance(axis, Channels))
 
 
-def channel_count(axes: Sequence[Axis]) -> int:
-    return int(axes[-1].size) if isinstance(axes[-1], Channels) else 1
+def channel_count(axes: Sequence[Axis]) -> Int:
+    return axes[-1].size if isinstance(axes[-1], Channels) else 1

@@ -34,20 +34,8 @@ def target(request):
 @pytest.fixture
 def fresh_kernels(tmp_path, monkeypatch):
     """An empty cache, on disk and in memory. Returns the list of the specs built since."""
-    from graph_ops.functional import dispatch
-    from graph_ops.pytorch import tensors
-    from graph_ops.runtime import cpu, kernels, plan
-
-    def forget():
-        dispatch._plans.clear()
-        for remembered in (
-            kernels.kernel_for,
-            kernels._operator,
-            kernels.sized_kernel,
-            plan.device_plan,
-            tensors._host_plan,
-        ):
-            remembered.cache_clear()
+    from graph_ops.memo import forget
+    from graph_ops.runtime import cpu
 
     built, build = [], cpu.CpuKernel.build
     monkeypatch.setattr(cpu.CpuKernel, "build", lambda spec, *rest: built.append(spec) or build(spec, *rest))

@@ -25,14 +25,19 @@ def test_it_installs_and_runs_away_from_the_checkout(source, tmp_path):
         requirement = f"git+{copy.as_uri()}"
     python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, requirement)
     shutil.rmtree(copy)
-    script = """import graph_ops, numpy, schedules
+    script = """import graph_ops._schedules as schedules, graph_ops, numpy
 from graph_ops.bench.workloads import workloads
 x = numpy.float32([[1, 9, 3, 4, 5, 2, 0, 0]])
 print(graph_ops.__file__, schedules.__file__, len(workloads("cnn")))
 print(*(graph_ops.max_pool1d(x, 4, target=target).tolist() for target in ("cpu", "cuda-sim")))"""
     printed = python("-c", script, cwd=tmp_path, PYTHONPATH=str(site)).stdout
-    assert printed == f"{site}/graph_ops/__init__.py {site}/schedules/__init__.py 11\n[[9.0, 5.0]] [[9.0, 5.0]]\n"
-    assert (site / "bin/graph-ops").exists()
+    assert (
+        printed
+        == f"{site}/graph_ops/__init__.py {site}/graph_ops/_schedules/__init__.py 11\n[[9.0, 5.0]] [[9.0, 5.0]]\n"
+    )
+    assert (site / "bin/graph-ops").exists() and not (site / "schedules").exists()
+    written = [*(ROOT / "graph_ops").rglob("*.py"), *(ROOT / "schedules").rglob("*.py")]
+    assert len(list((site / "graph_ops").rglob("*.py"))) == len(written) - 1  # the checkout's pointer to schedules/
 
 
 def test_gpu_check_logic_on_the_simulator(tmp_path):

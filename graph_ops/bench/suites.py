@@ -119,7 +119,7 @@ def time_workload(workload: Workload, mode: str, threads: int, rounds: int = tim
 def time_model(
     name: str, model: onnx.ModelProto, inputs: Mapping[str, Array], threads: int, placement: str, rounds: int
 ) -> Result:
-    from graph_ops.onnx_frontend.checking import MODEL_TOLERANCE, reference_outputs
+    from graph_ops.testing.checking import MODEL_TOLERANCE, reference_outputs
 
     ours = partial(graph_ops.compile_onnx(model, "cpu", threads, placement=placement).run, inputs)
     others, refused = _onnx_peers(model, inputs, threads)

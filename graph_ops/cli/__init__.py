@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from graph_ops.errors import GraphOpsError, one_line
-from graph_ops.runtime.kernels import TARGETS
+from graph_ops.runtime.targets import TARGETS
 
 
 class _Parser(argparse.ArgumentParser):

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import textwrap
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from graph_ops.definitions.specs import PoolSpec, Problem
-from graph_ops.onnx_frontend.converters import DOMAINS, OPERATORS, describe_node
-from graph_ops.onnx_frontend.graph import Node, nested_nodes
+from graph_ops import compiler
+from graph_ops.definitions.specs import Problem
+from graph_ops.onnx_frontend.converters import DOMAINS, OPERATORS
 from graph_ops.onnx_frontend.program import Program
-from graph_ops.onnx_frontend.steps import Step
-from graph_ops.runtime.kernels import resolve_target
+from graph_ops.runtime.targets import Target, generation_target
+from graph_ops.taskgraph.graph import Node
+from graph_ops.taskgraph.steps import Step
 
 
 def _census(nodes: Iterable[Node]) -> str:
-    counts = Counter(node.proto.op_type for node in nodes)
+    counts = Counter(node.origin.op_type for node in nodes)
     return ", ".join(f"{count} {op if str(op).isidentifier() else repr(op)}" for op, count in counts.items())
 
 
@@ -32,45 +32,27 @@ def _graphs(program: Program) -> Iterator[str]:
 
 def _unclaimed(program: Program) -> Iterator[str]:
     for node in dict.fromkeys(node for stretch in program.stretches for node in stretch.nodes):
-        for inner in nested_nodes([node.proto]):
-            reason = program.tasks.unclaimed.get(node) if inner is node.proto else None
-            if inner.op_type in OPERATORS and inner.domain not in DOMAINS:
-                reason = f"it belongs to the domain {inner.domain!r}"
-            elif inner.op_type in OPERATORS and inner is not node.proto:
-                reason = f"it is inside {describe_node(node.proto)}"
+        found = [(node.origin, node.title, program.tasks.unclaimed.get(node))]
+        for inner in program.graph.bodies[node].nodes if node in program.graph.bodies else ():
+            title = f"{inner.op_type} node {inner.name or next((value.name for value in inner.outputs), '')!r}"
+            found += [(inner, title, f"it is inside {node.title}")] * (inner.op_type in OPERATORS)
+        for origin, title, reason in found:
+            if origin.op_type in OPERATORS and origin.domain not in DOMAINS:
+                reason = f"it belongs to the domain {origin.domain!r}"
             if reason:
-                yield f"Left to ONNX Runtime: {describe_node(inner)}, because {reason}"
+                yield f"Left to ONNX Runtime: {title}, because {reason}"
 
 
-def _kernel(problem: Problem, target: str) -> Iterator[str]:
-    from graph_ops.definitions.build import task_of
-    from schedules.cpu import source as cpu
-    from schedules.cuda import source as cuda
-
-    spec, task = problem.spec, task_of(problem.spec)
+def _kernel(problem: Problem, target: Target) -> Iterator[str]:
+    _, details = compiler.generate(problem.spec, target.name, target.variant)
     yield f"shapes: {list(problem.input_shapes)} -> {list(problem.output_shapes)}"
-    for axes in [branch.axes for branch in spec.branches] if isinstance(spec, PoolSpec) else [spec.axes]:
-        yield from (f"window, axis {number}: {axis}" for number, axis in enumerate(axes))
-    yield f"task: {task.signature()}" if not isinstance(spec, PoolSpec) else f"task: {task.name}"
-    for reduction in getattr(task, "reductions", ()):
-        formulas = {"identity": reduction.monoid.identity, "map": reduction.element}
-        formulas |= {"combine": reduction.monoid.combined, "finish": reduction.results}
-        yield from (
-            f"  {role}: {textwrap.shorten(', '.join(map(str, parts)), 300)}" for role, parts in formulas.items()
-        )
-    if target.startswith("cuda"):
-        choice = cuda.schedule(task, "sm_90")
-        rule, declined = f"{choice.rule} ({choice.result[0].label})", choice.declined
-    else:
-        host = cpu.schedule(task, resolve_target("cpu").variant)
-        rule, declined = host.rule, host.declined
-    yield from (f"declined: {name}, because {reason}" for name, reason in declined.items())
-    yield f"rule: {rule}"
+    yield from details["explanation"].splitlines()
+    yield from [f"launch: {details['candidate']}"] if "candidate" in details else []
 
 
 def main(arguments: Namespace) -> int:
     program = Program(arguments.model, arguments.placement, shapes=dict(arguments.shape))
-    target = resolve_target("auto").name if arguments.target == "auto" else arguments.target
+    target = generation_target(arguments.target)
     problems = [program.known_problem(step) for step in program.steps]
     print(*_graphs(program), *_unclaimed(program), sep="\n")
     for step, problem in zip(program.steps, problems, strict=True):

@@ -18,8 +18,9 @@ from graph_ops.definitions.dtypes import FLOATS, Array, numpy_dtype
 from graph_ops.definitions.windows import check_size
 from graph_ops.errors import ArgumentError, one_line
 from graph_ops.onnx_frontend.graph import Graph, to_array
-from graph_ops.onnx_frontend.inference import TensorInfo, info_of
+from graph_ops.onnx_frontend.inference import info_of
 from graph_ops.onnx_frontend.loading import read_file
+from graph_ops.taskgraph.graph import TensorInfo
 
 
 def note(message: str) -> None:

@@ -30,7 +30,7 @@ def main(arguments: Namespace) -> int:
             f"{name!r}:", f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
         )
     if arguments.check:
-        from graph_ops.onnx_frontend.checking import MODEL_TOLERANCE, reference_outputs
+        from graph_ops.testing.checking import MODEL_TOLERANCE, reference_outputs
         from graph_ops.testing.comparison import difference
 
         looseness = MODEL_TOLERANCE if program.stretches else 1

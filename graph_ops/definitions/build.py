@@ -1,16 +1,16 @@
-"""From a plain spec to its hidet task."""
+"""From a plain spec to its compute nodes."""
 
 from __future__ import annotations
 
+from graph_ops._schedules.generate import Definition
+from graph_ops._schedules.nodes import Expr, size_symbol
+from graph_ops._schedules.window import Axis
 from graph_ops.definitions.index_tasks import DEFINITIONS
-from graph_ops.definitions.specs import PoolSpec, Spec
-from graph_ops.definitions.tasks import pool_task, size_symbol
-from schedules.ir import Expr
-from schedules.task import KernelTask
-from schedules.window import Axis
+from graph_ops.definitions.specs import IndexSpec, PoolSpec, Spec
+from graph_ops.definitions.tasks import pool_definition
 
 
-def task_of(spec: Spec) -> KernelTask:
+def definition_of(spec: Spec) -> Definition:
     """Sizes that `erase_sizes` took out become the kernel's last arguments, in the same order."""
     symbols: list[Expr] = []
 
@@ -21,4 +21,7 @@ def task_of(spec: Spec) -> KernelTask:
         return axis.with_sizes(symbols[-len(axis.size_fields) :])
 
     spec = spec.map_axes(with_symbols)
-    return pool_task(spec, symbols) if isinstance(spec, PoolSpec) else DEFINITIONS[spec.kind](spec, symbols)
+    if isinstance(spec, IndexSpec):
+        return DEFINITIONS[spec.kind](spec, symbols)
+    assert isinstance(spec, PoolSpec)
+    return pool_definition(spec, symbols)

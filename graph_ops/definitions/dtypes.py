@@ -27,6 +27,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def dtype_name(array: Any) -> str:
+    """Of a NumPy, CuPy, hidet or PyTorch array."""
+    dtype = array.dtype
+    return str(dtype.name) if hasattr(dtype, "name") else str(dtype).removeprefix("torch.")
+
+
 def widened(name: str) -> str:
     """The type that arithmetic on `name` is done in."""
     return "float32" if name in HALVES else name

@@ -1,40 +1,46 @@
-"""Turns terms into hidet expressions, with ONNX's meaning for each operator."""
+"""Turns terms into hidet expressions. An operator with an ONNX name has ONNX's meaning."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from hidet.ir import expr
 from hidet.ir.type import data_type
 
 from graph_ops import scalar
+from graph_ops._schedules.nodes import Expr, call, cast
 from graph_ops.definitions.dtypes import FLOATS, widened
-from graph_ops.definitions.specs import Term
-from graph_ops.scalar import Scalar
+from graph_ops.definitions.terms import Term
+from graph_ops.definitions.tracing import BINARY_OPERATORS, COMPARISONS, term_of, traced
 
 # Node classes rather than Python's operators, which would fold `x * 0` and lose a NaN.
-_OPERATORS: dict[str, Callable[..., Scalar]] = {
+_OPERATORS: dict[str, Callable[..., Expr]] = {
     "Add": expr.Add,
     "Sub": expr.Sub,
     "Mul": expr.Multiply,
     "Div": expr.Div,
     "Neg": expr.Neg,
-    "Abs": scalar.absolute,
-    "Sqrt": scalar.sqrt,
-    "Max": scalar.maximum,
-    "Min": scalar.minimum,
-    "Relu": lambda x: scalar.maximum(x, 0),
+    "Abs": partial(call, "abs"),
+    "Sqrt": partial(call, "sqrt"),
+    "Max": partial(call, "maximum"),
+    "Min": partial(call, "minimum"),
+    "Relu": lambda x: call("maximum", x, 0),
     "Equal": expr.Equal,
     "Less": expr.LessThan,
     "LessOrEqual": expr.LessEqual,
     "Greater": lambda a, b: expr.LessThan(b, a),
     "GreaterOrEqual": lambda a, b: expr.LessEqual(b, a),
-    "And": scalar.both,
-    "Or": scalar.either,
+    "And": expr.LogicalAnd,
+    "Or": expr.LogicalOr,
     "Xor": expr.NotEqual,
-    "Not": scalar.negate,
-    "Where": scalar.where,
+    "Not": expr.LogicalNot,
+    "BitwiseNot": expr.BitwiseNot,
+    "Where": expr.IfThenElse,
     "Cast": lambda x: x,
+    **{name: partial(call, name) for name in ("exp", "log", "log1p", "pow")},
+    **{name: getattr(operator, f"__{name}__") for name in (*BINARY_OPERATORS, *COMPARISONS)},
 }
 
 
@@ -42,29 +48,35 @@ def stored_as(dtype: str) -> str:
     return "uint8" if dtype == "bool" else dtype
 
 
+def number_of(constant: Term) -> float:
+    text = str(constant.value)
+    return text == "True" if text in ("True", "False") else int(text) if text.lstrip("-").isdecimal() else float(text)
+
+
 class Translation:
-    """`leaves` gives the values of "source", "operand" and "pooled" terms."""
+    """`leaves` gives the values of each kind of leaf."""
 
-    def __init__(self, leaves: Mapping[str, Sequence[Scalar]]) -> None:
+    def __init__(self, leaves: Mapping[str, Sequence[Expr]]) -> None:
         self._leaves = leaves
-        self._done: dict[Term, Scalar] = {}
+        self._done: dict[Term, Expr] = {}
 
-    def __call__(self, term: Term) -> Scalar:
+    def __call__(self, term: Term) -> Expr:
         if term not in self._done:
             self._done[term] = self._translate(term)
         return self._done[term]
 
-    def _translate(self, term: Term) -> Scalar:
+    def _translate(self, term: Term) -> Expr:
         if term.op == "constant":
-            number = float(term.value) if term.dtype in FLOATS else int(term.value)
-            return scalar.cast(expr.Constant(number, data_type(stored_as(widened(term.dtype)))), widened(term.dtype))
+            if not term.dtype:
+                return expr.convert(number_of(term))
+            number = float(number_of(term)) if term.dtype in FLOATS else int(number_of(term))
+            return cast(expr.Constant(number, data_type(stored_as(widened(term.dtype)))), widened(term.dtype))
         if term.op in self._leaves:
-            value = self._leaves[term.op][int(term.value)]
-            return scalar.cast(value, term.dtype) if term.op == "pooled" or term.dtype == "bool" else value
-        args = [self(arg) for arg in term.args]
-        value = scalar.power(args[0], float(term.value)) if term.op == "Pow" else _OPERATORS[term.op](*args)
+            value = expr.convert(self._leaves[term.op][int(term.value)])
+            return cast(value, term.dtype) if term.op == "pooled" or term.dtype == "bool" else value
+        if term.op == "Pow":
+            value = self(term_of(scalar.power(traced(term.args[0]), float(term.value))))
+        else:
+            value = _OPERATORS[term.op](*map(self, term.args))
         # Every step rounds to its own type, as it would unfused.
-        return scalar.cast(value, term.dtype)
-
-    def stored(self, term: Term) -> Scalar:
-        return scalar.cast(self(term), "uint8") if term.dtype == "bool" else self(term)
+        return cast(value, term.dtype) if term.dtype else value

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from graph_ops import scalar
 from graph_ops.definitions.dtypes import ALL, FLOATS, limits, widened
+from graph_ops.definitions.tracing import apply
 from graph_ops.scalar import Scalar
 
 
@@ -84,7 +85,7 @@ class IndexedExtreme(Extreme):
 
     rank_dtype: str = "int32"
     across_planes: bool = False  # ONNX counts from the start of the tensor
-    column_major: tuple[int, ...] = ()  # the plane's shape, under ONNX's storage_order=1
+    column_major: bool = False  # ONNX's storage_order=1
 
     def _state_dtypes(self, dtype: str) -> tuple[str, ...]:
         narrow = dtype in ("int8", "uint8", "int16", "uint16")
@@ -107,7 +108,7 @@ class IndexedExtreme(Extreme):
         index = scalar.where(rank < 0, -1 - rank, rank)
         if self.column_major:
             rest, index = index, 0
-            for size in reversed(self.column_major):
+            for size in reversed(context.plane_shape):
                 rest, index = rest // size, index * size + rest % size
         if self.across_planes:
             start = context.plane
@@ -129,9 +130,7 @@ class _Sum(Reducer):
 
 def _without_negative_zero(total: Scalar) -> Scalar:
     """Whether a sum of -0.0 keeps its sign would otherwise depend on how a schedule pads."""
-    from hidet.ir import expr
-
-    return expr.Add(total, expr.convert(0))
+    return apply("Add", total, 0)
 
 
 @dataclass(frozen=True)

@@ -2,30 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
+from graph_ops._schedules.window import Axis, Channels, Int, Sliding
 from graph_ops.definitions.reducers import Reducer
-from schedules.window import Axis, Int
-
-
-@dataclass(frozen=True)
-class Term:
-    """An elementwise expression: an ONNX operator's name, or source, operand, pooled or constant."""
-
-    op: str
-    dtype: str
-    args: tuple[Term, ...] = ()
-    value: int | str = 0  # which source, operand or pooled value; or a number as text, so -0.0 != 0.0
-
-    @staticmethod
-    def constant(value: float, dtype: str) -> Term:
-        return Term("constant", dtype, value=repr(value))
-
-    def cast(self, dtype: str) -> Term:
-        return self if dtype == self.dtype else Term("Cast", dtype, (self,))
+from graph_ops.definitions.terms import Term
 
 
 @dataclass(frozen=True)
@@ -36,7 +19,19 @@ class Branch:
     reducer: Reducer
     element: Term
     results: tuple[Term, ...]
-    counted: tuple[Axis, ...] = ()  # for a gradient, the forward axes
+    counted: tuple[Axis, ...] = ()  # the windows whose taps are counted, if not these: a gradient's, or untrimmed ones
+
+    @staticmethod
+    def of(
+        axes: tuple[Axis, ...],
+        reducer: Reducer,
+        element: Term,
+        results: tuple[Term, ...],
+        counted: tuple[Axis, ...] = (),
+    ) -> Branch:
+        """A window far longer than its input is trimmed, so that its cost follows the input's size."""
+        trimmed = tuple(axis.trimmed() if isinstance(axis, Sliding) else axis for axis in axes)
+        return Branch(trimmed, reducer, element, results, counted or (() if trimmed == axes else axes))
 
 
 @dataclass(frozen=True)
@@ -70,14 +65,27 @@ class IndexSpec:
         return replace(self, axes=tuple(map(change, self.axes)))
 
 
-Spec: TypeAlias = PoolSpec | IndexSpec
+@dataclass(frozen=True)
+class SourceSpec:
+    """A user's task, which is known by the source generated from it."""
+
+    source: str
+    details: dict[str, Any] = field(hash=False)
+
+    def map_axes(self, change: Callable[[Axis], Axis]) -> SourceSpec:
+        return self
 
 
-def erase_sizes(spec: Spec) -> tuple[Spec, tuple[int, ...]]:
-    """The spec of the kernel that takes its sizes at run time, and the sizes to give it."""
+Spec: TypeAlias = PoolSpec | IndexSpec | SourceSpec
+
+
+def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[Int, ...]]:
+    """The spec of the kernel that takes its sizes at run time, and the sizes to give it. Channels seldom vary."""
     sizes: list[Int] = []
 
     def erase(axis: Axis) -> Axis:
+        if axis.is_static and (only_symbolic or isinstance(axis, Channels)):
+            return axis
         sizes.extend(axis.sizes())
         return axis.with_sizes([None] * len(axis.size_fields))
 
@@ -96,4 +104,4 @@ class Problem:
 
     @property
     def is_empty(self) -> bool:
-        return math.prod(self.output_shapes[0]) == 0
+        return all(0 in shape for shape in self.output_shapes)

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from graph_ops._schedules.window import Adaptive, Axis, Int, Whole, most, sliding
 from graph_ops.errors import ArgumentError
-from schedules.window import Adaptive, Axis, Int, Sliding, Whole
 
 MAX_RANK = 8
 MAX_ATTRIBUTE = 2**31 - 1  # any kernel, stride, dilation, pad or output size
 MAX_ELEMENTS = 2**40
-_ALWAYS_PADDED_EXTENT = 64  # up to here, visiting padding costs less than working around it
 
 Padding: TypeAlias = tuple[int, int] | str  # (begin, end), "same_upper" or "same_lower"
 
@@ -28,9 +27,14 @@ def check_rank(rank: int) -> None:
         raise ArgumentError(f"there are {rank} spatial axes; from 1 to {MAX_RANK} are supported")
 
 
-def check_size(name: str, shape: Sequence[int]) -> None:
-    if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+def check_size(name: str, shape: Sequence[Int]) -> None:
+    if math.prod(max(size, 1) for size in shape if isinstance(size, int)) > MAX_ELEMENTS:
         raise ArgumentError(f"{name} would have shape {tuple(shape)}, over the limit of 2**40 elements")
+
+
+def is_symbolic(size: Int) -> bool:
+    """A hidet expression, whose value is not known until the graph runs. PyTorch's symbols act as integers."""
+    return not hasattr(size, "__index__")
 
 
 def _check_not_empty(sizes: Sequence[Int]) -> None:
@@ -53,15 +57,17 @@ class SlidingWindow:
     def extent(self, axis: int) -> int:
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
+    def floor_end(self, axis: int, end: int) -> int:
+        """The end pad that gives as many outputs without `ceil_mode`, which drops a last window that starts in it."""
+        return max(min(end + self.stride[axis] - 1, self.extent(axis) - 1), end - 1) if self.ceil_mode else end
+
     def _output_size(self, axis: int, size: Int) -> Int:
         stride, padding = self.stride[axis], self.padding[axis]
         if isinstance(padding, str):
             return (size + stride - 1) // stride
         begin, end = padding
-        out = (size + begin + end - self.extent(axis) + (stride - 1 if self.ceil_mode else 0)) // stride + 1
-        if self.ceil_mode and (out - 1) * stride >= size + begin:
-            out -= 1  # the last window would start in the padding
-        if out < 1:
+        out = (size + (begin + self.floor_end(axis, end) - self.extent(axis) + stride)) // stride
+        if not is_symbolic(out) and out < 1:
             raise ArgumentError(
                 f"no window fits spatial axis {axis}: kernel {self.kernel[axis]} with dilation {self.dilation[axis]} "
                 f"is larger than size {size} with padding ({begin}, {end})"
@@ -72,23 +78,24 @@ class SlidingWindow:
         _check_not_empty(sizes)
         return tuple(self._output_size(axis, size) for axis, size in enumerate(sizes))
 
-    def pads(self, axis: int, size: int) -> tuple[int, int]:
+    def pads(self, axis: int, size: Int) -> tuple[Int, Int]:
         padding = self.padding[axis]
         if not isinstance(padding, str):
             return padding
-        total = max((self._output_size(axis, size) - 1) * self.stride[axis] + self.extent(axis) - size, 0)
+        missing = (self._output_size(axis, size) - 1) * self.stride[axis] + self.extent(axis) - size
+        total = most(missing, 0) if is_symbolic(missing) else max(missing, 0)
         begin = total // 2 if padding == "same_upper" else total - total // 2
         return begin, total - begin
 
-    def axes(self, sizes: Sequence[int], may_flatten: bool = True) -> tuple[Axis, ...]:
+    def axes(self, sizes: Sequence[Int], may_flatten: bool = True) -> tuple[Axis, ...]:
         """A window that is exactly the plane becomes one global axis, if it `may_flatten`."""
-        axes = []
-        for axis, (size, out) in enumerate(zip(sizes, self.output_sizes(sizes), strict=True)):
-            (begin, end), extent = self.pads(axis, size), self.extent(axis)
-            oversized = extent > max(4 * size, _ALWAYS_PADDED_EXTENT) or max(begin, end) >= extent
-            dilation = self.dilation[axis] if extent > 1 else 1
-            axes.append(Sliding(size, out, self.kernel[axis], self.stride[axis], dilation, begin, end, oversized))
-        if may_flatten and all(a.out == 1 and a.begin == a.end == 0 and a.reach(0) == (0, a.size) for a in axes):
+        axes = [
+            sliding(size, out, self.kernel[axis], self.stride[axis], self.dilation[axis], *self.pads(axis, size))
+            for axis, (size, out) in enumerate(zip(sizes, self.output_sizes(sizes), strict=True))
+        ]
+        if may_flatten and all(
+            a.is_static and (a.out, a.begin, a.end, *a.reach(0)) == (1, 0, 0, 0, a.size) for a in axes
+        ):
             return (Whole(math.prod(sizes)),)
         return tuple(axes)
 
@@ -117,13 +124,13 @@ class AdaptiveWindow:
         _check_not_empty(sizes)
         return tuple(size if out is None else out for size, out in zip(sizes, self.output, strict=True))
 
-    def axes(self, sizes: Sequence[int], may_flatten: bool = True) -> tuple[Axis, ...]:
+    def axes(self, sizes: Sequence[Int], may_flatten: bool = True) -> tuple[Axis, ...]:
         outs = self.output_sizes(sizes)
         if may_flatten and all(out == 1 for out in outs):
             return (Whole(math.prod(sizes)),)
-        if max(sizes) > MAX_ATTRIBUTE:
+        if any(not is_symbolic(size) and size > MAX_ATTRIBUTE for size in sizes):
             raise ArgumentError(f"the input's spatial shape is {tuple(sizes)}; the limit is {MAX_ATTRIBUTE} an axis")
-        return tuple(Adaptive(size, out, widening=out > size) for size, out in zip(sizes, outs, strict=True))
+        return tuple(Adaptive(n, out, not is_symbolic(n) and out > n) for n, out in zip(sizes, outs, strict=True))
 
 
 Window: TypeAlias = SlidingWindow | AdaptiveWindow

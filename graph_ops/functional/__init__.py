@@ -1,1 +1,1 @@
-"""The Python functions: argument checks, then dispatch by kind of array."""
+"""The Python functions, with the signatures of torch.nn.functional."""

@@ -8,25 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import Array
-from graph_ops.definitions.problems import Layout, roi_problem, unpool_problem
+from graph_ops import dispatch
+from graph_ops.definitions.calls import integers, sliding_window, unpooled_sizes
+from graph_ops.definitions.index_problems import check_rois, check_unpool_indices, roi_problem, unpool_problem
+from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import Problem
-from graph_ops.errors import ArgumentError, ArgumentTypeError, KernelFaultError
-from graph_ops.functional import dispatch
-from graph_ops.functional.arguments import integers, sliding_window, unpooled_sizes
+from graph_ops.definitions.windows import is_symbolic
+from graph_ops.errors import ArgumentTypeError, KernelFaultError
 from graph_ops.functional.pooling import Pads, Sizes, named
-
-
-def check_unpool_indices(indices: Array, size: int) -> None:
-    if indices.size and not 0 <= indices.min() <= indices.max() < size:
-        wrong = indices.min() if indices.min() < 0 else indices.max()
-        raise ArgumentError(f"indices holds {wrong}, but the positions it may name are 0 to {size - 1}")
-
-
-def check_rois(rois: Array, batch: int) -> None:
-    for number in np.flatnonzero(~(np.isfinite(rois).all(axis=1) & (rois[:, 0] >= 0) & (rois[:, 0] < batch)))[:1]:
-        row = [float(value) for value in rois[number]]
-        raise ArgumentError(f"row {number} of rois is {row}; it must be finite, with a batch id from 0 to {batch - 1}")
 
 
 def _max_unpool(rank: int) -> Callable[..., Any]:
@@ -54,7 +43,9 @@ def _max_unpool(rank: int) -> Callable[..., Any]:
 
         def sizes_for(shape: Sequence[int]) -> tuple[Layout, tuple[int, ...]]:
             layout = Layout.of(shape, rank, bool(channels_last))
-            return layout, tuple(map(int, unpooled_sizes(window, layout.spatial, output_size)))
+            return layout, tuple(
+                n if is_symbolic(n) else int(n) for n in unpooled_sizes(window, layout.spatial, output_size)
+            )
 
         def describe(shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]) -> Problem:
             problem = unpool_problem(*sizes_for(shapes[0]), dtypes[0], shapes[1], dtypes[1])

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from graph_ops import dispatch
+from graph_ops.definitions.arithmetic import traced_reducer
+from graph_ops.definitions.calls import Call
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.definitions.user_reducers import traced
 from graph_ops.errors import ArgumentError
-from graph_ops.functional import dispatch
-from graph_ops.functional.arguments import Call
 
 Sizes: TypeAlias = int | Sequence[int]
 Pads: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -148,7 +148,13 @@ def pool(
     if not isinstance(kernel_size, list | tuple):
         raise ArgumentError(f"kernel_size is {kernel_size!r}; it must have one value for each pooled axis")
     window = (kernel_size, False, stride, padding, dilation, ceil_mode)
-    call = Call("user", len(kernel_size), channels_last, *window, parameter=traced(reducer, dispatch.dtype_name(input)))
+    call = Call(
+        "user",
+        len(kernel_size),
+        channels_last,
+        *window,
+        parameter=traced_reducer(reducer, dispatch.checked_dtype(input)),
+    )
     return dispatch.pool(call, input, out, target, tune)
 
 

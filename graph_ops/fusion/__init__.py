@@ -1,17 +1,18 @@
-"""Passes on the task graph that put more work into each pooling kernel. They know no target."""
+"""Passes on the task graph that put more work into each pooling kernel. They know no frontend and no target."""
 
 from __future__ import annotations
 
+from typing import Any
+
+from graph_ops.fusion.meanings import Meanings
 from graph_ops.fusion.neighbours import fuse_epilogues, fuse_prologues
 from graph_ops.fusion.siblings import fuse_concats, merge_siblings, unchain
-from graph_ops.fusion.terms import Elementwise
-from graph_ops.onnx_frontend.steps import TaskGraph
+from graph_ops.taskgraph.steps import TaskGraph
 
 
-def fuse(tasks: TaskGraph) -> None:
-    elementwise = Elementwise(tasks.graph)
+def fuse(tasks: TaskGraph[Any], meanings: Meanings) -> None:
     unchain(tasks)
-    fuse_concats(tasks)
-    fuse_epilogues(tasks, elementwise)
-    fuse_prologues(tasks, elementwise)
+    fuse_concats(tasks, meanings)
+    fuse_epilogues(tasks, meanings)
+    fuse_prologues(tasks, meanings)
     merge_siblings(tasks)

@@ -4,35 +4,35 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graph_ops.definitions.specs import Term
-from graph_ops.fusion.terms import Elementwise
-from graph_ops.onnx_frontend.graph import Node
-from graph_ops.onnx_frontend.steps import Part, Step, TaskGraph
+from graph_ops.definitions.terms import Term
+from graph_ops.fusion.meanings import Meanings
+from graph_ops.taskgraph.graph import Dataflow, Node
+from graph_ops.taskgraph.steps import Step, TaskGraph
 
-_MAX_FUSED_NODES = 12  # on each side; a term is a tree, so a long chain could grow exponentially
+_MAX_FUSED_NODES = 12  # on each side; each one lengthens the build, once for every tap that is unrolled
 
 
-def _leaf(kind: str, names: list[str], name: str, tasks: TaskGraph) -> Term:
+def _leaf(kind: str, names: list[str], name: str, tasks: TaskGraph[Dataflow]) -> Term:
     if name not in names:
         names.append(name)
     return Term(kind, str(tasks.graph.info(name).dtype), value=names.index(name))
 
 
-def fuse_epilogues(tasks: TaskGraph, elementwise: Elementwise) -> None:
+def fuse_epilogues(tasks: TaskGraph[Dataflow], meanings: Meanings) -> None:
     graph = tasks.graph
     for original, pool, name in tasks.plain_pools():
         dtype = graph.info(name).dtype
         if dtype is None:
             continue
-        values: dict[str, Term | None] = {name: None}
-        step = replace(original, parts=[Part(pool, values)], covers=list(original.covers), operands=[])
+        step = replace(original, parts=original.replacing_pool(pool, name), covers=list(original.covers), operands=[])
+        values = step.parts[0].values
         tasks.claim(step)
         pooled, waiting = Term("pooled", dtype), list(graph.readers[name])
         while waiting and len(values) <= _MAX_FUSED_NODES:
             node = waiting.pop(0)
-            if not elementwise.is_fusible(node) or node.outputs[0] in tasks.claims:
+            if not meanings.is_fusible(node) or node.outputs[0] in tasks.claims:
                 continue
-            others = [read for read in node.inputs if read not in values and not elementwise.uniform(read)]
+            others = [read for read in node.inputs if read not in values and not meanings.uniform(read)]
             if step in tasks.needed(others):
                 continue  # the operand comes after this step; the node may come up again once it is fused too
 
@@ -41,22 +41,22 @@ def fuse_epilogues(tasks: TaskGraph, elementwise: Elementwise) -> None:
             ) -> Term:
                 return (values[read] or pooled) if read in values else _leaf("operand", step.operands, read, tasks)
 
-            values[node.outputs[0]] = elementwise.term(node, term_of)
+            values[node.outputs[0]] = meanings.term(node, term_of)
             step.covers.append(node)
             tasks.claim(step)
             waiting += graph.readers[node.outputs[0]]
 
 
-def _with_prologue(tasks: TaskGraph, elementwise: Elementwise, step: Step) -> Step:
+def _with_prologue(tasks: TaskGraph[Dataflow], meanings: Meanings, step: Step) -> Step:
     graph, sources, covers = tasks.graph, list[str](), list[Node]()
 
     def term_of(name: str) -> Term:
         node = graph.producers.get(name)
         private = name not in graph.outputs and all(r in covers or r in step.covers for r in graph.readers[name])
         computed = name not in tasks.claims and name not in step.operands and name not in graph.constants
-        if node and private and computed and len(covers) < _MAX_FUSED_NODES and elementwise.is_fusible(node):
+        if node and private and computed and len(covers) < _MAX_FUSED_NODES and meanings.is_fusible(node):
             covers.insert(0, node)
-            return elementwise.term(node, term_of)
+            return meanings.term(node, term_of)
         return _leaf("source", sources, name, tasks)
 
     element = term_of(step.sources[0])
@@ -67,7 +67,7 @@ def _with_prologue(tasks: TaskGraph, elementwise: Elementwise, step: Step) -> St
     return replace(step, sources=sources, element=element, covers=[*dict.fromkeys(covers), *step.covers])
 
 
-def fuse_prologues(tasks: TaskGraph, elementwise: Elementwise) -> None:
+def fuse_prologues(tasks: TaskGraph[Dataflow], meanings: Meanings) -> None:
     for step in tasks.steps():
         if step.pool or step.concatenated:
-            tasks.claim(_with_prologue(tasks, elementwise, step))
+            tasks.claim(_with_prologue(tasks, meanings, step))

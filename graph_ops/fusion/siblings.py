@@ -6,10 +6,13 @@ from dataclasses import replace
 
 from graph_ops.definitions.reducers import Extreme
 from graph_ops.definitions.windows import SlidingWindow
-from graph_ops.onnx_frontend.converters import PoolOperator
-from graph_ops.onnx_frontend.steps import Part, Step, TaskGraph
+from graph_ops.fusion.meanings import Meanings
+from graph_ops.taskgraph.graph import Dataflow
+from graph_ops.taskgraph.operators import PoolOperator
+from graph_ops.taskgraph.steps import Part, Step, TaskGraph
 
 _MAX_SIBLINGS = 6
+_LONGEST_UNCHAINED = 3  # as in SPPF. Each link makes a wider window, and so another kernel to build
 
 
 def _keeps_size(pool: PoolOperator | None) -> bool:
@@ -29,21 +32,23 @@ def _composed(first: PoolOperator, second: PoolOperator) -> PoolOperator | None:
     return replace(first, window=SlidingWindow(tuple(sum(p) + 1 for p in padding), a.stride, a.dilation, padding))
 
 
-def unchain(tasks: TaskGraph) -> None:
+def unchain(tasks: TaskGraph[Dataflow]) -> None:
     earlier: dict[str, tuple[Step, PoolOperator]] = {}
     for step, pool, name in tasks.plain_pools():
         if step.sources[0] in earlier and (both := _composed(earlier[step.sources[0]][1], pool)):
             first = earlier[step.sources[0]][0]
-            step, pool = Step([Part(both, {name: None})], first.sources, [*first.covers, *step.covers]), both
+            step, pool = Step(step.replacing_pool(both, name), first.sources, [*first.covers, *step.covers]), both
             tasks.claim(step)
-        earlier[name] = step, pool
+        if sum(node in tasks.graph.operators for node in step.covers) < _LONGEST_UNCHAINED:
+            earlier[name] = step, pool
 
 
-def fuse_concats(tasks: TaskGraph) -> None:
+def fuse_concats(tasks: TaskGraph[Dataflow], meanings: Meanings) -> None:
     """A Concat along the channels, of pools of one tensor and perhaps the tensor itself."""
     pools = {name: (step, pool) for step, pool, name in tasks.plain_pools() if _keeps_size(pool)}
     for node in tasks.graph.nodes:
-        found = [pools[name] for name in node.inputs if name in pools] if node.op == "Concat" else []
+        axis = meanings.concatenation_axis(node)
+        found = [] if axis is None else [pools[name] for name in node.inputs if name in pools]
         if not found or not 2 <= len(node.inputs) <= _MAX_SIBLINGS:
             continue
         source, window = found[0][0].sources[0], found[0][1].window
@@ -54,13 +59,13 @@ def fuse_concats(tasks: TaskGraph) -> None:
         channels_first = all(
             name in members and members[name].batched and not members[name].channels_last for name in node.inputs
         )
-        if channels_first and node.attribute("axis") in (1, -1 - window.rank):
-            parts = [Part(members[name], {name: None}) for name in node.inputs]
+        if channels_first and axis in (1, -1 - window.rank):
+            parts = [Part(members[name], found[0][0].parts[0].node, {name: None}) for name in node.inputs]
             covers = [covered for name in node.inputs if name != source for covered in pools[name][0].covers]
             tasks.claim(Step(parts, [source], [*dict.fromkeys(covers), node], concatenated=node.outputs[0]))
 
 
-def merge_siblings(tasks: TaskGraph) -> None:
+def merge_siblings(tasks: TaskGraph[Dataflow]) -> None:
     groups: dict[object, Step] = {}
     for step in tasks.steps():
         pool = step.pool

@@ -5,38 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import onnx
 from onnx import helper, shape_inference
 
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError
-from graph_ops.onnx_frontend.converters import PoolOperator
-
-if TYPE_CHECKING:
-    from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.taskgraph.graph import TensorInfo
+from graph_ops.taskgraph.operators import PoolOperator
 
 _LARGEST_COPIED_TENSOR = 1024  # inference reads shapes and pads, never weights
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    dtype: str | None = None
-    shape: tuple[int | str | None, ...] | None = None  # a name for a symbolic size
-
-    @property
-    def rank(self) -> int | None:
-        return None if self.shape is None else len(self.shape)
-
-    def sizes(self, batch: int | None = None) -> tuple[int, ...] | None:
-        """The shape if it is fully known, `batch` standing in for a symbolic first axis."""
-        if self.shape is None:
-            return None
-        sizes = [batch if axis == 0 and not isinstance(size, int) else size for axis, size in enumerate(self.shape)]
-        known = tuple(size for size in sizes if isinstance(size, int))
-        return known if len(known) == len(sizes) else None
 
 
 def info_of(value: onnx.ValueInfoProto) -> TensorInfo:
@@ -65,11 +44,7 @@ def _in_floor_mode(node: onnx.NodeProto, window: SlidingWindow) -> onnx.NodeProt
     attributes: dict[str, object] = {"auto_pad": "SAME_UPPER"}
     pads = [padding for padding in window.padding if not isinstance(padding, str)]
     if pads:
-        ends = [end for _, end in pads]
-        if window.ceil_mode:
-            ends = [
-                max(min(end + s - 1, k - 1), end - 1) for end, s, k in zip(ends, window.stride, kernel, strict=True)
-            ]
+        ends = [window.floor_end(axis, end) for axis, (_, end) in enumerate(pads)]
         attributes = {"pads": [*(begin for begin, _ in pads), *ends]}
     outputs = [name for name in node.output if name]
     return helper.make_node("MaxPool", node.input, outputs, kernel_shape=kernel, strides=window.stride, **attributes)  # type: ignore[arg-type]
@@ -81,7 +56,7 @@ def _skeleton(graph: Graph, shapes: dict[str, Sequence[int]]) -> onnx.ModelProto
     for node in graph.nodes:
         operator = graph.operators.get(node)
         window = operator.window if isinstance(operator, PoolOperator) else None
-        model.graph.node.append(_in_floor_mode(node.proto, window) if window else node.proto)
+        model.graph.node.append(_in_floor_mode(node.origin, window) if window else node.origin)
     for name, value in graph.inputs.items():
         fixed = name in shapes and helper.make_tensor_value_info(name, value.type.tensor_type.elem_type, shapes[name])
         model.graph.input.append(fixed or value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from graph_ops import memo
 from graph_ops.definitions.dtypes import Array, numpy_dtype
+from graph_ops.definitions.index_problems import check_rois, check_unpool_indices
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming
-from graph_ops.functional.indexed import check_rois, check_unpool_indices
-from graph_ops.onnx_frontend.converters import RoiOperator, UnpoolOperator
 from graph_ops.onnx_frontend.graph import to_array
 from graph_ops.onnx_frontend.program import Program
 from graph_ops.onnx_frontend.sessions import CUDA_PROVIDER, Session, provider_names
-from graph_ops.onnx_frontend.steps import Step
 from graph_ops.onnx_frontend.tensors import DeviceTensor, on_device, on_host
 from graph_ops.runtime import gpu
-from graph_ops.runtime.kernels import Target, resolve_target
 from graph_ops.runtime.plan import Plan, default_threads
-
-_REMEMBERED_SHAPES = 1024
+from graph_ops.runtime.targets import Target, resolve_target
+from graph_ops.taskgraph.operators import RoiOperator, UnpoolOperator
+from graph_ops.taskgraph.steps import Step
 
 
 @dataclass(frozen=True)
@@ -40,28 +40,29 @@ class _Kernel:
         self.step, self._target, self._threads, self._inputs = step, target, threads, step.inputs
         self._operator = step.parts[0].operator
         self.checks_values = isinstance(self._operator, UnpoolOperator | RoiOperator)
-        self._plans: dict[Any, Plan] = {}
+        self._plan_for = functools.lru_cache(memo.CAPACITY)(self._new_plan)
         known = program.known_problem(step)
         self._is_static = known is not None
         if known is not None and not known.is_empty:
             Plan(known, target, specialise=True).next_call()
 
+    def _new_plan(self, sizes: tuple[Any, ...] | None, *inputs: tuple[tuple[int, ...], np.dtype[Any]]) -> Plan:
+        shapes, dtypes = [shape for shape, _ in inputs], [dtype.name for _, dtype in inputs]
+        with naming(self.step.title):
+            problem = self.step.problem(shapes, dtypes, None if sizes is None else np.array(sizes, dtypes[2]))
+        return Plan(problem, self._target, self._threads, self._is_static)
+
     def plan(self, inputs: Sequence[Any]) -> Plan:
         """Of the inputs, only indices, boxes and an output shape need to be on the host."""
-        output_shape = inputs[2] if isinstance(self._operator, UnpoolOperator) and len(inputs) == 3 else None
+        is_sized = len(inputs) == 3 and isinstance(self._operator, UnpoolOperator)
         try:
-            key = (*[(x.shape, x.dtype) for x in inputs], None if output_shape is None else output_shape.tobytes())
+            key = tuple(inputs[2].flat) if is_sized else None, *[(x.shape, x.dtype) for x in inputs]
         except AttributeError:
             raise ArgumentTypeError(f"{self.step.title}: an input is not a tensor") from None
-        plan = self._plans.get(key)
-        if plan is not None and not self.checks_values:
+        plan = self._plan_for(*key)
+        if not self.checks_values:
             return plan
         with naming(self.step.title):
-            if plan is None:
-                problem = self.step.problem([x.shape for x in inputs], [x.dtype.name for x in inputs], output_shape)
-                if len(self._plans) >= _REMEMBERED_SHAPES:
-                    self._plans.clear()
-                plan = self._plans[key] = Plan(problem, self._target, self._threads, self._is_static)
             if isinstance(self._operator, UnpoolOperator):
                 check_unpool_indices(inputs[1], math.prod(plan.problem.output_shapes[0]))
             elif isinstance(self._operator, RoiOperator):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graph_ops.onnx_frontend.graph import Graph, Node, in_order
-from graph_ops.onnx_frontend.steps import Step, TaskGraph
+from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.taskgraph.graph import Node, in_order
+from graph_ops.taskgraph.steps import Step, TaskGraph
 
 
 @dataclass(eq=False)
@@ -29,10 +30,10 @@ def stretch_for(graph: Graph, outputs: list[str], own: set[Node]) -> Stretch:
 
 
 def _is_copied(node: Node) -> bool:
-    return node.proto.op_type == "DequantizeLinear"
+    return bool(node.origin.op_type == "DequantizeLinear")
 
 
-def partition(tasks: TaskGraph) -> list[Step | Stretch]:
+def partition(tasks: TaskGraph[Graph]) -> list[Step | Stretch]:
     """In running order. Level n is a stretch, then the steps that wait for it."""
     graph = tasks.graph
     items = [item for item in tasks.needed() if isinstance(item, Step) or item.outputs[0] not in graph.constants]

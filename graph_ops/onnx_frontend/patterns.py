@@ -10,16 +10,18 @@ import numpy as np
 from graph_ops.definitions.dtypes import FLOATS, limits
 from graph_ops.definitions.reducers import Average, Extreme, Norm
 from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_RANK
-from graph_ops.onnx_frontend.converters import OPERATORS, PoolOperator
-from graph_ops.onnx_frontend.graph import Graph, Node
-from graph_ops.onnx_frontend.steps import Part, Step, TaskGraph
+from graph_ops.onnx_frontend.converters import OPERATORS
+from graph_ops.onnx_frontend.graph import Graph, argument, attribute
+from graph_ops.taskgraph.graph import Node
+from graph_ops.taskgraph.operators import PoolOperator
+from graph_ops.taskgraph.steps import Part, Step, TaskGraph
 
 _KEEPS_A_FEATURE_MAP = ("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "BatchNormalization", "Add", "Mul")
 
 
 def _follows_convolution(graph: Graph, name: str) -> bool:
     while node := graph.produced_by(name, *_KEEPS_A_FEATURE_MAP):
-        name = node.input(0)
+        name = argument(node, 0)
     return graph.produced_by(name, "Conv", "ConvTranspose", *OPERATORS) is not None
 
 
@@ -30,10 +32,10 @@ def _is_normalisation(graph: Graph, node: Node) -> bool:
     return centres or (square is not None and (square.op == "Pow" or len(set(square.inputs)) == 1))
 
 
-def _global_reductions(tasks: TaskGraph) -> None:
+def _global_reductions(tasks: TaskGraph[Graph]) -> None:
     graph = tasks.graph
     for node in graph.nodes:
-        if node.op not in ("ReduceMean", "ReduceMax") or not node.input(0) or node.outputs[0] in graph.constants:
+        if node.op not in ("ReduceMean", "ReduceMax") or not argument(node, 0) or node.outputs[0] in graph.constants:
             continue
         info, axes = graph.info(node.inputs[0]), graph.integers(node, "axes", 1)
         rank = info.rank or 0
@@ -43,17 +45,17 @@ def _global_reductions(tasks: TaskGraph) -> None:
             tasks.unclaimed[node] = "it is a normalisation or a reduction over features, not a pool"
         elif info.dtype in FLOATS or (node.op == "ReduceMax" and info.dtype in ("int8", "uint8")):
             part = Part(
-                PoolOperator(None, Average() if node.op == "ReduceMean" else Extreme()), {node.outputs[0]: None}
+                PoolOperator(None, Average() if node.op == "ReduceMean" else Extreme()), node, {node.outputs[0]: None}
             )
-            tasks.claim(Step([part], node.inputs[:1], [node], drops_axes=not node.attribute("keepdims", 1)))
+            tasks.claim(Step([part], node.inputs[:1], [node], drops_axes=not attribute(node, "keepdims", 1)))
 
 
 def _constant_padding(graph: Graph, pad: Node, rank: int) -> tuple[list[tuple[int, int]], float] | None:
     """(begin, end) for each spatial axis, and the value."""
     pads = graph.integers(pad, "pads" if graph.opset > 1 else "paddings", 1)
-    axes = graph.integers(pad, "axes", 3) if pad.input(3) else list(range(rank + 2))
-    value = graph.constant(pad.input(2)) if pad.input(2) else np.asarray(pad.attribute("value", 0.0))
-    if pad.attribute("mode", b"constant") != b"constant" or pads is None or axes is None or value is None:
+    axes = graph.integers(pad, "axes", 3) if argument(pad, 3) else list(range(rank + 2))
+    value = graph.constant(argument(pad, 2)) if argument(pad, 2) else np.asarray(attribute(pad, "value", 0.0))
+    if attribute(pad, "mode", b"constant") != b"constant" or pads is None or axes is None or value is None:
         return None
     if len(pads) != 2 * len(axes) or value.size != 1 or not all(0 <= size < MAX_ATTRIBUTE // 2 for size in pads):
         return None
@@ -81,33 +83,35 @@ def _with_padding(
     return replace(pool, window=replace(pool.window, padding=padding), reducer=reducer)
 
 
-def _pads(tasks: TaskGraph) -> None:
+def _pads(tasks: TaskGraph[Graph]) -> None:
     graph = tasks.graph
     for step, pool, name in tasks.plain_pools():
         pad = graph.produced_by(step.sources[0], "Pad")
         found = pad and pool.window and _constant_padding(graph, pad, pool.window.rank)
-        if pad and found and (folded := _with_padding(pool, *found, graph.info(pad.input(0)).dtype)):
-            tasks.claim(Step([Part(folded, {name: None})], [pad.input(0)], [pad, *step.covers]))
+        if pad and found and (folded := _with_padding(pool, *found, graph.info(argument(pad, 0)).dtype)):
+            tasks.claim(Step(step.replacing_pool(folded, name), [argument(pad, 0)], [pad, *step.covers]))
 
 
 def _between(
-    tasks: TaskGraph, ops: tuple[str, str], rewrite: Callable[[Graph, Node, PoolOperator, Node], PoolOperator | None]
+    tasks: TaskGraph[Graph],
+    ops: tuple[str, str],
+    rewrite: Callable[[Graph, Node, PoolOperator, Node], PoolOperator | None],
 ) -> None:
     """Claims the result of `ops[1](pool(ops[0](x)))` as one pool of x."""
     graph = tasks.graph
     for step, pool, name in tasks.plain_pools():
         before = graph.produced_by(step.sources[0], ops[0])
-        for after in graph.readers[name] if before and before.input(0) and not step.drops_axes else ():
+        for after in graph.readers[name] if before and argument(before, 0) and not step.drops_axes else ():
             assert before is not None
-            if after.op == ops[1] and after.input(0) == name and (rewritten := rewrite(graph, before, pool, after)):
-                part = Part(rewritten, {after.outputs[0]: None})
-                tasks.claim(Step([part], [before.input(0)], [before, *step.covers, after]))
+            if after.op == ops[1] and argument(after, 0) == name and (rewritten := rewrite(graph, before, pool, after)):
+                parts = step.replacing_pool(rewritten, after.outputs[0])
+                tasks.claim(Step(parts, [argument(before, 0)], [before, *step.covers, after]))
 
 
 def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
-    dtype = graph.info(before.input(0)).dtype
-    scales = [graph.constant(node.input(1)) for node in (before, after)]
-    zeros = [graph.constant(node.input(2)) if node.input(2) else np.zeros(()) for node in (before, after)]
+    dtype = graph.info(argument(before, 0)).dtype
+    scales = [graph.constant(argument(node, 1)) for node in (before, after)]
+    zeros = [graph.constant(argument(node, 2)) if argument(node, 2) else np.zeros(()) for node in (before, after)]
     numbers = [value.item() for value in (*scales, *zeros) if value is not None and value.size == 1]
     if (
         not isinstance(pool.reducer, Extreme)
@@ -120,10 +124,10 @@ def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
 
 
 def _transposed(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
-    perm = before.attribute("perm", [])
+    perm = attribute(before, "perm", [])
     last = len(perm) - 1 if isinstance(perm, list) else 0
     matches = (
-        last >= 2 and perm == [0, last, *range(1, last)] and after.attribute("perm") == [0, *range(2, last + 1), 1]
+        last >= 2 and perm == [0, last, *range(1, last)] and attribute(after, "perm") == [0, *range(2, last + 1), 1]
     )
     return replace(pool, channels_last=True) if matches else None
 
@@ -134,7 +138,7 @@ def _unbatched(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
     return replace(pool, batched=False) if matches and pool.batched else None
 
 
-def recognise(tasks: TaskGraph) -> None:
+def recognise(tasks: TaskGraph[Graph]) -> None:
     _global_reductions(tasks)
     _pads(tasks)
     _between(tasks, ("DequantizeLinear", "QuantizeLinear"), _quantised)

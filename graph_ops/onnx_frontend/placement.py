@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 
+from graph_ops._schedules.window import ceil_div
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.windows import SlidingWindow
-from graph_ops.onnx_frontend.converters import PoolOperator, RoiOperator
-from graph_ops.onnx_frontend.graph import Graph, Node
-from graph_ops.onnx_frontend.steps import POOLING_OPS, Step, TaskGraph
-from schedules.window import ceil_div
+from graph_ops.onnx_frontend.converters import OPERATORS
+from graph_ops.onnx_frontend.graph import Graph, argument
+from graph_ops.taskgraph.graph import Node
+from graph_ops.taskgraph.operators import PoolOperator, RoiOperator
+from graph_ops.taskgraph.steps import Step, TaskGraph
 
+_POOLING_OPS = (*OPERATORS, "ReduceMean", "ReduceMax")
 _OURS_PER_BYTE = 0.03
 _VECTOR_TAP = 0.04  # ONNX Runtime's blocked layout, which it keeps between convolutions
 _SCALAR_TAP = 0.6  # with indices, dilation, or anything but float32 in two dimensions
@@ -62,7 +65,7 @@ def runtime_can_run(graph: Graph, node: Node) -> bool:
     if info.dtype not in ("float32", "float16"):
         first = _RUNTIME_MAX_POOL_TYPES.get(str(info.dtype), math.inf) if node.op == "MaxPool" else math.inf
     window = None if isinstance(operator, RoiOperator) else operator.window
-    if not first <= graph.opset <= last or (window.rank + 2 if window else info.rank or 0) > 5 or node.input(2):
+    if not first <= graph.opset <= last or (window.rank + 2 if window else info.rank or 0) > 5 or argument(node, 2):
         return False
     if window is None or not isinstance(operator, PoolOperator):
         return True
@@ -80,7 +83,7 @@ def _runtime_cost(graph: Graph, node: Node) -> float:
     return taps * (_SCALAR_TAP if scalar else _VECTOR_TAP)
 
 
-def _is_worth_the_cut(tasks: TaskGraph, step: Step) -> bool:
+def _is_worth_the_cut(tasks: TaskGraph[Graph], step: Step) -> bool:
     graph = tasks.graph
 
     def size(name: str) -> int:
@@ -98,7 +101,7 @@ def _is_worth_the_cut(tasks: TaskGraph, step: Step) -> bool:
     return sum(_runtime_cost(graph, node) for node in step.covers) > ours + cut
 
 
-def place_for_speed(tasks: TaskGraph) -> None:
+def place_for_speed(tasks: TaskGraph[Graph]) -> None:
     """Repeats, because giving one step back can expose a seam, or a plainer step, behind it."""
     graph = tasks.graph
     while True:
@@ -113,4 +116,4 @@ def place_for_speed(tasks: TaskGraph) -> None:
         for step in returned:
             tasks.claims = {name: owner for name, owner in tasks.claims.items() if owner is not step}
             reason = "cutting the graph here would cost more than our kernel saves"
-            tasks.unclaimed |= {node: reason for node in step.covers if node.op in POOLING_OPS}
+            tasks.unclaimed |= {node: reason for node in step.covers if node.op in _POOLING_OPS}

@@ -10,15 +10,17 @@ import numpy as np
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming
 from graph_ops.fusion import fuse as fuse_neighbours
-from graph_ops.onnx_frontend.converters import UnpoolOperator
+from graph_ops.onnx_frontend.elementwise import Elementwise
 from graph_ops.onnx_frontend.graph import Graph
-from graph_ops.onnx_frontend.inference import check_shape, info_of
+from graph_ops.onnx_frontend.inference import check_shape, infer, info_of
 from graph_ops.onnx_frontend.loading import load
 from graph_ops.onnx_frontend.partition import Stretch, partition
 from graph_ops.onnx_frontend.patterns import recognise
 from graph_ops.onnx_frontend.placement import place_for_speed
-from graph_ops.onnx_frontend.steps import Step, TaskGraph
+from graph_ops.onnx_frontend.sessions import evaluate_constant
 from graph_ops.runtime.plan import plain
+from graph_ops.taskgraph.operators import UnpoolOperator
+from graph_ops.taskgraph.steps import Step, TaskGraph
 
 PLACEMENTS = ("ours", "fastest")
 
@@ -29,11 +31,12 @@ class Program:
     ) -> None:
         if placement not in PLACEMENTS:
             raise ArgumentError(f"placement is {placement!r}; it must be one of {', '.join(PLACEMENTS)}")
-        self.graph = Graph(load(model), shapes)
+        self.graph = Graph(load(model), evaluate_constant)
+        self.graph.infos = infer(self.graph, shapes or {})
         self.tasks = TaskGraph(self.graph)
         if fuse:
             recognise(self.tasks)
-            fuse_neighbours(self.tasks)
+            fuse_neighbours(self.tasks, Elementwise(self.graph))
         if placement == "fastest":
             place_for_speed(self.tasks)
         self.items = partition(self.tasks)

@@ -61,7 +61,7 @@ def _model_of(graph: Graph, stretch: Stretch, values: Mapping[str, Any]) -> onnx
         model.opset_import.append(helper.make_opsetid("", graph.opset))
     model.functions.extend(graph.model.functions)
     model.graph.name = "stretch"
-    model.graph.node.extend(node.proto for node in stretch.nodes)
+    model.graph.node.extend(node.origin for node in stretch.nodes)
     model.graph.input.extend(_declare(graph, name, values.get(name)) for name in stretch.inputs)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in stretch.outputs)
     reads = dict.fromkeys([*(name for node in stretch.nodes for name in node.inputs), *stretch.outputs])

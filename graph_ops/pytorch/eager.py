@@ -13,9 +13,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from graph_ops.definitions.dtypes import dtype_name
+from graph_ops.definitions.gradients import gradient_problem
+from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.specs import Problem
-from graph_ops.pytorch.operators import Settings, pool_of
-from graph_ops.pytorch.tensors import dtype_name, launch, plan_for
+from graph_ops.pytorch import autograd
+from graph_ops.pytorch.settings import Settings
+from graph_ops.pytorch.tensors import launch, plan_on
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -34,7 +38,7 @@ def is_ordinary(x: Tensor) -> bool:
 
 class _Kernel:
     def __init__(self, problem: Problem, call: PreparedCall) -> None:
-        self._plan = plan_for(problem, call.device, call.settings.target, call.settings.tune)
+        self._plan = plan_on(problem, call.device, call.settings.target, call.settings.tune)
         self._options = {"device": call.device, "memory_format": call.memory_format}
         shapes = [(s[0], s[-1], *s[1:-1]) if call.permuted else s for s in problem.output_shapes]
         self._outputs = [(s, getattr(torch, dtype)) for s, dtype in zip(shapes, problem.output_dtypes, strict=True)]
@@ -49,22 +53,19 @@ class _Kernel:
 class PreparedCall:
     """For one shape, type, layout and device. `permuted` tensors are stored channels-last."""
 
-    def __init__(self, x: Tensor, settings: Settings, permuted: bool) -> None:
-        self.settings, self.permuted, self.device = Settings.of(settings), permuted, x.device
+    def __init__(self, x: Tensor, pool: Pool, settings: Settings, permuted: bool) -> None:
+        self._pool, self.settings, self.permuted, self.device = pool, settings, permuted, x.device
         self.memory_format = _CHANNELS_LAST[x.dim()] if permuted else torch.contiguous_format
         self._shape, self._dtype = tuple((x.movedim(1, -1) if permuted else x).shape), dtype_name(x)
-        self.forward = _Kernel(pool_of(self.settings).problem(self._shape, self._dtype), self)
+        self.forward = _Kernel(pool.problem(self._shape, self._dtype), self)
 
     @functools.cached_property
     def _backward(self) -> _Kernel:
-        return _Kernel(pool_of(self.settings).gradient(self._shape, self._dtype), self)
+        return _Kernel(gradient_problem(self._pool, self._shape, self._dtype), self)
 
-    def backward(self, gradient: Tensor, saved: Sequence[Tensor]) -> Tensor:
-        if is_ordinary(gradient) and gradient.numel() and not torch.is_grad_enabled():
-            return self._backward(gradient, *saved)[0]
-        tensors = [tensor.movedim(1, -1) if self.permuted else tensor for tensor in (gradient, *saved)]
-        result: Tensor = torch.ops.graph_ops.pool_backward(*[*tensors, None, None][:3], self._shape, *self.settings)
-        return result.movedim(-1, 1) if self.permuted else result
+    def backward(self, gradient: Tensor, *saved: Tensor) -> Tensor | None:
+        is_plain = is_ordinary(gradient) and gradient.numel() and not torch.is_grad_enabled()
+        return self._backward(gradient, *saved)[0] if is_plain else None
 
     def __call__(self, x: Tensor, needs_gradient: bool) -> Sequence[Tensor]:
         return _Pool.apply(x, self) if needs_gradient else self.forward(x)
@@ -74,10 +75,9 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: PreparedCall) -> tuple[Tensor, ...]:
         ctx.call, results = call, call.forward(x)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*((results[0], x) if call.settings.kind == "lp" else results[1:]))
+        autograd.save(ctx, call.settings, x, results, call.permuted)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None, None]:
-        return None if gradient is None else ctx.call.backward(gradient, ctx.saved_tensors), None
+        return autograd.input_gradient(ctx, gradient, ctx.call.backward), None

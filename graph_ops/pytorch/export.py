@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from graph_ops.definitions.calls import Call, window_of
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError
-from graph_ops.functional.arguments import Call, window_of
 
 
 def _sliding(call: Call, window: SlidingWindow, x: Tensor) -> Any:

@@ -9,16 +9,21 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from graph_ops.definitions.problems import Layout, unpool_problem
+import graph_ops.pytorch.operators  # noqa: F401  (registers them)
+from graph_ops import memo
+from graph_ops.definitions import calls
+from graph_ops.definitions.calls import Call
+from graph_ops.definitions.dtypes import dtype_name
+from graph_ops.definitions.index_problems import check_unpool_indices, unpool_problem
+from graph_ops.definitions.layouts import Layout
+from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.functional import arguments, dispatch
-from graph_ops.functional.arguments import Call
-from graph_ops.functional.indexed import check_unpool_indices
 from graph_ops.pytorch import export
 from graph_ops.pytorch.eager import PreparedCall, is_ordinary
-from graph_ops.pytorch.operators import Settings
-from graph_ops.pytorch.tensors import dtype_name, run_problem
+from graph_ops.pytorch.settings import Settings, settings_of
+from graph_ops.pytorch.tensors import run_problem
+from graph_ops.runtime.outputs import as_outputs, single_or_tuple
 
 _INT32_ELEMENTS = 2**30
 
@@ -40,20 +45,12 @@ def _refuse_forward_mode(x: Tensor) -> None:
         raise ArgumentError("the input has a tangent, and graph_ops has no forward-mode derivative")
 
 
-def _settings(call: Call, x: Tensor, target: str | None, tune: bool) -> tuple[Settings, bool]:
+def _resolved(call: Call, x: Tensor, target: str | None, tune: bool) -> tuple[Pool, Settings, bool]:
     """Also whether `x` is to be pooled with its channels moved last, where they are stored."""
-    window, kind = arguments.window_of(call), call.kind
-    if isinstance(window, SlidingWindow):
-        padding = [side for pads in window.padding if not isinstance(pads, str) for side in pads]
-        geometry = list(window.kernel), list(window.stride), padding, list(window.dilation), window.ceil_mode
-    else:
-        geometry = [-1 if size is None else size for size in window.output], [], [], [], False
-    divisor = arguments.checked_divisor(call.parameter) if kind == "avg" else None
-    norm = arguments.checked_norm(call.parameter) if kind == "lp" else None
-    permuted = not call.channels_last and _is_stored_channels_last(x, call.rank)
-    arithmetic = bool(call.count_include_pad), divisor, norm
-    layout = permuted or bool(call.channels_last), _index_dtype(call, x)
-    return Settings(kind, *geometry, *arithmetic, *layout, target, bool(tune)), permuted
+    permuted, index_dtype = not call.channels_last and _is_stored_channels_last(x, call.rank), _index_dtype(call, x)
+    layout = permuted or bool(call.channels_last), index_dtype
+    pool = calls.pool_from(call.kind, calls.window_of(call), *layout, bool(call.count_include_pad), call.parameter)
+    return pool, settings_of(call.kind, pool, target, bool(tune)), permuted
 
 
 def _index_dtype(call: Call, x: Tensor) -> str:
@@ -66,27 +63,27 @@ def _index_dtype(call: Call, x: Tensor) -> str:
 
 def _prepared(call: Call, x: Tensor, needs_gradient: bool, target: str | None, tune: bool) -> PreparedCall:
     key = (call, x.shape, x.stride(), x.dtype, x.device, needs_gradient, target, tune, type(call.size))
-    return dispatch.remembered(key, lambda: PreparedCall(x, *_settings(call, x, target, tune)))
+    return memo.recall(key, lambda: PreparedCall(x, *_resolved(call, x, target, tune)))
 
 
 def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
     if target is not None and not isinstance(target, str):
         raise ArgumentTypeError(f"target is {target!r}; it must be a string")
     if out is not None:
-        problem = arguments.pool_of(call).problem(tuple(x.shape), dtype_name(x))
-        return dispatch.single_or_tuple(run_problem(problem, [x], target, tune, dispatch.as_outputs(out)))
+        problem = calls.pool_of(call).problem(tuple(x.shape), dtype_name(x))
+        return single_or_tuple(run_problem(problem, [x], target, tune, as_outputs(out)))
     is_eager = not torch.compiler.is_compiling() and is_ordinary(x)
     if not is_eager and torch.onnx.is_in_onnx_export():
         return export.pool(call, x)
     x = _autocast(x, on_cpu=call.rank == 3, on_cuda=call.kind == "lp")
-    if call.kind == "lp" and math.isinf(arguments.checked_norm(call.parameter)):
+    if call.kind == "lp" and math.isinf(calls.checked_norm(call.parameter)):
         x, call = x.abs(), Call("max" if call.parameter > 0 else "min", *call[1:-1])
     if is_eager:
         needs_gradient = x.requires_grad and torch.is_grad_enabled()
         results = _prepared(call, x, needs_gradient, target, tune)(x, needs_gradient)
         return tuple(results) if call.indices else results[0]
     _refuse_forward_mode(x)
-    settings, permuted = _settings(call, x, target, tune)
+    _, settings, permuted = _resolved(call, x, target, tune)
     values, indices = torch.ops.graph_ops.pool(x.movedim(1, -1) if permuted else x, *settings)
     values = values.movedim(-1, 1) if permuted else values
     return (values, indices.movedim(-1, 1) if permuted else indices) if call.indices else values
@@ -100,12 +97,12 @@ def unpool(
     if indices.shape != x.shape:
         raise ArgumentError(f"indices has shape {tuple(indices.shape)}, but the input has shape {tuple(x.shape)}")
     layout = Layout.of(x.shape, window.rank, bool(channels_last))
-    size = arguments.unpooled_sizes(window, layout.spatial, output_size)
+    size = calls.unpooled_sizes(window, layout.spatial, output_size)
     if out is not None:
         problem = unpool_problem(layout, size, dtype_name(x), tuple(indices.shape), dtype_name(indices))
         if indices.device.type == "cpu":
             check_unpool_indices(indices.numpy(), math.prod(size))
-        return run_problem(problem, [x, indices], target, False, dispatch.as_outputs(out))[0]
+        return run_problem(problem, [x, indices], target, False, as_outputs(out))[0]
     if torch.onnx.is_in_onnx_export():
         return export.unpool(x, indices, window, size, channels_last)
     _refuse_forward_mode(x)

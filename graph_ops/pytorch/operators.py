@@ -2,45 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from graph_ops.definitions.problems import Layout, Pool, take_problem, unpool_problem
+from graph_ops import memo
+from graph_ops.definitions.dtypes import dtype_name
+from graph_ops.definitions.gradients import gradient_problem
+from graph_ops.definitions.index_problems import check_unpool_indices, take_problem, unpool_problem
+from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import Problem
-from graph_ops.definitions.windows import AdaptiveWindow, Window
 from graph_ops.errors import ArgumentError, GraphOpsError, KernelFaultError
-from graph_ops.functional.arguments import pool_from, sliding_window
-from graph_ops.functional.indexed import check_unpool_indices
-from graph_ops.pytorch.tensors import dtype_name, execute
-
-
-class Settings(NamedTuple):
-    """A pool in the types that an operator's schema allows."""
-
-    kind: str
-    size: Sequence[int]  # the kernel's; or the output's, with -1 to keep an axis
-    stride: Sequence[int]  # empty if adaptive
-    padding: Sequence[int]  # begin and end of each axis; empty for "same"
-    dilation: Sequence[int]
-    ceil_mode: bool
-    count_include_pad: bool
-    divisor: int | None
-    norm: float | None
-    channels_last: bool
-    index_dtype: str  # empty for no indices
-    target: str | None
-    tune: bool
-
-    @staticmethod
-    def of(arguments: Sequence[Any]) -> Settings:
-        return Settings._make(tuple(value) if isinstance(value, list) else value for value in arguments)
-
+from graph_ops.pytorch import autograd
+from graph_ops.pytorch.settings import Settings, pool_of
+from graph_ops.pytorch.tensors import execute
 
 _SETTINGS = (
     "str kind, int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode, bool count_include_pad, "
@@ -49,23 +27,9 @@ _SETTINGS = (
 _ROUTING = "Tensor input, Tensor indices, SymInt[] size, bool channels_last, str? target"
 
 
-@functools.lru_cache(1024)
-def pool_of(settings: Settings) -> Pool:
-    s = settings
-    window: Window
-    if s.stride:
-        padding = list(zip(s.padding[::2], s.padding[1::2], strict=True)) or "same"
-        window = sliding_window(len(s.size), s.size, s.stride, padding, s.dilation, s.ceil_mode)
-    else:
-        window = AdaptiveWindow(tuple(None if size < 0 else size for size in s.size))
-    parameter = s.norm if s.kind == "lp" else s.divisor
-    pool = pool_from(s.kind, window, s.channels_last, bool(s.index_dtype), s.count_include_pad, parameter)
-    return replace(pool, index_dtype=s.index_dtype or "int64")
-
-
-@functools.lru_cache(4096)
+@memo.remembered
 def _problem(settings: Settings, shape: tuple[int, ...], dtype: str, gradient: bool) -> Problem:
-    return pool_of(settings).gradient(shape, dtype) if gradient else pool_of(settings).problem(shape, dtype)
+    return gradient_problem(pool_of(settings), shape, dtype) if gradient else pool_of(settings).problem(shape, dtype)
 
 
 def _pool(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -103,22 +67,11 @@ def _pool_backward(
 
 
 def _save_pool(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    x, ctx.settings, ctx.shape = inputs[0], Settings(*inputs[1:]), inputs[0].shape
-    ctx.set_materialize_grads(False)
-    if ctx.settings.kind != "avg":
-        ctx.save_for_backward(*((output[1],) if ctx.settings.index_dtype else (output[0], x)))
+    autograd.save(ctx, Settings(*inputs[1:]), inputs[0], output)
 
 
 def _pool_gradient(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    settings, saved = ctx.settings, ctx.saved_tensors
-    if settings.kind in ("max", "min") and not settings.index_dtype:  # traced while nothing required grad
-        settings = settings._replace(index_dtype="int64")
-        saved = (torch.ops.graph_ops.pool(saved[1].detach(), *settings)[1],)
-    first, second = (*saved, None, None)[:2]
-    result = (
-        None if gradient is None else torch.ops.graph_ops.pool_backward(gradient, first, second, ctx.shape, *settings)
-    )
-    return result, *[None] * len(settings)
+    return autograd.input_gradient(ctx, gradient), *[None] * len(ctx.settings)
 
 
 def _save_pool_backward(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from graph_ops.definitions.dtypes import Array, numpy_dtype
+from graph_ops.definitions.dtypes import Array, dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.runtime import gpu
-from graph_ops.runtime.kernels import resolve_target
-from graph_ops.runtime.plan import Plan, check_out, device_plan
+from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.plan import Plan, plan_for
 
 
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-@functools.lru_cache(4096)
-def _host_plan(problem: Problem, target: str | None, tune: bool) -> Plan:
-    return Plan(problem, resolve_target("cpu" if target in (None, "auto") else target, tune=tune))
-
-
-def plan_for(problem: Problem, device: torch.device, target: str | None, tune: bool) -> Plan:
-    return (
-        device_plan(problem, target, device.index, tune) if device.type == "cuda" else _host_plan(problem, target, tune)
-    )
+def plan_on(problem: Problem, device: torch.device, target: str | None, tune: bool) -> Plan:
+    return plan_for(problem, target, device.index if device.type == "cuda" else None, tune)
 
 
 def _as_array(tensor: torch.Tensor) -> Array:
@@ -77,9 +65,7 @@ def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) 
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ArgumentError("a tensor requires grad, but out=, RoI pooling and your own reducers have no gradient")
     if out is not None:
-        check_out(problem, [tensor.shape for tensor in out], [dtype_name(tensor) for tensor in out])
-        if any(_overlap(tensor, other) for n, tensor in enumerate(out) for other in (*tensors, *out[:n])):
-            raise ArgumentError("out overlaps the input, or another tensor in out")
+        check_out(problem, tensors, out, torch.Tensor, _overlap)
 
 
 def execute(
@@ -91,7 +77,7 @@ def execute(
         out[n] if out and out[n].is_contiguous() else torch.empty(shape, dtype=getattr(torch, dtype), device=device)
         for n, (shape, dtype) in enumerate(zip(problem.output_shapes, problem.output_dtypes, strict=True))
     ]
-    launch(plan_for(problem, device, target, tune), [*inputs, *outputs])
+    launch(plan_on(problem, device, target, tune), [*inputs, *outputs])
     return outputs
 
 

@@ -18,15 +18,18 @@ from typing import Any
 
 import platformdirs
 
+from graph_ops import _schedules
 from graph_ops.errors import ArgumentError, ToolError
 
 DEFAULT_LIMIT_MB = 512
 _SUFFIX = ".kernel"
 _TRAILER = struct.Struct("<Q32s")  # the binary's length, and a digest of the key and all before
-_ROOT = Path(__file__).parents[2]
-_GENERATOR_SOURCES = ("schedules", "graph_ops/definitions", "graph_ops/runtime", "graph_ops/scalar.py")
+_GENERATOR_SOURCES = (
+    *(Path(__file__).parents[1] / name for name in ("compiler", "definitions", "runtime", "scalar.py")),
+    Path(_schedules.__path__[0]),
+)
 
-_building = threading.RLock()  # hidet is not thread-safe
+_building = threading.RLock()  # a file lock does not keep threads apart
 
 
 def _forget_lock() -> None:
@@ -76,7 +79,7 @@ def _check_private(directory: Path) -> None:
 @functools.cache
 def _generator_digest() -> str:
     digest = hashlib.sha256()
-    for source in map(_ROOT.joinpath, _GENERATOR_SOURCES):
+    for source in _GENERATOR_SOURCES:
         for path in sorted([source, *source.rglob("*")]):
             if path.suffix in (".py", ".h", ".cc", ".cuh"):
                 digest.update(path.read_bytes())

@@ -6,20 +6,16 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from graph_ops import compiler
+from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import ArgumentError, KernelFaultError
 from graph_ops.runtime import cache, gxx
 
-_REQUIRED_FLAGS = {
-    "x86-64": set[str](),
-    "avx2": {"avx2", "bmi2", "f16c"},
-    "avx512": {"avx2", "bmi2", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"},
-}
-INSTRUCTION_SETS = tuple(_REQUIRED_FLAGS)
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _INTERRUPTED = 2, 3
 _first_process = os.getpid()
 
 
@@ -27,7 +23,7 @@ _first_process = os.getpid()
 def host_instruction_sets() -> tuple[str, ...]:
     with open("/proc/cpuinfo") as lines:
         flags = set(next(line for line in lines if line.startswith("flags")).split())
-    return tuple(name for name, required in _REQUIRED_FLAGS.items() if required <= flags)
+    return tuple(name for name, level in INSTRUCTION_SETS.items() if flags.issuperset(level.features))
 
 
 def instruction_set() -> str:
@@ -39,12 +35,12 @@ def instruction_set() -> str:
 
 
 @functools.cache
-def _dispatcher(openmp: bool) -> Callable[[bytes], int]:
+def _dispatcher(openmp: bool) -> ctypes.CDLL:
     def build() -> cache.Entry:
         source = Path(__file__).with_name("dispatch.cc").read_text()
         return cache.Entry(gxx.compile_source(source, ["-shared", "-fopenmp" if openmp else "-pthread"]), {})
 
-    return gxx.load(cache.get_or_build(cache.key_of("dispatch", openmp, gxx.version()), build)).dispatch
+    return gxx.load(cache.get_or_build(cache.key_of("dispatch", openmp, gxx.version()), build))
 
 
 class CpuKernel:
@@ -54,27 +50,24 @@ class CpuKernel:
 
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None) -> cache.Entry:
-        from graph_ops.definitions.build import task_of
-        from schedules.cpu import source
-
-        choice = source.schedule(task_of(spec), variant, rule)
-        binary = gxx.compile_source(source.library_source(choice.result, variant))
-        return cache.Entry(binary, {"rule": choice.rule, "scratch_bytes": choice.result.scratch_bytes})
+        source, details = compiler.generate(spec, "cpu", variant, rule)
+        return cache.Entry(gxx.compile_source(source), details)
 
     def __init__(self, entry: cache.Entry) -> None:
-        self.rule = self.order = entry.details["rule"]
-        library = gxx.load(entry)
-        functions = [
-            ctypes.cast(function, ctypes.c_void_p).value for function in (library.pool_run, library.pool_items)
-        ]
-        self._head = struct.pack("3q", *functions, entry.details["scratch_bytes"])
+        self.rules, self.order, library = entry.details["rules"], entry.details["order"], gxx.load(entry)
+        functions = (library.pool_run, library.pool_items, library.pool_workspace_bytes)
+        addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+        self._head = struct.pack("5q", *addresses, len(self.rules), entry.details["scratch_bytes"])
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int], threads: int, openmp: bool = False) -> None:
         if openmp and os.getpid() != _first_process:
             threads = 1  # OpenMP's threads do not survive a fork
         call = self._head + struct.pack(f"{1 + len(addresses) + len(sizes)}q", threads, *addresses, *sizes)
-        status = _dispatcher(openmp and threads > 1)(call)
+        dispatcher = _dispatcher(openmp and threads > 1)
+        status = dispatcher.dispatch(call)
+        if status == _INTERRUPTED:
+            ctypes.PYFUNCTYPE(None)(("raise_interruption", dispatcher))()
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError("there is no memory for the kernel's workspace")
         if status:
-            raise (
-                MemoryError("no scratch memory") if status == _OUT_OF_MEMORY else KernelFaultError("index out of range")
-            )
+            raise KernelFaultError("index out of range")

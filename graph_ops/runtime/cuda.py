@@ -7,11 +7,12 @@ import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graph_ops import compiler, memo
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import ToolError, one_line
 from graph_ops.runtime import cache, gpu
-from graph_ops.runtime.grids import generate, grid_sizes
+from graph_ops.runtime.grids import grid_sizes
 
 # Given a size in bytes: something that keeps device memory alive, and its address.
 Allocate = Callable[[int], tuple[Any, int]]
@@ -42,14 +43,14 @@ class CudaKernel:
 
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None, candidate: int = 0) -> cache.Entry:
-        source, details = generate(spec, variant, rule, candidate)
+        source, details = compiler.generate(spec, "cuda", variant, rule, candidate)
         return cache.Entry(compile_cubin(source, variant)[0], details)
 
     def __init__(self, entry: cache.Entry) -> None:
         self.details = entry.details
-        self.rule, self.order = entry.details["rule"], entry.details["order"]
+        self.rules, self.order = entry.details["rules"], entry.details["order"]
         self._kernels = gpu.load_kernels(entry.binary, [f"pool_{n}" for n in range(len(entry.details["blocks"]))])
-        self._grid_sizes = functools.lru_cache(256)(functools.partial(grid_sizes, entry.details))
+        self._grid_sizes = functools.lru_cache(memo.CAPACITY)(functools.partial(grid_sizes, entry.details))
 
     def launch(
         self, queue: gpu.Queue, addresses: Sequence[int], sizes: Sequence[int], allocate: Allocate | None = None

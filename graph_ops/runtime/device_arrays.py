@@ -8,31 +8,28 @@ from typing import Any
 
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import Problem
-from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.errors import ArgumentError
 from graph_ops.runtime import gpu
-from graph_ops.runtime.plan import check_out, device_plan
+from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.plan import plan_for
 
 
 def run_on_cupy(
     problem: Problem, arrays: Sequence[Any], target: str | None, tune: bool, out: Sequence[Any] | None
 ) -> list[Any]:
     cupy = sys.modules["cupy"]
+    if out is not None:
+        check_out(problem, arrays, out, cupy.ndarray, cupy.may_share_memory)
     for array in (*arrays, *(out or ())):
-        if not isinstance(array, cupy.ndarray):
-            raise ArgumentTypeError(f"out is a {type(array).__name__}; it must be a CuPy array, as the input is")
         if array.device.id != arrays[0].device.id:
             raise ArgumentError(f"the arrays are on devices {arrays[0].device.id} and {array.device.id}; use one")
-    if out is not None:
-        check_out(problem, [array.shape for array in out], [array.dtype.name for array in out])
-        if any(cupy.may_share_memory(array, other) for n, array in enumerate(out) for other in (*arrays, *out[:n])):
-            raise ArgumentError("out overlaps the input, or another array in out")
 
     def allocate(size: int) -> tuple[Any, int]:
         workspace = cupy.empty(size, "uint8")
         return workspace, gpu.address_of(workspace)
 
     with arrays[0].device:
-        plan = device_plan(problem, target, arrays[0].device.id, tune)
+        plan = plan_for(problem, target, arrays[0].device.id, tune)
         inputs = [cupy.ascontiguousarray(array) for array in arrays]
         outputs = [
             out[n] if out is not None and out[n].flags.c_contiguous else cupy.empty(shape, numpy_dtype(dtype))

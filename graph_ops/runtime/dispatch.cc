@@ -7,29 +7,50 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <utility>
+
+// From the interpreter that loads this.
+extern "C" {
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+int PyErr_CheckSignals();
+void PyErr_Fetch(void**, void**, void**);
+void PyErr_Restore(void*, void*, void*);
+}
 
 namespace {
 
-constexpr int max_threads = 256, chunks_per_thread = 8, out_of_memory = 2;
-constexpr int64_t spin_nanoseconds = 50000;
+constexpr int max_threads = 256, chunks_per_thread = 8, out_of_memory = 2, interrupted = 3;
+constexpr int64_t spin_nanoseconds = 50000, nanoseconds_between_signal_checks = 100000000, huge_page = 2 << 20;
 
 struct Call {
-  int (*run)(const int64_t* arguments, int64_t begin, int64_t end, uint8_t* scratch);
-  int64_t (*items)(const int64_t* arguments);
-  int64_t scratch_bytes, threads;
+  int (*run)(int64_t step, const int64_t* arguments, int64_t begin, int64_t end, uint8_t* scratch, uint8_t* workspace,
+             bool (*is_interrupted)());
+  int64_t (*items)(int64_t step, const int64_t* arguments);
+  int64_t (*workspace_bytes)(const int64_t* arguments);
+  int64_t steps, scratch_bytes, threads;
   int64_t arguments[];
+};
+
+// One call, as its threads share it.
+struct Progress {
+  const Call* call;
+  uint8_t* workspace;
+  pthread_t caller = pthread_self();
+  int64_t step = 0, next_check = 0;
+  std::atomic<int> status{0};
 };
 
 struct Scratch {
   uint8_t* memory = nullptr;
   int64_t bytes = 0;
   decltype(Call::run) user = nullptr;
-  ~Scratch() { free(memory); }
   bool prepare(const Call* call) {
     if (call->scratch_bytes > bytes) {
       free(memory);
@@ -42,26 +63,75 @@ struct Scratch {
     return true;
   }
 };
-thread_local Scratch scratch;
+struct Thread {
+  Scratch scratch;
+  Progress* progress = nullptr;
+  ~Thread() { free(scratch.memory); }
+};
+thread_local Thread this_thread;
+void* interruption[3];  // what a signal's handler raised
 
-int run_range(const Call* call, int64_t begin, int64_t end) {
-  return scratch.prepare(call) ? call->run(call->arguments, begin, end, scratch.memory) : out_of_memory;
+int64_t now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+// A handler may return, and may itself pool, so the kernel's scratch and flags are put aside.
+bool signal_handler_raises() {
+  const Scratch scratch = std::exchange(this_thread.scratch, {});
+  Progress* const progress = this_thread.progress;
+  const uint32_t float_state = __builtin_ia32_stmxcsr();
+  const int lock = PyGILState_Ensure();
+  const bool raises = PyErr_CheckSignals();
+  if (raises) PyErr_Fetch(interruption, interruption + 1, interruption + 2);
+  PyGILState_Release(lock);
+  __builtin_ia32_ldmxcsr(float_state);
+  free(std::exchange(this_thread.scratch, scratch).memory);
+  this_thread.progress = progress;
+  return raises;
+}
+
+bool is_interrupted() {
+  Progress& progress = *this_thread.progress;
+  if (progress.status != interrupted && pthread_equal(progress.caller, pthread_self()) && now() >= progress.next_check) {
+    // Python runs handlers on its main thread alone. A short call never gets past its first check.
+    if (progress.next_check && syscall(SYS_gettid) == getpid() && signal_handler_raises()) progress.status = interrupted;
+    progress.next_check = now() + nanoseconds_between_signal_checks;
+  }
+  return progress.status;
+}
+
+void run_range(Progress* progress, int64_t begin, int64_t end) {
+  const Call* call = progress->call;
+  Thread& thread = this_thread;
+  thread.progress = progress;
+  int none = 0, outcome = out_of_memory;
+  if (thread.scratch.prepare(call))
+    outcome = call->run(progress->step, call->arguments, begin, end, thread.scratch.memory, progress->workspace, is_interrupted);
+  if (outcome) progress->status.compare_exchange_strong(none, outcome);
+}
+
+void wait_for(const std::atomic<int>& working, Progress* progress) {
+  this_thread.progress = progress;
+  for (int64_t spins = 0; working; ++spins) {
+    if (spins < 4096) __builtin_ia32_pause();
+    else sched_yield(), is_interrupted();
+  }
 }
 
 // Each thread starts on its own share, which is then still in its cache on the next call, and goes
 // on to take chunks of the others, so that a thread that wakes late delays nobody.
 struct Job {
-  const Call* call;
+  Progress* progress;
   int64_t items, threads, chunk;
   uint32_t float_mode;  // the caller's, so that flushing denormals never depends on which thread took a chunk
-  std::atomic<int> status;
   struct alignas(64) { std::atomic<int64_t> next; } shares[max_threads];
 
   int64_t share_start(int64_t thread) const { return items * thread / threads; }
-  void prepare(const Call* new_call, int64_t new_items, int64_t new_threads) {
-    call = new_call, items = new_items, threads = new_threads, float_mode = __builtin_ia32_stmxcsr();
+  void prepare(Progress* new_progress, int64_t new_items, int64_t new_threads) {
+    progress = new_progress, items = new_items, threads = new_threads, float_mode = __builtin_ia32_stmxcsr();
     chunk = (items - 1) / (threads * chunks_per_thread) + 1;
-    status.store(0, std::memory_order_relaxed);
     for (int thread = 0; thread < threads; ++thread) shares[thread].next.store(share_start(thread), std::memory_order_relaxed);
   }
   void work(int thread) {
@@ -69,8 +139,8 @@ struct Job {
     __builtin_ia32_ldmxcsr(float_mode);
     for (int turn = 0; turn < threads; ++turn) {
       const int64_t share = (thread + turn) % threads, stop = share_start(share + 1);
-      for (int64_t begin; (begin = shares[share].next.fetch_add(chunk)) < stop;)
-        if (int outcome = run_range(call, begin, begin + chunk < stop ? begin + chunk : stop)) status = outcome;
+      for (int64_t begin; !progress->status && (begin = shares[share].next.fetch_add(chunk)) < stop;)
+        run_range(progress, begin, begin + chunk < stop ? begin + chunk : stop);
     }
     __builtin_ia32_ldmxcsr(own_mode);
   }
@@ -78,12 +148,17 @@ struct Job {
 
 #ifdef _OPENMP
 
-int run_on_threads(const Call* call, int64_t items, int64_t threads) {
+void run_on_threads(Progress* progress, int64_t items, int64_t threads) {
   Job job;
-  job.prepare(call, items, threads);
+  job.prepare(progress, items, threads);
+  std::atomic<int> working{0};
 #pragma omp parallel for num_threads(threads)
-  for (int thread = 0; thread < threads; ++thread) job.work(thread);
-  return job.status;
+  for (int thread = 0; thread < threads; ++thread) {
+    ++working;
+    job.work(thread);
+    --working;
+    if (pthread_equal(progress->caller, pthread_self())) wait_for(working, progress);
+  }
 }
 
 #else
@@ -93,12 +168,6 @@ std::atomic<uint32_t> generation;
 std::atomic<int> working, sleeping;
 std::atomic<bool> taken, is_open;
 int workers;
-
-int64_t now() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000 + time.tv_nsec;
-}
 
 void* serve(void* argument) {
   const int thread = (intptr_t)argument;
@@ -126,19 +195,17 @@ void start_workers(int wanted) {
 
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { workers = working = sleeping = 0, taken = is_open = false; });
 
-int run_on_threads(const Call* call, int64_t items, int64_t threads) {
-  if (taken.exchange(true)) return run_range(call, 0, items);  // another caller has the pool
-  job.prepare(call, items, threads);
+void run_on_threads(Progress* progress, int64_t items, int64_t threads) {
+  if (taken.exchange(true)) return run_range(progress, 0, items);  // another caller has the pool
+  job.prepare(progress, items, threads);
   is_open = true;
   ++generation;
   if (workers < threads - 1) start_workers(threads - 1);
   if (sleeping) syscall(SYS_futex, &generation, FUTEX_WAKE_PRIVATE, max_threads);
   job.work(0);
   is_open = false;
-  for (int spins = 0; working; ++spins) spins < 4096 ? __builtin_ia32_pause() : (void)sched_yield();
-  const int status = job.status;
+  wait_for(working, progress);
   taken = false;
-  return status;
 }
 
 #endif
@@ -146,8 +213,21 @@ int run_on_threads(const Call* call, int64_t items, int64_t threads) {
 }  // namespace
 
 extern "C" int dispatch(const Call* call) {
-  const int64_t items = call->items(call->arguments);
-  int64_t threads = call->threads < items ? call->threads : items;
-  if (threads > max_threads) threads = max_threads;
-  return threads > 1 ? run_on_threads(call, items, threads) : run_range(call, 0, items);
+  const int64_t bytes = call->workspace_bytes(call->arguments);
+  Progress progress{call, bytes ? (uint8_t*)aligned_alloc(64, bytes) : nullptr};
+  if (bytes && !progress.workspace) return out_of_memory;
+  if (bytes >= 2 * huge_page)  // or faulting its pages in takes longer than the kernel
+    madvise(progress.workspace + -(uintptr_t)progress.workspace % huge_page, bytes - huge_page, MADV_HUGEPAGE);
+  for (; progress.step < call->steps && !progress.status; ++progress.step) {
+    const int64_t items = call->items(progress.step, call->arguments);
+    int64_t threads = call->threads < items ? call->threads : items;
+    if (threads > max_threads) threads = max_threads;
+    if (threads > 1) run_on_threads(&progress, items, threads);
+    else run_range(&progress, 0, items);
+  }
+  free(progress.workspace);
+  return progress.status;
 }
+
+// After a call that was interrupted. The caller holds the interpreter's lock.
+extern "C" void raise_interruption() { PyErr_Restore(interruption[0], interruption[1], interruption[2]); }

@@ -2,66 +2,32 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
+from graph_ops import memo
 from graph_ops.definitions.specs import IndexSpec, Spec, erase_sizes
-from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cache, cpu
+from graph_ops.runtime.cuda import CudaKernel
+from graph_ops.runtime.simulator import SimulatedKernel
+from graph_ops.runtime.targets import Target
+from graph_ops.runtime.tuning import TunedKernel
 
-TARGETS = ("auto", "cpu", "cuda", "cuda-sim")
+KERNEL_TYPES: dict[str, Any] = {"cpu": cpu.CpuKernel, "cuda": CudaKernel, "cuda-sim": SimulatedKernel}
 CALLS_BEFORE_SPECIALISING = 16
-_REMEMBERED_SIZES = 4096
 _NEVER_SPECIALISED = ("unpool", "take")  # they gain nothing, and under ONNX their sizes include the batch
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str  # "cpu", "cuda" or "cuda-sim"
-    variant: str  # the instruction set or GPU architecture
-    device: int = 0
-    tune: bool = False
-
-    @property
-    def kernel_type(self) -> Any:
-        if self.name == "cpu":
-            return cpu.CpuKernel
-        if self.name == "cuda-sim":
-            from graph_ops.runtime.simulator import SimulatedKernel
-
-            return SimulatedKernel
-        from graph_ops.runtime.cuda import CudaKernel
-
-        return CudaKernel
-
-
-def resolve_target(name: object, device: int | None = None, tune: bool = False) -> Target:
-    if name not in TARGETS:
-        raise ArgumentError(f"target is {name!r}; it must be one of {', '.join(TARGETS)}")
-    if name == "cuda-sim":
-        return Target("cuda-sim", "sm_90")
-    if name != "cpu":
-        from graph_ops.runtime import gpu
-
-        if name == "cuda" or gpu.is_usable():
-            device = gpu.current_device() if device is None else device
-            return Target("cuda", gpu.architecture(device), device, tune)
-    return Target("cpu", cpu.instruction_set())
-
-
-@functools.cache
+@memo.remembered
 def kernel_for(spec: Spec, target: Target) -> Any:
-    kind = target.kernel_type
+    kind = KERNEL_TYPES[target.name]
     if target.tune:
-        from graph_ops.runtime.tuning import TunedKernel
-
         return TunedKernel(spec, target)
     return kind(cache.get_or_build(kind.key(spec, target.variant), lambda: kind.build(spec, target.variant)))
 
 
 def _is_cached(spec: Spec, target: Target) -> bool:
-    return cache.read(target.kernel_type.key(spec, target.variant)) is not None
+    return cache.read(KERNEL_TYPES[target.name].key(spec, target.variant)) is not None
 
 
 @dataclass
@@ -72,7 +38,7 @@ class _Operator:
     any_size: Any = None
 
 
-@functools.cache
+@memo.remembered
 def _operator(erased: Spec, target: Target) -> _Operator:
     return _Operator()
 
@@ -107,4 +73,4 @@ class SizedKernel:
         return self._current
 
 
-sized_kernel = functools.lru_cache(_REMEMBERED_SIZES)(SizedKernel)
+sized_kernel = memo.remembered(SizedKernel)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 import os
 from collections.abc import Sequence
@@ -11,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from graph_ops import memo
 from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.definitions.specs import Problem
-from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cuda, gpu
-from graph_ops.runtime.kernels import Target, resolve_target, sized_kernel
+from graph_ops.runtime.kernels import sized_kernel
+from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.targets import Target, resolve_target
 
 _ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
 _OBJECT_HEADER_BYTES = object.__basicsize__
@@ -42,18 +44,6 @@ def plain(array: Array) -> Array:
 def address_of(array: Array) -> int:
     """NumPy's ABI puts the data pointer first after the object header. `.ctypes.data` takes five times as long."""
     return _read_pointer(id(array) + _OBJECT_HEADER_BYTES).value
-
-
-def check_out(problem: Problem, shapes: Sequence[Sequence[int]], dtypes: Sequence[str]) -> None:
-    if len(shapes) != len(problem.output_shapes):
-        raise ArgumentError(f"out holds {len(shapes)} array(s), but there are {len(problem.output_shapes)} result(s)")
-    for shape, dtype, right_shape, right_dtype in zip(
-        shapes, dtypes, problem.output_shapes, problem.output_dtypes, strict=True
-    ):
-        if tuple(shape) != right_shape:
-            raise ArgumentError(f"out has shape {tuple(shape)}, but the result has shape {right_shape}")
-        if dtype != right_dtype:
-            raise ArgumentTypeError(f"out has type {dtype}, but the result has type {right_dtype}")
 
 
 class Plan:
@@ -106,15 +96,9 @@ class Plan:
         return outputs
 
     def _run_into_given(self, inputs: Sequence[Array], out: Sequence[Any]) -> list[Array]:
-        for array in out:
-            if not isinstance(array, np.ndarray):
-                raise ArgumentTypeError(f"out is a {type(array).__name__}; it must be a NumPy array, as the input is")
-        check_out(self.problem, [array.shape for array in out], [array.dtype.name for array in out])
-        for number, array in enumerate(out):
-            if not array.flags.writeable:
-                raise ArgumentError("out is read-only")
-            if any(np.shares_memory(array, other) for other in (*inputs, *out[:number])):
-                raise ArgumentError("out overlaps the input, or another array in out")
+        check_out(self.problem, inputs, out, np.ndarray, np.shares_memory)
+        if not all(array.flags.writeable for array in out):
+            raise ArgumentError("out is read-only")
         outputs = [plain(array) for array in out]
         self.run_into([plain(array) for array in inputs], outputs)
         for array, result in zip(out, outputs, strict=True):
@@ -123,8 +107,11 @@ class Plan:
         return list(out)
 
 
-@functools.lru_cache(1024)
-def device_plan(problem: Problem, target: str | None, device: int, tune: bool) -> Plan:
+@memo.remembered
+def plan_for(problem: Problem, target: str | None, device: int | None, tune: bool) -> Plan:
+    """For arrays that stay where they are: on this GPU, or with None on the host."""
+    if device is None:
+        return Plan(problem, resolve_target("cpu" if target in (None, "auto") else target, tune=tune))
     if target not in (None, "auto", "cuda"):
         raise ArgumentError(f"target is {target!r}, but the input is on a GPU; move it, or leave target out")
     return Plan(problem, resolve_target("cuda", device, tune))

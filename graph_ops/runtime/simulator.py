@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from graph_ops import compiler
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import KernelFaultError
 from graph_ops.runtime import cache, gxx
-from graph_ops.runtime.grids import generate, grid_sizes
+from graph_ops.runtime.grids import grid_sizes
 
 _running = threading.Lock()  # the simulator has one set of fibers
 os.register_at_fork(before=_running.acquire, after_in_parent=_running.release, after_in_child=_running.release)
@@ -63,11 +64,12 @@ class SimulatedKernel:
 
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None, candidate: int = 0) -> cache.Entry:
-        return build_simulated(*generate(spec, variant, rule, candidate))
+        return build_simulated(*compiler.generate(spec, "cuda", variant, rule, candidate))
 
     def __init__(self, entry: cache.Entry) -> None:
         self.details, self._library = entry.details, gxx.load(entry)
-        self.rule, self.order = entry.details["rule"], entry.details["order"]
+        self.rules, self.order = entry.details["rules"], entry.details["order"]
+        self._title = f"rule {', '.join(self.rules)}"
 
     def simulate(
         self,
@@ -95,7 +97,7 @@ class SimulatedKernel:
             with _running:
                 simulate(entry, arguments.ctypes.data, buffers.ctypes.data, len(buffers), *launch, message)
             if message.value:
-                raise KernelFaultError(f"simulated kernel {number} of rule {self.rule}: {message.value.decode()}")
+                raise KernelFaultError(f"simulated kernel {number} of {self._title}: {message.value.decode()}")
         return written[: len(outputs)]
 
     def run_on_host_arrays(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sequence[int]) -> None:
@@ -103,10 +105,10 @@ class SimulatedKernel:
         second = [np.empty_like(output) for output in outputs]
         for written in self.simulate(inputs, outputs, sizes):
             if not written.all():
-                raise KernelFaultError(f"rule {self.rule} left byte {written.argmin()} of an output unwritten")
+                raise KernelFaultError(f"{self._title} left byte {written.argmin()} of an output unwritten")
         self.simulate(inputs, second, sizes, reverse=True)
         if any(a.tobytes() != b.tobytes() for a, b in zip(outputs, second, strict=True)):
-            raise KernelFaultError(f"the result of rule {self.rule} changes with the order in which threads run")
+            raise KernelFaultError(f"the result of {self._title} changes with the order in which threads run")
 
     def traffic(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sequence[int]) -> Traffic:
         counts = np.zeros(5, np.int64)

@@ -8,7 +8,7 @@ from functools import partial
 from graph_ops.definitions.specs import Spec
 from graph_ops.runtime import cache, gpu
 from graph_ops.runtime.cuda import Allocate, CudaKernel
-from graph_ops.runtime.kernels import Target
+from graph_ops.runtime.targets import Target
 
 _TIMINGS = 5
 

@@ -16,7 +16,7 @@ import onnx
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import ArgumentError, one_line
 from graph_ops.onnx_frontend import compile_onnx
-from graph_ops.runtime.kernels import resolve_target
+from graph_ops.runtime.targets import resolve_target
 from graph_ops.testing.models import feeds
 
 Engine = Callable[[onnx.ModelProto, Sequence[Array]], Sequence[Any]]

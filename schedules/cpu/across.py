@@ -8,10 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from schedules.cpu.lanes import Row
-from schedules.cpu.tile import Buffer, Stage, Tile
-from schedules.ir import Condition, State, within
-from schedules.window import Axis, Int, Sliding, ceil_div, least
+from ..expressions import Expr, State
+from ..integers import Int, ceil_div, least, replaced
+from ..ir import Condition, within
+from ..monoid import LONGEST_FLOAT32_RUN
+from ..scan import Line, Slots, scan_block, scan_in_registers
+from ..window import Axis, Sliding
+from .buffer import Buffer
+from .lanes import Row
+from .tile import Rows, Tile
 
 MAX_UNROLLED_TAPS = 7
 MIN_SCANNED_KERNEL = 5  # a scan takes two loads and three combines an output, whatever the kernel
@@ -20,17 +25,17 @@ _MAX_UNROLLED_ROWS = 32
 _ROWS_PER_SWEEP = 4
 
 
-def is_scanned(axis: Sliding) -> bool:
-    return axis.kernel >= MIN_SCANNED_KERNEL and axis.stride == axis.dilation == 1 and not axis.oversized
+def scan_length(axis: Axis) -> int:
+    """The outputs in a block of the axis's scan; 1 if it is not scanned. A dilated one interleaves several scans."""
+    if not isinstance(axis, Sliding) or axis.stride > 1 or axis.oversized:
+        return 1
+    shortest = MIN_SCANNED_KERNEL if axis.dilation == 1 else MAX_UNROLLED_TAPS + 1
+    return axis.kernel * axis.dilation if axis.kernel >= shortest else 1
 
 
 def is_unrolled(axis: Axis) -> bool:
     taps = axis.kernel if isinstance(axis, Sliding) else axis.max_taps()
     return taps is not None and taps <= MAX_UNROLLED_TAPS
-
-
-def _moved(coords: Sequence[Int], index: int, position: Int) -> list[Int]:
-    return [*coords[: index + 1], position, *coords[index + 2 :]]
 
 
 def _unrolled_taps(tile: Tile, axis: Axis, output: Int) -> list[tuple[Int, Condition]]:
@@ -42,7 +47,7 @@ def _unrolled_taps(tile: Tile, axis: Axis, output: Int) -> list[tuple[Int, Condi
     return [(first + tap * axis.step, tap < taps) for tap in range(axis.max_taps() or 0)]
 
 
-def unrolled(tile: Tile, index: int, source: Stage) -> Stage:
+def unrolled(tile: Tile, index: int, source: Rows) -> Rows:
     """A few taps, combined in registers by whoever reads this stage."""
     axis, lanes, builder = tile.axes[index], tile.lanes, tile.builder
 
@@ -50,7 +55,7 @@ def unrolled(tile: Tile, index: int, source: Stage) -> Stage:
         taps = []
         for number, (at, real) in enumerate(_unrolled_taps(tile, axis, coords[index + 1])):
             with tile.rereading(isinstance(axis, Sliding) and number < axis.kernel - axis.stride):
-                taps.append((source.row(_moved(coords, index, at)), real))
+                taps.append((source.row(replaced(coords, index + 1, at)), real))
 
         def read(column: Int, may_overrun: bool) -> State:
             total = lanes.accumulator()
@@ -62,10 +67,10 @@ def unrolled(tile: Tile, index: int, source: Stage) -> Stage:
         return read
 
     tile.reduced(index)
-    return Stage(row, source.loads * (axis.max_taps() or 1), source.overruns)
+    return Rows(row, source.loads * (axis.max_taps() or 1), source.overruns)
 
 
-def looped(tile: Tile, index: int, source: Stage) -> Stage:
+def looped(tile: Tile, index: int, source: Rows) -> Rows:
     """Any number of taps, for when no bounded buffer can hold the result."""
     axis, lanes, builder = tile.axes[index], tile.lanes, tile.builder
 
@@ -73,130 +78,147 @@ def looped(tile: Tile, index: int, source: Stage) -> Stage:
         first, taps = (builder.let("reach", value) for value in axis.reach(coords[index + 1]))
 
         def read(column: Int, may_overrun: bool) -> State:
-            total = lanes.accumulator()
-            with builder.loop("tap", taps) as tap:
-                lanes.update(total, source.row(_moved(coords, index, first + tap * axis.step))(column, may_overrun))
-            return total
+            def tap_vector(tap: Int) -> State:
+                return source.row(replaced(coords, index + 1, first + tap * axis.step))(column, may_overrun)
+
+            return lanes.fold(taps, tap_vector, axis.max_taps())
 
         return read
 
     tile.reduced(index)
-    return Stage(row, source.loads * (MAX_UNROLLED_TAPS + 1), source.overruns)
+    return Rows(row, source.loads * (MAX_UNROLLED_TAPS + 1), source.overruns)
 
 
-def swept(tile: Tile, index: int, source: Stage, gap: int) -> Stage:
-    """Many taps, added to a buffered row a few whole rows at a time, so memory is read in order."""
-    axis, lanes, builder = tile.axes[index], tile.lanes, tile.builder
-    tile.reduced(index)
-    buffer = Buffer(tile, gap)
-    with tile.each_row() as coords:
-        first, taps = (builder.let("reach", value) for value in axis.reach(coords[index + 1]))
-        start = buffer.offset(coords)
-        buffer.each_vector(lambda at, read: lanes.store_state(buffer.parts, start + at, lanes.identity()))
+class _Pass:
+    """A pass that leaves its result in a buffer. `coords` choose a row, and its methods move along the axis."""
+
+    def __init__(self, tile: Tile, index: int, source: Rows, gap: int) -> None:
+        tile.reduced(index)
+        self.tile, self.index, self.source, self.buffer = tile, index, source, Buffer(tile, gap)
+        self.lanes, self.builder, self.outputs = tile.lanes, tile.builder, tile.outputs[index + 1]
+
+    def input_row(self, coords: Sequence[Int], position: Int, rereads: bool = False) -> Row:
+        with self.tile.rereading(rereads):
+            return self.source.row(replaced(coords, self.index + 1, position))
+
+    def result_offset(self, coords: Sequence[Int], output: Int) -> Int:
+        return self.buffer.offset(replaced(coords, self.index + 1, output))
+
+    def assign_row(self, parts: Sequence[Expr], start: Int, value: Callable[[Int], State]) -> None:
+        self.buffer.each_vector(lambda at, read: self.lanes.store_state(parts, start + at, value(at)))
+
+    def sum_rows(self, coords: Sequence[Int], start: Int, first: Int, taps: Int, step: int) -> None:
+        lanes, builder, parts = self.lanes, self.builder, self.buffer.parts
+        self.assign_row(parts, start, lambda at: lanes.identity())
         with builder.loop("sweep", ceil_div(taps, _ROWS_PER_SWEEP)) as sweep:
+            builder.checkpoint(self.buffer.pitch)
             numbers = [sweep * _ROWS_PER_SWEEP + tap for tap in range(_ROWS_PER_SWEEP)]
-            rows = [source.row(_moved(coords, index, first + tap * axis.step)) for tap in numbers]
+            rows = [self.input_row(coords, first + tap * step) for tap in numbers]
 
             def add(at: Int, read: Callable[[Row], State]) -> None:
-                total = builder.copy_state("total", lanes.load_state(buffer.parts, start + at))
+                total = builder.copy_state("total", lanes.load_state(parts, start + at))
                 for tap, tap_row in zip(numbers, rows, strict=True):
                     with builder.when(tap < taps):
                         lanes.update(total, read(tap_row))
-                lanes.store_state(buffer.parts, start + at, total)
+                lanes.store_state(parts, start + at, total)
 
-            buffer.each_vector(add, source.overruns)
-    return buffer.stage()
+            self.buffer.each_vector(add, self.source.overruns)
 
+    def scan_rows(self, coords: Sequence[Int], axis: Sliding, first: Int, running: Sequence[Expr]) -> None:
+        """One block's windows. Each step of the scan takes a whole row, so memory is read in order."""
+        lanes, parts, wide = self.lanes, self.buffer.parts, self.lanes.for_run_of(axis.kernel)
+        origin, left = self.builder.let("origin", axis.origin(first)), self.outputs.start + self.outputs.length - first
 
-def scanned(tile: Tile, index: int, source: Stage, gap: int) -> Stage:
-    """Van Herk/Gil-Werman: a window is a suffix of one block of rows and a prefix of the next.
+        def sweep(total: State, step: Callable[[Line, Slots], None]) -> None:
+            def column(at: Int, read: Callable[[Row], State]) -> None:
+                def slot(output: Int) -> Int:
+                    return self.result_offset(coords, first + output * axis.dilation) + at
 
-    Nothing is ever subtracted, so a NaN or a huge value reaches only the windows that hold it.
-    """
-    axis, lanes, builder = tile.axes[index], tile.lanes, tile.builder
-    assert isinstance(axis, Sliding)
-    tile.reduced(index)
-    buffer, outputs, size = Buffer(tile, gap), tile.outputs[index + 1], axis.kernel
-    running = lanes.allocate_state("running", buffer.pitch)
+                def keep(output: Int, state: State) -> None:
+                    lanes.store_state(parts, slot(output), state)
 
-    def scan(coords: Sequence[Int], output: Int, position: Int, backward: bool) -> None:
-        with tile.rereading(backward):
-            row, start = source.row(_moved(coords, index, position)), buffer.offset(_moved(coords, index, output))
-        real = within(position, axis.size)
+                line = Line(
+                    lambda tap: within(origin + tap * axis.dilation, axis.size),
+                    lambda tap: read(self.input_row(coords, origin + tap * axis.dilation)),
+                )
+                self.builder.assign_state(total, wide.load_state(running, at))
+                step(line, Slots(keep, lambda output: lanes.load_state(parts, slot(output)), keep))
+                wide.store_state(running, at, total)
 
-        def step(at: Int, read: Callable[[Row], State]) -> None:
-            total = builder.copy_state("total", lanes.load_state(running, at))
-            with builder.when(real):
-                pair = (read(row), total) if backward else (total, read(row))
-                builder.assign_state(total, builder.copy_state("next", lanes.combine(*pair)))
-                lanes.store_state(running, at, total)
-            window = total if backward else lanes.combine(lanes.load_state(buffer.parts, start + at), total)
-            lanes.store_state(buffer.parts, start + at, window)
+            self.buffer.each_vector(column, self.source.overruns)
 
-        buffer.each_vector(step, source.overruns)
+        scan_block(
+            lanes, sweep, axis.kernel, self.builder.let("outputs", least(ceil_div(left, axis.dilation), axis.kernel))
+        )
 
-    def restart() -> None:
-        buffer.each_vector(lambda at, read: lanes.store_state(running, at, lanes.identity()))
-
-    with tile.each_row(skip_axis=index) as coords, builder.loop("block", ceil_div(outputs.length, size)) as block:
-        first = builder.let("first", outputs.start + block * size)
-        restart()
-        with builder.loop("back", size) as back:
-            output = builder.let("output", first + (size - 1) - back)
-            scan(coords, output, builder.let("tap", axis.origin(output)), backward=True)
-        restart()
-        with builder.loop("on", least(outputs.length - block * size, size) - 1) as on:
-            output = builder.let("output", first + 1 + on)
-            scan(coords, output, builder.let("tap", axis.origin(output) + size - 1), backward=False)
-    return buffer.stage()
-
-
-def scanned_in_registers(tile: Tile, index: int, source: Stage, gap: int) -> Stage:
-    """The same scan for a kernel whose block of suffixes fits in registers, a vector of columns at a time."""
-    axis, lanes, builder = tile.axes[index], tile.lanes, tile.builder
-    assert isinstance(axis, Sliding)
-    tile.reduced(index)
-    buffer, outputs, size = Buffer(tile, gap), tile.outputs[index + 1], axis.kernel
-
-    def scan(coords: Sequence[Int], first: Int) -> None:
+    def scan_columns(self, coords: Sequence[Int], axis: Sliding, first: Int) -> None:
+        """One block's windows, a vector of columns at a time."""
+        builder, size, outputs = self.builder, axis.kernel, self.outputs
         count = builder.let("outputs", outputs.start + outputs.length - first)
-        starts = [buffer.offset(_moved(coords, index, first + output)) for output in range(size)]
+        starts = [self.result_offset(coords, first + output) for output in range(size)]
         positions = [axis.origin(first) + tap for tap in range(2 * size - 1)]
-        rows = []
-        for tap, position in enumerate(positions):
-            with tile.rereading(tap < size - 1):
-                rows.append(source.row(_moved(coords, index, position)))
+        rows = [self.input_row(coords, position, tap < size - 1) for tap, position in enumerate(positions)]
+
+        def is_real(tap: int) -> Condition:
+            return within(positions[tap], axis.size) if axis.is_padded or tap >= size else True
 
         def column(at: Int, read: Callable[[Row], State]) -> None:
-            def extended(total: State | None, tap: int) -> State | None:
-                real = within(positions[tap], axis.size) if axis.is_padded or tap >= size else True
-                if real is False:
-                    return total
-                longer = builder.copy_state("run", total or lanes.identity())
-                with builder.when(real):
-                    state = read(rows[tap])
-                    if total:
-                        state = lanes.combine(state, total) if tap < size else lanes.combine(total, state)
-                    builder.assign_state(longer, state)
-                return longer
-
-            suffixes: list[State | None] = [None]
-            for tap in reversed(range(size)):
-                suffixes.insert(0, extended(suffixes[0], tap))
-            prefix = None
-            for output in range(min(size, count) if isinstance(count, int) else size):
-                prefix = extended(prefix, size - 1 + output) if output else None
-                window = lanes.combine_all([part for part in (suffixes[output], prefix) if part] or [lanes.identity()])
+            line, wanted = (
+                Line(is_real, lambda tap: read(rows[tap])),
+                min(size, count) if isinstance(count, int) else size,
+            )
+            for output, window in enumerate(scan_in_registers(self.lanes, line, size, wanted)):
                 with builder.when((outputs.bound or 0) % size == 0 or output < count):
-                    lanes.store_state(buffer.parts, starts[output] + at, window)
+                    self.lanes.store_state(self.buffer.parts, starts[output] + at, window)
 
-        buffer.each_vector(column, source.overruns)
+        self.buffer.each_vector(column, self.source.overruns)
 
+
+def swept(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
+    """Many taps, added to a buffered row a few whole rows at a time. The order is that of `Folding.fold`."""
+    axis, lanes, builder, own = tile.axes[index], tile.lanes, tile.builder, _Pass(tile, index, source, gap)
+    wide, parts, length = lanes.for_run_of(axis.max_taps()), own.buffer.parts, LONGEST_FLOAT32_RUN
+    with tile.each_row() as coords:
+        first, taps = (builder.let("reach", value) for value in axis.reach(coords[index + 1]))
+        start = own.buffer.offset(coords)
+        if wide is lanes:
+            own.sum_rows(coords, start, first, taps, axis.step)
+        else:
+            totals = wide.allocate_state("totals", own.buffer.pitch)
+            own.assign_row(totals, 0, lambda at: wide.identity())
+            with builder.blocks(taps, length) as (done, rows):
+                own.sum_rows(coords, start, first + done * axis.step, rows, axis.step)
+                own.assign_row(
+                    totals, 0, lambda at: wide.combine(wide.load_state(totals, at), lanes.load_state(parts, start + at))
+                )
+            own.assign_row(parts, start, lambda at: wide.load_state(totals, at))
+    return own.buffer.as_rows()
+
+
+def scanned(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
+    axis, builder, own = tile.axes[index], tile.builder, _Pass(tile, index, source, gap)
+    assert isinstance(axis, Sliding)
+    running, length = tile.lanes.for_run_of(axis.kernel).allocate_state("running", own.buffer.pitch), scan_length(axis)
+    with (
+        tile.each_row(skip_axis=index) as coords,
+        builder.loop("block", ceil_div(own.outputs.length, length)) as block,
+        builder.loop(
+            "phase", least(own.outputs.length - block * length, axis.dilation) if axis.dilation > 1 else 1
+        ) as phase,
+    ):
+        own.scan_rows(coords, axis, builder.let("first", own.outputs.start + block * length + phase), running)
+    return own.buffer.as_rows()
+
+
+def scanned_in_registers(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
+    axis, builder, own = tile.axes[index], tile.builder, _Pass(tile, index, source, gap)
+    assert isinstance(axis, Sliding)
+    outputs, size = own.outputs, axis.kernel
     with tile.each_row(skip_axis=index) as coords:
-        if isinstance(outputs.start, int) and outputs.length <= _MAX_UNROLLED_ROWS:
+        if tile.lanes.unrolled and isinstance(outputs.start, int) and outputs.length <= _MAX_UNROLLED_ROWS:
             for first in range(0, outputs.length, size):  # which rows are padding is then known when compiling
-                scan(coords, first)
+                own.scan_columns(coords, axis, first)
         else:
             with builder.loop("block", ceil_div(outputs.length, size)) as block:
-                scan(coords, builder.let("first", outputs.start + block * size))
-    return buffer.stage()
+                own.scan_columns(coords, axis, builder.let("first", outputs.start + block * size))
+    return own.buffer.as_rows()

@@ -8,19 +8,26 @@ from collections.abc import Sequence
 
 from hidet.ir import expr
 
-from schedules.cpu.lanes import Lanes, Row
-from schedules.cpu.tile import Buffer, Stage, Tile
-from schedules.ir import Expr, State, call
-from schedules.window import Adaptive, Axis, Covering, Int, Sliding, ceil_div, least
+from ..expressions import Expr, State, call
+from ..integers import Int, ceil_div, least
+from ..ir import all_of, negated
+from ..window import Adaptive, Axis, Covering, Sliding
+from .buffer import Buffer
+from .lanes import Lanes, Row
+from .tile import Rows, Tile
 
 MAX_SHUFFLED_STRIDE = 4
+_LONGEST_SHUFFLED_KERNEL = 1024  # each level is another pass, and beyond this a scan by blocks is faster
+_LONGEST_SHUFFLED_EXTENT = 1 << 14  # the buffered row is several times as long
 _LEVEL_COST = 1.5  # a level's store and extra load, in combines
 _MOST_PIECES = 32
 _MAX_SPREAD_TAPS = 64
 
 
 def is_shuffled(axis: Axis) -> bool:
-    return isinstance(axis, Sliding) and axis.stride <= MAX_SHUFFLED_STRIDE and not axis.oversized
+    if not isinstance(axis, Sliding) or axis.oversized or axis.stride > MAX_SHUFFLED_STRIDE:
+        return False
+    return axis.kernel <= _LONGEST_SHUFFLED_KERNEL and axis.extent <= _LONGEST_SHUFFLED_EXTENT
 
 
 def is_spread(axis: Axis, lanes: Lanes) -> bool:
@@ -63,7 +70,7 @@ def plan_levels(axis: Sliding, may_overlap: bool) -> tuple[int, ...]:
     return min((tree for tree in trees if math.prod(tree) <= axis.kernel <= math.prod(tree) * _MOST_PIECES), key=cost)
 
 
-def _level_rows(tile: Tile, axis: Sliding, buffer: Buffer, radices: Sequence[int]) -> Stage:
+def _level_rows(tile: Tile, axis: Sliding, buffer: Buffer, radices: Sequence[int]) -> Rows:
     """Rows whose states hold every level side by side, computed for a run of rows at a time."""
     lanes, builder = tile.lanes, tile.builder
     run = buffer.rows_per_run * buffer.pitch
@@ -92,23 +99,23 @@ def _level_rows(tile: Tile, axis: Sliding, buffer: Buffer, radices: Sequence[int
             for part in parts
         )
 
-    return Stage(row)
+    return Rows(row)
 
 
-def shuffled(tile: Tile, source: Stage) -> Stage:
+def shuffled(tile: Tile, source: Rows) -> Rows:
     """Each tap is a shifted load, thinned by shuffles when there is a stride."""
     axis, lanes = tile.axes[-1], tile.lanes
     assert isinstance(axis, Sliding)
     may_overlap = lanes.monoid.idempotent and lanes.monoid.commutative
     radices = plan_levels(axis, may_overlap)
     recomputes = axis.kernel > axis.stride and (source.loads > 1 or axis.kernel > 4)
-    if source.buffer is None and (radices or recomputes or padding_gap(axis)):
+    if source.scratch is None and (radices or recomputes or padding_gap(axis)):
         source = Buffer(tile, padding_gap(axis)).fill(source)
-    overruns = source.buffer is None and axis.stride > 1
+    overruns = source.scratch is None and axis.stride > 1
     if overruns and axis.is_static:
         overruns = (axis.out + (axis.extent - 1) // axis.stride) * axis.stride - axis.begin > axis.size
-    if radices and source.buffer is not None:
-        source = _level_rows(tile, axis, source.buffer, radices)
+    if radices and source.scratch is not None:
+        source = _level_rows(tile, axis, source.scratch, radices)
     components = len(lanes.monoid.types)
 
     def row(coords: Sequence[Int]) -> Row:
@@ -131,10 +138,10 @@ def shuffled(tile: Tile, source: Stage) -> Stage:
         return read
 
     tile.reduced(len(tile.axes) - 1)
-    return Stage(row, source.loads * axis.kernel, overruns)
+    return Rows(row, source.loads * axis.kernel, overruns)
 
 
-def folded(tile: Tile, source: Stage) -> Stage:
+def folded(tile: Tile, source: Rows) -> Rows:
     """Each output is reduced across the lanes of its own vectors: for bins that hardly overlap."""
     axis, lanes, builder, outputs = tile.axes[-1], tile.lanes, tile.builder, tile.outputs[-1]
 
@@ -142,19 +149,50 @@ def folded(tile: Tile, source: Stage) -> Stage:
         taps = source.row(coords)
 
         def read(column: Int, may_overrun: bool) -> State:
-            def fill(lane: Int, total: State) -> None:
+            def fill(lane: Int) -> State:
                 first, length = (builder.let("reach", value) for value in axis.reach(column + lane))
-                lanes.fold_run(taps, first, length, total)
+                return lanes.fold_run(taps, first, length, axis.max_taps())
 
             return lanes.fold_lanes(outputs.start + outputs.length - column if may_overrun else lanes.count, fill)
 
         return read
 
     tile.reduced(len(tile.axes) - 1)
-    return Stage(row, source.loads * lanes.count)
+    return Rows(row, source.loads * lanes.count)
 
 
-def spread(tile: Tile, source: Stage) -> Stage:
+def gathered(tile: Tile, source: Rows) -> Rows:
+    """Any window, in order. A vector of outputs whose taps are not whole vectors is done a lane at a time."""
+    axis, lanes, builder, outputs = tile.axes[-1], tile.lanes, tile.builder, tile.outputs[-1]
+
+    def folded_from(taps: Row, output: Int, may_overrun: bool) -> State:
+        first, count = (builder.let("reach", value) for value in axis.reach(output))
+        return lanes.fold(count, lambda tap: taps(first + tap * axis.step, may_overrun), axis.max_taps())
+
+    def row(coords: Sequence[Int]) -> Row:
+        taps = source.row(coords)
+
+        def read(column: Int, may_overrun: bool) -> State:
+            def first_lanes(lane: Int) -> list[Expr]:
+                return [call("lane_at", value, 0) for value in folded_from(taps, column + lane, True)]
+
+            total, in_step = lanes.accumulator(), False
+            if isinstance(axis, Sliding) and axis.stride == 1 and not may_overrun:
+                in_step = all_of(axis.origin(column) >= 0, axis.origin(column) + axis.span(lanes.count) <= axis.size)
+            with builder.when(in_step):
+                builder.assign_state(total, folded_from(taps, column, False))
+            with builder.when(negated(in_step)):
+                count = least(outputs.start + outputs.length - column, lanes.count)
+                builder.assign_state(total, lanes.lane_by_lane(lanes.monoid.types, count, first_lanes))
+            return total
+
+        return read
+
+    tile.reduced(len(tile.axes) - 1)
+    return Rows(row, source.loads * lanes.count)
+
+
+def spread(tile: Tile, source: Rows) -> Rows:
     """More outputs than inputs: one load is permuted into place for each tap, from a table."""
     axis, lanes, builder, outputs = tile.axes[-1], tile.lanes, tile.builder, tile.outputs[-1]
     length = (outputs.bound or 0) + lanes.count
@@ -195,4 +233,4 @@ def spread(tile: Tile, source: Stage) -> Stage:
         return read
 
     tile.reduced(len(tile.axes) - 1)
-    return Stage(row, source.loads * 2)
+    return Rows(row, source.loads * 2)

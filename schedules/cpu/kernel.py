@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
-from schedules.access import tensor_pointers
-from schedules.ir import Builder, Expr, pointer
-from schedules.task import KernelTask
-from schedules.window import Int, product, round_up
+from ..expressions import Expr
+from ..general import lower_output
+from ..integers import Int, ceil_div, least, product, round_up
+from ..ir import STEPS_BETWEEN_CHECKPOINTS, Builder, pointer
+from ..stage import Stage, Tensor
 
 CACHE_LINE = 64
+_OUTPUTS_PER_ITEM = 256
+_ITEMS_BETWEEN_CHECKPOINTS = 8
 
 
 class CpuKernel:
-    def __init__(self, task: KernelTask) -> None:
-        self.task = task
-        self.builder = Builder()
-        self.pointers = tensor_pointers(task)
+    def __init__(self, most_statements: float = math.inf) -> None:
+        self.builder = Builder(most_statements=most_statements)
         self.begin, self.end = expr.Var("begin", dtypes.int64), expr.Var("end", dtypes.int64)
         self.scratch = pointer("scratch", dtypes.uint8)
         self.scratch_bytes = 0
         self.items: Int = 0
-        self.ends = {
-            self.pointers[tensor]: self.builder.offset_pointer("limit", self.pointers[tensor], product(tensor.shape))
-            for tensor in task.inputs
-        }
+        self.workspaces: list[Tensor] = []
+        self.passes: list[str] = []  # kernels of one rule with the same passes give the same bits
 
     def allocate(self, hint: str, dtype: DataType, length: int) -> Expr:
         buffer = pointer(hint, dtype)
@@ -40,4 +40,20 @@ class CpuKernel:
     def each_item(self, items: Int) -> Iterator[Expr]:
         self.items = items
         with self.builder.loop("step", self.end - self.begin) as step:
+            self.builder.checkpoint(STEPS_BETWEEN_CHECKPOINTS // _ITEMS_BETWEEN_CHECKPOINTS)
             yield self.builder.let("item", self.begin + step)
+
+    @contextmanager
+    def each_of(self, total: Int, per_item: Int) -> Iterator[Expr]:
+        """Counts to `total`, a run of numbers in each item."""
+        with self.each_item(ceil_div(total, per_item)) as item:
+            first = self.builder.let("first", item * per_item)
+            with self.builder.loop("step", least(total - first, per_item)) as step:
+                yield self.builder.let("number", first + step)
+
+
+def each_output(stage: Stage) -> CpuKernel:
+    kernel = CpuKernel()
+    with kernel.each_of(product(stage.shape), _OUTPUTS_PER_ITEM) as index:
+        lower_output(kernel.builder, stage, index)
+    return kernel

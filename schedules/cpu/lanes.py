@@ -4,51 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hidet.ir import dtypes, expr
+from hidet.ir import expr
 from hidet.ir.type import DataType, data_type
 
-from schedules.access import Access
-from schedules.cpu.kernel import CpuKernel
-from schedules.formula import Evaluator
-from schedules.ir import Expr, State, call, stored_type, value_type
-from schedules.task import Monoid
-from schedules.window import Int
+from ..expressions import Expr, State, call
+from ..integers import Int, ceil_div
+from ..ir import stored_type, value_type
+from ..monoid import Folding, Monoid
+from ..stage import Tensor
+from .kernel import CpuKernel
 
 SHUFFLE_GROUP_BYTES = 16  # x86 shuffles are cheapest within each 128 bits of a register
-PREFETCH_BYTES = 1024
 _UNROLLED_VECTORS = 4
 
 Row = Callable[[Int, bool], State]  # (column, whether lanes may lie past the row) -> vector state
 
 
-class Lanes:
-    def __init__(self, kernel: CpuKernel, access: Access, count: int, monoid: Monoid | None = None) -> None:
-        self.kernel, self.builder, self.access, self.monoid = kernel, kernel.builder, access, monoid or access.monoid
-        self.count = count
-        self.width = max(dtype.nbytes for dtype in self.monoid.types)
+def lane_bytes(monoid: Monoid) -> int:
+    return int(max(dtype.nbytes for dtype in monoid.types))
+
+
+class Lanes(Folding):
+    """A kernel that is not to be `unrolled` trades some speed for a shorter build."""
+
+    def __init__(self, kernel: CpuKernel, monoid: Monoid, count: int, unrolled: bool = True) -> None:
+        super().__init__(kernel.builder, monoid, count)
+        self.kernel, self.unrolled, self.width = kernel, unrolled, lane_bytes(monoid)
         self.integer = data_type(f"int{8 * self.width}")
         self._group = min(SHUFFLE_GROUP_BYTES // self.width, count)
 
-    def evaluator(self) -> Evaluator:
-        return Evaluator(self.builder, self.count, {})
-
-    def identity(self) -> State:
-        return self.monoid.emit_identity(self.builder, self.count)
-
-    def accumulator(self) -> State:
-        return self.builder.copy_state("total", self.identity())
-
-    def combine(self, earlier: State, later: State) -> State:
-        return self.monoid.emit_combine(self.builder, earlier, later, self.count)
-
-    def combine_all(self, states: Sequence[State]) -> State:
-        total = states[0]
-        for state in states[1:]:
-            total = self.combine(total, state)
-        return total
-
-    def update(self, total: State, later: State) -> None:
-        self.monoid.emit_update(self.builder, total, later, self.count)
+    def for_run_of(self, count: Int | None) -> Lanes:
+        monoid = self.monoid.for_run_of(count)
+        return self if monoid is self.monoid else Lanes(self.kernel, monoid, self.count, self.unrolled)
 
     def select(self, mask: Expr, chosen: State, other: State) -> State:
         return tuple(self.evaluator().select(mask, a, b) for a, b in zip(chosen, other, strict=True))
@@ -64,12 +51,24 @@ class Lanes:
         mask = self.evaluator().binary(expr.LessThan, self.counting_from(0, self.integer), limit)
         return self.select(mask, state, self.identity())
 
-    def load(self, buffer: Expr, offset: Int, may_overrun: bool = False) -> Expr:
-        if may_overrun:
-            value = call(f"load_before<{self.count}>", buffer + offset, self.kernel.ends[buffer])
-        else:
-            value = call(f"load<{self.count}>", buffer + offset)
-        return self.builder.var("x", value_type(stored_type(buffer), self.count), value)
+    def load(self, buffer: Expr, offset: Int) -> Expr:
+        loaded = call(f"load<{self.count}>", buffer + offset)
+        return self.builder.var("x", value_type(stored_type(buffer), self.count), loaded)
+
+    def load_tensor(self, tensor: Tensor, offset: Int, may_overrun: bool) -> Expr:
+        if not may_overrun:
+            return self.load(tensor.pointer, offset)
+        loaded = call(f"load_before<{self.count}>", tensor.pointer + offset, tensor.pointer + tensor.length)
+        return self.builder.var("x", value_type(tensor.dtype, self.count), loaded)
+
+    def lane_by_lane(self, types: Sequence[DataType], count: Int, scalars: Callable[[Int], Sequence[Expr]]) -> State:
+        """Vectors whose first `count` lanes are `scalars(lane)`."""
+        arrays = [self.builder.array("lanes", dtype, self.count) for dtype in types]
+        for array, dtype in zip(arrays, types, strict=True):
+            self.builder.do("store", array, self.evaluator().cast(expr.convert(0), dtype))
+        with self.builder.loop("lane", count, unroll=1) as lane:
+            self.builder.assign_state([array[lane] for array in arrays], tuple(scalars(lane)))
+        return self.load_state(arrays, 0)
 
     def load_state(self, buffers: Sequence[Expr], offset: Int) -> State:
         return tuple(self.load(buffer, offset) for buffer in buffers)
@@ -84,12 +83,14 @@ class Lanes:
     def allocate_state(self, hint: str, length: int) -> list[Expr]:
         return [self.kernel.allocate(hint, dtype, length) for dtype in self.monoid.types]
 
+    def _unroll(self, vectors: Int) -> int:
+        return _UNROLLED_VECTORS if self.unrolled and isinstance(vectors, int) and vectors <= _UNROLLED_VECTORS else 0
+
     def each_vector(self, length: Int, body: Callable[[Int, Int | None], None], guard_last: bool = False) -> None:
         """Calls `body(offset, None)` for full vectors, then `body(offset, lanes)` for what is left."""
         length = self.builder.let("length", length)
         full = self.builder.let("full", (length - 1 if guard_last else length) // self.count)
-        short = isinstance(full, int) and full <= _UNROLLED_VECTORS
-        with self.builder.loop("vector", full, unroll=_UNROLLED_VECTORS if short else 0) as vector:
+        with self.builder.loop("vector", full, self._unroll(full)) as vector:
             body(vector * self.count, None)
         left = self.builder.let("left", length - full * self.count)
         with self.builder.when(left > 0):
@@ -133,23 +134,24 @@ class Lanes:
             phase //= 2
         return vectors[0], [element // stride for element in held[0]]
 
-    def fold_run(self, row: Row, first: Int, length: Int, total: State) -> None:
-        """Combines `length` consecutive elements into the lanes of `total`."""
+    def fold_run(self, row: Row, first: Int, length: Int, bound: int | None) -> State:
+        """Combines `length` consecutive elements, at most `bound`, into the lanes of one vector."""
+        full = self.builder.let("full", length // self.count)
+        vectors = None if bound is None else ceil_div(bound, self.count)
+        total = self.fold(full, lambda vector: row(first + vector * self.count, False), vectors, self._unroll(full))
+        left = self.builder.let("left", length - full * self.count)
+        with self.builder.when(left > 0):
+            self.update(total, self.keep_first(row(first + full * self.count, True), left))
+        return total
 
-        def add(offset: Int, count: Int | None) -> None:
-            state = row(first + offset, count is not None)
-            self.update(total, state if count is None else self.keep_first(state, count))
-
-        self.each_vector(length, add)
-
-    def fold_lanes(self, count: Int, fill: Callable[[Int, State], None]) -> State:
-        """Lane i is the combination of all the lanes that `fill(i, total)` accumulates."""
+    def fold_lanes(self, count: Int, fill: Callable[[Int], State]) -> State:
+        """Lane i is the combination of all the lanes of `fill(i)`."""
         builder = self.builder
         arrays = [builder.array("folds", value_type(dtype, self.count), self.count) for dtype in self.monoid.types]
         with builder.loop("lane", self.count) as lane:
             total = self.accumulator()
             with builder.when(lane < count):
-                fill(lane, total)
+                builder.assign_state(total, fill(lane))
             builder.assign_state([array[lane] for array in arrays], total)
         states = [tuple(builder.var("fold", a.type.dtype, a[lane]) for a in arrays) for lane in range(self.count)]
         while len(states) > 1:
@@ -160,19 +162,3 @@ class Lanes:
                 for a, b in zip(states[::2], states[1::2], strict=True)
             ]
         return states[0]
-
-    def input_row(self, offset: Int, position: Callable[[Int], Expr], count: Callable[[Int], Expr], ahead: int) -> Row:
-        """The row at `offset` in the sources, prefetching `ahead` elements on."""
-
-        def read(column: Int, may_overrun: bool) -> State:
-            def load(source: Expr) -> Expr:
-                if ahead:
-                    self.builder.do("prefetch", source + (offset + column), ahead * stored_type(source).nbytes)
-                return self.load(source, offset + column, may_overrun)
-
-            return self.access.element(load, lambda: position(column), lambda: count(column), self.count)
-
-        return read
-
-    def plane_numbers(self, first: Int) -> Expr:
-        return self.counting_from(first, dtypes.int64)

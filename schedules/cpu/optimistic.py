@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from hidet.ir import expr
 
-from schedules.ir import call
-from schedules.task import Monoid
+from ..expressions import call
+from ..monoid import Monoid
 
 _UNLESS_NAN = {"maximum": "maximum_unless_nan", "minimum": "minimum_unless_nan"}
 

@@ -100,17 +100,18 @@ template <class V> HELPER V absolute(V value) {
     for (int lane = 0; lane < Lanes<V>::count; ++lane) x[lane] = math_##name(x[lane]);   \
     return x;                                                                            \
   }
-MATH_FUNCTIONS(LANEWISE)
+#define PAIRWISE(name)                                                                            \
+  HELPER float math_##name(float x, float y) { return __builtin_##name##f(x, y); }                \
+  HELPER double math_##name(double x, double y) { return __builtin_##name(x, y); }                \
+  template <class V> HELPER V math_##name(V x, V y) {                                             \
+    for (int lane = 0; lane < Lanes<V>::count; ++lane) x[lane] = math_##name(x[lane], y[lane]);   \
+    return x;                                                                                     \
+  }
+MATH_FUNCTIONS(LANEWISE, PAIRWISE)
 HELPER Vec<float, 4> math_sqrt(Vec<float, 4> x) { return __builtin_ia32_sqrtps(x); }
 #if POOL_VECTOR_BYTES >= 32
 HELPER Vec<float, 8> math_sqrt(Vec<float, 8> x) { return __builtin_ia32_sqrtps256(x); }
 #endif
-HELPER float math_pow(float x, float p) { return __builtin_powf(x, p); }
-HELPER double math_pow(double x, double p) { return __builtin_pow(x, p); }
-template <class V> HELPER V math_pow(V x, V p) {
-  for (int lane = 0; lane < Lanes<V>::count; ++lane) x[lane] = math_pow(x[lane], p[lane]);
-  return x;
-}
 
 // Half types live in registers as float.
 template <class H> HELPER Like<H, float> widen_f16(H half) {
@@ -175,3 +176,14 @@ template <class T, class V> HELPER void store_first(T* to, V value, int64_t coun
 HELPER void prefetch(const void* address, int64_t bytes_ahead) {
   __builtin_prefetch((const void*)((uintptr_t)address + bytes_ahead));
 }
+template <class V> HELPER V lane_of(V value, int lane) { return splat<V>(value[lane]); }
+template <class V> HELPER Element<V> lane_at(V value, int64_t lane) { return value[lane]; }
+
+// A kernel's outcomes other than 0. A kernel has `budget` and `is_interrupted` in scope.
+constexpr int out_of_range = 1, out_of_memory = 2, interrupted = 3;
+#define READ_OUT_OF_RANGE() return out_of_range
+#define CHECKPOINT(work)                                    \
+  if (__builtin_expect((budget -= (work) + 1) < 0, 0)) {    \
+    budget = POOL_CHECKPOINT_STEPS;                         \
+    if (is_interrupted && is_interrupted()) return interrupted; \
+  }

@@ -2,59 +2,51 @@
 
 from __future__ import annotations
 
-from schedules.access import Access
-from schedules.cpu.kernel import CpuKernel
-from schedules.cpu.lanes import Lanes, Row
-from schedules.ir import Expr, State
-from schedules.rules import as_pool, only_reduction, require
-from schedules.task import KernelTask
-from schedules.window import Int, Whole, ceil_div, least
+from ..analysis.windows import only_reduction
+from ..expressions import State
+from ..integers import Int, ceil_div, least
+from ..stage import Stage, require
+from ..window import Whole
+from .kernel import CpuKernel
+from .lanes import Lanes, Row, lane_bytes
+from .transfer import Reader, Writer
 
 _CHAINS = 4  # independent accumulators, to hide the latency of combining
-_STEPS_PER_BLOCK = 128  # blocks are summed apart, which keeps long sums accurate
+_STEPS_PER_BLOCK = 64  # blocks are summed apart, which keeps long sums accurate
 _SMALL_PLANE = 4096
 
 
-def _fold_plane(lanes: Lanes, row: Row, size: Int, total: State) -> None:
+def _fold_plane(lanes: Lanes, row: Row, size: Int) -> State:
     builder, step_size = lanes.builder, _CHAINS * lanes.count
     steps = builder.let("steps", size // step_size)
-    with builder.loop("block", ceil_div(steps, _STEPS_PER_BLOCK)) as block:
+
+    def fold_block(block: Int) -> State:
+        builder.checkpoint(_STEPS_PER_BLOCK * _CHAINS)
         first = builder.let("first", block * _STEPS_PER_BLOCK * step_size)
         chains = [builder.copy_state("chain", row(first + chain * lanes.count, False)) for chain in range(_CHAINS)]
         with builder.loop("step", least(steps - block * _STEPS_PER_BLOCK, _STEPS_PER_BLOCK) - 1) as step:
             for number, chain in enumerate(chains):
                 lanes.update(chain, row(first + (step + 1) * step_size + number * lanes.count, False))
-        lanes.update(total, lanes.combine(lanes.combine(*chains[:2]), lanes.combine(*chains[2:])))
-    lanes.fold_run(row, steps * step_size, size - steps * step_size, total)
+        return lanes.combine(lanes.combine(*chains[:2]), lanes.combine(*chains[2:]))
+
+    rest = lanes.fold_run(row, steps * step_size, size - steps * step_size, step_size)
+    if isinstance(steps, int) and not steps:
+        return rest
+    return lanes.combine(lanes.fold(ceil_div(steps, _STEPS_PER_BLOCK), fold_block), rest)
 
 
-def whole_planes(task: KernelTask, vector_bytes: int) -> CpuKernel:
-    reduction = only_reduction(task)
+def whole_planes(stage: Stage, vector_bytes: int) -> CpuKernel:
+    reduction = only_reduction(stage)
     require(len(reduction.axes) == 1 and isinstance(reduction.axes[0], Whole), "the window is not a contiguous plane")
     require(reduction.monoid.commutative, "the reducer does not commute")
-    kernel, size = CpuKernel(task), reduction.axes[0].size
-    builder, access = kernel.builder, Access(kernel.builder, as_pool(task), reduction, kernel.pointers)
-    width = max(dtype.nbytes for dtype in reduction.monoid.types)
-    lanes = Lanes(kernel, access, vector_bytes // width)
+    kernel, size = CpuKernel(), reduction.axes[0].size
+    builder, lanes = kernel.builder, Lanes(kernel, reduction.monoid, vector_bytes // lane_bytes(reduction.monoid))
+    reader, writer = Reader(lanes, reduction), Writer(lanes, reduction, across_planes=True)
     # Large planes are items of their own, so that a few of them still spread over the threads.
     group = least(1 + _SMALL_PLANE * lanes.count // size, lanes.count)
-    with kernel.each_item(ceil_div(task.planes, group)) as item:
+    with kernel.each_item(ceil_div(reduction.planes, group)) as item:
         first = builder.let("first", item * group)
-        planes = builder.let("planes_here", least(task.planes - first, group))
-
-        def fill(lane: Int, total: State) -> None:
-            def position(column: Int) -> Expr:
-                return lanes.counting_from(column, reduction.position.type)
-
-            offset = builder.let("input", (first + lane) * size)
-            _fold_plane(lanes, lanes.input_row(offset, position, lambda _: None, ahead=0), size, total)
-
-        results = access.results(
-            lanes.fold_lanes(planes, fill),
-            lambda operand: lanes.load(operand, first, may_overrun=True),
-            lambda: lanes.plane_numbers(first),
-            lambda: access.count([0]),
-            lanes.count,
-        )
-        lanes.store_state(access.outputs, first, results, planes)
+        planes = builder.let("planes_here", least(reduction.planes - first, group))
+        totals = lanes.fold_lanes(planes, lambda lane: _fold_plane(lanes, reader.row([first + lane]), size))
+        writer.write_row([0], lambda column, may_overrun: totals, first, planes)
     return kernel

@@ -9,34 +9,33 @@ from functools import partial
 
 from hidet.ir import dtypes
 
-from schedules.cuda.kernel import Candidate, CudaKernel, load, store
-from schedules.ir import within
-from schedules.rules import Declined
-from schedules.task import KernelTask, RouteTask
+from ..access import Scalars, load, store
+from ..analysis.routes import Route, route_of
+from ..ir import within
+from ..stage import Stage, require
+from .kernel import Candidate, CudaKernel
 
 
-def _build(task: RouteTask) -> CudaKernel:
-    kernel, channels = CudaKernel(task), task.channels
-    values, indices, output = kernel.pointers.values()
-    outputs = task.planes * task.outputs_per_plane * channels
-    winners = kernel.workspace(dtypes.int64, outputs)
-    with kernel.each_element(outputs) as (builder, index):
+def _build(route: Route) -> CudaKernel:
+    kernel, channels, output = CudaKernel(), route.channels, route.output
+    winners = kernel.workspace(dtypes.int64, output.length)
+    with kernel.each_element(output.length) as (builder, index):
         store(builder, winners, index, -1)
-    with kernel.each_element(task.planes * task.values_per_plane * channels) as (builder, index):
-        plane, _, channel = builder.split("at", index, [task.planes, task.values_per_plane, channels])
-        position = load(builder, indices, index)
-        with builder.when(within(position, task.outputs_per_plane)):
-            builder.do("raise_to", winners + ((plane * task.outputs_per_plane + position) * channels + channel), index)
-    with kernel.each_element(outputs) as (builder, index):
+    with kernel.each_element(route.planes * route.count * channels) as (builder, index):
+        plane, _, channel = builder.split("at", index, [route.planes, route.count, channels])
+        position = Scalars(builder, {route.offset: index}, {})(route.index)
+        with builder.when(within(position, route.size)):
+            builder.do("raise_to", winners + ((plane * route.size + position) * channels + channel), index)
+    with kernel.each_element(output.length) as (builder, index):
         winner = load(builder, winners, index)
         with builder.when(winner >= 0):
-            store(builder, output, index, load(builder, values, winner))
+            store(builder, output.pointer, index, Scalars(builder, {route.offset: winner}, {})(route.value))
         with builder.otherwise():
-            store(builder, output, index, 0)
+            store(builder, output.pointer, index, 0)
     return kernel
 
 
-def claims(task: KernelTask, architecture: str) -> list[Candidate]:
-    if not isinstance(task, RouteTask) or task.monoid is not None:
-        raise Declined("the task does not keep the last value sent to each position")
-    return [Candidate("three passes", 1.0, partial(_build, task))]
+def claims(stage: Stage, architecture: str) -> list[Candidate]:
+    route = route_of(stage)
+    require(not route.adds, "the values sent to a position are added")
+    return [Candidate("three passes", 1.0, partial(_build, route))]

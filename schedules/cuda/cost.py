@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from schedules.window import Axis, Sliding
+from ..window import Axis, Sliding
 
 NOMINAL_SIZE = 1024  # stands for a size that is given at run time
 _SECTOR_BYTES = 32

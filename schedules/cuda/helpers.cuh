@@ -87,6 +87,8 @@ HELPER double absolute(double value) { return fabs(value); }
 #define FOR_BOTH_FLOATS(name)                             \
   HELPER float math_##name(float x) { return name##f(x); } \
   HELPER double math_##name(double x) { return name(x); }
-MATH_FUNCTIONS(FOR_BOTH_FLOATS)
-HELPER float math_pow(float x, float p) { return powf(x, p); }
-HELPER double math_pow(double x, double p) { return pow(x, p); }
+#define FOR_PAIRS_OF_FLOATS(name)                                      \
+  HELPER float math_##name(float x, float y) { return name##f(x, y); } \
+  HELPER double math_##name(double x, double y) { return name(x, y); }
+MATH_FUNCTIONS(FOR_BOTH_FLOATS, FOR_PAIRS_OF_FLOATS)
+#define CHECKPOINT(work)  // a running kernel cannot be interrupted

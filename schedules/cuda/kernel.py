@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from hidet.ir import dtypes, expr
+from hidet.ir import dtypes
 from hidet.ir.type import DataType, OpaqueType
 
-from schedules.access import Access, tensor_pointers
-from schedules.ir import Builder, Expr, State, c_type, call, carrier, pointer, stored_type, within
-from schedules.task import KernelTask, PoolTask, Reduction
-from schedules.window import Axis, Channels, Int, Sliding, ceil_div, product, spatial
+from ..access import Access
+from ..expressions import Expr, State, call
+from ..general import lower_output
+from ..integers import Int, ceil_div, product
+from ..ir import Builder, c_type, within
+from ..reduction import Reduction
+from ..stage import Stage, Tensor, workspace
+from ..window import Axis, Channels, Sliding, spatial
 
 THREADS = 256
 WARP = 32
@@ -20,6 +24,7 @@ RUN_BYTES = 16
 SHARED_BYTES = 48 << 10  # what every architecture gives a block without being asked
 MAX_SMALL_TAPS = 27
 MAX_SMALL_KERNEL = 12
+_INT32_SAFE = 2**30  # leaves room for a tile that overhangs its tensor
 
 
 @dataclass(frozen=True)
@@ -31,17 +36,14 @@ class Launch:
 class CudaKernel:
     """Launches that run in order, all with the same arguments: tensors, workspaces, sizes."""
 
-    def __init__(self, task: KernelTask, order: str = "last axis first") -> None:
-        self.task = task
+    def __init__(self, order: str = "last axis first") -> None:
         self.order = order  # kernels of one operator with the same `order` give the same bits
-        self.pointers = tensor_pointers(task)
-        self.workspaces: dict[Expr, Int] = {}
+        self.workspaces: list[Tensor] = []
         self.launches: list[Launch] = []
 
     def workspace(self, dtype: DataType, length: Int) -> Expr:
-        buffer = pointer("workspace", dtype)
-        self.workspaces[buffer] = length
-        return buffer
+        self.workspaces.append(workspace(dtype, [length]))
+        return self.workspaces[-1].pointer
 
     def launch(self, blocks: Int, index_type: DataType = dtypes.int64) -> tuple[Builder, Expr, Expr]:
         """A builder for the body, the block's index as int64, and the thread's."""
@@ -63,21 +65,29 @@ class CudaKernel:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to run a task. `cost` is a model's estimate, with 1 for moving each byte once."""
+    """One way to run a stage. `cost` is a model's estimate, with 1 for moving each byte once."""
 
     label: str
     cost: float
     build: Callable[[], CudaKernel]
 
 
-def index_type(task: PoolTask) -> DataType:
+def each_output(stage: Stage) -> CudaKernel:
+    kernel = CudaKernel("as written")
+    with kernel.each_element(product(stage.shape)) as (builder, index):
+        lower_output(builder, stage, index)
+    return kernel
+
+
+def index_type(reductions: Sequence[Reduction]) -> DataType:
     """32-bit arithmetic inside a plane, when that is known to be safe."""
-    for reduction in task.reductions:
+    for reduction in reductions:
         if not all(axis.is_static for axis in reduction.axes):
             return dtypes.int64
         reach = [axis.size + axis.out + (axis.span(axis.out) or 0) for axis in reduction.axes]
         products = [axis.size * axis.out for axis in reduction.axes if not isinstance(axis, Sliding)]
-        if max([product(reach) // 3 ** len(reach) * 27, *reach, *products]) >= 2**30:
+        known = [product(size for size in tensor.sizes if isinstance(size, int)) for tensor in reduction.tensors]
+        if max([product(reach) // 3 ** len(reach) * 27, *reach, *products, *known]) >= _INT32_SAFE:
             return dtypes.int64
     return dtypes.int32
 
@@ -100,58 +110,22 @@ def run_type(dtype: DataType, length: int) -> OpaqueType:
     return OpaqueType(f"Run<{c_type(dtype)}, {length}>")
 
 
-def load(builder: Builder, buffer: Expr, offset: Int) -> Expr:
-    return builder.var("x", carrier(stored_type(buffer)), call("load<1>", expr.Add(buffer, expr.convert(offset))))
-
-
-def store(builder: Builder, buffer: Expr, offset: Int, value: Expr) -> None:
-    builder.do("store", expr.Add(buffer, expr.convert(offset)), value)
-
-
-def load_state(builder: Builder, buffers: Sequence[Expr], offset: Int) -> State:
-    return tuple(load(builder, buffer, offset) for buffer in buffers)
-
-
-def store_state(builder: Builder, buffers: Sequence[Expr], offset: Int, state: State) -> None:
-    for buffer, value in zip(buffers, state, strict=True):
-        store(builder, buffer, offset, value)
-
-
-def read_tap(access: Access, coords: Sequence[Int], load_source: Callable[[Expr], Expr]) -> State:
-    return access.element(load_source, lambda: access.position(coords), lambda: access.count(coords))
-
-
-def read_global(access: Access, plane: Int, coords: Sequence[Int]) -> State:
-    return read_tap(access, coords, lambda source: load(access.builder, source, access.source_offset(plane, coords)))
-
-
-def finish(access: Access, plane: Int, coords: Sequence[Int], state: State) -> State:
-    builder, offset = access.builder, access.operand_offset(plane, coords)
-    return access.results(state, lambda operand: load(builder, operand, offset), plane, lambda: access.count(coords))
-
-
-def write_global(access: Access, plane: Int, coords: Sequence[Int], state: State) -> None:
-    store_state(
-        access.builder, access.outputs, access.output_offset(plane, coords), finish(access, plane, coords, state)
-    )
-
-
 def fold_axis(access: Access, axis: Axis, output: Int, read: Callable[[Int], State], unroll: bool = True) -> State:
     """Combines `read(position)` over one output's real taps, in order."""
-    builder, monoid = access.builder, access.monoid
+    builder = access.builder
     if isinstance(axis, Channels):
         return read(output)
-    total = builder.copy_state("total", monoid.emit_identity(builder))
     if unroll and isinstance(axis, Sliding) and axis.kernel <= MAX_SMALL_KERNEL:
+        total = access.accumulator()
         for tap in range(axis.kernel):
             position = builder.let("tap", axis.origin(output) + tap * axis.dilation)
             with builder.when(within(position, axis.size) if axis.may_miss(tap) else True):
-                monoid.emit_update(builder, total, read(position))
+                access.update(total, read(position))
         return total
     first, taps = (builder.let("reach", value) for value in axis.reach(output))
-    with builder.loop("tap", taps, unroll=4 if unroll else 1) as tap:
-        monoid.emit_update(builder, total, read(builder.let("at", first + tap * axis.step)))
-    return total
+    return access.fold(
+        taps, lambda tap: read(builder.let("at", first + tap * axis.step)), axis.max_taps(), 4 if unroll else 1
+    )
 
 
 def fold_window(

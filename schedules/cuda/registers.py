@@ -9,30 +9,21 @@ from dataclasses import dataclass
 
 from hidet.ir import dtypes, expr
 
-from schedules.access import Access
-from schedules.cuda import cost
-from schedules.cuda.kernel import (
-    THREADS,
-    Candidate,
-    CudaKernel,
-    finish,
-    fold_window,
-    index_type,
-    is_wide,
-    load_state,
-    read_global,
-    read_tap,
-    run_length,
-    run_type,
-    write_global,
-)
-from schedules.ir import Condition, Expr, State, all_of, c_type, call, carrier, is_half, stored_type
-from schedules.rules import as_pool, only_reduction, require
-from schedules.task import KernelTask, PoolTask, Reduction
-from schedules.window import Channels, Int, Sliding, ceil_div, product
+from ..access import Access, load_state
+from ..analysis.ranges import Ranges
+from ..analysis.windows import only_reduction
+from ..expressions import Expr, State, call, walk
+from ..integers import Int, ceil_div, product
+from ..ir import Condition, all_of, c_type, carrier, is_half, stored_type
+from ..reduction import Reduction
+from ..stage import Stage, require
+from ..window import Channels, Sliding
+from . import cost
+from .kernel import THREADS, Candidate, CudaKernel, fold_window, index_type, is_wide, run_length, run_type
 
 _MAX_LIVE_VALUES = 160  # of the 255 registers that a thread may have
 _MAX_STATEMENTS = 1500  # keeps the compile near a second
+_PLAIN_ARITHMETIC = 32  # nodes of a definition that the limit above allows for
 _PACKED_FUNCTIONS = ("maximum", "minimum")
 
 
@@ -47,19 +38,31 @@ def _packed_function(reduction: Reduction) -> str | None:
     """The helper that combines two halves in one instruction, if the definition is nothing more."""
     monoid, (variable, tensor) = reduction.monoid, next(iter(reduction.sources.items()))
     combined = monoid.combined[0]
-    plain = is_half(tensor.type.dtype) and len(monoid.combined) == 1 and reduction.element[0] is variable
+    element = reduction.element[0]
+    while isinstance(element, expr.Cast) and element.target_type == dtypes.float32:
+        element = element.expr
+    plain = is_half(tensor.dtype) and len(monoid.combined) == 1 and element is variable
     if plain and isinstance(combined, expr.Call) and set(combined.args) == {*monoid.left, *monoid.right}:
         return str(combined.func_var.name) if combined.func_var.name in _PACKED_FUNCTIONS else None
     return None
+
+
+def _stores_runs(reduction: Reduction, width: int) -> bool:
+    """Whether this many neighbouring outputs are always an aligned run of each tensor that they go to."""
+    variables, column = [reduction.plane, *reduction.coords], reduction.coords[-1]
+    ranges = Ranges().counting(variables, [reduction.planes, *reduction.outs])
+    rests = [ranges.size(store.offset) - ranges.size(column) for store in reduction.stores]
+    aligned = all(column not in rest.variables() and all(c % width == 0 for c in rest.terms.values()) for rest in rests)
+    return width == 1 or (aligned and isinstance(reduction.outs[-1], int) and reduction.outs[-1] % width == 0)
 
 
 class _Box:
     """Straight-line code for one thread's outputs. Each load and partial result is emitted once."""
 
     def __init__(self, access: Access, shape: _Shape, plane: Expr, corner: Sequence[Int]) -> None:
-        self.access, self.builder, self.shape, self.corner = access, access.builder, shape, corner
+        self.access, self.builder, self.shape, self.plane = access, access.builder, shape, plane
         self.axes: list[Sliding] = list(access.axes)  # type: ignore[arg-type]
-        self.base = self.builder.let("plane_start", plane * product(access.sizes), dtypes.int64)
+        self.base = self.builder.let("plane_start", plane * product(access.reduction.sizes), dtypes.int64)
         self.packed = _packed_function(access.reduction) if shape.load_run > 1 and len(self.axes) > 1 else None
         self.origin = [self.builder.let("origin", axis.origin(at)) for axis, at in zip(self.axes, corner, strict=True)]
         self.skew = -self.axes[-1].begin % shape.load_run if shape.load_run > 1 else 0
@@ -87,7 +90,7 @@ class _Box:
     def _run(self, source: Expr, offsets: tuple[int, ...]) -> Expr:
         """An aligned run lies wholly inside its row or wholly outside."""
         dtype, length = stored_type(source), self.shape.load_run
-        fill = self.access.monoid.emit_identity(self.builder)[0] if self.packed else 0
+        fill = self.access.identity()[0] if self.packed else 0
         run = self.builder.var("run", run_type(dtype, length), call(f"run_of<{c_type(dtype)}>", *[fill] * length))
         with self.builder.when(self._is_real(offsets)):
             address = source + self.base + self.access.source_offset(0, self._coords(offsets))
@@ -104,63 +107,63 @@ class _Box:
     def _tap(self, offsets: tuple[int, ...]) -> State:
         start, lane = self._split_run(offsets[-1])
         run_offsets = (*offsets[:-1], start)
-        state = read_tap(self.access, self._coords(offsets), lambda s: self._element(self.run(s, run_offsets), s, lane))
         real = self._is_real(run_offsets)
+        state = self.access.element(
+            self.plane,
+            self._coords(offsets),
+            lambda s: self._element(self.run(s, run_offsets), s, lane),
+            real is not True,
+        )
         if real is True:
             return state
-        identity = self.access.monoid.emit_identity(self.builder)
+        identity = self.access.identity()
         real = expr.convert(real)
         return tuple(
             self.builder.var("x", a.type, expr.IfThenElse(real, a, b)) for a, b in zip(state, identity, strict=True)
         )
 
-    def _combine_all(self, states: Sequence[State]) -> State:
-        return functools.reduce(lambda a, b: self.access.monoid.emit_combine(self.builder, a, b), states)
-
     def _reduced(self, offsets: tuple[int, ...], outputs: tuple[int, ...]) -> State:
         """The leading axes at input `offsets`, the rest reduced to `outputs`."""
         if not outputs:
             return self._tap(offsets)
-        return self._combine_all(
+        return self.access.combine_all(
             [self.reduced((*offsets, tap), outputs[1:]) for tap in self._taps(len(offsets), outputs[0])]
         )
 
     def _packed_run(self, offsets: tuple[int, ...], outputs: tuple[int, ...], start: int) -> Expr:
         """The outer axes reduced two halves at a time, before anything is unpacked."""
         if not outputs:
-            return self.run(next(iter(self.access.sources.values())), (*offsets, start))
+            return self.run(self.access.sources[0], (*offsets, start))
         runs = [self.packed_run((*offsets, tap), outputs[1:], start) for tap in self._taps(len(offsets), outputs[0])]
         return functools.reduce(lambda a, b: self.builder.var("packed", a.type, call(str(self.packed), a, b)), runs)
 
     def state(self, outputs: tuple[int, ...]) -> State:
         if not self.packed:
             return self.reduced((), outputs)
-        source, taps = next(iter(self.access.sources.values())), self._taps(len(outputs) - 1, outputs[-1])
+        source, taps = self.access.sources[0], self._taps(len(outputs) - 1, outputs[-1])
         columns = [(self.packed_run((), outputs[:-1], start), lane) for start, lane in map(self._split_run, taps)]
-        return self._combine_all([(self._element(run, source, lane),) for run, lane in columns])
+        return self.access.combine_all([(self._element(run, source, lane),) for run, lane in columns])
 
 
 class _Kernel:
-    def __init__(self, task: PoolTask, shape: _Shape) -> None:
-        self.task, self.shape, self.kernel = task, shape, CudaKernel(task)
-        reduction = task.reductions[0]
-        self.outs = [axis.out for axis in reduction.axes]
+    def __init__(self, reduction: Reduction, shape: _Shape) -> None:
+        self.planes, self.outs, self.shape, self.kernel = reduction.planes, reduction.outs, shape, CudaKernel()
         self.boxes = [ceil_div(out, extent) for out, extent in zip(self.outs, shape.box, strict=True)]
         self.boxes[0] = ceil_div(self.boxes[0], shape.walk)
-        blocks = ceil_div(task.planes * product(self.boxes), THREADS)
-        self.builder, self.block, self.thread = self.kernel.launch(blocks, index_type(task))
-        self.access = Access(self.builder, task, reduction, self.kernel.pointers)
+        blocks = ceil_div(self.planes * product(self.boxes), THREADS)
+        self.builder, self.block, self.thread = self.kernel.launch(blocks, index_type([reduction]))
+        self.access = Access(self.builder, reduction)
         self.rows = list(itertools.product(*map(range, shape.box[:-1])))
         self.width = shape.box[-1]
 
     def _place(self, thread: Int, step: Int) -> tuple[Expr, list[Int], Condition]:
         """A thread's plane, its first output, and whether it has any."""
         number = self.builder.let("number", self.block * THREADS + thread, dtypes.int64)
-        plane, in_plane = self.builder.split("box", number, [self.task.planes, product(self.boxes)])
+        plane, in_plane = self.builder.split("box", number, [self.planes, product(self.boxes)])
         first, *rest = self.builder.split("box", in_plane, self.boxes)
         boxes = [first * self.shape.walk + step, *rest]
         corner = [self.builder.let("corner", box * extent) for box, extent in zip(boxes, self.shape.box, strict=True)]
-        return plane, corner, all_of(plane < self.task.planes, self.shape.walk == 1 or corner[0] < self.outs[0])
+        return plane, corner, all_of(plane < self.planes, self.shape.walk == 1 or corner[0] < self.outs[0])
 
     def _at(self, corner: Sequence[Int], offsets: Sequence[Int]) -> tuple[list[Int], Condition]:
         coords = [start + offset for start, offset in zip(corner, offsets, strict=True)]
@@ -169,8 +172,8 @@ class _Kernel:
         ]
         return coords, all_of(*(at < out for at, out, check in zip(coords, self.outs, ragged, strict=True) if check))
 
-    def _store_runs(self, buffers: Sequence[Expr], offset: Int, results: Sequence[State]) -> None:
-        for part, buffer in enumerate(buffers):
+    def _store_runs(self, buffers: Sequence[Expr], offsets: Sequence[Int], results: Sequence[State]) -> None:
+        for part, (buffer, offset) in enumerate(zip(buffers, offsets, strict=True)):
             dtype = stored_type(buffer)
             length = run_length([dtype], self.width)
             for start in range(0, self.width, length):
@@ -186,9 +189,9 @@ class _Kernel:
                 coords, inside = self._at(corner, (*row, 0))
                 with self.builder.when(inside):
                     results = [
-                        finish(self.access, plane, [*coords[:-1], coords[-1] + c], s) for c, s in enumerate(states)
+                        self.access.results(plane, [*coords[:-1], coords[-1] + c], s) for c, s in enumerate(states)
                     ]
-                    self._store_runs(self.access.outputs, self.access.output_offset(plane, coords), results)
+                    self._store_runs(self.access.outputs, self.access.output_offsets(plane, coords), results)
 
     def _exchanged(self, step: Int) -> None:
         """Output rows that are not aligned go through shared memory, so that each warp still stores a whole line."""
@@ -201,7 +204,7 @@ class _Kernel:
             box = _Box(self.access, self.shape, plane, corner)
             for number, row in enumerate(self.rows):
                 states = [box.state((*row, column)) for column in range(self.width)]
-                self._store_runs(shared, number * per_row + self.thread * self.width, states)
+                self._store_runs(shared, [number * per_row + self.thread * self.width] * len(shared), states)
         builder.do("barrier")
         with builder.loop("turn", self.width, unroll=1) as turn:
             slot = builder.let("slot", turn * THREADS + self.thread)
@@ -209,7 +212,7 @@ class _Kernel:
             for number, row in enumerate(self.rows):
                 coords, inside = self._at(corner, (*row, slot % self.width))
                 with builder.when(all_of(active, inside)):
-                    write_global(self.access, plane, coords, load_state(builder, shared, number * per_row + slot))
+                    self.access.write(plane, coords, load_state(builder, shared, number * per_row + slot))
         if self.shape.walk > 1:
             builder.do("barrier")
 
@@ -218,40 +221,40 @@ class _Kernel:
         with self.builder.when(active), self.builder.loop("output", product(self.shape.box), unroll=1) as output:
             coords, inside = self._at(corner, self.builder.split("in_box", output, self.shape.box))
             with self.builder.when(inside):
-                state = fold_window(self.access, coords, lambda at: read_global(self.access, plane, at), unroll=False)
-                write_global(self.access, plane, coords, state)
+                state = fold_window(self.access, coords, lambda at: self.access.read(plane, at), unroll=False)
+                self.access.write(plane, coords, state)
 
     def build(self) -> CudaKernel:
         builder, vectorised = self.builder, self.shape.load_run > 1 or self.width > 1
-        tensors = [*self.access.sources.values(), *self.access.outputs]
+        tensors = [*self.access.sources, *self.access.outputs]
         with builder.loop("step", self.shape.walk, unroll=1) as step:
             with builder.when(all_of(*(call("is_aligned", tensor) for tensor in tensors if vectorised))):
-                (self._direct if self.width == 1 or self.outs[-1] % self.width == 0 else self._exchanged)(step)
+                (self._direct if _stores_runs(self.access.reduction, self.width) else self._exchanged)(step)
             if vectorised:
                 with builder.otherwise():
                     self._unaligned(step)
         return self.kernel
 
 
-def _build(task: PoolTask, shape: _Shape) -> CudaKernel:
-    return _Kernel(task, shape).build()
+def _build(reduction: Reduction, shape: _Shape) -> CudaKernel:
+    return _Kernel(reduction, shape).build()
 
 
-def _cost(reduction: Reduction, shape: _Shape) -> float | None:
+def _cost(reduction: Reduction, shape: _Shape, exchanged: bool, arithmetic: int) -> float | None:
     axes: list[Sliding] = list(reduction.axes)  # type: ignore[arg-type]
     reads = [
         len({o * a.stride + t * a.dilation for o in range(n) for t in range(a.kernel)})
         for a, n in zip(axes, shape.box, strict=True)
     ]
     combines = sum(product([*reads[:i], *shape.box[i:]]) * (axis.kernel - 1) for i, axis in enumerate(axes))
-    parts, state_bytes = len(reduction.monoid.types), sum(dtype.nbytes for dtype in reduction.monoid.types)
-    outputs, element_bytes = product(shape.box), max(t.type.dtype.nbytes for t in reduction.sources.values())
+    parts, state_bytes = len(reduction.monoid.types), reduction.monoid.state_bytes
+    outputs, element_bytes = product(shape.box), reduction.element_bytes
     live = (
         product(reads) * len(reduction.sources) * max(element_bytes / 4, 1 / shape.load_run, 0.5)
         + outputs * state_bytes / 4
     )
-    exchanged = shape.box[-1] > 1 and axes[-1].out % shape.box[-1]
-    too_large = live > _MAX_LIVE_VALUES or (combines + product(reads)) * parts**2 > _MAX_STATEMENTS
+    statements = (combines + product(reads)) * parts**2 + max(arithmetic - _PLAIN_ARITHMETIC, 0) * product(reads)
+    too_large = live > _MAX_LIVE_VALUES or statements > _MAX_STATEMENTS
     if outputs > 1 and (too_large or (exchanged and outputs * THREADS * state_bytes > 32 << 10)):
         return None
     threads, block = THREADS, list[int]()
@@ -269,8 +272,8 @@ def _cost(reduction: Reduction, shape: _Shape) -> float | None:
     return cost.estimate(cost.rereads(axes, block, element_bytes), instructions, moved * THREADS * shape.walk)
 
 
-def register_tiles(task: KernelTask, architecture: str) -> list[Candidate]:
-    reduction, pool = only_reduction(task), as_pool(task)
+def register_tiles(stage: Stage, architecture: str) -> list[Candidate]:
+    reduction = only_reduction(stage)
     axes, last = reduction.axes, reduction.axes[-1]
     require(
         all(isinstance(axis, Sliding) and not axis.oversized for axis in axes),
@@ -278,15 +281,17 @@ def register_tiles(task: KernelTask, architecture: str) -> list[Candidate]:
     )
     require(not is_wide(reduction) and len(axes) <= 4, "the window has too many taps or axes to unroll")
     assert isinstance(last, Sliding)
-    moved = [tensor.type.dtype for tensor in reduction.sources.values()]
+    moved = [tensor.dtype for tensor in reduction.sources.values()]
     load_run = min(run_length(moved, last.size), 8)
     widths = [width for width in (1, 2, 4, 8) if width <= load_run and width * last.stride % load_run == 0]
     heights = [[n for n in (1, 2, 4, 8) if n < 2 * cost.nominal_out(axis)] for axis in axes[:-1]]
     walks = (1, 2, 4, 8, 16) if len(axes) - isinstance(last, Channels) > 1 else (1,)
-    shapes = [_Shape(box, load_run, walk) for box in itertools.product(*heights, widths) for walk in walks]
-    costs = {shape: _cost(reduction, shape) for shape in [*shapes, _Shape((1,) * len(axes), 1, 1)]}
+    shapes = [_Shape(box, load_run, steps) for box in itertools.product(*heights, widths) for steps in walks]
+    exchanged = {width: not _stores_runs(reduction, width) for width in (1, *widths)}
+    arithmetic, smallest = len(walk([*reduction.element, *reduction.results])), _Shape((1,) * len(axes), 1, 1)
+    costs = {shape: _cost(reduction, shape, exchanged[shape.box[-1]], arithmetic) for shape in [*shapes, smallest]}
     return [
-        Candidate(f"box {s.box}, runs of {s.load_run}, walk {s.walk}", value, functools.partial(_build, pool, s))
+        Candidate(f"box {s.box}, runs of {s.load_run}, walk {s.walk}", value, functools.partial(_build, reduction, s))
         for s, value in costs.items()
         if value is not None
     ]

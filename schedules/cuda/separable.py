@@ -12,37 +12,36 @@ from functools import partial
 
 from hidet.ir import dtypes
 
-from schedules.access import Access
-from schedules.cuda import cost
-from schedules.cuda.kernel import (
-    SHARED_BYTES,
-    THREADS,
-    WARP,
-    Candidate,
-    CudaKernel,
-    fold_axis,
-    index_type,
-    is_wide,
-    load_state,
-    read_global,
-    shared_out,
-    store_state,
-    write_global,
-)
-from schedules.ir import Expr, State, all_of, within
-from schedules.rules import as_pool, require
-from schedules.task import KernelTask, PoolTask, Reduction
-from schedules.window import Axis, Int, Sliding, ceil_div, flatten, least, most, product, round_up
+from ..access import Access, load_state, store_state
+from ..analysis.windows import reductions_of
+from ..expressions import Expr, State
+from ..integers import Int, ceil_div, flatten, least, most, product, replaced, round_up
+from ..ir import all_of, within
+from ..reduction import Reduction
+from ..scan import Line, Slots, one_line, scan_block
+from ..splitting import has_many_visits
+from ..stage import Stage, require
+from ..window import Axis, Sliding
+from . import cost
+from .kernel import SHARED_BYTES, THREADS, WARP, Candidate, CudaKernel, fold_axis, index_type, is_wide, shared_out
 
 _MIN_SCANNED_KERNEL = 5
-_LONGEST_WALK = 5  # tiles that a block takes in turn along the first axis, their shared rows still cached
+_MAX_SCANNED_KERNEL = 128  # one thread scans a whole segment, so longer ones leave most of a block idle
+_MOST_REREADS = 4  # beyond this, a pass over memory for each axis is cheaper
+# A block takes up to this many tiles in turn along the first axis, their shared rows still cached. By then it has
+# saved four fifths of what can be saved, and a longer walk leaves fewer blocks.
+_LONGEST_WALK = 5
+_TILE_PLANES = (1, 2, 4, 8, 16)
+_TILE_COLUMNS = (32, 64, 128, 256, 512, 1024, 4096)
+# Powers of two, with 14 and 20 for 16: with a halo, they are the sides of the 3-D tiles that fill shared memory.
+_TILE_ROWS = (1, 2, 4, 8, 14, 20, 32, 64, 128, 256)
 _Read = Callable[[Sequence[Int]], State]  # from the plane and a position on each axis
 
 
 def _segment(axis: Axis) -> int:
     """Outputs that one thread scans. Odd, so that neighbouring threads use different banks."""
     if isinstance(axis, Sliding) and axis.stride == axis.dilation == 1 and not axis.oversized:
-        return axis.kernel - 1 + axis.kernel % 2 if axis.kernel >= _MIN_SCANNED_KERNEL else 1
+        return axis.kernel - 1 + axis.kernel % 2 if _MIN_SCANNED_KERNEL <= axis.kernel <= _MAX_SCANNED_KERNEL else 1
     return 1
 
 
@@ -110,29 +109,24 @@ class _Tile:
     def _scan(
         self, index: int, read: _Read, coords: list[Int], arena: Sequence[Expr], offset: Callable[[Sequence[Int]], Int]
     ) -> None:
-        axis, builder, monoid = self.access.axes[index], self.builder, self.access.monoid
+        axis, builder = self.access.axes[index], self.builder
         assert isinstance(axis, Sliding)
         first = coords[index + 1]
         count = builder.let("outputs", least(self.starts[index + 1] + self.lengths[index + 1] - first, _segment(axis)))
 
-        def moved(position: Int) -> list[Int]:
-            return [*coords[: index + 1], position, *coords[index + 2 :]]
+        origin = builder.let("origin", axis.origin(first))
 
-        suffix = builder.copy_state("suffix", monoid.emit_identity(builder))
-        with builder.loop("back", axis.kernel, unroll=4) as back:
-            tap = builder.let("tap", axis.kernel - 1 - back)
-            with builder.when(within(axis.origin(first) + tap, axis.size)):
-                longer = monoid.emit_combine(builder, read(moved(axis.origin(first) + tap)), suffix)
-                builder.assign_state(suffix, builder.copy_state("next", longer))
-            with builder.when(tap < count):
-                store_state(builder, arena, offset(moved(first + tap)), suffix)
-        prefix = builder.copy_state("prefix", monoid.emit_identity(builder))
-        with builder.loop("on", count - 1, unroll=4) as on:
-            position = builder.let("tap", axis.origin(first) + axis.kernel + on)
-            with builder.when(within(position, axis.size)):
-                monoid.emit_update(builder, prefix, read(moved(position)))
-            at = builder.let("slot", offset(moved(first + 1 + on)))
-            store_state(builder, arena, at, monoid.emit_combine(builder, load_state(builder, arena, at), prefix))
+        def slot(output: Int) -> Int:
+            return offset(replaced(coords, index + 1, first + output))
+
+        def keep(output: Int, state: State) -> None:
+            store_state(builder, arena, slot(output), state)
+
+        line = Line(
+            lambda tap: within(origin + tap, axis.size), lambda tap: read(replaced(coords, index + 1, origin + tap))
+        )
+        slots = Slots(keep, lambda output: load_state(builder, arena, slot(output)), keep)
+        scan_block(self.access, one_line(line, slots), axis.kernel, count, unroll=4)
 
     def _run_pass(self, step: _Pass, read: _Read, arena: Sequence[Expr]) -> _Read:
         access, builder, index = self.access, self.builder, step.axis
@@ -163,7 +157,7 @@ class _Tile:
             state = fold_axis(access, access.axes[index], coords[index + 1], lambda at: read([*before, at, *after]))
             if step.pitch:
                 return store_state(builder, arena, offset(coords), state)
-            return write_global(access, coords[0], coords[1:], state)
+            return access.write(coords[0], coords[1:], state)
 
         self._each(extents, steps, compute)
         builder.do("barrier")
@@ -171,25 +165,25 @@ class _Tile:
 
     def run(self, plan: Sequence[_Pass], arenas: Sequence[Sequence[Expr]]) -> None:
         def read(coords: Sequence[Int]) -> State:
-            return read_global(self.access, coords[0], coords[1:])
+            return self.access.read(coords[0], coords[1:])
 
         for number, step in enumerate(plan):
             read = self._run_pass(step, read, arenas[number % 2])  # type: ignore[assignment]
         if plan[-1].pitch:
             extents = [*plan[-1].bounds[:-1], plan[-1].pitch]
-            self._each(extents, [1] * len(extents), lambda at: write_global(self.access, at[0], at[1:], read(at)))
+            self._each(extents, [1] * len(extents), lambda at: self.access.write(at[0], at[1:], read(at)))
             self.builder.do("barrier")
 
 
-def _build(task: PoolTask, tile: tuple[int, ...], walk: int) -> CudaKernel:
+def _build(siblings: Sequence[Reduction], tile: tuple[int, ...], walk: int) -> CudaKernel:
     # Siblings share a tile, so their scans start where it does rather than at multiples of a segment.
-    kernel = CudaKernel(task, "separable" if len(task.reductions) == 1 else f"separable {tile}")
-    outs = [task.planes, *(axis.out for axis in task.reductions[0].axes)]
+    kernel = CudaKernel("separable" if len(siblings) == 1 else f"separable {tile}")
+    outs = [siblings[0].planes, *siblings[0].outs]
     counts = [ceil_div(out, extent) for out, extent in zip(outs, tile, strict=True)]
     counts[1] = ceil_div(counts[1], walk)
-    builder, block, thread = kernel.launch(product(counts), index_type(task))
-    plans = [_plan(reduction, tile) for reduction in task.reductions]
-    types = task.reductions[0].monoid.types
+    builder, block, thread = kernel.launch(product(counts), index_type(siblings))
+    plans = [_plan(reduction, tile) for reduction in siblings]
+    types = siblings[0].monoid.types
     arenas = [[builder.array("arena", dtype, length, True) for dtype in types if length] for length in _arenas(plans)]
     tiles = builder.split("tile", block, counts)
     with builder.loop("step", walk, unroll=1) as step:
@@ -200,55 +194,60 @@ def _build(task: PoolTask, tile: tuple[int, ...], walk: int) -> CudaKernel:
             builder.let("length", least(out - s, extent)) for out, s, extent in zip(outs, starts, tile, strict=True)
         ]
         with builder.when(lengths[1] > 0):
-            for reduction, plan in zip(task.reductions, plans, strict=True):
-                _Tile(Access(builder, task, reduction, kernel.pointers), thread, starts, lengths).run(plan, arenas)
+            for reduction, plan in zip(siblings, plans, strict=True):
+                _Tile(Access(builder, reduction), thread, starts, lengths).run(plan, arenas)
     return kernel
 
 
 def _extents(axis: Axis, is_last: bool) -> list[int]:
     out, unit = cost.nominal_out(axis), _segment(axis)
-    wishes = (32, 64, 128, 256, 512, 1024, 4096) if is_last else (1, 2, 4, 8, 14, 20, 32, 64, 128, 256)
+    wishes = _TILE_COLUMNS if is_last else _TILE_ROWS
     return sorted({round_up(ceil_div(out, ceil_div(out, wish)), unit) for wish in wishes})
 
 
-def _cost(task: PoolTask, tile: tuple[int, ...], walk: int) -> float | None:
-    plans = [_plan(reduction, tile) for reduction in task.reductions]
-    widest = max(task.reductions, key=lambda reduction: product(axis.span(1) for axis in reduction.axes))
-    shared = sum(_arenas(plans)) * sum(dtype.nbytes for dtype in widest.monoid.types)
+def _cost(siblings: Sequence[Reduction], tile: tuple[int, ...], walk: int) -> float | None:
+    plans = [_plan(reduction, tile) for reduction in siblings]
+    widest = max(siblings, key=lambda reduction: product(axis.span(1) for axis in reduction.axes))
+    shared = sum(_arenas(plans)) * widest.monoid.state_bytes
     if shared > SHARED_BYTES - 256:
         return None
-    axes, element_bytes = widest.axes, max(tensor.type.dtype.nbytes for tensor in widest.sources.values())
+    axes, element_bytes = widest.axes, widest.element_bytes
     outputs = tile[0] * product(
         min(extent, cost.nominal_out(axis)) for axis, extent in zip(axes, tile[1:], strict=True)
     )
     shrink = product(axis.size / axis.out if axis.is_static else getattr(axis, "stride", 1) for axis in axes)
     moved, instructions = outputs * element_bytes * (1 + shrink), 0
-    for reduction, plan in zip(task.reductions, plans, strict=True):
+    for reduction, plan in zip(siblings, plans, strict=True):
         for step in plan:
             axis = None if step.axis is None else reduction.axes[step.axis]
             segment = _segment(axis) if axis else 1
             per_job = 12 + (14 * segment if segment > 1 else 4 * ((axis.max_taps() or 1) if axis else 1))
             instructions += round_up(ceil_div(product(step.bounds), segment), THREADS) * per_job
     reread = cost.rereads(axes, [tile[1] * walk, *tile[2:]], element_bytes)
+    if reread > _MOST_REREADS:
+        return None
     return cost.estimate(reread, instructions / moved / len(plans), moved * walk * tile[0] ** 0.5) + 0.5 * reread
 
 
-def separable(task: KernelTask, architecture: str) -> list[Candidate]:
-    pool = as_pool(task)
-    siblings, axes = pool.reductions, pool.reductions[0].axes
+def separable(stage: Stage, architecture: str) -> list[Candidate]:
+    siblings = reductions_of(stage)
+    axes, every_axis = siblings[0].axes, [axis for sibling in siblings for axis in sibling.axes]
     slides = all(isinstance(axis, Sliding) for axis in axes)
     require(len(siblings) > 1 or is_wide(siblings[0]) or not slides, "the window is small")
     require(len(axes) <= 4, "there are too many axes")
-    require(all(axis.span(1) is not None for sibling in siblings for axis in sibling.axes), "a bin's size is not known")
+    require(all(axis.span(1) is not None for axis in every_axis), "a bin's size is not known")
+    require(
+        not any(has_many_visits(axis) and _segment(axis) == 1 for axis in every_axis), "an axis is too long to scan"
+    )
     require(
         all(sibling.monoid.types == siblings[0].monoid.types for sibling in siblings), "the siblings' states differ"
     )
-    tiles = itertools.product((1, 2, 4, 8, 16), *(_extents(axis, axis is axes[-1]) for axis in axes))
+    tiles = itertools.product(_TILE_PLANES, *(_extents(axis, n == len(axes) - 1) for n, axis in enumerate(axes)))
     candidates = []
     for tile, walk in itertools.product(tiles, range(1, _LONGEST_WALK + 1)):
         whole = all(extent >= cost.nominal_out(axis) for axis, extent in zip(axes, tile[1:], strict=True))
         useful = (whole or tile[0] == 1) and (walk == 1 or tile[1] * (walk - 1) < cost.nominal_out(axes[0]))
-        if useful and (value := _cost(pool, tile, walk)) is not None:
-            candidates.append(Candidate(f"tile {tile}, walk {walk}", value, partial(_build, pool, tile, walk)))
-    require(candidates, "no tile fits in shared memory")
+        if useful and (value := _cost(siblings, tile, walk)) is not None:
+            candidates.append(Candidate(f"tile {tile}, walk {walk}", value, partial(_build, siblings, tile, walk)))
+    require(candidates, "no tile fits in shared memory without reading its input many times")
     return candidates

@@ -2,44 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from hidet.ir import dtypes, expr
 
-from schedules.access import Access
-from schedules.cuda.kernel import (
-    RUN_BYTES,
-    THREADS,
-    Candidate,
-    CudaKernel,
-    fold_window,
-    index_type,
-    is_wide,
-    load,
-    read_tap,
-    run_length,
-    shared_out,
-    store,
-    write_global,
-)
-from schedules.ir import Expr, State, call, stored_type
-from schedules.rules import as_pool, require
-from schedules.task import KernelTask, PoolTask
-from schedules.window import Int, Sliding, ceil_div, flatten, least, product, round_up
+from ..access import Access, load, store
+from ..analysis.windows import reductions_of
+from ..expressions import Expr, State, call
+from ..integers import Int, ceil_div, flatten, least, product, round_up
+from ..ir import stored_type
+from ..reduction import Reduction
+from ..stage import Stage, require
+from ..window import Sliding
+from .kernel import RUN_BYTES, THREADS, Candidate, CudaKernel, fold_window, index_type, is_wide, run_length, shared_out
 
 _MAX_STAGED_BYTES = 32 << 10
 _PREFERRED_STAGED_BYTES = 12 << 10  # enough loads in flight, with room for eight blocks on a multiprocessor
 
 
-def _build(task: PoolTask, group: int) -> CudaKernel:
-    kernel = CudaKernel(task)
-    builder, block, thread = kernel.launch(ceil_div(task.planes, group), index_type(task))
-    accesses = [Access(builder, task, reduction, kernel.pointers) for reduction in task.reductions]
-    sizes, outs = accesses[0].sizes, accesses[0].outs
+def _build(siblings: Sequence[Reduction], group: int) -> CudaKernel:
+    kernel, total, sizes, outs = CudaKernel(), siblings[0].planes, siblings[0].sizes, siblings[0].outs
+    builder, block, thread = kernel.launch(ceil_div(total, group), index_type(siblings))
+    accesses = [Access(builder, reduction) for reduction in siblings]
     first = builder.let("first", block * group, dtypes.int64)
-    planes = builder.let("planes_here", least(task.planes - first, group))
+    planes = builder.let("planes_here", least(total - first, group))
     staged: dict[Expr, Expr] = {}
-    for source in accesses[0].sources.values():
+    for source in accesses[0].sources:
         dtype, length = stored_type(source), builder.let("length", planes * product(sizes))
         staged[source] = builder.array("staged", dtype, group * product(sizes), shared=True)
         start, run = builder.offset_pointer("start", source, first * product(sizes)), run_length([dtype])
@@ -59,22 +48,22 @@ def _build(task: PoolTask, group: int) -> CudaKernel:
 
             def read(positions: list[Int]) -> State:
                 offset = flatten([local, *positions], [group, *sizes])
-                return read_tap(access, positions, lambda source: load(builder, staged[source], offset))
+                return access.element(plane, positions, lambda source: load(builder, staged[source], offset))
 
-            write_global(access, plane, coords, fold_window(access, coords, read))
+            access.write(plane, coords, fold_window(access, coords, read))
     return kernel
 
 
-def staged_planes(task: KernelTask, architecture: str) -> list[Candidate]:
-    pool = as_pool(task)
-    reduction = pool.reductions[0]
-    axes, moved = reduction.axes, [tensor.type.dtype for tensor in reduction.sources.values()]
-    require(all(axis.is_static for axis in axes), "the plane's size is not known")
-    require(not any(is_wide(sibling) for sibling in pool.reductions), "the window is wide")
+def staged_planes(stage: Stage, architecture: str) -> list[Candidate]:
+    siblings = reductions_of(stage)
+    reduction = siblings[0]
+    axes, moved = reduction.axes, [tensor.dtype for tensor in reduction.sources.values()]
+    require(all(axis.is_static for sibling in siblings for axis in sibling.axes), "the plane's size is not known")
+    require(not any(is_wide(sibling) for sibling in siblings), "the window is wide")
     elements = product(axis.size for axis in axes)
     plane_bytes = elements * sum(dtype.nbytes for dtype in moved)
     require(plane_bytes <= _MAX_STAGED_BYTES, "a plane does not fit in shared memory")
-    slides = len(pool.reductions) == 1 and all(isinstance(axis, Sliding) for axis in axes)
+    slides = len(siblings) == 1 and all(isinstance(axis, Sliding) for axis in axes)
     require(not slides or run_length(moved, axes[-1].size) < run_length(moved), "rows are aligned already")
     unit = RUN_BYTES // min(dtype.nbytes for dtype in moved) // run_length(moved, elements)
     unit = unit if unit * plane_bytes <= _MAX_STAGED_BYTES else 1
@@ -83,7 +72,7 @@ def staged_planes(task: KernelTask, architecture: str) -> list[Candidate]:
         Candidate(
             f"{group} planes a block",
             1 + abs(group * plane_bytes / _PREFERRED_STAGED_BYTES - 1) / 10,
-            partial(_build, pool, group),
+            partial(_build, siblings, group),
         )
         for group in sorted(groups | {unit})
         if group * plane_bytes <= _MAX_STAGED_BYTES

@@ -5,150 +5,125 @@ How a plane is divided depends on its size alone, never on the batch, so results
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 
-from schedules.access import Access
-from schedules.cuda.kernel import (
-    THREADS,
-    WARP,
-    Candidate,
-    CudaKernel,
-    load_state,
-    read_global,
-    read_tap,
-    run_length,
-    run_type,
-    store_state,
-    write_global,
-)
-from schedules.ir import Builder, Expr, State, all_of, c_type, call, carrier, choose, stored_type
-from schedules.rules import as_pool, only_reduction, require
-from schedules.task import KernelTask, PoolTask
-from schedules.window import Int, Whole, ceil_div, channel_count, least, most, round_up
+from ..access import Access, load_state, store_state
+from ..analysis.windows import only_reduction
+from ..expressions import Expr, State, call
+from ..integers import Int, ceil_div, is_exactly, least, most, power_of_two_from, round_up
+from ..ir import all_of, c_type, carrier, choose, stored_type
+from ..reduction import Reduction
+from ..stage import Stage, require
+from ..window import Whole, channel_count, spatial
+from .kernel import THREADS, WARP, Candidate, CudaKernel, run_length, run_type
+from .warps import fold_shared, fold_shuffles, lanes_for
 
 _CHUNK = 16384
 _MAX_CHUNKS = 512
-_LOADS_PER_THREAD = 4
 _BLOCK_WIDE = 4096  # from this size on, a whole block shares a chunk
+_LONGEST_RUN = 8
 
 
-def _fold_shuffles(access: Access, total: State, group: Int) -> None:
-    builder = access.builder
-    for distance in (16, 8, 4, 2, 1):
-        with builder.when(group > distance):
-            other = tuple(builder.var("other", value.type, call("shuffle_xor", value, distance)) for value in total)
-            access.monoid.emit_update(builder, total, other)
-
-
-def _fold_shared(access: Access, total: State, thread: Expr, count: int, distance: int) -> None:
-    """The first `distance` threads each add the totals of the `count - 1` threads that far apart."""
-    builder = access.builder
-    shared = [builder.array("totals", dtype, THREADS, shared=True) for dtype in access.monoid.types]
-    store_state(builder, shared, thread, total)
-    builder.do("barrier")
-    with builder.when(thread < distance), builder.loop("other", count - 1, unroll=8) as other:
-        access.monoid.emit_update(builder, total, load_state(builder, shared, thread + (other + 1) * distance))
-
-
-def _fold_contiguous(
-    access: Access, plane: Expr, span: Sequence[Int], member: Int, group: Int, run: int, total: State
-) -> None:
-    builder, (start, stop) = access.builder, span
-    with builder.loop("step", ceil_div(most(stop - start - member * run, 0), group * run), unroll=4) as step:
-        at = builder.let("at", start + (step * group + member) * run)
-        runs = {}
-        for source in access.sources.values():
-            address = builder.offset_pointer("address", source, access.source_offset(plane, [at]))
-            runs[source] = builder.var("run", run_type(stored_type(source), run))
-            with builder.when(run == 1 or call("is_aligned", source)):
-                builder.assign(runs[source], call(f"load_run<{run}>", address))
-            if run > 1:
-                with builder.otherwise():
-                    singly = (call("load<1>", address + lane) for lane in range(run))
-                    builder.assign(runs[source], call(f"run_of<{c_type(stored_type(source))}>", *singly))
-        for lane in range(run):
-
-            def element(source: Expr) -> Expr:
-                return builder.var("x", carrier(stored_type(source)), call(f"element<{lane}>", runs[source]))
-
-            access.monoid.emit_update(builder, total, read_tap(access, [at + lane], element))
-
-
-def _group_size(size: Int, run: Int) -> Int:
-    group: Int = choose(size >= _BLOCK_WIDE, THREADS, WARP)
-    for smaller in (16, 8, 4, 2, 1):
-        group = choose(size <= smaller * _LOADS_PER_THREAD * run, smaller, group)
-    return group
-
-
-def _build(task: PoolTask) -> CudaKernel:
-    reduction, kernel = task.reductions[0], CudaKernel(task, "whole")
-    size, channels = reduction.axes[0].size, channel_count(reduction.axes)
-    longest_run = min(run_length([tensor.type.dtype for tensor in reduction.sources.values()]), 8)
-    across = min(1 << (channels - 1).bit_length(), WARP)  # channels side by side in a block
-    chunk = round_up(most(_CHUNK // across, ceil_div(size, _MAX_CHUNKS)), longest_run)
-    chunks, channel_groups = ceil_div(size, chunk), ceil_div(channels, across)
-    cut = chunks > 1
-    partials = [
-        kernel.workspace(dtype, choose(cut, task.planes * chunks * channels, 0)) for dtype in reduction.monoid.types
-    ]
-    run = choose(size % longest_run == 0, longest_run, 1)
-    group = _group_size(size, run) if channels == 1 else THREADS
-    builder, block, thread = kernel.launch(ceil_div(task.planes * chunks * channel_groups * group, THREADS))
-    access, group = Access(builder, task, reduction, kernel.pointers), builder.let("group", group)
-    item, member = builder.split("item", builder.let("number", block * THREADS + thread), [0, group])
-    plane, part, channel_group = builder.split(
-        "item", item, [task.planes, builder.let("chunks", chunks), channel_groups]
-    )
-    span = builder.let("start", part * chunk), builder.let("stop", least((part + 1) * chunk, size))
-    total, channel = (
-        builder.copy_state("total", access.monoid.emit_identity(builder)),
-        channel_group * across + member % across,
-    )
-    active = all_of(plane < task.planes, channel < channels if channels > 1 else True)
-    with builder.when(active):
-        if channels > 1:
-            with builder.loop(
-                "step", ceil_div(most(span[1] - span[0] - member // across, 0), THREADS // across), unroll=8
-            ) as step:
-                row = builder.let("row", span[0] + step * (THREADS // across) + member // across)
-                access.monoid.emit_update(builder, total, read_global(access, plane, [row, channel]))
-        for length in sorted({1, longest_run}) if channels == 1 else ():
-            with builder.when(run == length):
-                _fold_contiguous(access, plane, span, member, group, length, total)
-    with builder.when(group == THREADS):
-        distance = across if channels > 1 else WARP
-        _fold_shared(access, total, thread, THREADS // distance, distance)
-    if channels == 1:
-        _fold_shuffles(access, total, group)
-    with builder.when(all_of(active, member < across)):
-        with builder.when(cut):
-            store_state(builder, partials, (plane * chunks + part) * channels + channel % channels, total)
-        with builder.when(chunks == 1):
-            write_global(access, plane, [0, channel][: len(access.axes)], total)
-    if cut is not False:
-        with kernel.each_element(choose(cut, task.planes * channels, 0)) as (builder, index):
-            _fold_partials(
-                Access(builder, task, reduction, kernel.pointers), builder, partials, index, chunks, channels
+def _load_run(access: Access, source: Expr, offset: Int, length: int) -> Expr:
+    builder, dtype = access.builder, stored_type(source)
+    address, run = builder.offset_pointer("address", source, offset), builder.var("run", run_type(dtype, length))
+    with builder.when(length == 1 or call("is_aligned", source)):
+        builder.assign(run, call(f"load_run<{length}>", address))
+    if length > 1:
+        with builder.otherwise():
+            builder.assign(
+                run, call(f"run_of<{c_type(dtype)}>", *(call("load<1>", address + n) for n in range(length)))
             )
-    return kernel
+    return run
 
 
-def _fold_partials(
-    access: Access, builder: Builder, partials: Sequence[Expr], index: Expr, chunks: Int, channels: int
-) -> None:
-    plane, channel = builder.split("item", index, [0, channels])
-    total = builder.copy_state("total", access.monoid.emit_identity(builder))
-    with builder.loop("part", chunks, unroll=16) as part:
-        access.monoid.emit_update(
-            builder, total, load_state(builder, partials, (plane * chunks + part) * channels + channel)
+def _fold_run(access: Access, plane: Expr, at: Int, length: int) -> State:
+    runs = {source: _load_run(access, source, access.source_offset(plane, [at]), length) for source in access.sources}
+
+    def element(lane: int, source: Expr) -> Expr:
+        return access.builder.var("x", carrier(stored_type(source)), call(f"element<{lane}>", runs[source]))
+
+    return access.combine_all([access.element(plane, [at + n], partial(element, n)) for n in range(length)])
+
+
+class _Kernel:
+    def __init__(self, reduction: Reduction) -> None:
+        self.reduction, self.kernel = reduction, CudaKernel("whole")
+        self.size, self.channels = reduction.axes[0].size, channel_count(reduction.axes)
+        self.is_contiguous = is_exactly(self.channels, 1)
+        self.longest_run = min(run_length([tensor.dtype for tensor in reduction.sources.values()]), _LONGEST_RUN)
+        self.run = choose(self.size % self.longest_run == 0, self.longest_run, 1)
+        # Channels side by side in a block.
+        self.across = min(power_of_two_from(self.channels), WARP) if isinstance(self.channels, int) else WARP
+        self.chunk = round_up(most(_CHUNK // self.across, ceil_div(self.size, _MAX_CHUNKS)), self.longest_run)
+        self.chunks = ceil_div(self.size, self.chunk)
+        partials = choose(self.chunks > 1, reduction.planes * self.chunks * self.channels, 0)
+        self.partials = [self.kernel.workspace(dtype, partials) for dtype in reduction.monoid.types]
+
+    def _write(self, access: Access, plane: Expr, channel: Int, total: State) -> None:
+        access.write(plane, [0, channel][: len(access.axes)], total)
+
+    def _fold_share(self, access: Access, place: tuple[Expr, Int], first: Int, stop: Int, step: Int, run: int) -> State:
+        """One thread's runs: from `first` to `stop`, `step` apart."""
+        (plane, channel), builder = place, access.builder
+
+        def read(number: Int) -> State:
+            at = builder.let("at", first + number * step)
+            return _fold_run(access, plane, at, run) if self.is_contiguous else access.read(plane, [at, channel])
+
+        bound = ceil_div(least(self.chunk, self.size), step)
+        return access.fold(ceil_div(most(stop - first, 0), step), read, bound, unroll=4 if self.is_contiguous else 8)
+
+    def _fold_chunks(self) -> None:
+        planes, across, channel_groups = self.reduction.planes, self.across, ceil_div(self.channels, self.across)
+        group = THREADS
+        if self.is_contiguous:
+            group = lanes_for(ceil_div(self.size, self.run), choose(self.size >= _BLOCK_WIDE, THREADS, WARP))
+        builder, block, thread = self.kernel.launch(ceil_div(planes * self.chunks * channel_groups * group, THREADS))
+        access, group = Access(builder, self.reduction), builder.let("group", group)
+        item, member = builder.split("item", builder.let("number", block * THREADS + thread), [0, group])
+        plane, part, channel_group = builder.split(
+            "item", item, [0, builder.let("chunks", self.chunks), channel_groups]
         )
-    write_global(access, plane, [0, channel][: len(access.axes)], total)
+        start, stop = (
+            builder.let("start", part * self.chunk),
+            builder.let("stop", least((part + 1) * self.chunk, self.size)),
+        )
+        total, channel = access.accumulator(), channel_group * across + member % across
+        active = all_of(plane < planes, self.is_contiguous or channel < self.channels)
+        for run in sorted({1, self.longest_run}) if self.is_contiguous else [1]:
+            with builder.when(all_of(active, not self.is_contiguous or self.run == run)):
+                first, step = start + member // across * run, group // across * run
+                builder.assign_state(total, self._fold_share(access, (plane, channel), first, stop, step, run))
+        with builder.when(group == THREADS):
+            fold_shared(access, total, thread, WARP if self.is_contiguous else across)
+        if self.is_contiguous:
+            fold_shuffles(access, total, group)
+        with builder.when(all_of(active, member < across)):
+            with builder.when(self.chunks > 1):
+                store_state(builder, self.partials, (plane * self.chunks + part) * self.channels + channel, total)
+            with builder.when(self.chunks == 1):
+                self._write(access, plane, channel, total)
+
+    def _fold_partials(self) -> None:
+        chunks, channels = self.chunks, self.channels
+        with self.kernel.each_element(choose(chunks > 1, self.reduction.planes * channels, 0)) as (builder, index):
+            access, (plane, channel) = Access(builder, self.reduction), builder.split("item", index, [0, channels])
+
+            def read(part: Int) -> State:
+                return load_state(builder, self.partials, (plane * chunks + part) * channels + channel)
+
+            self._write(access, plane, channel, access.fold(chunks, read, unroll=16))
+
+    def build(self) -> CudaKernel:
+        self._fold_chunks()
+        if not is_exactly(self.chunks, 1):
+            self._fold_partials()
+        return self.kernel
 
 
-def whole_planes(task: KernelTask, architecture: str) -> list[Candidate]:
-    reduction = only_reduction(task)
-    require(isinstance(reduction.axes[0], Whole), "the window is not the whole plane")
+def whole_planes(stage: Stage, architecture: str) -> list[Candidate]:
+    reduction = only_reduction(stage)
+    require([type(axis) for axis in spatial(reduction.axes)] == [Whole], "the window is not the whole plane")
     require(reduction.monoid.commutative, "the reducer does not commute")
-    return [Candidate("tree", 1.0, partial(_build, as_pool(task)))]
+    return [Candidate("tree", 1.0, lambda: _Kernel(reduction).build())]

@@ -42,7 +42,7 @@ def test_run_with_random_inputs_says_so_and_checks(capsys):
 
 
 def test_a_mismatch_exits_1_and_leaves_the_output_file(capsys, monkeypatch, folder):
-    monkeypatch.setattr("graph_ops.onnx_frontend.checking.run_node", lambda *arguments: [POOLED + 1])
+    monkeypatch.setattr("graph_ops.testing.checking.run_node", lambda *arguments: [POOLED + 1])
     (folder / "y.npz").write_bytes(b"precious")
     assert "mismatch" in fails(capsys, "run", "model.onnx", *SHAPE, "--check", "--output", "y.npz")
     monkeypatch.setattr(np.lib.format, "write_array", lambda *a, **k: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115

@@ -6,11 +6,11 @@ from helpers import assert_same, random_array
 from numpy.lib.stride_tricks import sliding_window_view
 
 import graph_ops
-from graph_ops import scalar
-from graph_ops.definitions.problems import Pool
-from graph_ops.definitions.user_reducers import traced
-from graph_ops.functional.arguments import sliding_window
-from graph_ops.runtime import cpu, cuda, grids
+from graph_ops import compiler, scalar
+from graph_ops.definitions.arithmetic import traced_reducer
+from graph_ops.definitions.calls import sliding_window
+from graph_ops.definitions.pools import Pool
+from graph_ops.runtime import cpu, cuda
 
 
 class LogSumExp(graph_ops.Reducer):
@@ -52,10 +52,14 @@ def test_a_new_reducer_gets_the_fast_rules_and_cuda_source(target):
     x = random_array((2, 3, 12, 40))
     expected = np.log(np.exp(sliding_window_view(x, (3, 3), (2, 3))).sum(axis=(4, 5)))
     assert_same(graph_ops.pool(x, LogSumExp(), (3, 3), 1, target=target), expected)
-    spec = Pool(sliding_window(2, 3, 1, 0, 1, False), traced(LogSumExp(), "float32")).problem(x.shape, "float32").spec
-    assert cpu.CpuKernel.build(spec, "x86-64").details["rule"] == "separable"
-    source, details = grids.generate(spec, "sm_90")
-    assert details["rule"] == "register_tiles"
+    spec = (
+        Pool(sliding_window(2, 3, 1, 0, 1, False), traced_reducer(LogSumExp(), "float32"))
+        .problem(x.shape, "float32")
+        .spec
+    )
+    assert cpu.CpuKernel.build(spec, "x86-64").details["rules"] == ["separable"]
+    source, details = compiler.generate(spec, "cuda", "sm_90")
+    assert details["rules"] == ["register_tiles"]
     assert cuda.compile_cubin(source, "sm_90")[0].startswith(b"\x7fELF")
 
 

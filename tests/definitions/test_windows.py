@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graph_ops import GraphOpsError
+from graph_ops._schedules.window import Adaptive, Whole
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.testing import reference
-from schedules.window import Adaptive, Whole
 
 small = st.integers(1, 7)
 paddings = st.tuples(st.integers(0, 6), st.integers(0, 6)) | st.sampled_from(["same_upper", "same_lower"])

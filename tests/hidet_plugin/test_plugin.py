@@ -4,7 +4,8 @@ from pathlib import Path
 import hidet
 import numpy as np
 import pytest
-from helpers import DISPUTED_CASE, assert_same, awkward_array, backend_cases, python
+import torch
+from helpers import DISPUTED_CASE, assert_same, awkward_array, backend_cases, python, random_array
 from hidet.graph.frontend.onnx import onnx as importer
 
 import graph_ops
@@ -42,9 +43,31 @@ def test_a_traced_graph_with_a_symbolic_batch_survives_optimize_and_keeps_nan():
         assert_same([result.numpy() for result in graph(hidet.asarray(given))], reference.extreme(given, AXES))
 
 
-def test_symbolic_spatial_sizes_are_refused():
-    with pytest.raises(ValueError, match="symbolic"):
-        graph_ops.max_pool2d(hidet.symbol([1, 2, "height", 9], device="cpu"), 2)
+def test_symbolic_spatial_sizes():
+    x = hidet.symbol(["n", 3, "h", "w"], device="cpu")
+    pools = [
+        lambda x: graph_ops.max_pool2d(x, 2),
+        lambda x: graph_ops.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+        lambda x: graph_ops.avg_pool2d(x, 4, 3, "same", count_include_pad=False),
+        lambda x: graph_ops.adaptive_avg_pool2d(x, (3, None)),
+        lambda x: graph_ops.adaptive_max_pool2d(x, 1),
+        lambda x: graph_ops.max_pool2d(x, 2, channels_last=True),
+        lambda x: graph_ops.max_unpool2d(*graph_ops.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape[2:]),
+    ]
+    graph = hidet.trace_from([pool(x) for pool in pools], [x])
+    for shape in ((1, 3, 6, 9), (2, 3, 37, 20), (4, 3, 2, 2)):
+        given = random_array(shape)
+        results = [result.numpy() for result in graph(hidet.asarray(given))]
+        assert_same(results, [pool(given) for pool in pools])
+        assert_same(results[0], torch.nn.functional.max_pool2d(torch.from_numpy(given), 2).numpy())
+    with pytest.raises(Exception, match="no window fits"):
+        graph(hidet.asarray(random_array((1, 3, 1, 8))))
+
+
+def test_one_symbol_for_two_sizes():
+    x, given = hidet.symbol(["n", "n", 8], device="cpu"), random_array((4, 4, 8))
+    graph = hidet.trace_from(graph_ops.avg_pool1d(x, 2), [x])
+    assert_same(graph(hidet.asarray(given)).numpy(), given.reshape(4, 4, 4, 2).mean(axis=3))
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -7,11 +7,10 @@ from helpers import assert_same, check_against_runtime, parse, python, random_ar
 from onnx import numpy_helper
 
 import graph_ops
-from graph_ops.onnx_frontend.checking import reference_outputs
 from graph_ops.onnx_frontend.converters import OPERATORS
-from graph_ops.onnx_frontend.graph import Graph
 from graph_ops.onnx_frontend.placement import runtime_can_run
 from graph_ops.onnx_frontend.program import Program
+from graph_ops.testing.checking import reference_outputs
 from graph_ops.testing.conformance import draw_cases, judge
 from graph_ops.testing.engines import engine_for
 from graph_ops.testing.features import FEATURES
@@ -136,6 +135,6 @@ def test_fastest_placement_keeps_what_is_worth_it_or_would_go_wrong(attributes, 
 )
 def test_whatever_placement_may_leave_onnx_runtime_gets_right(feature):
     for case in draw_cases(feature, 15, seed=0):
-        graph = Graph(case.model())
+        graph = Program(case.model()).graph
         outcome = judge(engine_for("onnxruntime"), case)
         assert outcome.verdict == "right" or not runtime_can_run(graph, graph.nodes[0]), outcome

@@ -5,8 +5,8 @@ from helpers import as_module, check_against_runtime, export, parse, random_arra
 from torch.nn import functional
 
 import graph_ops
-from graph_ops.onnx_frontend.checking import reference_outputs
 from graph_ops.onnx_frontend.program import Program
+from graph_ops.testing.checking import reference_outputs
 
 EXPORTED = {
     "global average": lambda x: functional.adaptive_avg_pool2d(x, 1),

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import graph_ops
-from graph_ops.pytorch.operators import Settings
+from graph_ops.pytorch.settings import Settings
 from graph_ops.testing import strategies
 
 

@@ -12,6 +12,7 @@ from helpers import assert_same, parse, random_array, random_inputs
 from layers import LAYERS
 
 import graph_ops
+from graph_ops import compiler
 from graph_ops.bench.peers import onnxruntime_runner
 from graph_ops.runtime import cuda, gpu, simulator
 
@@ -134,7 +135,7 @@ def test_tuning_keeps_the_fastest_candidate_and_times_once(fake):
         assert_same(graph_ops.max_pool2d(x, 3, 2, 1, target="cuda", tune=True), expected)
     assert fake.times == []
     ((path, _),) = [entry for entry in simulator.cache.entries() if b'"candidate"' in entry[0].read_bytes()]
-    assert simulator.cache.read(path.stem).details == cuda.generate(problem.spec, "sm_90", None, 2)[1]
+    assert simulator.cache.read(path.stem).details == compiler.generate(problem.spec, "cuda", "sm_90", None, 2)[1]
 
 
 def test_device_arrays_stay_on_their_device_and_stream(fake, monkeypatch):

@@ -2,18 +2,18 @@
 
 import numpy as np
 import pytest
+from helpers import ROOT
 
 from graph_ops import GraphOpsError
 from graph_ops.runtime.simulator import SimulatedKernel, build_simulated
-from schedules.printer import header_text
 
 SIZE = 64
 
 
 def kernel_of(*statements):
-    headers = header_text("schedules", "scalars.h") + header_text("schedules.cuda", "helpers.cuh")
+    headers = "".join((ROOT / "schedules" / name).read_text() for name in ("scalars.h", "cuda/helpers.cuh"))
     body = "\n".join(["const int t = thread_index();", "SHARED_ARRAY(float, s, 128);", *statements])
-    details = {"rule": "planted", "order": "", "threads": SIZE, "blocks": [1], "workspace_bytes": []}
+    details = {"rules": ["planted"], "order": "", "threads": SIZE, "blocks": [1], "workspace_bytes": []}
     return SimulatedKernel(
         build_simulated(f'{headers}extern "C" KERNEL(64) pool_0(float* x, float* y) {{\n{body}\n}}', details)
     )

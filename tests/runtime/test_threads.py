@@ -35,8 +35,9 @@ def test_a_running_kernel_does_not_hold_the_gil():
     """This kernel waits, for a bounded time, for Python code in another thread."""
     source = """#include <stdint.h>
     #include <unistd.h>
-    extern "C" int64_t pool_items(const int64_t*) { return 1; }
-    extern "C" int pool_run(const int64_t* arguments, int64_t, int64_t, void*) {
+    extern "C" int64_t pool_items() { return 1; }
+    extern "C" int64_t pool_workspace_bytes() { return 0; }
+    extern "C" int pool_run(int64_t, const int64_t* arguments) {
       volatile int* flag = (int*)arguments[0];
       *flag = 1;
       for (int wait = 0; wait < 30000 && *flag != 2; ++wait) usleep(1000);
@@ -44,7 +45,7 @@ def test_a_running_kernel_does_not_hold_the_gil():
       return 0;
     }"""
     kernel, flag = (
-        cpu.CpuKernel(cache.Entry(gxx.compile_source(source), {"rule": "", "scratch_bytes": 0})),
+        cpu.CpuKernel(cache.Entry(gxx.compile_source(source), {"rules": [""], "order": "", "scratch_bytes": 0})),
         ctypes.c_int(),
     )
     thread = threading.Thread(target=kernel.run, args=([ctypes.addressof(flag)], [], 1))

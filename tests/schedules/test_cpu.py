@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 
 import numpy as np
@@ -6,10 +7,11 @@ import pytest
 from helpers import assert_same, awkward_array, random_array, run_kernel
 from layers import LAYERS, Layer
 
-from graph_ops.definitions.build import task_of
+from graph_ops import compiler
+from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
+from graph_ops.definitions.gradients import gradient_problem
 from graph_ops.definitions.specs import erase_sizes
 from graph_ops.runtime import cpu, gxx
-from schedules.cpu import source
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -17,7 +19,7 @@ def test_specialised_and_run_time_sizes_give_the_same_bits(name):
     problem, x, expected = LAYERS[name].make()
     (fixed, kernel), (free, other) = (run_kernel(problem, [x], "cpu", any_size=flag) for flag in (False, True))
     assert_same(fixed, expected)
-    assert kernel.rule == other.rule != "general"
+    assert kernel.order == other.order and "general" not in kernel.rules
     assert [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
 
 
@@ -28,17 +30,17 @@ def test_the_general_rule(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("isa", [isa for isa in cpu.INSTRUCTION_SETS if isa != cpu.host_instruction_sets()[-1]])
+@pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa != cpu.host_instruction_sets()[-1]])
 def test_the_other_instruction_sets(name, isa, monkeypatch):
     problem, x, expected = LAYERS[name].make()
     if isa not in cpu.host_instruction_sets():
         # The host cannot run the real build, so it runs the same lanes and shuffles as split vectors.
         if name in ("stride 2, halves", "stride 3, indices", "global"):
             assert cpu.CpuKernel.build(problem.spec, isa).binary.startswith(b"\x7fELF")
-        width, generate = source._INSTRUCTION_SETS[isa][0], source.library_source
-        monkeypatch.setitem(source._INSTRUCTION_SETS, isa, (width, ""))
-        monkeypatch.setattr("schedules.cpu.separable.assuming_no_nan", lambda monoid: None)
-        monkeypatch.setattr(source, "library_source", lambda *a: generate(*a).replace(f"_BYTES {width}", "_BYTES 16"))
+        source, details = compiler.generate(problem.spec, "cpu", isa)
+        source = re.sub(r"#pragma GCC target.*|(?<=imum)_unless_nan(?=\(\w+, \w+\);\n)", "", source)
+        source = re.sub(r"(?<=#define POOL_VECTOR_BYTES )\d+", "16", source)
+        monkeypatch.setattr(compiler, "generate", lambda *arguments: (source, details))
     assert_same(run_kernel(problem, [x], "cpu", variant=isa)[0], expected)
 
 
@@ -62,9 +64,9 @@ def test_scratch_memory_is_bounded_whatever_the_image_size(kernel):
         .spec
     )
     for each in (spec, erase_sizes(spec)[0]):
-        choice = source.schedule(task_of(each), "avx512")
-        assert choice.rule == "separable"
-        assert choice.result.scratch_bytes < 16 << 20
+        details = compiler.generate(each, "cpu", "avx512")[1]
+        assert "general" not in details["rules"]
+        assert details["scratch_bytes"] < 16 << 20
 
 
 SANITISED_MAIN = """
@@ -72,26 +74,27 @@ int main() {{
   const int64_t bytes[] = {{{sizes}}};
   int64_t arguments[] = {{{zeros}, {integers}}};
   for (int n = 0; n < {count}; ++n) arguments[n] = (int64_t)memset(malloc(bytes[n]), n == 0 ? {fill} : 0, bytes[n]);
-  return pool_run(arguments, 0, pool_items(arguments), (uint8_t*)calloc({scratch}, 1));
+  uint8_t *scratch = (uint8_t*)calloc({scratch}, 1), *workspace = (uint8_t*)malloc(pool_workspace_bytes(arguments));
+  for (int step = 0; step < {steps}; ++step)
+    if (pool_run(step, arguments, 0, pool_items(step, arguments), scratch, workspace, nullptr)) return 1;
 }}
 """
 
 
 def run_sanitised(problem, arrays, any_size, folder, shorten=0):
     spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
-    kernel = source.schedule(task_of(spec), cpu.instruction_set()).result
+    source, details = compiler.generate(spec, "cpu", cpu.instruction_set())
     main = SANITISED_MAIN.format(
         sizes=", ".join(str(array.nbytes - shorten) for array in arrays),
         zeros=", ".join("0" * len(arrays)),
         integers=", ".join(map(str, problem.counts + sizes)),
         count=len(arrays),
         fill=255,  # NaN, so that both versions of an optimistic kernel run
-        scratch=kernel.scratch_bytes,
+        scratch=details["scratch_bytes"],
+        steps=len(details["rules"]),
     )
     program = folder / "sanitised"
-    program.write_bytes(
-        gxx.compile_source(source.library_source(kernel, cpu.instruction_set()) + main, ["-O1", "-fsanitize=address"])
-    )
+    program.write_bytes(gxx.compile_source(source + main, ["-O1", "-fsanitize=address"]))
     program.chmod(0o700)
     return subprocess.run(
         [program], capture_output=True, text=True, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
@@ -108,7 +111,7 @@ def test_under_address_sanitizer(number, name, tmp_path):
 @pytest.mark.parametrize("name", ["stride 11", "global", "bins", "stride 3, indices"])
 def test_gradients_under_address_sanitizer(name, tmp_path):
     _, x, pooled = LAYERS[name].make()
-    result = run_sanitised(LAYERS[name].pool.gradient(x.shape, "float32"), [*pooled, x], False, tmp_path)
+    result = run_sanitised(gradient_problem(LAYERS[name].pool, x.shape, "float32"), [*pooled, x], False, tmp_path)
     assert result.returncode == 0, result.stderr
 
 

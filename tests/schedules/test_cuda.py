@@ -6,8 +6,11 @@ import pytest
 from helpers import ROOT, assert_same, parse, run_kernel
 from layers import LAYERS, Layer
 
+from graph_ops import compiler
 from graph_ops.bench.workloads import workloads
-from graph_ops.definitions.problems import Layout, roi_problem, take_problem, unpool_problem
+from graph_ops.definitions.gradients import gradient_problem
+from graph_ops.definitions.index_problems import roi_problem, take_problem, unpool_problem
+from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import erase_sizes
 from graph_ops.onnx_frontend.program import Program
 from graph_ops.runtime import cuda, grids
@@ -30,7 +33,7 @@ def test_specialised_and_run_time_sizes(name):
     (fixed, kernel), (free, other) = (run_kernel(problem, [x], TARGET, any_size=flag) for flag in (False, True))
     assert_same(fixed, expected)
     assert_same(free, expected)
-    assert all(kernel.rule == rule for start, rule in RULES.items() if name.startswith(start))
+    assert all(kernel.rules == [rule] for start, rule in RULES.items() if name.startswith(start))
     assert kernel.order != other.order or [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
 
 
@@ -79,7 +82,7 @@ def test_offsets_past_2_to_the_31(shape, size, stride):
 
 
 def test_a_grid_over_the_limit_is_refused():
-    details = grids.generate(LAYERS["scan in memory"].make()[0].spec, "sm_90")[1]
+    details = compiler.generate(LAYERS["scan in memory"].make()[0].spec, "cuda", "sm_90")[1]
     with pytest.raises(ValueError, match="split the batch"):
         grids.grid_sizes(details, [2**40])
 
@@ -100,7 +103,7 @@ def test_nvrtc_builds_what_the_simulator_runs(name):
     problem, x, _ = LAYERS[name].make()
     for spec in (
         problem.spec,
-        LAYERS[name].pool.gradient(x.shape, LAYERS[name].dtype).spec if name != "volume" else problem.spec,
+        gradient_problem(LAYERS[name].pool, x.shape, LAYERS[name].dtype).spec if name != "volume" else problem.spec,
     ):
         assert cuda.CudaKernel.build(spec, "sm_80").binary.startswith(b"\x7fELF")
 

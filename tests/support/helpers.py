@@ -16,7 +16,8 @@ from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import erase_sizes
 from graph_ops.onnx_frontend import compile_onnx
 from graph_ops.runtime import cuda
-from graph_ops.runtime.kernels import resolve_target
+from graph_ops.runtime.kernels import KERNEL_TYPES
+from graph_ops.runtime.targets import resolve_target
 from graph_ops.testing.comparison import difference
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +47,7 @@ def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None,
     """Builds one kernel and runs it into poisoned outputs. Returns them, and the kernel."""
     resolved = resolve_target(target)
     spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
-    kernel = resolved.kernel_type(resolved.kernel_type.build(spec, variant or resolved.variant, rule, **build))
+    kernel = KERNEL_TYPES[target](KERNEL_TYPES[target].build(spec, variant or resolved.variant, rule, **build))
     outputs = [
         np.full(s, 77, numpy_dtype(d)) for s, d in zip(problem.output_shapes, problem.output_dtypes, strict=True)
     ]
@@ -95,7 +96,7 @@ def check_against_runtime(model, inputs=None, target="cpu", looseness=50, **opti
 
 def runtime_ops(program):
     return [
-        node.proto.op_type
+        node.origin.op_type
         for stretch in program.stretches
         for node in stretch.nodes
         if node.outputs[0] not in program.graph.constants

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from helpers import awkward_array, random_array
 
-from graph_ops.functional.arguments import Call, pool_of
+from graph_ops.definitions.calls import Call, pool_of
 from graph_ops.testing import reference
 
 

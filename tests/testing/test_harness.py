@@ -1,9 +1,11 @@
 import onnx
 import pytest
+from graph_ops._schedules.cpu import along  # imports hidet, so the compiler runs here and meets the faults
 from helpers import assert_same
 from onnx import numpy_helper
 
 from graph_ops import scalar
+from graph_ops._schedules import window
 from graph_ops.cli import main
 from graph_ops.definitions import reducers
 from graph_ops.runtime import cache
@@ -11,8 +13,6 @@ from graph_ops.testing import PoolingSuite, reference
 from graph_ops.testing.conformance import check_feature, draw_cases, judge
 from graph_ops.testing.engines import engine_for
 from graph_ops.testing.features import BY_NAME
-from schedules import window
-from schedules.cpu import along
 
 
 class TestOurOwnBackend(PoolingSuite):

@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graph_ops.definitions.problems import Pool
+from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.reducers import Average, Extreme, IndexedExtreme, Norm, Reducer
-from graph_ops.definitions.windows import AdaptiveWindow, Padding, SlidingWindow, Window, check_range, check_rank
+from graph_ops.definitions.windows import (
+    AdaptiveWindow,
+    Padding,
+    SlidingWindow,
+    Window,
+    check_range,
+    check_rank,
+    is_symbolic,
+)
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 
 
@@ -102,11 +110,12 @@ def checked_norm(value: Any) -> float:
 
 
 def pool_from(
-    kind: str, window: Window, channels_last: bool, indices: bool, count_padding: bool, parameter: Any
+    kind: str, window: Window, channels_last: bool, index_dtype: str, count_padding: bool, parameter: Any
 ) -> Pool:
+    """`index_dtype` is empty for no indices."""
     reducer: Reducer
     if kind in ("max", "min"):
-        reducer = (IndexedExtreme if indices else Extreme)(kind == "max")
+        reducer = (IndexedExtreme if index_dtype else Extreme)(kind == "max")
     elif kind == "avg":
         reducer = Average(count_padding, checked_divisor(parameter))
     elif kind == "lp":
@@ -117,11 +126,11 @@ def pool_from(
         reducer = Norm(p, math.prod(window.kernel))
     else:
         reducer = parameter
-    return Pool(window, reducer, channels_last)
+    return Pool(window, reducer, channels_last, index_dtype=index_dtype or "int64")
 
 
 def pool_of(call: Call) -> Pool:
-    flags = bool(call.channels_last), bool(call.indices), bool(call.count_include_pad)
+    flags = bool(call.channels_last), "int64" if call.indices else "", bool(call.count_include_pad)
     return pool_from(call.kind, window_of(call), *flags, call.parameter)
 
 
@@ -141,9 +150,12 @@ def unpooled_sizes(window: SlidingWindow, sizes: Sequence[int], output_size: Any
         asked = list(output_size[-window.rank :])
         if any(isinstance(size, str | float) or size is None for size in asked):
             raise ArgumentTypeError(f"output_size is {output_size!r}; it must hold integers")
-        if any(abs(a - d) >= stride for a, d, stride in zip(asked, default, window.stride, strict=True)):
+        if any(
+            not is_symbolic(a - d) and abs(a - d) >= stride
+            for a, d, stride in zip(asked, default, window.stride, strict=True)
+        ):
             raise ArgumentError(f"output_size is {asked}; it must be less than a stride {window.stride} from {default}")
         default = asked
-    if any(size < 1 for size in default):
+    if any(not is_symbolic(size) and size < 1 for size in default):
         raise ArgumentError(f"the output's spatial shape would be {tuple(default)}; each size must be above 0")
     return tuple(default)

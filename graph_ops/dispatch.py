@@ -1,28 +1,28 @@
-"""Sends a call to the code for its kind of array, and remembers the plans."""
+"""Sends a call to the code for its kind of array."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from graph_ops import memo
+from graph_ops.definitions.calls import Call, pool_of
+from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentTypeError
-from graph_ops.functional.arguments import Call, pool_of
-from graph_ops.runtime.kernels import resolve_target
+from graph_ops.runtime.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.plan import Plan
+from graph_ops.runtime.targets import resolve_target
 
-_REMEMBERED_PLANS = 4096
 _ARRAY_TYPES = (
     ("NumPy", "numpy", "ndarray"),
     ("PyTorch", "torch", "Tensor"),
     ("CuPy", "cupy", "ndarray"),
     ("hidet", "hidet", "Tensor"),
 )
-_plans: dict[Any, Any] = {}
-Prepared = TypeVar("Prepared")
 
 # Given each input's shape and type name.
 Describe = Callable[[Sequence[tuple[int, ...]], Sequence[str]], Problem]
@@ -40,21 +40,14 @@ def _kind(x: object) -> str:
     raise ArgumentTypeError(f"an input is a {type(x).__name__}; it must be a NumPy, PyTorch, CuPy or hidet array")
 
 
-def dtype_name(x: Any) -> str:
-    return str(x.dtype).removeprefix("torch.") if _kind(x) == "PyTorch" else str(x.dtype.name)
-
-
-def as_outputs(out: Any) -> Sequence[Any] | None:
-    return out if out is None or isinstance(out, tuple | list) else (out,)
-
-
-def single_or_tuple(results: Sequence[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
+def checked_dtype(x: object) -> str:
+    _kind(x)
+    return dtype_name(x)
 
 
 def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None, tune: bool) -> Any:
     """Runs any problem on arrays of one kind, without autograd."""
-    kind, *others = map(_kind, arrays)
+    kind, *others = [*map(_kind, arrays)] or ["NumPy"]
     if any(other != kind for other in others):
         raise ArgumentTypeError(f"the inputs are of the kinds {[kind, *others]}; use one")
     if kind == "hidet":
@@ -77,28 +70,6 @@ def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None,
     return single_or_tuple(results)
 
 
-def _hashable(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
-
-
-def remembered(key: Any, prepare: Callable[[], Prepared]) -> Prepared:
-    """A key holds the window's type too, because 2.0 equals 2 but is not a valid size."""
-    try:
-        found: Prepared | None = _plans.get(key)
-    except TypeError:
-        try:
-            key = _hashable(key)
-            found = _plans.get(key)
-        except TypeError:
-            return prepare()  # no such argument is valid, and the checks will say which it is
-    if found is None:
-        if len(_plans) >= _REMEMBERED_PLANS:
-            _plans.clear()
-        found = _plans[key] = prepare()
-    return found
-
-
 def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
     if type(x) is not np.ndarray:
         if is_torch(x) and call.kind != "user":
@@ -106,7 +77,7 @@ def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
 
             return graph_ops.pytorch.functions.pool(call, x, out, target, tune)
         return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
-    plan = remembered(
+    plan = memo.recall(  # 2.0 equals 2 but is not a valid size, so the key holds the type too
         (call, x.shape, x.dtype, target, tune, type(call.size)),
         lambda: Plan(pool_of(call).problem(x.shape, x.dtype.name), resolve_target(target or "cpu", tune=tune)),
     )

@@ -1,4 +1,4 @@
-"""Which nodes are elementwise with no broadcasting, and their terms."""
+"""What ONNX's nodes mean to fusion: which are elementwise with no broadcasting, and their terms."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from graph_ops.definitions.dtypes import ALL, FLOATS, Array
-from graph_ops.definitions.specs import Term
-from graph_ops.onnx_frontend.converters import PoolOperator
-from graph_ops.onnx_frontend.graph import Graph, Node, to_array
+from graph_ops.definitions.terms import Term
+from graph_ops.onnx_frontend.graph import Graph, argument, attribute, to_array
+from graph_ops.taskgraph.graph import Node
+from graph_ops.taskgraph.operators import PoolOperator
 
 _ARITY = dict.fromkeys(["Neg", "Abs", "Sqrt", "Relu", "Not", "Cast", "Identity"], (1, 1))
 _ARITY |= dict.fromkeys(["Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Equal"], (2, 2))
@@ -45,12 +46,12 @@ class Elementwise:
     def _filled_like(self, node: Node | None) -> str | None:
         """x, if the node is `zeros_like(x)` or the like under symbolic sizes."""
         if node is None or not (
-            node.op == "ConstantOfShape" or (node.op == "Expand" and self._is_single(node.input(0)))
+            node.op == "ConstantOfShape" or (node.op == "Expand" and self._is_single(argument(node, 0)))
         ):
             return None
-        shape = self.graph.produced_by(node.input(node.op == "Expand"), "Shape")
-        whole = shape is not None and not shape.attribute("start") and shape.attribute("end") is None
-        return shape.input(0) if shape is not None and whole else None
+        shape = self.graph.produced_by(argument(node, node.op == "Expand"), "Shape")
+        whole = shape is not None and not attribute(shape, "start") and attribute(shape, "end") is None
+        return argument(shape, 0) if shape is not None and whole else None
 
     def _tensors(self, node: Node) -> list[str]:
         ranks = [self.graph.info(name).rank or 0 for name in node.inputs if name not in self.graph.constants]
@@ -73,9 +74,9 @@ class Elementwise:
         if name not in self._uniform:
             node, sizes, value = self.graph.producers.get(name), self.graph.info(name).sizes(), None
             if node is not None and self._filled_like(node):
-                fill = node.attribute("value")
+                fill = attribute(node, "value")
                 value = (
-                    self.graph.constant(node.input(0))
+                    self.graph.constant(argument(node, 0))
                     if node.op == "Expand"
                     else to_array(fill)
                     if fill
@@ -90,12 +91,16 @@ class Elementwise:
             return None
         return Term.constant(float(number[0]) if number.dtype.name in FLOATS else int(number[0]), number.dtype.name)
 
+    def concatenation_axis(self, node: Node) -> int | None:
+        axis = attribute(node, "axis") if node.op == "Concat" else None
+        return axis if isinstance(axis, int) else None
+
     def is_fusible(self, node: Node) -> bool:
         fewest, most = _ARITY.get(node.op, (1, 0))
         if not fewest <= len(node.inputs) <= most or len(node.outputs) != 1 or node.outputs[0] not in self._shapes:
             return False
         dtypes = [self.graph.info(name).dtype for name in (*node.inputs, *node.outputs)]
-        if any(dtype not in ALL for dtype in dtypes) or {a.name for a in node.proto.attribute} - _ATTRIBUTES.get(
+        if any(dtype not in ALL for dtype in dtypes) or {a.name for a in node.origin.attribute} - _ATTRIBUTES.get(
             node.op, set()
         ):
             return False
@@ -107,18 +112,18 @@ class Elementwise:
     def term(self, node: Node, term_of: Callable[[str], Term]) -> Term:
         dtype = str(self.graph.info(node.outputs[0]).dtype)
 
-        def argument(name: str) -> Term:
+        def operand(name: str) -> Term:
             return self.uniform(name) or term_of(name)
 
         if node.op == "Clip":
-            result = argument(node.input(0))
-            for op, attribute, number in (("Max", "min", 1), ("Min", "max", 2)):
-                bound = node.attribute(attribute)
-                if node.input(number) or bound is not None:
-                    limit = argument(node.input(number)) if node.input(number) else Term.constant(bound, dtype)
+            result = operand(argument(node, 0))
+            for op, name, number in (("Max", "min", 1), ("Min", "max", 2)):
+                bound = attribute(node, name)
+                if argument(node, number) or bound is not None:
+                    limit = operand(argument(node, number)) if argument(node, number) else Term.constant(bound, dtype)
                     result = Term(op, dtype, (result, limit))
             return result
-        args = tuple(map(argument, node.inputs))
+        args = tuple(map(operand, node.inputs))
         if node.op in ("Max", "Min", "Identity"):
             return functools.reduce(lambda a, b: Term(node.op, dtype, (a, b)), args)
         return Term(node.op, dtype, args)

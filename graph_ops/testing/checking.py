@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from graph_ops.onnx_frontend.graph import to_array
+from graph_ops.onnx_frontend.graph import attribute, to_array
 from graph_ops.onnx_frontend.partition import Stretch
 from graph_ops.onnx_frontend.program import Program
 from graph_ops.onnx_frontend.sessions import Session
@@ -31,7 +31,7 @@ def reference_outputs(model: object, inputs: Mapping[str, Any]) -> list[Any]:
             )
         else:
             node = item.covers[0]
-            attributes = {a.name: node.attribute(a.name) for a in node.proto.attribute}
+            attributes = {a.name: attribute(node, a.name) for a in node.origin.attribute}
             attributes["auto_pad"] = attributes.get("auto_pad", b"").decode()
             results = run_node(node.op, {k: v for k, v in attributes.items() if v != []}, list(map(value, node.inputs)))
             values.update(zip(node.outputs, results, strict=False))

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
 
 from graph_ops.definitions.dtypes import Array
-from graph_ops.definitions.problems import Shape
-from graph_ops.definitions.specs import PoolSpec, Problem, Term
+from graph_ops.definitions.layouts import Shape
+from graph_ops.definitions.specs import PoolSpec, Problem
+from graph_ops.definitions.terms import Term
 from graph_ops.errors import ArgumentError
-from graph_ops.onnx_frontend.converters import OPERATORS, Operator, PoolOperator, describe_node
-from graph_ops.onnx_frontend.graph import Graph, Node, in_order
+from graph_ops.taskgraph.graph import Dataflow, Node, in_order
+from graph_ops.taskgraph.operators import Operator, PoolOperator
 
-POOLING_OPS = (*OPERATORS, "ReduceMean", "ReduceMax")
+Flow = TypeVar("Flow", bound=Dataflow)
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Part:
     """One pool of a step, and the values that follow from it. None is the pool's own result."""
 
     operator: Operator
+    node: Node  # the one that messages name
     values: dict[str, Term | None]
     indices: str = ""
 
@@ -55,7 +58,11 @@ class Step:
 
     @property
     def title(self) -> str:
-        return next(describe_node(node.proto) for node in self.covers if node.op in POOLING_OPS)
+        return self.parts[0].node.title
+
+    def replacing_pool(self, operator: Operator, name: str) -> list[Part]:
+        """The parts of a step that stands in for this single pool, and gives `name`."""
+        return [Part(operator, self.parts[0].node, {name: None})]
 
     def pruned(self, needed: set[str]) -> Step:
         """Without the results that nothing reads."""
@@ -65,7 +72,8 @@ class Step:
         for part in self.parts:
             operator, indices = part.operator, part.indices if part.indices in needed else ""
             operator = operator.without_indices() if isinstance(operator, PoolOperator) and not indices else operator
-            parts.append(Part(operator, {name: term for name, term in part.values.items() if name in needed}, indices))
+            values = {name: term for name, term in part.values.items() if name in needed}
+            parts.append(Part(operator, part.node, values, indices))
         return replace(self, parts=[part for part in parts if part.values or part.indices])
 
     def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
@@ -91,13 +99,15 @@ class Step:
         return Problem(spec, counts, tuple(map(tuple, shapes)), (pooled,) * len(types), types)
 
 
-class TaskGraph:
-    def __init__(self, graph: Graph) -> None:
+class TaskGraph(Generic[Flow]):
+    def __init__(self, graph: Flow) -> None:
         self.graph = graph
         self.claims: dict[str, Step] = {}
         self.unclaimed: dict[Node, str] = {}  # pooling, or what looks like it, and why it is left
         for node, operator in graph.operators.items():
-            self.claim(Step([Part(operator, {node.outputs[0]: None}, "".join(node.outputs[1:]))], node.inputs, [node]))
+            self.claim(
+                Step([Part(operator, node, {node.outputs[0]: None}, "".join(node.outputs[1:]))], node.inputs, [node])
+            )
 
     def claim(self, step: Step) -> None:
         self.claims.update(dict.fromkeys(step.outputs, step))

@@ -1,0 +1,1 @@
+from schedules.generate import *  # noqa: F403

@@ -1,0 +1,1 @@
+from schedules.instruction_sets import *  # noqa: F403

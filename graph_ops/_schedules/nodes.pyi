@@ -1,0 +1,1 @@
+from schedules.nodes import *  # noqa: F403

@@ -1,0 +1,1 @@
+from schedules.window import *  # noqa: F403

@@ -1,0 +1,50 @@
+"""What the compiler can be asked. It imports hidet, and takes and gives only plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from graph_ops._schedules.generate import Declined, Definition, Foreign, Generated, UnsupportedError, as_data
+from graph_ops.definitions import build
+from graph_ops.definitions.signatures import Signature
+from graph_ops.definitions.specs import SourceSpec, Spec
+from graph_ops.errors import ArgumentError
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except (Declined, UnsupportedError) as error:
+        raise ArgumentError(str(error)) from None
+
+
+def _library(definition: Definition, target: str, *choices: Any) -> tuple[str, dict[str, Any]]:
+    generated = Generated(definition, target != "cpu", *choices)
+    return generated.source.library(), generated.details()
+
+
+@_reporting()
+def library(spec: Spec, target: str, variant: str, rule: str | None, candidate: int) -> tuple[str, dict[str, Any]]:
+    return _library(build.definition_of(spec), target, variant, rule, candidate)
+
+
+@_reporting()
+def standalone(spec: Spec, target: str, variant: str, name: str) -> tuple[str, str]:
+    return Generated(build.definition_of(spec), target != "cpu", variant).source.standalone(name)
+
+
+@_reporting()
+def task(task: Any, target: str, variant: str, known: Mapping[str, int]) -> tuple[SourceSpec, Signature]:
+    """A user's task, which never leaves their process. The `known` symbols become constants."""
+    foreign = Foreign(task, known)
+    definition = foreign.definition
+    inputs, outputs, others = (
+        [[as_data(size, definition.sizes) for size in shape] for shape in shapes] for shapes in foreign.shapes
+    )
+    assertions = [(as_data(test, definition.sizes), text) for test, text in foreign.assertions]
+    names = [str(node.name) for node in task.inputs]
+    signature = Signature(names, foreign.symbol_names, foreign.dtypes, inputs, outputs, others, assertions)
+    return SourceSpec(*_library(definition, target, variant)), signature

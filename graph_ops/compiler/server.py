@@ -1,0 +1,43 @@
+"""The compiler's process: answers pickled requests until its input closes."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import pickle
+import sys
+import traceback
+
+from graph_ops.errors import GraphOpsError, ToolError
+
+_RECURSION_LIMIT = 100_000  # hidet's own, for its visitors
+
+
+def _import_hidet_ir() -> None:
+    """Without the package's own `__init__`, which spends seconds on PyTorch and on operators that we never use."""
+    spec = importlib.util.find_spec("hidet")
+    if spec is None:
+        raise ModuleNotFoundError("hidet is not installed")
+    sys.modules["hidet"] = importlib.util.module_from_spec(spec)
+    for name in ("hidet.option", "hidet.ir"):
+        importlib.import_module(name)
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not reach the pipe
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    _import_hidet_ir()
+    from graph_ops.compiler import lowering
+
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        function, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            answer = pickle.dumps((getattr(lowering, function)(*arguments), None))
+        except GraphOpsError as error:
+            answer = pickle.dumps((None, error))
+        except Exception:
+            answer = pickle.dumps((None, ToolError(f"the compiler failed:\n{traceback.format_exc()}")))
+        answers.write(answer)
+        answers.flush()

@@ -1,0 +1,50 @@
+"""The gradients of the built-in pools, as problems of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graph_ops._schedules.window import Axis
+from graph_ops.definitions.dtypes import widened
+from graph_ops.definitions.pools import Pool
+from graph_ops.definitions.reducers import Average, AverageGradient, IndexedExtreme, Norm
+from graph_ops.definitions.specs import Branch, IndexSpec, PoolSpec, Problem
+from graph_ops.definitions.terms import Term
+
+
+def _norm_gradient(norm: Norm, dtype: str, backward: tuple[Axis, ...], forward: tuple[Axis, ...]) -> Branch:
+    """dy/dx = (volume / count) * y**(1 - p) * x**(p - 1), and 0 where y is 0."""
+    wide = widened(dtype)
+    gradient, y = (Term("source", dtype, value=index).cast(wide) for index in range(2))
+    zero = Term.constant(0.0, wide)
+
+    def times(a: Term, b: Term) -> Term:
+        return Term("Mul", wide, (a, b))
+
+    def power(base: Term, exponent: float) -> Term:
+        return Term("Pow", wide, (base,), repr(exponent))
+
+    share = times(times(gradient, Term.constant(float(norm.volume or 1), wide)), power(y, 1.0 - norm.p))
+    element = Term("Where", wide, (Term("Equal", "bool", (y, zero)), zero, share))
+    result = times(Term("pooled", wide), power(Term("operand", dtype).cast(wide), norm.p - 1.0))
+    return Branch.of(backward, AverageGradient(), element, (result.cast(dtype),), forward)
+
+
+def gradient_problem(pool: Pool, shape: Sequence[int], dtype: str) -> Problem:
+    """The gradient for an input of `shape`, gathered from the windows that hold each element.
+
+    Its inputs are the output's gradient, then an extreme's indices, or a norm's output and input.
+    """
+    layout, reducer, shape, pooled_shape = pool.layout(shape), pool.reducer, tuple(shape), pool.output_shape(shape)
+    forward = layout.with_channels(pool.window.axes(layout.spatial))
+    if isinstance(reducer, IndexedExtreme):
+        routed = IndexSpec("extreme_gradient", dtype, pool.index_dtype, forward)
+        return Problem(routed, layout.counts, (pooled_shape,) * 2, (shape,), (dtype,))
+    backward = tuple(axis.transposed() for axis in forward)
+    if isinstance(reducer, Average):
+        sharing = AverageGradient(reducer.count_padding, reducer.divisor)
+        branch = Branch.of(backward, sharing, Term("source", dtype), (Term("pooled", dtype),), forward)
+        return Problem(PoolSpec((dtype,), (branch,)), layout.counts, (pooled_shape,), (shape,), (dtype,))
+    assert isinstance(reducer, Norm)
+    spec = PoolSpec((dtype, dtype), (_norm_gradient(reducer, dtype, backward, forward),), (dtype,))
+    return Problem(spec, layout.counts, (pooled_shape, pooled_shape, shape), (shape,), (dtype,))

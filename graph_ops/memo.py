@@ -1,0 +1,49 @@
+"""What is remembered in memory between calls: bounded, and forgotten all at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+CAPACITY = 4096
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_by_key: dict[Any, Any] = {}
+_clearers: list[Callable[[], None]] = [_by_key.clear]
+
+
+def remembered(function: Function) -> Function:
+    cached = functools.lru_cache(CAPACITY)(function)
+    _clearers.append(cached.cache_clear)
+    return cast(Function, cached)
+
+
+def forget() -> None:
+    for clear in _clearers:
+        clear()
+
+
+def _hashable(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+
+
+def recall(key: Any, prepare: Callable[[], Result]) -> Result:
+    """For a key made of a user's arguments, which may be lists or arrays."""
+    try:
+        found: Result | None = _by_key.get(key)
+    except TypeError:
+        try:
+            key = _hashable(key)
+            found = _by_key.get(key)
+        except TypeError:
+            return prepare()  # no such argument is valid, and the checks will say which it is
+    if found is None:
+        if len(_by_key) >= CAPACITY:
+            _by_key.clear()
+        found = _by_key[key] = prepare()
+    return found

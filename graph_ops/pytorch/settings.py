@@ -1,0 +1,61 @@
+"""A pool as the arguments of our torch.library operators. Saved programs hold these, so they never change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from graph_ops import memo
+from graph_ops.definitions.calls import pool_from, sliding_window
+from graph_ops.definitions.pools import Pool
+from graph_ops.definitions.reducers import Average, IndexedExtreme, Norm
+from graph_ops.definitions.windows import AdaptiveWindow, SlidingWindow, Window
+
+
+class Settings(NamedTuple):
+    """A pool in the types that an operator's schema allows."""
+
+    kind: str
+    size: Sequence[int]  # the kernel's; or the output's, with -1 to keep an axis
+    stride: Sequence[int]  # empty if adaptive
+    padding: Sequence[int]  # begin and end of each axis; empty for "same"
+    dilation: Sequence[int]
+    ceil_mode: bool
+    count_include_pad: bool
+    divisor: int | None
+    norm: float | None
+    channels_last: bool
+    index_dtype: str  # empty for no indices
+    target: str | None
+    tune: bool
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> Settings:
+        return Settings._make(tuple(value) if isinstance(value, list) else value for value in arguments)
+
+
+def settings_of(kind: str, pool: Pool, target: str | None, tune: bool) -> Settings:
+    window, reducer = pool.window, pool.reducer
+    if isinstance(window, SlidingWindow):
+        padding = [side for pads in window.padding if not isinstance(pads, str) for side in pads]
+        geometry = list(window.kernel), list(window.stride), padding, list(window.dilation), window.ceil_mode
+    else:
+        geometry = [-1 if size is None else size for size in window.output], [], [], [], False
+    divisor = reducer.divisor if isinstance(reducer, Average) else None
+    arithmetic = reducer.count_padding, divisor, reducer.p if isinstance(reducer, Norm) else None
+    index_dtype = pool.index_dtype if isinstance(reducer, IndexedExtreme) else ""
+    return Settings(kind, *geometry, *arithmetic, pool.channels_last, index_dtype, target, tune)
+
+
+@memo.remembered
+def pool_of(settings: Settings) -> Pool:
+    """Anyone may call an operator, so its arguments are checked."""
+    s = settings
+    window: Window
+    if s.stride:
+        padding = list(zip(s.padding[::2], s.padding[1::2], strict=True)) or "same"
+        window = sliding_window(len(s.size), s.size, s.stride, padding, s.dilation, s.ceil_mode)
+    else:
+        window = AdaptiveWindow(tuple(None if size < 0 else size for size in s.size))
+    parameter = s.norm if s.kind == "lp" else s.divisor
+    return pool_from(s.kind, window, s.channels_last, s.index_dtype, s.count_include_pad, parameter)

@@ -1,0 +1,35 @@
+"""What a target's name stands for on this machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graph_ops.errors import ArgumentError
+from graph_ops.runtime import cpu, gpu
+
+TARGETS = ("auto", "cpu", "cuda", "cuda-sim")
+_ASSUMED_ARCHITECTURE = "sm_90"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # "cpu", "cuda" or "cuda-sim"
+    variant: str  # the instruction set or GPU architecture
+    device: int = 0
+    tune: bool = False
+
+
+def resolve_target(name: object, device: int | None = None, tune: bool = False) -> Target:
+    if name not in TARGETS:
+        raise ArgumentError(f"target is {name!r}; it must be one of {', '.join(TARGETS)}")
+    if name == "cuda-sim":
+        return Target("cuda-sim", _ASSUMED_ARCHITECTURE)
+    if name == "cuda" or (name == "auto" and gpu.is_usable()):
+        device = gpu.current_device() if device is None else device
+        return Target("cuda", gpu.architecture(device), device, tune)
+    return Target("cpu", cpu.instruction_set())
+
+
+def generation_target(name: object) -> Target:
+    """CUDA source can be generated with no GPU."""
+    return Target("cuda", _ASSUMED_ARCHITECTURE) if name == "cuda" and not gpu.is_usable() else resolve_target(name)

@@ -1,0 +1,79 @@
+"""The pooling operators of a graph, before the shapes of their inputs are known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from graph_ops.definitions.dtypes import FLOATS, Array, require_dtype
+from graph_ops.definitions.index_problems import roi_problem, unpool_problem
+from graph_ops.definitions.layouts import Layout, Shape
+from graph_ops.definitions.pools import Pool
+from graph_ops.definitions.reducers import Extreme, Reducer
+from graph_ops.definitions.specs import Problem
+from graph_ops.definitions.windows import AdaptiveWindow, SlidingWindow, check_rank, is_symbolic
+from graph_ops.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class PoolOperator:
+    window: SlidingWindow | None  # None: global, over however many axes the input has
+    reducer: Reducer
+    channels_last: bool = False
+    batched: bool = True
+
+    def bind(self, shape: Sequence[int], dtype: str) -> Pool:
+        rank = len(shape) - 1 - self.batched
+        if not isinstance(self.reducer, Extreme):
+            require_dtype(dtype, FLOATS)
+        if rank != (self.window.rank if self.window else max(rank, 1)):
+            wanted = f"{self.window.rank}, as kernel_shape has" if self.window else "at least 1"
+            raise ArgumentError(f"the input has shape {tuple(shape)}; its spatial axes must number {wanted}")
+        check_rank(rank)
+        return Pool(self.window or AdaptiveWindow((1,) * rank), self.reducer, self.channels_last)
+
+    def without_indices(self) -> PoolOperator:
+        return replace(self, reducer=Extreme(self.reducer.largest)) if isinstance(self.reducer, Extreme) else self
+
+    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
+        return self.bind(shapes[0], dtypes[0]).problem(shapes[0], dtypes[0])
+
+
+@dataclass(frozen=True)
+class UnpoolOperator:
+    window: SlidingWindow
+
+    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
+        shape, window = shapes[0], self.window
+        if len(shape) != window.rank + 2:
+            raise ArgumentError(f"the input has shape {tuple(shape)}, but kernel_shape has {window.rank} values")
+        sizes = [
+            (n - 1) * window.stride[a] + window.kernel[a] - sum(window.pads(a, n)) for a, n in enumerate(shape[2:])
+        ]
+        result = [*shape[:2], *sizes]
+        if output_shape is not None:
+            require_dtype(output_shape.dtype.name, ("int64",), "output_shape")
+            result = output_shape.ravel().tolist()
+        if (
+            len(result) != len(shape)
+            or any(not is_symbolic(n) and n < 1 for n in result[2:])
+            or tuple(result[:2]) != tuple(shape[:2])
+        ):
+            raise ArgumentError(
+                f"the output's shape would be {result[:12]}, which does not suit an input of {tuple(shape)}"
+            )
+        # The indices address the whole tensor, so it is one plane.
+        return unpool_problem(Layout((), tuple(shape), ()), tuple(result), dtypes[0], shapes[1], dtypes[1])
+
+
+@dataclass(frozen=True)
+class RoiOperator:
+    pooled_shape: tuple[int, ...]
+    scale: float
+
+    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
+        return roi_problem(shapes[0], dtypes[0], shapes[1], dtypes[1], self.pooled_shape, self.scale)
+
+
+Operator: TypeAlias = PoolOperator | UnpoolOperator | RoiOperator

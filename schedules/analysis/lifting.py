@@ -1,0 +1,180 @@
+"""Lifts one fold into a window over a tensor, and an element that depends on its position alone.
+
+Only then can windows that overlap share their work. Taps in the padding leave the fold, and what they
+added to it is added afterwards.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from hidet.ir import expr
+
+from ..expressions import Expr, State, called, index_var, reads, rewrite, substitute, uses, walk
+from ..integers import Int, is_exactly, product
+from ..ir import within
+from ..monoid import Monoid
+from ..nodes import cast, folds, real_taps, select, window_parts
+from ..stage import Declined, Stage, require
+from ..window import Sliding
+from .domains import Domain, with_taps
+from .geometry import Dimension, dimension_of
+from .guards import are_same, decided, proved_inside
+from .polynomial import Polynomial
+from .ranges import Ranges
+from .stages import ranges_of
+
+_NOT_THE_BOUNDS = "a guard is not the input's bounds"
+_Layout = list[tuple[Int, Polynomial]]  # each dimension's size and index
+
+
+@dataclass(frozen=True)
+class Lifted:
+    dimensions: list[Dimension]
+    monoid: Monoid
+    element: State  # of the positions. A read that is not `protected` is of a source, at those positions
+    result: State  # of the stage's coordinates, and the real taps' total as `monoid.left`
+
+
+@functools.cache
+def _position(dimension: int) -> Expr:
+    return index_var("position")
+
+
+def _layout(read: Expr, ranges: Ranges) -> _Layout:
+    indices = [index for index in map(ranges.polynomial, read.indices) if index is not None]
+    require(len(indices) == len(read.indices), "an index depends on the data")
+    return [(n, index) for n, index in zip(read.base.sizes, indices, strict=True) if not is_exactly(n, 1) or index != 0]
+
+
+def sources_of(domain: Domain) -> list[Expr]:
+    """The reads that could give the fold its geometry."""
+    unchecked = [read for read in reads([*domain.state, *domain.guides]) if not read.protected]
+    return [read for read in unchecked if not domain.extents or uses([read], domain.extents)]
+
+
+class _Lifting:
+    def __init__(self, stage: Stage, domain: Domain) -> None:
+        self.monoid, self.taps = domain.monoid, domain.extents
+        self.ranges = with_taps(ranges_of(stage), self.taps)
+        self.state = self.ranges.normalised(decided(domain.state, self.ranges))
+        require(not any(called(node) == "names" for node in walk(self.state)), "values are chosen by an index")
+        require(not folds([*self.state, *map(expr.convert, self.taps.values())]), "a reduction lies inside another")
+        candidates = [_layout(read, self.ranges) for read in sources_of(replace(domain, state=self.state))]
+        require(candidates, "the reduction reads no tensor at its taps")
+        self.layout = max(candidates, key=lambda layout: sum(len(index.variables()) for _, index in layout))
+        require(self.layout and not any(is_exactly(size, 0) for size, _ in self.layout), "the input is empty or scalar")
+        shape = {coord: n for coord, n in zip(stage.coords, stage.shape, strict=True) if not is_exactly(n, 1)}
+        self.dimensions = [
+            dimension_of(index, size, _position(number), shape, self.taps, self.ranges)
+            for number, (size, index) in enumerate(self.layout)
+        ]
+        moved = [variable for d in self.dimensions for variable in (d.coord, d.tap) if variable is not None]
+        require(len(set(moved)) == len(moved), "a variable moves along several dimensions at once")
+        require(len(moved) == len(shape) + len(self.taps), "no one read moves with every tap and every output")
+        in_order = all(a is b for a, b in zip(self.taps, (v for v in moved if v in self.taps), strict=True))
+        require(
+            self.monoid.commutative or (in_order and all(map(window_parts, self.taps.values()))), "taps are reordered"
+        )
+        self.positions = [dimension.position for dimension in self.dimensions]
+        self.solved = {variable: value for d in self.dimensions for variable, value in d.solved.items()}
+        self.inside = self.ranges.where({d.position: d.inside for d in self.dimensions}, self.solved)
+
+    def _is_source(self, read: Expr) -> bool:
+        own, main = (
+            [(self.ranges.size(n), at) for n, at in layout] for layout in (_layout(read, self.ranges), self.layout)
+        )
+        return own == main
+
+    def _of_positions(self, state: State) -> State:
+        plane = Ranges().counting(self.positions, [size for size, _ in self.layout])
+        pooled = {dimension.position for dimension in self.dimensions if not dimension.is_carried}
+        for gap in map(self.inside.gap, walk(state)):
+            require(gap is None or pooled.isdisjoint(gap.variables()), _NOT_THE_BOUNDS)
+
+        def change(node: Expr, rewritten: Callable[[Expr], Expr]) -> Expr | None:
+            if isinstance(node, expr.TensorElement) and not node.protected:
+                if self._is_source(node):
+                    return node.base.viewed([size for size, _ in self.layout]).at(self.positions)
+                return proved_inside(node.base.at([*map(rewritten, node.indices)]), plane)
+            index = None if isinstance(node, expr.Constant) else self.inside.polynomial(node)
+            if index is None:
+                return None
+            shared = index.is_integral and index.variables() <= set(self.positions)
+            require(shared, "an element's value depends on which window reads it")
+            return expr.convert(index.as_int())
+
+        return rewrite(state, change)
+
+    def _ranked_by_position(self, state: State) -> tuple[State, State]:
+        """A tap's number is its position less its window's start, and only the first decides a tie."""
+        *values, total = self.monoid.left
+        rank = self.inside.size(state[-1])
+        scale = math.lcm(*(coefficient.denominator for coefficient in rank.terms.values()))
+        moving = Polynomial(term for term in rank.terms.items() if Polynomial([term]).variables() & set(self.positions))
+        restored = (total + ((rank - moving) * scale).as_int()) // scale
+        result = select(total == self.monoid.identity[-1], total, restored)
+        return (*state[:-1], expr.convert((moving * scale).as_int())), (*values, result)
+
+    def _fill(self) -> State | None:
+        """The state of a tap in the padding, unless it changes nothing."""
+        anywhere = dict.fromkeys(self.positions, (None, None))
+        fills = [
+            decided(self.state, self.ranges.where({**anywhere, dimension.position: side}, self.solved))
+            for dimension in self.dimensions
+            for side in dimension.outside
+        ]
+        if all(all(map(are_same, fill, self.monoid.identity)) for fill in fills):
+            return None
+        for fill in fills:
+            constant = not uses(fill[: len(fill) - self.monoid.ranked], self.taps)
+            require(constant and all(map(are_same, fill, fills[0])), f"{_NOT_THE_BOUNDS}, or there is none")
+        return tuple(map(cast, fills[0], self.monoid.types))
+
+    def _with_padding(self, total: State, fill: State) -> State:
+        monoid, padded = self.monoid, [dimension for dimension in self.dimensions if dimension.outside]
+        kernels = {d.position: d.axis.kernel for d in padded if isinstance(d.axis, Sliding)}
+        require(len(kernels) == len(padded), "taps outside an adaptive bin change its result")
+        real = {d.position: real_taps(d.axis, d.output) for d in self.dimensions if not d.is_carried}
+        if monoid.is_sum:
+            counts = ([kernels.get(position, taps) for position, taps in real.items()], real.values())
+            missing = expr.Sub(*(product(cast(taps, monoid.types[0]) for taps in factors) for factors in counts))
+            return (select(missing == 0, total[0], expr.Add(total[0], expr.Multiply(fill[0], missing))),)
+        if not (monoid.idempotent and monoid.commutative):
+            raise Declined("the padding is not the reduction's identity")
+        extra = monoid.identity
+        for dimension in padded:
+            taps, own = real[dimension.position], fill
+            if monoid.ranked:
+                first_padded = select(within(dimension.first, dimension.axis.size), taps, 0)
+                own = monoid.combine(
+                    extra, substitute(fill, dict.fromkeys(self.taps, 0) | {dimension.tap: first_padded})
+                )
+            extra = tuple(select(taps < kernels[dimension.position], a, b) for a, b in zip(own, extra, strict=True))
+        return monoid.combine(total, extra)
+
+    def lifted(self) -> Lifted:
+        state, result = decided(self.state, self.inside), self.monoid.left
+        if self.monoid.ranked:
+            state, result = self._ranked_by_position(state)
+        element, fill = self._of_positions(state), self._fill()
+        return Lifted(self.dimensions, self.monoid, element, self._with_padding(result, fill) if fill else result)
+
+
+def lift(stage: Stage, domains: Sequence[Domain]) -> list[Lifted]:
+    outer = ranges_of(stage)
+
+    def guided(domain: Domain) -> Domain:
+        def extents(of: Domain) -> list[Polynomial | None]:
+            return [outer.polynomial(extent) for extent in of.extents.values()]
+
+        for other in domains:
+            if not sources_of(domain) and extents(other) == extents(domain):
+                taps = dict(zip(other.extents, domain.extents, strict=True))
+                domain = replace(domain, guides=substitute(sources_of(other), taps))
+        return domain
+
+    return [_Lifting(stage, guided(domain).untangled(outer)).lifted() for domain in domains]

@@ -1,0 +1,150 @@
+"""Finds a stage's reductions: planes, then the pooled axes, then any channels, in the order of the input's memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from hidet.ir import expr
+
+from ..expressions import Expr, Interner, State, index_var, rewrite, substitute
+from ..integers import Int, is_exactly, product, unflatten
+from ..ir import carrier
+from ..monoid import Monoid
+from ..nodes import folds, with_states
+from ..reduction import Reduction
+from ..stage import Declined, Stage, Store, Tensor, require
+from ..window import Axis, Channels, Sliding, Whole
+from .domains import domain_of
+from .geometry import Dimension
+from .guards import proved_inside
+from .lifting import Lifted, lift
+from .ranges import Ranges
+from .stages import ranges_of
+
+MOST_SIBLINGS = 6  # windows in one kernel, or folds over one window; each adds to the time that it takes to build
+
+
+def _key(values: Sequence[Int]) -> tuple[object, ...]:
+    return tuple(map(Ranges().size, values))
+
+
+def _geometry(lifted: Lifted) -> tuple[object, ...]:
+    def fields(axis: Axis) -> list[Int]:
+        return [getattr(axis, field.name) for field in dataclasses.fields(axis)]
+
+    return tuple((type(d.axis), _key(fields(d.axis)), id(d.coord), d.is_flipped) for d in lifted.dimensions)
+
+
+def _runs(dimensions: Sequence[Dimension]) -> list[list[Dimension]]:
+    """The planes' dimensions, then each axis's. Neighbours that are both carried, or both whole, act as one."""
+
+    def kind(dimension: Dimension) -> object:
+        return "carried" if dimension.is_carried else "whole" if isinstance(dimension.axis, Whole) else id(dimension)
+
+    runs = [list(run) for _, run in itertools.groupby(dimensions, kind)]
+    if all(dimension.is_carried for dimension in dimensions):
+        return [runs[0][:-1], runs[0][-1:]]
+    return runs if dimensions[0].is_carried else [[], *runs]
+
+
+def _axis(run: Sequence[Dimension], may_be_channels: bool) -> Axis:
+    axis, size = run[0].axis, product(dimension.axis.size for dimension in run)
+    if run[0].is_carried:
+        return (Channels if may_be_channels else Sliding)(size, size)
+    return Whole(size) if isinstance(axis, Whole) else axis.trimmed() if isinstance(axis, Sliding) else axis
+
+
+def _with_reads(roots: Sequence[Expr], replacement: Callable[[Expr], Expr]) -> State:
+    return rewrite(roots, lambda node, _: replacement(node) if isinstance(node, expr.TensorElement) else None)
+
+
+def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Store]) -> Reduction:
+    """The folds share a window, and become one whose state holds all of theirs."""
+    parts = list(lifted.values())
+    monoid = parts[0].monoid if len(parts) == 1 else Monoid.side_by_side([part.monoid for part in parts])
+    runs, plane = _runs(parts[0].dimensions), index_var("plane")
+    axes = tuple(_axis(run, len(runs) > 2 and run is runs[-1]) for run in runs[1:])
+    taps, coords = (tuple(index_var(hint) for _ in axes) for hint in ("tap", "at"))
+    planes, moved = product(dimension.axis.size for dimension in runs[0]), dict[Expr, Int]()
+    for run, tap, coord in zip(runs, (plane, *taps), (plane, *coords), strict=True):
+        places = (unflatten(tap, [d.axis.size for d in run]), unflatten(coord, [d.axis.out for d in run]))
+        for dimension, position, output in zip(run, *places, strict=True):
+            moved[dimension.position] = position
+            if dimension.coord is not None:
+                moved[dimension.coord] = dimension.axis.out - 1 - output if dimension.is_flipped else output
+    sizes = [planes, *(axis.size for axis in axes), *(axis.out for axis in axes)]
+    ranges, sources = Ranges().counting([plane, *taps, *coords], sizes), dict[Expr, tuple[Expr, Tensor]]()
+
+    def as_variable(read: Expr) -> Expr:
+        variable = expr.Var("x", carrier(read.base.dtype))
+        return read if read.protected else sources.setdefault(read.base.pointer, (variable, read.base))[0]
+
+    element = ranges.normalised(
+        substitute(_with_reads([e for part in parts for e in part.element], as_variable), moved)
+    )
+    require(sources, "no element reads the tensor")
+    components = iter(monoid.left)
+    states = {
+        fold: substitute(part.result, dict(zip(part.monoid.left, components, strict=False)))
+        for fold, part in lifted.items()
+    }
+    results = with_states([store.value for store in stores], states)
+    results = _with_reads(results, lambda read: read if read.protected else proved_inside(read, ranges_of(stage)))
+    results = _with_reads(substitute(results, moved), lambda read: ranges.normalised([read])[0])
+    offsets = ranges.normalised(substitute([store.offset for store in stores], moved))
+    stored = tuple(map(Store, (store.tensor for store in stores), offsets, Interner()(results)))
+    return Reduction(planes, axes, monoid, plane, taps, coords, dict(sources.values()), Interner()(element), stored)
+
+
+def _analyse(stage: Stage) -> tuple[Reduction, ...]:
+    single = {coord: 0 for coord, size in zip(stage.coords, stage.shape, strict=True) if is_exactly(size, 1)}
+    placed = substitute([part for store in stage.stores for part in (store.offset, store.value)], single)
+    stores = list(map(Store, (store.tensor for store in stage.stores), placed[::2], placed[1::2]))
+    found = folds(placed)
+    require(found, "there is no reduction")
+    lifted = dict(zip(found, lift(stage, [domain_of(fold) for fold in found]), strict=True))
+    windows: dict[object, tuple[dict[Expr, Lifted], list[Store]]] = {}
+    for fold, part in lifted.items():
+        windows.setdefault(_geometry(part), ({}, []))[0][fold] = part
+    for store in stores:
+        own = {_geometry(lifted[fold]) for fold in folds([store.value]) or found[:1]}
+        require(len(own) == 1, "a result combines different windows")
+        windows[own.pop()][1].append(store)
+    require(max(len(windows), *(len(own) for own, _ in windows.values())) <= MOST_SIBLINGS, "there are many siblings")
+    reductions = tuple(_reduction(stage, *window) for window in windows.values())
+    frames = {
+        (_key([r.planes, *r.sizes, *r.outs]), len(r.pass_order()), frozenset(t.pointer for t in r.sources.values()))
+        for r in reductions
+    }
+    require(len(frames) == 1, "sibling windows read different tensors, or different axes")
+    return reductions
+
+
+@functools.lru_cache(8)
+def _outcome(stage: Stage) -> tuple[Reduction, ...] | str:
+    """Every rule asks."""
+    try:
+        return _analyse(stage)
+    except Declined as reason:
+        return str(reason)
+
+
+def has_reductions(stage: Stage) -> bool:
+    return not isinstance(_outcome(stage), str)
+
+
+def reductions_of(stage: Stage) -> tuple[Reduction, ...]:
+    """Siblings have the same sources, planes and shapes."""
+    outcome = _outcome(stage)
+    if isinstance(outcome, str):
+        raise Declined(outcome)
+    return outcome
+
+
+def only_reduction(stage: Stage) -> Reduction:
+    reduction, *siblings = reductions_of(stage)
+    require(not siblings, "there are sibling windows")
+    return reduction

@@ -1,0 +1,87 @@
+"""How many outputs the separable rule takes at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..integers import ceil_div, product, round_up
+from ..reduction import Reduction
+from ..window import Axis, Sliding
+from . import across, along
+from .lanes import SHUFFLE_GROUP_BYTES, lane_bytes
+
+TILE_BYTES = 8 << 10  # a quarter of a typical L1 cache, leaving room for the rows streaming through
+ROW_BYTES = 16 << 10  # longer rows are cut
+WIDE_TILE_BYTES = 1 << 20  # wide windows need taller tiles; this keeps them near L2
+_OUTPUTS_PER_SHARED_INPUT = 4  # along an axis, so that neighbouring tiles repeat a quarter of the work at most
+_RUN_TIME_ROWS = 8  # rows of unknown length may be short, and a tile of one would be all overhead
+_NARROWEST_VECTORS = 4
+_NARROW_VECTORS = 16  # below this, a tile gives up height before more width
+_SAMPLED_OUTPUTS = 64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    extents: list[int]  # outputs: planes, then each axis
+    size: int  # in bytes, after the first pass
+    repeats: float  # how many tiles do the first pass's work on each element
+
+
+def overlap(axis: Axis) -> int:
+    """The inputs that neighbouring outputs share."""
+    return max(axis.extent - axis.stride, 0) if isinstance(axis, Sliding) and not axis.oversized else 0
+
+
+def _reads(axis: Axis, outputs: int) -> int:
+    span = axis.span(outputs) or outputs
+    return int(min(span, axis.size) if axis.is_static else span)
+
+
+def _even_split(axis: Axis, extent: int, unit: int) -> int:
+    if axis.is_static:
+        extent = ceil_div(axis.out, ceil_div(axis.out, extent))
+    return int(round_up(extent, unit))
+
+
+def lane_count(reduction: Reduction, vector_bytes: int) -> int:
+    """The host's width, less for rows that would leave most of it idle."""
+    width, last = lane_bytes(reduction.monoid), reduction.axes[-1]
+    while vector_bytes > SHUFFLE_GROUP_BYTES and along.is_shuffled(last) and last.is_static:
+        if last.out * width > vector_bytes // 2:
+            break
+        vector_bytes //= 2
+    return vector_bytes // width
+
+
+def _tiling(reduction: Reduction, lanes: int, row_limit: int, share: int) -> Tiling:
+    axes, first_pass, last = reduction.axes, reduction.pass_order()[0], reduction.axes[-1]
+    if isinstance(last, Sliding) and (along.is_shuffled(last) or last.stride > 1):
+        row_limit = max(row_limit * _SAMPLED_OUTPUTS // _reads(last, _SAMPLED_OUTPUTS), share * overlap(last))
+    columns = _even_split(last, max(row_limit, lanes), lanes)
+    extents = [min(columns, last.out) if last.is_static else columns]
+    size = reduction.monoid.state_bytes * max(_reads(last, extents[0]), lanes)
+    for index in range(len(axes) - 2, -1, -1):
+        axis, unit = axes[index], across.scan_length(axes[index])
+        extent = max(TILE_BYTES // size, 1 if index == first_pass else share * overlap(axis), 1)
+        if not last.is_static and index == len(axes) - 2:
+            extent = max(extent, _RUN_TIME_ROWS)
+        extent = _even_split(axis, extent, unit)
+        extents.insert(0, min(extent, axis.out) if axis.is_static else extent)
+        size *= extents[0] if index == first_pass else _reads(axis, extents[0])
+    repeats = product(
+        1 + overlap(axis) / (extent * axis.stride)
+        for index, (axis, extent) in enumerate(zip(axes, extents, strict=True))
+        if index != first_pass and isinstance(axis, Sliding) and not (axis.is_static and extent >= axis.out)
+    )
+    return Tiling([max(TILE_BYTES // size, 1), *extents], size, repeats)
+
+
+def tiling_of(reduction: Reduction, lanes: int) -> Tiling:
+    """The widest tile that stays in cache."""
+    row_limit = ROW_BYTES // reduction.monoid.state_bytes // (1 if reduction.axes[-1].is_static else 2)
+    tiling = _tiling(reduction, lanes, row_limit, _OUTPUTS_PER_SHARED_INPUT)
+    while tiling.size > WIDE_TILE_BYTES and row_limit > _NARROWEST_VECTORS * lanes:
+        row_limit //= 2
+        share = _OUTPUTS_PER_SHARED_INPUT if row_limit > _NARROW_VECTORS * lanes else 1
+        tiling = _tiling(reduction, lanes, row_limit, share)
+    return tiling

@@ -1,0 +1,81 @@
+"""A reduction's elements from memory, and its results to memory, a vector at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..access import store
+from ..analysis.ranges import slope
+from ..expressions import State, call, index_at
+from ..integers import Int, flatten
+from ..ir import Condition
+from ..reduction import Reduction
+from .formulas import Range, RowFormulas
+from .lanes import Lanes, Row
+
+ANY_COLUMNS = Range(0, None, None)
+
+
+class Reader:
+    """`new_columns` is false while the tables in scratch are those of these `columns`."""
+
+    def __init__(
+        self, lanes: Lanes, reduction: Reduction, columns: Range = ANY_COLUMNS, new_columns: Condition = False
+    ) -> None:
+        self.lanes, self.reduction = lanes, reduction
+        *row, column = reduction.plane, *reduction.taps
+        self._formulas = RowFormulas(lanes, reduction.element, row, column, list(reduction.sources), columns)
+        self._formulas.fill_tables(new_columns)
+
+    def row(self, coords: Sequence[Int], ahead: int = 0) -> Row:
+        """It prefetches `ahead` elements on."""
+        lanes, sources = self.lanes, self.reduction.sources
+        offset = lanes.builder.let("input", flatten([*coords, 0], [1, *self.reduction.sizes]))
+        element = self._formulas.row(coords)
+
+        def read(column: Int, may_overrun: bool) -> State:
+            for tensor in sources.values() if ahead else ():
+                lanes.builder.do("prefetch", tensor.pointer + (offset + column), ahead * tensor.dtype.nbytes)
+            loaded = {name: lanes.load_tensor(tensor, offset + column, may_overrun) for name, tensor in sources.items()}
+            # Callers know where the sources end, but not the tensors beside them.
+            return element(column, True, loaded, lanes.monoid.types)
+
+        return read
+
+
+class Writer:
+    """Lanes run along the last axis, or if `across_planes` along the planes."""
+
+    def __init__(
+        self,
+        lanes: Lanes,
+        reduction: Reduction,
+        columns: Range = ANY_COLUMNS,
+        new_columns: Condition = False,
+        across_planes: bool = False,
+    ) -> None:
+        self.lanes, self.reduction = lanes, reduction
+        variables = [reduction.plane, *reduction.coords]
+        self._column = variables.pop(0 if across_planes else -1)
+        self._row, self._total = variables, reduction.monoid.left
+        self._formulas = RowFormulas(lanes, reduction.results, variables, self._column, self._total, columns)
+        self._formulas.fill_tables(new_columns)
+
+    def write_row(self, coords: Sequence[Int], totals: Row, start: Int, length: Int, overruns: bool = False) -> None:
+        lanes, builder, stores = self.lanes, self.lanes.builder, self.reduction.stores
+        results, indices = self._formulas.row(coords), dict(zip(self._row, coords, strict=True))
+        bases = [builder.let("output", index_at(stored.offset, indices | {self._column: 0})) for stored in stores]
+
+        def write(offset: Int, left: Int | None) -> None:
+            column, is_tail = builder.let("column", start + offset), left is not None
+            total = dict(zip(self._total, totals(column, is_tail), strict=True))
+            values = results(column, is_tail, total, [stored.tensor.dtype for stored in stores])
+            for stored, base, value in zip(stores, bases, values, strict=True):
+                if slope(stored.offset, self._column, self._row) == 1:
+                    lanes.store_state([stored.tensor.pointer], base + column, (value,), left)
+                    continue
+                with builder.loop("lane", lanes.count if left is None else left) as lane:
+                    at = index_at(stored.offset, indices | {self._column: column + lane})
+                    store(builder, stored.tensor.pointer, at, call("lane_at", value, lane))
+
+        lanes.each_vector(length, write, overruns)

@@ -1,0 +1,137 @@
+"""The compute nodes that definitions are written in, and that hidet's own are lifted into.
+
+They are hidet's `GridCompute` and `ReduceCompute`, with two additions. A reduction's operation may be any
+`Monoid`, and its extent may be a `window`, in which case its variable runs over that window's real taps.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from hidet.ir import dtypes, expr
+from hidet.ir.compute import GridCompute, ReduceCompute
+from hidet.ir.type import DataType, data_type
+
+from .expressions import Expr, State, call, called, index_var, rewrite, substitute, walk
+from .integers import Int
+from .ir import all_of, within
+from .monoid import Monoid
+from .window import Adaptive, Axis, Covering, Sliding, Whole
+
+__all__ = [
+    "Expr", "Monoid", "State", "all_of", "call", "cast", "fold", "grid", "in_plain_hidet", "index_var", "latest",
+    "names", "select", "size_symbol", "substitute", "tap_count", "window", "within",
+]  # fmt: skip
+
+_WINDOWS = {f"{kind.__name__.lower()}_window": kind for kind in (Sliding, Covering, Adaptive, Whole)}
+
+
+def size_symbol(name: str) -> Expr:
+    return expr.SymbolVar(name, dtypes.int64)
+
+
+def cast(value: Expr, dtype: str | DataType) -> Expr:
+    return expr.Cast(expr.convert(value), data_type(dtype))
+
+
+def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    """Only the chosen side reads memory."""
+    return expr.IfThenElse(*map(expr.convert, (condition, if_true, if_false)))
+
+
+def as_int(size: Int) -> Int:
+    return int(size) if isinstance(size, expr.Constant) else size
+
+
+def in_plain_hidet(size: Int) -> Expr:
+    """A size that hidet's own code generator can print, in 64 bits."""
+
+    def change(node: Expr, plain: Callable[[Expr], Expr]) -> Expr | None:
+        if called(node) == "most":
+            a, b = (cast(plain(part), dtypes.int64) for part in node.args)
+            return select(a < b, b, a)
+        return cast(node, dtypes.int64) if isinstance(node, expr.SymbolVar) else None
+
+    return rewrite([expr.convert(size)], change)[0]
+
+
+def grid(name: str, shape: Sequence[Int], coords: Sequence[Expr], value: Expr, dtype: str | DataType) -> Expr:
+    """hidet's own `compute` would simplify `value`, and so change its float arithmetic."""
+    return GridCompute(name, [expr.convert(size) for size in shape], coords, cast(value, dtype))
+
+
+def window(axis: Axis, output: Int) -> Expr:
+    """The positions that this output reads."""
+    fields = (getattr(axis, field.name) for field in dataclasses.fields(axis))
+    return call(next(name for name, kind in _WINDOWS.items() if isinstance(axis, kind)), output, *fields)
+
+
+def window_parts(node: Expr) -> tuple[Axis, Expr] | None:
+    """The axis and the output, if the node is a `window`."""
+    if called(node) not in _WINDOWS:
+        return None
+    output, *fields = node.args
+    return _WINDOWS[called(node)](*(f.value if isinstance(f, expr.Constant) else f for f in fields)), output
+
+
+def tap_count(axis: Axis, output: Int, padding: bool) -> Int:
+    """A window's factor in an average's divisor, with or without its padding. It is never below 1."""
+    count = axis.count(index_var("any"), padding)
+    return count if isinstance(count, int) else call("tap_count", window(axis, output), padding)
+
+
+def real_taps(axis: Axis, output: Int) -> Expr:
+    return call("real_taps", window(axis, output))
+
+
+def counted(node: Expr) -> Int | None:
+    """The arithmetic that a `tap_count` or `real_taps` stands for."""
+    parts = window_parts(node.args[0]) if called(node) in ("tap_count", "real_taps") else None
+    if parts is None:
+        return None
+    axis, output = parts
+    return axis.reach(output)[1] if called(node) == "real_taps" else axis.count(output, bool(node.args[1]))
+
+
+def names(index: Expr, position: Expr) -> Expr:
+    """`index == position`, with the promise that it holds for some position, and only inside that one's window."""
+    return call("names", index, position)
+
+
+@functools.cache
+def latest(dtype: str) -> Monoid:
+    """Of states `(is_present, value)`, the last that is present."""
+    identity = expr.Constant(0, dtypes.int32), expr.Constant(0, data_type(dtype))
+    return Monoid.of(identity, lambda a, b: [select(b[0] > 0, y, x) for x, y in zip(a, b, strict=True)])
+
+
+def fold(monoid: Monoid, domain: Mapping[Expr, Int], state: Sequence[Expr]) -> State:
+    """Combines `state` in row-major order. `domain` gives each variable's extent or window."""
+    extents = [expr.convert(extent) for extent in domain.values()]
+    return components(ReduceCompute("total", extents, list(domain), call("state", *state), monoid, monoid.types[0]))
+
+
+def components(node: Expr) -> State:
+    types = node.reduce_operation.types
+    return tuple(expr.Cast(call("component", node, part), dtype) for part, dtype in enumerate(types))
+
+
+def is_fold(node: Expr) -> bool:
+    return isinstance(node, ReduceCompute)
+
+
+def folds(roots: Sequence[Expr]) -> list[Expr]:
+    """The reductions that lie inside no other."""
+    return [node for node in walk(roots, lambda node: not is_fold(node)) if is_fold(node)]
+
+
+def with_states(roots: Sequence[Expr], states: Mapping[Expr, State]) -> State:
+    """With the result of each of these folds replaced."""
+
+    def change(node: Expr, _: object) -> Expr | None:
+        known = called(node) == "component" and node.args[0] in states
+        return states[node.args[0]][int(node.args[1])] if known else None
+
+    return rewrite(roots, change)

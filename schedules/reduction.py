@@ -1,0 +1,78 @@
+"""What the analysis finds in a stage, and the fast rules lower: a window over planes, and its arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hidet.ir import expr
+
+from .expressions import Expr, State, index_var, reads, substitute
+from .integers import Int
+from .monoid import Monoid
+from .nodes import fold, window
+from .stage import Stage, Store, Tensor, with_values, workspace
+from .window import Axis, spatial
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    planes: Int
+    axes: tuple[Axis, ...]
+    monoid: Monoid
+    plane: Expr
+    taps: tuple[Expr, ...]  # a position on each axis of the input
+    coords: tuple[Expr, ...]  # and of the output
+    sources: dict[Expr, Tensor]  # each variable is its tensor's element at the plane and the taps
+    element: State  # of the sources, the plane and the taps
+    stores: tuple[Store, ...]  # of the total (`monoid.left`), the plane and the coordinates
+
+    @property
+    def sizes(self) -> list[Int]:
+        return [axis.size for axis in self.axes]
+
+    @property
+    def outs(self) -> list[Int]:
+        return [axis.out for axis in self.axes]
+
+    @property
+    def results(self) -> State:
+        return tuple(store.value for store in self.stores)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        beside = [read.base for read in reads([*self.element, *self.results])]
+        return [*self.sources.values(), *beside, *(store.tensor for store in self.stores)]
+
+    @property
+    def element_bytes(self) -> int:
+        return int(max(tensor.dtype.nbytes for tensor in self.sources.values()))
+
+    def pass_order(self) -> list[int]:
+        """The pooled axes in turn. Outer ones first is cheaper, but only a commutative reducer allows it."""
+        order = list(range(len(spatial(self.axes))))
+        return order if self.monoid.commutative else order[::-1]
+
+    def keeping_totals(self, axes: Sequence[Axis]) -> tuple[Reduction, list[Tensor]]:
+        """These elements over other windows, with the totals left unfinished in workspaces."""
+        kept = [workspace(dtype, [self.planes, *(axis.out for axis in axes)]) for dtype in self.monoid.types]
+        taps, coords = (tuple([*own, index_var("channel")][: len(axes)]) for own in (self.taps, self.coords))
+        stores = (Store.at(t, [self.plane, *coords], part) for t, part in zip(kept, self.monoid.left, strict=True))
+        return replace(self, axes=tuple(axes), taps=taps, coords=coords, stores=tuple(stores)), kept
+
+    def over_totals(self, kept: Sequence[Tensor], axes: Sequence[Axis]) -> Reduction:
+        """These results from other windows, whose elements are the totals that were kept."""
+        sources = {expr.Var("kept", tensor.dtype): tensor for tensor in kept}
+        return replace(self, axes=tuple(axes), sources=sources, element=tuple(sources))
+
+    def as_stage(self) -> Stage:
+        places = list(zip(self.axes, self.taps, self.coords, strict=True))
+        values = {
+            variable: tensor.viewed([self.planes, *self.sizes]).at([self.plane, *self.taps])
+            for variable, tensor in self.sources.items()
+        }
+        carried = {tap: coord for axis, tap, coord in places if axis.is_identity}
+        windows = {tap: window(axis, coord) for axis, tap, coord in places if not axis.is_identity}
+        total = fold(self.monoid, windows, substitute(substitute(self.element, values), carried))
+        results = substitute(self.results, dict(zip(self.monoid.left, total, strict=True)))
+        return Stage((self.plane, *self.coords), (self.planes, *self.outs), with_values(self.stores, results))

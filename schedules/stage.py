@@ -1,0 +1,89 @@
+"""What a rule is given: compute nodes that share a grid and read only tensors that are already in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from hidet.ir import expr
+from hidet.ir.compute import TensorInput
+from hidet.ir.type import DataType, tensor_type
+
+from .expressions import Expr, State
+from .integers import Int, flatten, product
+from .ir import pointer
+
+
+class Tensor(TensorInput):
+    """Dense and row-major. A workspace lasts for one call."""
+
+    def __init__(
+        self, name: str, dtype: DataType, sizes: Sequence[Int], role: Literal["input", "output", "workspace"]
+    ) -> None:
+        super().__init__(name, tensor_type(dtype, list(sizes)))
+        self.dtype, self.sizes, self.role = dtype, tuple(sizes), role
+        self.pointer = pointer(name, dtype, read_only=role == "input")
+        self.length = product(sizes)
+
+    def viewed(self, sizes: Sequence[Int]) -> Tensor:
+        view = Tensor(self.name, self.dtype, sizes, self.role)
+        view.pointer = self.pointer
+        return view
+
+    def at(self, indices: Sequence[Int]) -> Expr:
+        return expr.TensorElement(self, tuple(map(expr.convert, indices)))
+
+    def at_checked_offset(self, offset: Int) -> Expr:
+        """A read that is known to lie inside, which hidet's `protected` flag records."""
+        return expr.TensorElement(self.viewed([self.length]), (expr.convert(offset),), protected=True)
+
+
+def workspace(dtype: DataType, sizes: Sequence[Int]) -> Tensor:
+    return Tensor("workspace", dtype, sizes, "workspace")
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    tensor: Tensor
+    offset: Expr
+    value: Expr
+
+    @staticmethod
+    def at(tensor: Tensor, coords: Sequence[Int], value: Expr) -> Store:
+        return Store(tensor, expr.convert(flatten(coords, tensor.sizes)), value)
+
+
+def with_values(stores: Sequence[Store], values: State) -> tuple[Store, ...]:
+    return tuple(replace(store, value=value) for store, value in zip(stores, values, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """At each of the `coords` within `shape`, every store happens."""
+
+    coords: tuple[Expr, ...]
+    shape: tuple[Int, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def values(self) -> State:
+        return tuple(store.value for store in self.stores)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A task as stages that run in order. `sizes` are the integers that a call passes after its tensors."""
+
+    tensors: tuple[Tensor, ...]
+    sizes: tuple[Expr, ...]
+    stages: tuple[Stage, ...]
+
+
+class Declined(Exception):
+    """Raised by a rule, or by the analysis that it asks for, with the reason that it does not apply."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
