@@ -15,9 +15,9 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 import graph_ops
-from graph_ops.bench.peers import onnxruntime_runner
 from graph_ops.bench.timing import time_interleaved
 from graph_ops.testing.comparison import difference
+from graph_ops.testing.peers import onnxruntime_runner
 
 NETWORKS = ("resnet18", "googlenet", "inception_v3", "densenet121", "squeezenet1_0", "poolformer_s12")
 EXAMPLES = ("keypoint_suppression", "open_close_mask", "yolo_sppf")

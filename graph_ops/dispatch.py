@@ -33,6 +33,12 @@ def is_torch(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def for_torch() -> Any:
+    import graph_ops.pytorch.functions
+
+    return graph_ops.pytorch.functions
+
+
 def _kind(x: object) -> str:
     for kind, module, name in _ARRAY_TYPES:
         if module in sys.modules and isinstance(x, getattr(sys.modules[module], name)):
@@ -73,9 +79,7 @@ def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None,
 def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
     if type(x) is not np.ndarray:
         if is_torch(x) and call.kind != "user":
-            import graph_ops.pytorch.functions
-
-            return graph_ops.pytorch.functions.pool(call, x, out, target, tune)
+            return for_torch().pool(call, x, out, target, tune)
         return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
     plan = memo.recall(  # 2.0 equals 2 but is not a valid size, so the key holds the type too
         (call, x.shape, x.dtype, target, tune, type(call.size)),

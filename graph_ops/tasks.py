@@ -14,8 +14,9 @@ from graph_ops import compiler, dispatch, memo
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import Problem, SourceSpec
 from graph_ops.errors import ArgumentError, ArgumentTypeError, KernelFaultError, naming
-from graph_ops.runtime.outputs import single_or_tuple
-from graph_ops.runtime.targets import generation_target
+from graph_ops.runtime.outputs import as_outputs, single_or_tuple
+from graph_ops.runtime.plan import Plan
+from graph_ops.runtime.targets import generation_target, resolve_target
 
 
 class CompiledTask:
@@ -25,6 +26,7 @@ class CompiledTask:
         self._task, self._title, self._target = task, f"task {task.name!r}", generation_target(target)
         self._spec, self._signature = self._generated({})
         self._problem = functools.lru_cache(memo.CAPACITY)(self._bound)
+        self._plan = functools.lru_cache(memo.CAPACITY)(self._new_plan)
         self.target = self._target.name
         self.source: str = self._spec.source
         self.rules: list[str] = list(self._spec.details["rules"])
@@ -46,12 +48,26 @@ class CompiledTask:
             spec, values = self._generated(dict(zip(self._signature.symbols, values, strict=True)))[0], []
         return Problem(spec, tuple(values), shapes, tuple(outputs), types)
 
+    def _new_plan(self, *arrays: tuple[tuple[int, ...], np.dtype[Any]]) -> Plan:
+        problem = self._problem(tuple(shape for shape, _ in arrays), tuple(dtype.name for _, dtype in arrays))
+        return Plan(problem, resolve_target(self.target))
+
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        try:
+            inputs = [(array.shape, array.dtype) for array in arrays if type(array) is np.ndarray]
+            if len(inputs) == len(arrays) == len(self._signature.names):
+                return single_or_tuple(self._plan(*inputs).run(arrays, as_outputs(out)))
+            return self._call_with_any_arrays(arrays, out)
+        except KernelFaultError as error:
+            raise KernelFaultError(f"{self._title} reads outside a tensor: {error}") from None
+
+    def _call_with_any_arrays(self, arrays: Sequence[Any], out: Any) -> Any:
         names, hidet = self._signature.names, sys.modules["hidet"]
         if len(arrays) != len(names):
             raise ArgumentError(f"{self._title} takes the inputs {names}, and was given {len(arrays)}")
         if any(isinstance(array, hidet.Tensor) for array in arrays) and out is None:
-            results = self(*(array.torch() if isinstance(array, hidet.Tensor) else array for array in arrays))
+            tensors = [array.torch() if isinstance(array, hidet.Tensor) else array for array in arrays]
+            results = self._call_with_any_arrays(tensors, None)
             return single_or_tuple(
                 [hidet.from_torch(r) for r in (results if isinstance(results, tuple) else [results])]
             )
@@ -63,10 +79,7 @@ class CompiledTask:
         def describe(shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]) -> Problem:
             return self._problem(tuple(shapes), tuple(dtypes))
 
-        try:
-            return dispatch.run(describe, given, out, self.target, False)
-        except KernelFaultError as error:
-            raise KernelFaultError(f"{self._title} reads outside a tensor: {error}") from None
+        return dispatch.run(describe, given, out, self.target, False)
 
 
 def compile_task(task: Any, target: str = "auto") -> CompiledTask:

@@ -52,7 +52,9 @@ class Printer(Codegen):
         if dtype.name == "bool":
             return Text("true" if value else "false")
         if not dtype.is_float():
-            digits = "(-9223372036854775807 - 1)" if value == -(2**63) else str(int(value))
+            digits = (
+                f"({value + 1} - 1)" if value in (-(2**31), -(2**63)) else str(int(value))
+            )  # C has no negative literal
             return Text(digits if dtype.name == "int32" else f"({c_type(dtype)}){digits}")
         cast = "(double)" if dtype.name == "float64" else "(float)"
         if math.isfinite(value):

@@ -241,7 +241,7 @@ class Adaptive(Axis):
         return outputs + 1 if self.widening else None
 
     def transposed(self) -> Axis:
-        return Adaptive(self.out, self.size, widening=self.size > self.out)
+        return Adaptive(self.out, self.size, widening=self.is_static and self.size > self.out)
 
 
 @dataclass(frozen=True)

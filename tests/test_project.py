@@ -1,3 +1,5 @@
+import ast
+import graphlib
 import re
 import shutil
 import subprocess
@@ -6,10 +8,48 @@ import pytest
 from helpers import ROOT, python
 
 
-def test_schedules_never_import_graph_ops():
-    sources = list((ROOT / "schedules").rglob("*.py"))
-    assert sources
-    assert not [path for path in sources if re.search(r"^\s*(from|import) graph_ops", path.read_text(), re.MULTILINE)]
+def imports():
+    """Each module's own imports, wherever in it they stand."""
+    paths = [path for folder in ("graph_ops", "schedules") for path in (ROOT / folder).rglob("*.py")]
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
+    found = {}
+    for module, path in files.items():
+        names = []
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                package = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
+                base = ".".join([*package, *filter(None, [node.module])]).replace("graph_ops._schedules", "schedules")
+                names += [name if (name := f"{base}.{alias.name}") in files else base for alias in node.names]
+        found[module] = set(names) & set(files)
+    return found
+
+
+@pytest.mark.parametrize("depth", [2, None], ids=["packages", "modules"])
+def test_imports_run_one_way(depth):
+    graph = {}
+    for module, imported in imports().items():
+        owner, *others = (".".join(name.split(".")[:depth]) for name in (module, *imported))
+        if depth is None or module.startswith("graph_ops"):
+            graph.setdefault(owner, set()).update(set(others) - {owner})
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 20
+
+
+@pytest.mark.parametrize(
+    ("package", "unknown"),
+    [
+        ("schedules", "graph_ops"),
+        ("graph_ops.taskgraph", "graph_ops.onnx_frontend"),
+        ("graph_ops.fusion", "graph_ops.onnx_frontend"),
+        ("graph_ops.pytorch", "graph_ops.functional"),
+        ("graph_ops.functional", "graph_ops.pytorch"),
+    ],
+)
+def test_layers_that_know_nothing_of_others(package, unknown):
+    imported = {name for module, names in imports().items() if module.startswith(package) for name in names}
+    assert imported
+    assert not [name for name in imported if name.startswith(unknown)]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

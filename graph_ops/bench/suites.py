@@ -12,10 +12,11 @@ import numpy as np
 import onnx
 
 import graph_ops
-from graph_ops.bench import peers, timing
+from graph_ops.bench import timing
 from graph_ops.bench.workloads import Workload
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import GraphOpsError
+from graph_ops.testing import peers
 from graph_ops.testing.comparison import difference
 from graph_ops.testing.models import feeds, node_model
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import traceback
+import types
 
 from graph_ops.errors import GraphOpsError, ToolError
 
@@ -20,6 +21,9 @@ def _import_hidet_ir() -> None:
     if spec is None:
         raise ModuleNotFoundError("hidet is not installed")
     sys.modules["hidet"] = importlib.util.module_from_spec(spec)
+    # Its simplifier imports all that after all, only to ask whether a value is a Device.
+    operator = sys.modules["hidet.graph.operator"] = types.ModuleType("hidet.graph.operator")
+    vars(operator)["Device"] = type("Device", (), {})
     for name in ("hidet.option", "hidet.ir"):
         importlib.import_module(name)
 

@@ -37,9 +37,7 @@ def _max_unpool(rank: int) -> Callable[..., Any]:
         if channels_last and isinstance(output_size, list | tuple) and len(output_size) == rank + 2:
             output_size = output_size[1:-1]
         if dispatch.is_torch(input):
-            from graph_ops.pytorch.functions import unpool
-
-            return unpool(input, indices, window, output_size, channels_last, out, target)
+            return dispatch.for_torch().unpool(input, indices, window, output_size, channels_last, out, target)
 
         def sizes_for(shape: Sequence[int]) -> tuple[Layout, tuple[int, ...]]:
             layout = Layout.of(shape, rank, bool(channels_last))

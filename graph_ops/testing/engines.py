@@ -46,7 +46,7 @@ def engine_for(backend: Any) -> Engine:
         resolve_target(backend)
         return lambda model, inputs: compile_onnx(model, backend).run(feeds(inputs))
     if backend in ("onnxruntime", "openvino", "hidet", "onnx.reference"):
-        from graph_ops.bench import peers
+        from graph_ops.testing import peers
 
         importlib.import_module(backend)
         prepare = peers.installed_onnx_engines().get(backend)

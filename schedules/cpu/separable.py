@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from hidet.ir import dtypes, expr
 from ..analysis.windows import reductions_of
 from ..expressions import call
 from ..integers import Int, ceil_div, least, product
-from ..ir import Condition, TooLongError, negated
+from ..ir import Condition, TooLongError, is_half, negated
 from ..monoid import Monoid
 from ..reduction import Reduction
 from ..splitting import has_many_visits
@@ -45,13 +46,12 @@ def _across(tile: Tile, index: int, rows: Rows, gap: int, aligned: bool) -> tupl
         rows = _buffered(tile, rows)
     bounded = all(span.bound is not None for at, span in enumerate(tile.ranges) if at != index + 1)
     if bounded and across.scan_length(axis) > 1 and (aligned or tile.lanes.monoid.idempotent):
-        in_registers = across.scan_length(axis) <= across.MAX_REGISTER_SCAN and (
-            unrolled or len(tile.lanes.monoid.types) == 1
-        )
+        in_registers = unrolled and across.scan_length(axis) <= across.MAX_REGISTER_SCAN
         return "scan", (across.scanned_in_registers if in_registers else across.scanned)(tile, index, rows, gap)
     require(not has_many_visits(axis), _VISITS_EVERY_TAP)
     if across.is_unrolled(axis) and rows.loads * (axis.max_taps() or 0) <= _MOST_LOADS:
         return "fold", across.unrolled(tile, index, rows)
+    require(bounded or rows.loads < _MOST_LOADS, "loops of unknown length would nest too deeply")
     return "fold", across.swept(tile, index, rows, gap) if bounded else across.looped(tile, index, rows)
 
 
@@ -134,10 +134,12 @@ class _Kernel:
 def separable(stage: Stage, vector_bytes: int) -> CpuKernel:
     siblings = reductions_of(stage)
     splits = len(siblings) > 1 or len(spatial(siblings[0].axes)) > 1
+    # Halves take a dozen instructions to convert. A pass into a workspace waits for memory anyway.
+    most = _MOST_STATEMENTS // (2 if any(is_half(tensor.dtype) for tensor in siblings[0].tensors) else 1)
+    if not any(store.tensor.role == "workspace" for store in stage.stores):
+        with contextlib.suppress(TooLongError):
+            return _Kernel(siblings, vector_bytes, True, most).build()
     try:
-        return _Kernel(siblings, vector_bytes, True, _MOST_STATEMENTS).build()
+        return _Kernel(siblings, vector_bytes, False, most if splits else math.inf).build()
     except TooLongError:
-        try:
-            return _Kernel(siblings, vector_bytes, False, _MOST_STATEMENTS if splits else math.inf).build()
-        except TooLongError:
-            raise Declined("one kernel would take too long to build") from None
+        raise Declined("one kernel would take too long to build") from None

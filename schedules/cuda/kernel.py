@@ -24,6 +24,7 @@ RUN_BYTES = 16
 SHARED_BYTES = 48 << 10  # what every architecture gives a block without being asked
 MAX_SMALL_TAPS = 27
 MAX_SMALL_KERNEL = 12
+_UNROLLED_TAPS = 4  # of a loop, to keep several loads in flight
 _INT32_SAFE = 2**30  # leaves room for a tile that overhangs its tensor
 
 
@@ -123,9 +124,8 @@ def fold_axis(access: Access, axis: Axis, output: Int, read: Callable[[Int], Sta
                 access.update(total, read(position))
         return total
     first, taps = (builder.let("reach", value) for value in axis.reach(output))
-    return access.fold(
-        taps, lambda tap: read(builder.let("at", first + tap * axis.step)), axis.max_taps(), 4 if unroll else 1
-    )
+    copies = min(axis.max_taps() or _UNROLLED_TAPS, _UNROLLED_TAPS) if unroll else 1
+    return access.fold(taps, lambda tap: read(builder.let("at", first + tap * axis.step)), axis.max_taps(), copies)
 
 
 def fold_window(

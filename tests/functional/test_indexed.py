@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import graph_ops
-from graph_ops.bench.peers import onnxruntime_runner
 from graph_ops.testing import strategies
 from graph_ops.testing.models import feeds
+from graph_ops.testing.peers import onnxruntime_runner
 
 
 @given(st.lists(st.integers(4, 9), min_size=1, max_size=3), st.sampled_from(["float32", "float64"]))

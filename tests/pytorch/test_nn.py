@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import graph_ops
 import graph_ops.nn
-from graph_ops.bench.peers import onnxruntime_runner
 from graph_ops.pytorch import functions
+from graph_ops.testing.peers import onnxruntime_runner
 
 X = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 

@@ -13,8 +13,8 @@ from layers import LAYERS
 
 import graph_ops
 from graph_ops import compiler
-from graph_ops.bench.peers import onnxruntime_runner
 from graph_ops.runtime import cuda, gpu, simulator
+from graph_ops.testing.peers import onnxruntime_runner
 
 REAL = gpu.core()
 

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from graph_ops.bench.peers import onnxruntime_runner
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import erase_sizes
 from graph_ops.onnx_frontend import compile_onnx
@@ -19,6 +18,7 @@ from graph_ops.runtime import cuda
 from graph_ops.runtime.kernels import KERNEL_TYPES
 from graph_ops.runtime.targets import resolve_target
 from graph_ops.testing.comparison import difference
+from graph_ops.testing.peers import onnxruntime_runner
 
 ROOT = Path(__file__).parents[2]
 

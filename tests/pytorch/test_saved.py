@@ -1,0 +1,45 @@
+"""What the first release saved still loads, and gives what PyTorch's own operators give."""
+
+import pickle
+
+import pytest
+import torch
+from helpers import ROOT
+from torch.nn import functional
+from torch.testing import assert_close
+
+import graph_ops.nn
+
+FORMAT_1 = ROOT / "tests/data/format1"
+
+
+def test_pickled_modules():
+    modules = pickle.loads((FORMAT_1 / "modules.pickle").read_bytes())
+    assert len(modules) == 18
+    for name, module in modules.items():
+        x = torch.rand(2, 3, *[6] * int(name[-2]))
+        inputs = getattr(functional, f"max_pool{name[-2:]}")(x, 2, return_indices=True) if "Unpool" in name else [x]
+        assert type(module) is getattr(graph_ops.nn, name)
+        assert_close(module(*inputs), getattr(torch.nn, name)(*[2] * (1 + name.startswith("LP")))(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["exported.pt2", "traced.pt"])
+def test_saved_programs(name):
+    x, is_exported = torch.rand(1, 2, 6, 8), name.endswith("2")
+    program = torch.export.load(FORMAT_1 / name).module() if is_exported else torch.jit.load(FORMAT_1 / name)
+    values, indices = functional.max_pool2d(x, 2, return_indices=True)
+    expected = [
+        functional.max_unpool2d(values, indices, 2) if is_exported else indices,
+        functional.avg_pool2d(x, 3, 2, 1, True, False),
+        functional.lp_pool2d(x, 2, 2),
+        functional.adaptive_avg_pool2d(x, (3, None)),
+        -functional.max_pool2d(-x, 3, 1, 1),
+    ]
+    assert_close(list(program(x)), expected)
+
+
+def test_schemas():
+    for schema in (FORMAT_1 / "schemas.txt").read_text().splitlines():
+        name = schema.removeprefix("graph_ops::").partition("(")[0]
+        assert str(getattr(torch.ops.graph_ops, name).default._schema) == schema

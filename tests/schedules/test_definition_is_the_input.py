@@ -1,0 +1,79 @@
+"""Changing only a compute definition changes what every rule computes."""
+
+import hidet  # noqa: F401  (so that the compiler runs here, and meets the changed definitions)
+import numpy as np
+import pytest
+from graph_ops._schedules.cpu import source as cpu
+from graph_ops._schedules.cuda import source as cuda
+from graph_ops._schedules.expressions import rewrite
+from helpers import assert_same, parse, run_kernel
+from hidet.ir import expr
+from layers import LAYERS, Layer
+
+from graph_ops._schedules.generate import Definition
+from graph_ops._schedules.nodes import grid
+from graph_ops.definitions import build
+from graph_ops.definitions.index_problems import unpool_problem
+from graph_ops.definitions.layouts import Layout
+from graph_ops.onnx_frontend.program import Program
+
+
+def pooling(layer):
+    problem, x, _ = layer.make()
+    return problem, [np.nan_to_num(x, neginf=0)]
+
+
+def unpooling():
+    problem = unpool_problem(Layout((2,), (3,), ()), (7,), "uint8", (2, 3), "int64")
+    return problem, [np.uint8([[1, 2, 3], [4, 5, 6]]), np.int64([[0, 2, 6], [1, 3, 4]])]
+
+
+def two_windows():
+    program = Program(
+        parse("""g (float[1, 1, 3000] x) => (a, b) { a = MaxPool<kernel_shape = [3], pads = [1, 1]>(x)
+        b = MaxPool<kernel_shape = [2001], pads = [1000, 1000]>(x) }""")
+    )
+    return program.known_problem(program.steps[0]), pooling(Layer("max", (1, 1, 3000), (3,)))[1]
+
+
+CASES = {
+    "whole_planes": lambda: pooling(LAYERS["global"]),
+    "staged_planes": lambda: pooling(LAYERS["small planes"]),
+    "register_tiles": lambda: pooling(LAYERS["stride 2"]),
+    "separable": lambda: pooling(LAYERS["scan in memory"]),
+    "bins": lambda: pooling(Layer("avg", (1, 2, 500), (7,), None)),
+    "scatter": unpooling,
+    "claims": unpooling,
+    "one_window_at_a_time": two_windows,
+    "axis_by_axis": lambda: pooling(LAYERS["volume"]),
+    "unstrided": lambda: pooling(Layer("max", (1, 1, 400), (100,), 2)),
+    "undilated": lambda: pooling(Layer("max", (1, 1, 400), (100,), 1, 0, 2)),
+    "long_axis": lambda: pooling(Layer("avg", (1, 1, 900), (600,))),
+    "general": lambda: pooling(LAYERS["stride 2"]),
+}
+
+
+def with_first_input_doubled(definition):
+    def change(node, _):
+        is_read = isinstance(node, expr.TensorElement) and node.base is definition.inputs[0]
+        return expr.Add(node, node) if is_read else None
+
+    outputs = [
+        grid(node.name, node._shape, node.axes, rewrite([node.value.expr], change)[0], node.value.target_type)
+        for node in definition.outputs
+    ]
+    return Definition(definition.inputs, outputs, definition.sizes)
+
+
+@pytest.mark.parametrize(
+    ("target", "rule"),
+    [(target, rule.__name__) for target, source in (("cpu", cpu), ("cuda-sim", cuda)) for rule in source.RULES],
+)
+def test_every_rule_follows_the_definition(target, rule, monkeypatch):
+    problem, inputs = CASES[rule]()
+    before, _ = run_kernel(problem, inputs, target, rule)
+    definition_of = build.definition_of
+    monkeypatch.setattr(build, "definition_of", lambda spec: with_first_input_doubled(definition_of(spec)))
+    after, _ = run_kernel(problem, inputs, target, rule)
+    assert all(result.any() for result in before)
+    assert_same(after, [2 * result for result in before])
