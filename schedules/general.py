@@ -14,7 +14,7 @@ from .expressions import Expr, State, called, index_at, reads
 from .formula import common_type
 from .integers import Int, flatten
 from .ir import Builder, all_of, carrier, negated, within
-from .monoid import Folding
+from .monoid import LONGEST_FLOAT32_RUN, Folding
 from .nodes import is_fold, select, window_parts
 from .stage import Stage
 
@@ -73,6 +73,8 @@ class _Lowering(Scalars):
         else:
             first, count, step, bound = 0, self(extent), 1, None
         ranges = with_taps(self.ranges, {tap: extent})
+
+        self.builder.checkpoint(LONGEST_FLOAT32_RUN)  # short folds have none of their own, but may nest deeply
 
         def read(number: Int) -> State:
             return self._nested(ranges, {tap: let("tap", first + number * step)})._fold(node, depth + 1)

@@ -133,7 +133,8 @@ class Folding:
             return total
 
         if isinstance(bound, int) and bound <= length:
-            builder.checkpoint(count)
+            with builder.when(bound > LONGEST_FLOAT32_RUN):
+                builder.checkpoint(count)
             return run(0, count)
         total = wide.accumulator()
         with builder.blocks(count, length) as (first, steps):

@@ -6,6 +6,7 @@ run-time-size kernels give the same bits.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from ..expressions import Expr, State
@@ -13,9 +14,9 @@ from ..integers import Int, ceil_div, least, replaced
 from ..ir import Condition, within
 from ..monoid import LONGEST_FLOAT32_RUN
 from ..scan import Line, Slots, scan_block, scan_in_registers
-from ..window import Axis, Sliding
+from ..window import Axis, Sliding, Whole
 from .buffer import Buffer
-from .lanes import Row
+from .lanes import Lanes, Row
 from .tile import Rows, Tile
 
 MAX_UNROLLED_TAPS = 7
@@ -23,6 +24,7 @@ MIN_SCANNED_KERNEL = 5  # a scan takes two loads and three combines an output, w
 MAX_REGISTER_SCAN = 15  # x86-64 has 16 vector registers
 _MAX_UNROLLED_ROWS = 32
 _ROWS_PER_SWEEP = 4
+_LONGEST_GLOBAL_RUN = 4 * LONGEST_FLOAT32_RUN  # it stands for all the axes, and so may round as much as they would
 
 
 def scan_length(axis: Axis) -> int:
@@ -104,21 +106,24 @@ class _Pass:
     def result_offset(self, coords: Sequence[Int], output: Int) -> Int:
         return self.buffer.offset(replaced(coords, self.index + 1, output))
 
-    def assign_row(self, parts: Sequence[Expr], start: Int, value: Callable[[Int], State]) -> None:
-        self.buffer.each_vector(lambda at, read: self.lanes.store_state(parts, start + at, value(at)))
+    def assign_row(self, lanes: Lanes, parts: Sequence[Expr], start: Int, value: Callable[[Int], State]) -> None:
+        self.buffer.each_vector(lambda at, read: lanes.store_state(parts, start + at, value(at)))
 
-    def sum_rows(self, coords: Sequence[Int], start: Int, first: Int, taps: Int, step: int) -> None:
+    def sum_rows(self, coords: Sequence[Int], start: Int, first: Int, taps: Int) -> None:
         lanes, builder, parts = self.lanes, self.builder, self.buffer.parts
-        self.assign_row(parts, start, lambda at: lanes.identity())
+        axis = self.tile.axes[self.index]
+        is_even = isinstance(count := axis.reach(coords[self.index + 1])[1], int) and count % _ROWS_PER_SWEEP == 0
+        self.assign_row(lanes, parts, start, lambda at: lanes.identity())
         with builder.loop("sweep", ceil_div(taps, _ROWS_PER_SWEEP)) as sweep:
-            builder.checkpoint(self.buffer.pitch)
+            with builder.when((axis.max_taps() or math.inf) > _LONGEST_GLOBAL_RUN):
+                builder.checkpoint(self.buffer.pitch // lanes.count)
             numbers = [sweep * _ROWS_PER_SWEEP + tap for tap in range(_ROWS_PER_SWEEP)]
-            rows = [self.input_row(coords, first + tap * step) for tap in numbers]
+            rows = [self.input_row(coords, first + tap * axis.step) for tap in numbers]
 
             def add(at: Int, read: Callable[[Row], State]) -> None:
                 total = builder.copy_state("total", lanes.load_state(parts, start + at))
                 for tap, tap_row in zip(numbers, rows, strict=True):
-                    with builder.when(tap < taps):
+                    with builder.when(is_even or tap < taps):
                         lanes.update(total, read(tap_row))
                 lanes.store_state(parts, start + at, total)
 
@@ -175,23 +180,27 @@ class _Pass:
 
 
 def swept(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
-    """Many taps, added to a buffered row a few whole rows at a time. The order is that of `Folding.fold`."""
+    """Many taps, added to a buffered row a few whole rows at a time. Long sums go by blocks."""
     axis, lanes, builder, own = tile.axes[index], tile.lanes, tile.builder, _Pass(tile, index, source, gap)
-    wide, parts, length = lanes.for_run_of(axis.max_taps()), own.buffer.parts, LONGEST_FLOAT32_RUN
+    parts, length = own.buffer.parts, _LONGEST_GLOBAL_RUN if isinstance(axis, Whole) else LONGEST_FLOAT32_RUN
+    wide = lanes if (axis.max_taps() or math.inf) <= length else lanes.for_run_of(None)
     with tile.each_row() as coords:
         first, taps = (builder.let("reach", value) for value in axis.reach(coords[index + 1]))
         start = own.buffer.offset(coords)
         if wide is lanes:
-            own.sum_rows(coords, start, first, taps, axis.step)
+            own.sum_rows(coords, start, first, taps)
         else:
             totals = wide.allocate_state("totals", own.buffer.pitch)
-            own.assign_row(totals, 0, lambda at: wide.identity())
+            own.assign_row(wide, totals, 0, lambda at: wide.identity())
             with builder.blocks(taps, length) as (done, rows):
-                own.sum_rows(coords, start, first + done * axis.step, rows, axis.step)
+                own.sum_rows(coords, start, first + done * axis.step, rows)
                 own.assign_row(
-                    totals, 0, lambda at: wide.combine(wide.load_state(totals, at), lanes.load_state(parts, start + at))
+                    wide,
+                    totals,
+                    0,
+                    lambda at: wide.combine(wide.load_state(totals, at), lanes.load_state(parts, start + at)),
                 )
-            own.assign_row(parts, start, lambda at: wide.load_state(totals, at))
+            own.assign_row(lanes, parts, start, lambda at: lanes.converted(wide.load_state(totals, at)))
     return own.buffer.as_rows()
 
 

@@ -12,12 +12,11 @@ from hidet.ir.type import DataType
 from ..expressions import Expr
 from ..general import lower_output
 from ..integers import Int, ceil_div, least, product, round_up
-from ..ir import STEPS_BETWEEN_CHECKPOINTS, Builder, pointer
+from ..ir import Builder, pointer
 from ..stage import Stage, Tensor
 
 CACHE_LINE = 64
 _OUTPUTS_PER_ITEM = 256
-_ITEMS_BETWEEN_CHECKPOINTS = 8
 
 
 class CpuKernel:
@@ -37,16 +36,17 @@ class CpuKernel:
         return self.builder.var(hint, buffer.type, start)
 
     @contextmanager
-    def each_item(self, items: Int) -> Iterator[Expr]:
+    def each_item(self, items: Int, work: Int) -> Iterator[Expr]:
+        """`work` is about how many operations an item takes, outside any loops with checkpoints of their own."""
         self.items = items
         with self.builder.loop("step", self.end - self.begin) as step:
-            self.builder.checkpoint(STEPS_BETWEEN_CHECKPOINTS // _ITEMS_BETWEEN_CHECKPOINTS)
+            self.builder.checkpoint(work)
             yield self.builder.let("item", self.begin + step)
 
     @contextmanager
-    def each_of(self, total: Int, per_item: Int) -> Iterator[Expr]:
+    def each_of(self, total: Int, per_item: Int, work_each: Int = 1) -> Iterator[Expr]:
         """Counts to `total`, a run of numbers in each item."""
-        with self.each_item(ceil_div(total, per_item)) as item:
+        with self.each_item(ceil_div(total, per_item), per_item * work_each) as item:
             first = self.builder.let("first", item * per_item)
             with self.builder.loop("step", least(total - first, per_item)) as step:
                 yield self.builder.let("number", first + step)

@@ -8,6 +8,7 @@ from hidet.ir import expr
 from hidet.ir.type import DataType, data_type
 
 from ..expressions import Expr, State, call
+from ..formula import Evaluator, dtype_of
 from ..integers import Int, ceil_div
 from ..ir import stored_type, value_type
 from ..monoid import Folding, Monoid
@@ -35,7 +36,18 @@ class Lanes(Folding):
 
     def for_run_of(self, count: Int | None) -> Lanes:
         monoid = self.monoid.for_run_of(count)
-        return self if monoid is self.monoid else Lanes(self.kernel, monoid, self.count, self.unrolled)
+        if monoid is not self.monoid and (self.width > 4 or self.count < 4):  # its lanes are 8 bytes wide already
+            return Lanes(self.kernel, monoid, self.count, self.unrolled)
+        return self if monoid is self.monoid else _Halves(self.kernel, monoid, self.count, self.unrolled)
+
+    def converted(self, state: State) -> State:
+        """Also from the state of `for_run_of`."""
+        types = self.monoid.types
+        if len(state) <= len(types):
+            return super().converted(state)
+        halves = Evaluator(self.builder, self.count // 2, {}).results(state, types * 2)
+        pairs = zip(types, halves, halves[len(types) :], strict=False)
+        return tuple(self.builder.var("wide", value_type(t, self.count), call("joined", a, b)) for t, a, b in pairs)
 
     def select(self, mask: Expr, chosen: State, other: State) -> State:
         return tuple(self.evaluator().select(mask, a, b) for a, b in zip(chosen, other, strict=True))
@@ -162,3 +174,31 @@ class Lanes(Folding):
                 for a, b in zip(states[::2], states[1::2], strict=True)
             ]
         return states[0]
+
+
+class _Halves(Lanes):
+    """A widened state, as its low lanes' components and then its high lanes'.
+
+    GCC passes a vector that is wider than a register through memory, which is several times slower.
+    """
+
+    def __init__(self, kernel: CpuKernel, monoid: Monoid, count: int, unrolled: bool) -> None:
+        super().__init__(kernel, Monoid.side_by_side([monoid, monoid]), count // 2, unrolled)
+
+    def converted(self, state: State) -> State:
+        if len(state) < len(self.monoid.types):
+            state = tuple(
+                self.builder.var("part", value_type(dtype_of(value), self.count), call(f"half<{number}>", value))
+                for number in (0, 1)
+                for value in state
+            )
+        return super().converted(state)
+
+    def allocate_state(self, hint: str, length: int) -> list[Expr]:
+        return super().allocate_state(hint, length // 2)
+
+    def load_state(self, buffers: Sequence[Expr], offset: Int) -> State:
+        return super().load_state(buffers, offset // 2)
+
+    def store_state(self, buffers: Sequence[Expr], offset: Int, state: State, count: Int | None = None) -> None:
+        super().store_state(buffers, offset // 2, state, count)

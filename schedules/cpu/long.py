@@ -14,7 +14,7 @@ from ..rules import Split
 from ..scan import Line, Middle, Slots, one_line, scan_block
 from ..splitting import MOST_VISITS, Blocks, in_blocks, long_window
 from ..stage import Stage
-from ..window import Sliding
+from ..window import Sliding, channel_count
 from .kernel import CpuKernel
 from .lanes import Lanes, Row, lane_bytes
 from .transfer import Reader, Writer
@@ -118,7 +118,11 @@ def long_axis(stage: Stage, vector_bytes: int) -> Split:
     length = count * min((axis.kernel - 1) // count, _VECTORS_PER_BLOCK) if is_contiguous else MOST_VISITS
     blocks = in_blocks(reduction, axis, length)
     scan = (_Contiguous if is_contiguous else _Channels)(lanes, reduction, axis, blocks)
-    with kernel.each_of(reduction.planes * blocks.count, _BLOCKS_PER_ITEM if is_contiguous else 1) as number:
+    with kernel.each_of(
+        reduction.planes * blocks.count,
+        _BLOCKS_PER_ITEM if is_contiguous else 1,
+        length * channel_count(reduction.axes),
+    ) as number:
         plane, block = builder.split("block", number, [reduction.planes, blocks.count])
         start = builder.let("start", block * length)
         scan.windows(plane, block, start, builder.let("outputs", least(axis.out - start, length)))

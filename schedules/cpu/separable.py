@@ -94,6 +94,7 @@ class _Kernel:
             require(max(tiling.size for tiling in tilings) <= WIDE_TILE_BYTES, "no tile stays in cache")
             require(max(tiling.repeats for tiling in tilings) <= _MOST_REPEATS, "tiles would repeat each other's work")
         self.extents = max((tiling.extents for tiling in tilings), key=lambda extents: product(extents[1:]))
+        self.work = max(tiling.size * tiling.extents[0] for tiling in tilings) // vector_bytes
         self.outs = [siblings[0].planes, *siblings[0].outs]
 
     def _range(self, tile: Int, extent: int, out: Int) -> Range:
@@ -115,7 +116,7 @@ class _Kernel:
         prepared = builder.var("prepared", dtypes.int64, -1)
         shortcuts = [assuming_no_nan(r.monoid) if any(a.max_taps() != 1 for a in r.axes) else None for r in siblings]
         hopeful = builder.var("hopeful", dtypes.boolean, call("can_notice_nan")) if any(shortcuts) else False
-        with self.kernel.each_item(product(counts)) as item:
+        with self.kernel.each_item(product(counts), self.work) as item:
             # Column tiles change slowest, because gaps and tables are set up again for each.
             named = [builder.let("tiles", count) for count in (counts[-1], *counts[:-1])]
             column_tile, *others = builder.split("tile", item, named)

@@ -14,6 +14,7 @@ template <class V> struct Lanes<V, decltype(void(V{}[0]))> {
   typedef decltype(plain(V{}[0])) type;
   static constexpr int count = sizeof(V) / sizeof(type);
 };
+template <int...> struct Numbers {};
 template <class V> using Element = typename Lanes<V>::type;
 template <class V, class T> using Like = Vec<T, Lanes<V>::count>;
 template <class V, class T> constexpr bool holds = __is_same(Element<V>, T);
@@ -33,6 +34,11 @@ template <class To, class From> HELPER To convert(From from) {
     return (To)__builtin_ia32_pmovzxwd256((Vec<short, 8>)from);
   else if constexpr (holds<From, uint8_t> && holds<To, int32_t> && sizeof(To) == 32)
     return __builtin_ia32_pmovzxbd256((Vec<char, 16>)Vec<int64_t, 2>{bit_cast<int64_t>(from), 0});
+  else if constexpr (holds<From, float> && holds<To, double> && sizeof(To) == 32) return __builtin_ia32_cvtps2pd256(from);
+#endif
+#if POOL_VECTOR_BYTES == 64
+  else if constexpr (holds<From, float> && holds<To, double> && sizeof(To) == 64)
+    return __builtin_ia32_cvtps2pd512_mask(from, To{}, -1, 4);
 #endif
   else if constexpr (sizeof(From) * 2 < sizeof(To) && !holds<To, int32_t>)
     return __builtin_convertvector(convert<Like<From, int32_t>>(from), To);
@@ -176,6 +182,15 @@ template <class T, class V> HELPER void store_first(T* to, V value, int64_t coun
 HELPER void prefetch(const void* address, int64_t bytes_ahead) {
   __builtin_prefetch((const void*)((uintptr_t)address + bytes_ahead));
 }
+template <int Which, class V> HELPER auto half(V value) {
+  Vec<Element<V>, Lanes<V>::count / 2> halves[2];
+  memcpy(halves, &value, sizeof value);
+  return halves[Which];
+}
+template <class V, int... Lane> HELPER auto joined(V low, V high, Numbers<Lane...>) {
+  return Vec<Element<V>, 2 * Lanes<V>::count>{low[Lane]..., high[Lane]...};
+}
+template <class V> HELPER auto joined(V low, V high) { return joined(low, high, Numbers<__integer_pack(Lanes<V>::count)...>{}); }
 template <class V> HELPER V lane_of(V value, int lane) { return splat<V>(value[lane]); }
 template <class V> HELPER Element<V> lane_at(V value, int64_t lane) { return value[lane]; }
 

@@ -44,7 +44,7 @@ def whole_planes(stage: Stage, vector_bytes: int) -> CpuKernel:
     reader, writer = Reader(lanes, reduction), Writer(lanes, reduction, across_planes=True)
     # Large planes are items of their own, so that a few of them still spread over the threads.
     group = least(1 + _SMALL_PLANE * lanes.count // size, lanes.count)
-    with kernel.each_item(ceil_div(reduction.planes, group)) as item:
+    with kernel.each_item(ceil_div(reduction.planes, group), _CHAINS * group) as item:
         first = builder.let("first", item * group)
         planes = builder.let("planes_here", least(reduction.planes - first, group))
         totals = lanes.fold_lanes(planes, lambda lane: _fold_plane(lanes, reader.row([first + lane]), size))
