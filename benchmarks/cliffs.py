@@ -18,9 +18,9 @@ import graph_ops
 from graph_ops.bench.timing import time_interleaved
 
 CASES = [
-    ((1, 1, 256, 256, 256), (31, 61, 101, 121)),
-    ((1, 1, 3000, 3000), (33, 101, 501, 1501, 2999)),
-    ((1, 1, 4_000_000), (101, 1001, 1025, 8001, 300_001, 1_000_000)),
+    ((1, 1, 256, 256, 256), (31, 121)),
+    ((1, 1, 3000, 3000), (101, 1501, 2999)),
+    ((1, 1, 4_000_000), (1001, 8001, 1_000_000)),
 ]
 KINDS = {
     "max": lambda rank: getattr(graph_ops, f"max_pool{rank}d"),
@@ -40,9 +40,8 @@ def windows(kind, shape, kernels, rounds):
     calls = {kernel: partial(KINDS[kind](len(shape) - 2), x, kernel, 1, "same") for kernel in (9, *kernels)}
     first = {kernel: first_call_seconds(call) for kernel, call in calls.items()}
     seconds = time_interleaved(calls, rounds)
-    for kernel in calls:
-        name = "x".join(map(str, shape[2:]))
-        yield kind, name, kernel, seconds[kernel] * 1e3, seconds[kernel] / seconds[9], first[kernel] - seconds[kernel]
+    ratios = ", ".join(f"{kernel}: {seconds[kernel] / seconds[9]:.1f}" for kernel in kernels)
+    return kind, "x".join(map(str, shape[2:])), seconds[9] * 1e3, ratios, max(first[k] - seconds[k] for k in calls)
 
 
 def hidets_task(shape, rounds):
@@ -61,8 +60,15 @@ def main():
         rows = [hidets_task(shape, 8 * rounds) for shape in ((1, 64, 112, 112), (16, 64, 112, 112))]
         print(tabulate(rows, ["input", "hidet's task (us)", "built-in (us)", "ratio"], "github", floatfmt=".2f"), "\n")
         cases = [(kind, *case) for kind in KINDS for case in CASES]
-        rows = [row for case in tqdm(cases, leave=False) for row in windows(*case, rounds)]
-    print(tabulate(rows, ["pool", "input", "kernel", "ms", "over 9", "build (s)"], "github", floatfmt=".1f"))
+        rows = [windows(*case, rounds) for case in tqdm(cases, leave=False)]
+    print(
+        tabulate(
+            rows,
+            ["pool", "input", "kernel 9 (ms)", "kernel: multiple of that", "slowest build (s)"],
+            "github",
+            floatfmt=".1f",
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ import graph_ops
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("image", nargs="?", help="default: scikit-image's cat")
-path = parser.parse_args().image
+parser.add_argument("--target", default="auto", choices=["auto", "cpu", "cuda", "cuda-sim"])
+arguments = parser.parse_args()
+path = arguments.image
 try:
     image = ImageOps.exif_transpose(Image.open(path)) if path else Image.fromarray(skimage.data.chelsea())
 except OSError as error:
@@ -28,7 +30,7 @@ pixels = transform(image.convert("RGB"))[None]
 with tempfile.TemporaryDirectory() as folder:
     file = Path(folder) / "resnet18.onnx"
     torch.onnx.export(network, (pixels,), file, input_names=["pixels"], verbose=False)
-    (ours,) = graph_ops.compile_onnx(file).run({"pixels": pixels.numpy()})
+    (ours,) = graph_ops.compile_onnx(file, arguments.target).run({"pixels": pixels.numpy()})
     (theirs,) = onnxruntime.InferenceSession(file).run(None, {"pixels": pixels.numpy()})
 
 np.testing.assert_allclose(ours, theirs, atol=1e-3)

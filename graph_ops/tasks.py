@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +34,8 @@ class CompiledTask:
 
     def explain(self) -> str:
         """For each kernel: the window that was found, the rules that declined and why, and the rule that took it."""
-        return str(self._spec.details["explanation"])
+        symbols = self._signature.symbols
+        return re.sub(r"\bsize(\d+)", lambda found: str(symbols[int(found[1])]), self._spec.details["explanation"])
 
     def _generated(self, known: dict[str, int]) -> tuple[SourceSpec, Any]:
         with naming(self._title):

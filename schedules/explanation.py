@@ -9,7 +9,7 @@ from dataclasses import fields
 from hidet.ir import expr
 
 from .analysis.windows import has_reductions, reductions_of
-from .expressions import called, children
+from .expressions import Expr, called, children, index_var, substitute
 from .integers import Int
 from .rules import Decision
 
@@ -35,14 +35,24 @@ def _text(node: Int, depth: int = 0) -> str:
     return f"({f' {_SIGNS[kind]} '.join(parts)})" if kind in _SIGNS else f"{called(node) or kind}({', '.join(parts)})"
 
 
+def _numbered(name: str, variables: Sequence[Expr]) -> dict[Expr, Expr]:
+    return {old: index_var(f"{name}[{number}]" if len(variables) > 1 else name) for number, old in enumerate(variables)}
+
+
 def _lines(decision: Decision) -> Iterator[str]:
     for reduction in reductions_of(decision.stage) if has_reductions(decision.stage) else ():
         for number, axis in enumerate(reduction.axes):
             values = ", ".join(f"{field.name}={_text(getattr(axis, field.name))}" for field in fields(axis))
             yield f"window, axis {number}: {type(axis).__name__}({values})"
         monoid = reduction.monoid
-        formulas = {"identity": monoid.identity, "map": reduction.element, "combine": monoid.combined}
-        for role, parts in (formulas | {"finish": reduction.results}).items() if decision.depth == 0 else ():
+        named = _numbered("x", list(reduction.sources)) | _numbered("later", monoid.right)
+        formulas = {
+            "identity": monoid.identity,
+            "map": substitute(reduction.element, named),
+            "combine": substitute(monoid.combined, named | _numbered("earlier", monoid.left)),
+            "finish": substitute(reduction.results, _numbered("total", monoid.left)),
+        }
+        for role, parts in formulas.items() if decision.depth == 0 else ():
             yield f"  {role}: {textwrap.shorten(', '.join(map(_text, parts)), 300)}"
     yield from (f"declined: {rule}, because {reason}" for rule, reason in decision.declined.items())
     yield f"rule: {decision.rule}"

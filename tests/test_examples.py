@@ -7,6 +7,8 @@ import hidet
 import pytest
 from helpers import ROOT, check_against_runtime, python
 
+from graph_ops import compiler
+
 EXAMPLES = ROOT / "examples"
 
 
@@ -14,7 +16,7 @@ EXAMPLES = ROOT / "examples"
     ("name", "printed", "picture"),
     [
         ("demo", "ONNX Runtime:", None),
-        ("classify_image", "tabby", None),
+        ("own_task", "CUDA rules: ['register_tiles']", None),
         ("own_reducer", "matches NumPy", None),
         ("hidet_graph", "(1, 2, 3, 3)", None),
         ("call_from_c", "5 7 13 15", None),
@@ -31,6 +33,17 @@ def test_examples(name, printed, picture, tmp_path, monkeypatch, capfd):
         runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert printed in capfd.readouterr().out
     assert picture is None or (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_photograph_is_classified_on_the_fast_rules(target, monkeypatch, capfd, fresh_kernels):
+    rules, generate = [], compiler.generate
+    monkeypatch.setattr(
+        compiler, "generate", lambda *given: rules.append(generate(*given)[1]["rules"]) or generate(*given)
+    )
+    monkeypatch.setattr(sys, "argv", ["classify_image", "--target", target])
+    runpy.run_path(str(EXAMPLES / "classify_image.py"), run_name="__main__")
+    assert "tabby" in capfd.readouterr().out
+    assert rules == [["separable" if target == "cpu" else "register_tiles"], ["whole_planes"]]
 
 
 @pytest.mark.parametrize(("name", "kernels"), [("keypoint_suppression", 5), ("open_close_mask", 3), ("yolo_sppf", 1)])

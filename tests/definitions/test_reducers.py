@@ -91,3 +91,21 @@ def test_a_faulty_reducer_is_named():
     for reducer, message in ((Short(1.0), "combine returned"), (Branching(), "Branching"), (max, "reducer is")):
         with pytest.raises(graph_ops.GraphOpsError, match=message):
             graph_ops.pool(x, reducer, [2])
+
+
+def test_a_reducer_written_with_hidets_own_expressions(target):
+    from hidet.ir import expr
+
+    class CountInRange(graph_ops.Reducer):
+        def identity(self, dtype):
+            return 0
+
+        def map(self, x):
+            return np.float32(2) * expr.cast(expr.if_then_else(expr.logical_and(x > 0, x < 1), 1, 0), "float32")
+
+        def combine(self, earlier, later):
+            return earlier + later
+
+    x = random_array((2, 40))
+    expected = 2 * ((x > 0) & (x < 1)).reshape(2, 10, 4).sum(axis=2, dtype="float32")
+    assert_same(graph_ops.pool(x, CountInRange(), [4], target=target), expected)

@@ -97,7 +97,17 @@ def test_workloads_move_little_memory_and_never_spill(workload):
 
 
 @pytest.mark.parametrize(
-    "name", ["stride 3, indices", "ragged rows", "volume", "wide, channels last", "global, large", "bins"]
+    "name",
+    [
+        "stride 3, indices",
+        "ragged rows",
+        "volume",
+        "wide, channels last",
+        "global, large",
+        "bins",
+        "long axis",
+        "long axis, channels last",
+    ],
 )
 def test_nvrtc_builds_what_the_simulator_runs(name):
     problem, x, _ = LAYERS[name].make()

@@ -1,14 +1,19 @@
 """Windows that fit no tile. The peers are SciPy's filters, whose cost does not grow with the window either."""
 
+import ctypes
+import shutil
+import subprocess
+
 import numpy as np
 import pytest
 from helpers import assert_same, awkward_array, check_against_runtime, parse, random_array, run_kernel
-from layers import Layer
+from layers import LAYERS, Layer
 from scipy import ndimage
 
 import graph_ops
 from graph_ops import compiler
 from graph_ops.definitions.specs import erase_sizes
+from graph_ops.runtime import gxx
 from graph_ops.testing import reference
 
 HUGE = {
@@ -102,3 +107,16 @@ def test_a_long_chain_of_pools_builds_few_kernels(fresh_kernels):
     model = parse(f"g (float[1, 2, 70, 70] y0) => ({', '.join(f'y{n + 1}' for n in range(30))}) {{ {nodes} }}")
     check_against_runtime(model, {"y0": np.nan_to_num(awkward_array((1, 2, 70, 70)))})
     assert len(fresh_kernels) <= 2
+
+
+def test_emitted_source_allocates_its_own_workspaces(tmp_path):
+    problem, x, (expected,) = LAYERS["long axis"].make()
+    source, declaration = compiler.standalone_source(problem.spec, "cpu", "x86-64", "pool0")
+    assert declaration == "int pool0(const float* source, float* result, int64_t planes)"
+    (tmp_path / "pool.so").write_bytes(gxx.compile_source(source, ["-shared"]))
+    y = np.zeros_like(expected)
+    assert ctypes.CDLL(tmp_path / "pool.so").pool0(x.ctypes, y.ctypes, ctypes.c_int64(*problem.counts)) == 0
+    assert_same(y, expected)
+    if shutil.which("nvcc"):
+        (tmp_path / "pool.cu").write_text(compiler.standalone_source(problem.spec, "cuda", "sm_90", "pool0")[0])
+        subprocess.run(["nvcc", "-c", "pool.cu"], cwd=tmp_path, check=True)
