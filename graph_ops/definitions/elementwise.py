@@ -9,8 +9,8 @@ from functools import partial
 from hidet.ir import expr
 from hidet.ir.type import data_type
 
-from graph_ops import scalar
 from graph_ops._schedules.nodes import Expr, call, cast
+from graph_ops.definitions import scalars
 from graph_ops.definitions.dtypes import FLOATS, widened
 from graph_ops.definitions.terms import Term
 from graph_ops.definitions.tracing import BINARY_OPERATORS, COMPARISONS, term_of, traced
@@ -75,7 +75,7 @@ class Translation:
             value = expr.convert(self._leaves[term.op][int(term.value)])
             return cast(value, term.dtype) if term.op == "pooled" or term.dtype == "bool" else value
         if term.op == "Pow":
-            value = self(term_of(scalar.power(traced(term.args[0]), float(term.value))))
+            value = self(term_of(scalars.power(traced(term.args[0]), float(term.value))))
         else:
             value = _OPERATORS[term.op](*map(self, term.args))
         # Every step rounds to its own type, as it would unfused.

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from graph_ops import scalar
+from graph_ops.definitions import scalars
 from graph_ops.definitions.dtypes import ALL, FLOATS, limits, widened
+from graph_ops.definitions.scalars import Scalar
 from graph_ops.definitions.tracing import apply
-from graph_ops.scalar import Scalar
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Extreme(Reducer):
         return limits(dtype)[not self.largest]
 
     def combine(self, earlier: Any, later: Any) -> Any:
-        return (scalar.maximum if self.largest else scalar.minimum)(earlier, later)
+        return (scalars.maximum if self.largest else scalars.minimum)(earlier, later)
 
 
 @dataclass(frozen=True)
@@ -95,17 +95,17 @@ class IndexedExtreme(Extreme):
         return super().identity(dtype), limits(self.rank_dtype)[1]
 
     def _enter(self, x: Scalar, context: Context) -> Any:
-        return x, scalar.where(scalar.is_nan(x), -1 - context.position, context.position)
+        return x, scalars.where(scalars.is_nan(x), -1 - context.position, context.position)
 
     def combine(self, earlier: Any, later: Any) -> Any:
         (a, rank_a), (b, rank_b) = earlier, later
         wins, loses = (b > a, b < a) if self.largest else (b < a, b > a)
-        take = scalar.either(wins, scalar.both(scalar.negate(loses), rank_b < rank_a))
-        return scalar.where(take, b, a), scalar.where(take, rank_b, rank_a)
+        take = scalars.either(wins, scalars.both(scalars.negate(loses), rank_b < rank_a))
+        return scalars.where(take, b, a), scalars.where(take, rank_b, rank_a)
 
     def _leave(self, state: Any, context: Context) -> Any:
         value, rank = state
-        index = scalar.where(rank < 0, -1 - rank, rank)
+        index = scalars.where(rank < 0, -1 - rank, rank)
         if self.column_major:
             rest, index = index, 0
             for size in reversed(context.plane_shape):
@@ -115,7 +115,7 @@ class IndexedExtreme(Extreme):
             for size in context.plane_shape:
                 start = start * size
             index = index + start
-        return value, scalar.where(rank == limits(self.rank_dtype)[1], -1, index)
+        return value, scalars.where(rank == limits(self.rank_dtype)[1], -1, index)
 
 
 class _Sum(Reducer):
@@ -163,8 +163,8 @@ class Norm(_Sum):
     volume: int | None = None
 
     def map(self, x: Scalar) -> Any:
-        return scalar.power(scalar.absolute(x) if self.volume is None and self.p % 2 else x, self.p)
+        return scalars.power(scalars.absolute(x) if self.volume is None and self.p % 2 else x, self.p)
 
     def finish(self, state: Any, count: Scalar) -> Any:
         total = _without_negative_zero(state)
-        return scalar.power(total if self.volume is None else total * (self.volume / count), 1 / self.p)
+        return scalars.power(total if self.volume is None else total * (self.volume / count), 1 / self.p)

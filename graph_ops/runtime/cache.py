@@ -25,7 +25,7 @@ DEFAULT_LIMIT_MB = 512
 _SUFFIX = ".kernel"
 _TRAILER = struct.Struct("<Q32s")  # the binary's length, and a digest of the key and all before
 _GENERATOR_SOURCES = (
-    *(Path(__file__).parents[1] / name for name in ("compiler", "definitions", "runtime", "scalar.py")),
+    *(Path(__file__).parents[1] / name for name in ("compiler", "definitions", "runtime")),
     Path(_schedules.__path__[0]),
 )
 
@@ -80,7 +80,7 @@ def _check_private(directory: Path) -> None:
 def _generator_digest() -> str:
     digest = hashlib.sha256()
     for source in _GENERATOR_SOURCES:
-        for path in sorted([source, *source.rglob("*")]):
+        for path in sorted(source.rglob("*")):
             if path.suffix in (".py", ".h", ".cc", ".cuh"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()
