@@ -52,7 +52,9 @@ def measure(name, rounds):
     calls = {"runtime": partial(onnxruntime_runner(model, THREADS), inputs)}
     for placement in ("ours", "fastest"):
         calls[placement] = partial(graph_ops.compile_onnx(model, "cpu", THREADS, placement=placement).run, inputs)
-        if cause := difference(calls[placement](), calls["runtime"](), 50):
+        if cause := difference(
+            calls[placement](), expected := calls["runtime"](), [1e-3 * abs(y).mean() for y in expected]
+        ):
             raise SystemExit(f"{name}: {cause}")
     seconds = time_interleaved(calls, rounds)
     return [

@@ -81,8 +81,8 @@ def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
         if is_torch(x) and call.kind != "user":
             return for_torch().pool(call, x, out, target, tune)
         return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
-    plan = memo.recall(  # 2.0 equals 2 but is not a valid size, so the key holds the type too
-        (call, x.shape, x.dtype, target, tune, type(call.size)),
+    plan = memo.recall(
+        (call.key(), x.shape, x.dtype, target, tune),
         lambda: Plan(pool_of(call).problem(x.shape, x.dtype.name), resolve_target(target or "cpu", tune=tune)),
     )
     results = plan.run((x,), None if out is None else as_outputs(out))

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numpy as np
-
 CAPACITY = 4096
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,21 +25,12 @@ def forget() -> None:
         clear()
 
 
-def _hashable(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
-
-
 def recall(key: Any, prepare: Callable[[], Result]) -> Result:
-    """For a key made of a user's arguments, which may be lists or arrays."""
+    """For a key made of a user's arguments, which may not be hashable."""
     try:
         found: Result | None = _by_key.get(key)
     except TypeError:
-        try:
-            key = _hashable(key)
-            found = _by_key.get(key)
-        except TypeError:
-            return prepare()  # no such argument is valid, and the checks will say which it is
+        return prepare()  # no such argument is valid, and the checks will say which it is
     if found is None:
         if len(_by_key) >= CAPACITY:
             _by_key.clear()

@@ -48,7 +48,7 @@ class CompiledTask:
         spec, types = self._spec, tuple(self._signature.dtypes[len(shapes) :])
         if has_empty and values and any(0 not in shape for shape in outputs):  # the fast rules divide by sizes
             spec, values = self._generated(dict(zip(self._signature.symbols, values, strict=True)))[0], []
-        return Problem(spec, tuple(values), shapes, tuple(outputs), types)
+        return Problem(spec, tuple(values), shapes, tuple(outputs), types, dtypes)
 
     def _new_plan(self, *arrays: tuple[tuple[int, ...], np.dtype[Any]]) -> Plan:
         problem = self._problem(tuple(shape for shape, _ in arrays), tuple(dtype.name for _, dtype in arrays))

@@ -9,6 +9,7 @@ from helpers import ROOT, check_against_runtime, python
 
 from graph_ops import compiler
 
+pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
 
 

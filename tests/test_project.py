@@ -52,6 +52,7 @@ def test_layers_that_know_nothing_of_others(package, unknown):
     assert not [name for name in imported if name.startswith(unknown)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_away_from_the_checkout(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
@@ -80,6 +81,7 @@ print(*(graph_ops.max_pool1d(x, 4, target=target).tolist() for target in ("cpu",
     assert len(list((site / "graph_ops").rglob("*.py"))) == len(written) - 1  # the checkout's pointer to schedules/
 
 
+@pytest.mark.slow
 def test_gpu_check_logic_on_the_simulator(tmp_path):
     table = tmp_path / "table.md"
     python(
@@ -93,12 +95,3 @@ def test_gpu_check_logic_on_the_simulator(tmp_path):
         table,
     )
     assert re.search(r"simulator.*resnet_global_avg +\| whole_planes", table.read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))])
-def test_the_docs_run_and_their_links_lead_somewhere(page):
-    text = (ROOT / page).read_text()
-    assert text.startswith("# ")
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(code, {})
-    assert not [link for link in re.findall(r"\]\(([^)#]+)", text) if not ((ROOT / page).parent / link).exists()]

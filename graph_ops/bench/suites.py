@@ -17,7 +17,7 @@ from graph_ops.bench.workloads import Workload
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import GraphOpsError
 from graph_ops.testing import peers
-from graph_ops.testing.comparison import difference
+from graph_ops.testing.comparison import difference, rounding_bound
 from graph_ops.testing.models import feeds, node_model
 
 OURS, COPY = "graph_ops", "copy"
@@ -54,11 +54,11 @@ def _as_arrays(result: Any) -> list[Array]:
 
 
 def _measure(
-    name: str, group: str, calls: _Calls, expected: Sequence[Array], rounds: int, tolerance: float = 1
+    name: str, group: str, calls: _Calls, expected: Sequence[Array], allowed: Sequence[Any], rounds: int
 ) -> Result:
     left_out = {}
     for engine, call in calls.items():
-        if engine != COPY and (cause := difference(_as_arrays(call()), expected, tolerance)):
+        if engine != COPY and (cause := difference(_as_arrays(call()), expected, allowed)):
             if engine == OURS:
                 raise GraphOpsError(f"{name}: our result is wrong: {cause}")
             left_out[engine] = f"wrong: {cause}"
@@ -112,7 +112,11 @@ def time_workload(workload: Workload, mode: str, threads: int, rounds: int = tim
             others, refused = _onnx_peers(node_model(*form, given, opset=19), feeds(given), threads)
             calls |= others
         calls[COPY] = np.ones((sum(array.nbytes for array in (*inputs, *expected))) // 2, np.uint8).copy
-    result = _measure(workload.name, workload.group, calls, expected, rounds)
+    magnitudes = workload.expected([abs(inputs[0]), *inputs[1:]])
+    allowed = [0 if "Max" in workload.op else rounding_bound(magnitudes), 0]
+    if mode == "backward":  # against PyTorch, which rounds too
+        allowed = [10 * rounding_bound(abs(expected[0]) + abs(expected[0]).mean())]
+    result = _measure(workload.name, workload.group, calls, expected, allowed, rounds)
     result.left_out |= refused
     return result
 
@@ -120,10 +124,11 @@ def time_workload(workload: Workload, mode: str, threads: int, rounds: int = tim
 def time_model(
     name: str, model: onnx.ModelProto, inputs: Mapping[str, Array], threads: int, placement: str, rounds: int
 ) -> Result:
-    from graph_ops.testing.checking import MODEL_TOLERANCE, reference_outputs
+    from graph_ops.testing.checking import Expectation
 
     ours = partial(graph_ops.compile_onnx(model, "cpu", threads, placement=placement).run, inputs)
     others, refused = _onnx_peers(model, inputs, threads)
-    result = _measure(name, "model", {OURS: ours, **others}, reference_outputs(model, inputs), rounds, MODEL_TOLERANCE)
+    expected = Expectation(model, inputs)
+    result = _measure(name, "model", {OURS: ours, **others}, expected.outputs, expected.allowed, rounds)
     result.left_out |= refused
     return result

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +24,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of at least 0")
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -63,6 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--target", choices=TARGETS, default="auto")
     run.add_argument("--threads", type=_positive)
     run.add_argument("--check", action="store_true", help="compare with the reference, and exit 1 on a mismatch")
+    for name, kind in (("--rtol", "relative"), ("--atol", "absolute")):
+        run.add_argument(name, type=_tolerance, help=f"the {kind} error that --check allows, in place of its estimate")
 
     emit = commands.add_parser("emit", help="write a model's kernels as source files with a C header")
     _add_model(emit)
@@ -88,10 +99,11 @@ def _parser() -> argparse.ArgumentParser:
         "--backend",
         required=True,
         metavar="NAME",
-        help="cpu, cuda, cuda-sim, onnxruntime, openvino, hidet, onnx.reference or module:attribute",
+        help="cpu, cuda, cuda-sim, reference, onnxruntime, openvino, hidet, onnx.reference or module:attribute",
     )
     conform.add_argument("--cases", type=_positive, default=20, help="for each feature (default: 20)")
     conform.add_argument("--feature", action="append", help="test only this feature")
+    conform.add_argument("--unsupported", action="append", default=[], metavar="FEATURE", help="skip this feature")
     conform.add_argument("--seed", type=int, default=0)
     conform.add_argument(
         "--timeout", type=_positive, default=120, metavar="SECONDS", help="for one case (default: 120)"

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.util
 from argparse import Namespace
 
 from tabulate import tabulate
 from tqdm import tqdm
 
-from graph_ops.errors import ArgumentError, ToolError
+from graph_ops.errors import ArgumentError
+from graph_ops.testing.conformance import VERDICTS, check_feature, features_named
 from graph_ops.testing.engines import IsolatedEngine
 from graph_ops.testing.features import BY_NAME
 
 
 def main(arguments: Namespace) -> int:
-    if importlib.util.find_spec("hypothesis") is None:
-        raise ToolError("conform needs Hypothesis; install pooling-graph-ops[testing]")
-    from graph_ops.testing.conformance import VERDICTS, check_feature
-
-    for name in set(arguments.feature or ()) - set(BY_NAME):
-        raise ArgumentError(f"--feature is {name!r}; it must be one of {list(BY_NAME)}")
-    features = [BY_NAME[name] for name in arguments.feature or BY_NAME]
+    chosen = features_named(arguments.feature or BY_NAME, "--feature")
+    skipped = features_named(arguments.unsupported, "--unsupported")
     with contextlib.closing(IsolatedEngine(arguments.backend, arguments.timeout)) as engine:
         engine.start()
+        skipped += features_named(engine.unsupported, "the backend's unsupported")
+        features = [feature for feature in chosen if feature not in skipped]
         with tqdm(total=len(features) * arguments.cases, unit="case", leave=False) as progress:
             reports = [check_feature(engine, f, arguments.cases, arguments.seed, progress.update) for f in features]
     for disputed, title in ((False, "Settled by the ONNX text"), (True, "Where the text is silent or disputed")):
@@ -43,4 +40,8 @@ def main(arguments: Namespace) -> int:
         (arguments.output / name / "failure.txt").write_text(text)
     if failures:
         print(f"{len(failures)} minimal failing cases are in {arguments.output}")
-    return any(not feature.dispute and outcome.verdict != "refused" for feature, outcome in failures)
+    if skipped:
+        print(f"Declared unsupported: {', '.join(dict.fromkeys(feature.name for feature in skipped))}")
+    if not any(report.counts["right"] or report.failures for report in reports):
+        raise ArgumentError(f"backend {arguments.backend!r} ran no case, so it does not pass")
+    return any(outcome.fails(feature) for feature, outcome in failures)

@@ -71,6 +71,8 @@ def main(arguments: Namespace) -> int:
         texts[f"pool{number}.{'cu' if arguments.target == 'cuda' else 'cc'}"] = source
         declarations.append(f"{_comment(step, problem)}\n{declaration};\n")
     texts["pools.h"] = _HEADER.format(declarations="\n".join(declarations))
+    for name in texts:
+        files.refuse_to_overwrite(arguments.output / name, program.files)
     arguments.output.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
         with files.replacing(arguments.output / name) as file:

@@ -6,12 +6,13 @@ import contextlib
 import os
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from graph_ops.definitions.dtypes import FLOATS, Array, numpy_dtype
@@ -22,6 +23,13 @@ from graph_ops.onnx_frontend.inference import info_of
 from graph_ops.onnx_frontend.loading import read_file
 from graph_ops.taskgraph.graph import TensorInfo
 
+_OTHER_FORMATS = {
+    b"\x89PNG": "a PNG image", b"\xff\xd8\xff": "a JPEG image", b"GIF8": "a GIF image", b"II*\0": "a TIFF image",
+    b"MM\0*": "a TIFF image", b"BM": "a BMP image", b"RIFF": "a WebP, WAV or AVI file", b"\x89HDF": "an HDF5 file",
+    b"\x1f\x8b": "a gzip file", b"MATLAB": "a MATLAB file",
+}  # fmt: skip
+_LONGEST_MEMBER_NAME = 65_000  # in bytes; a zip file has 16 bits for the length
+
 
 def note(message: str) -> None:
     print(f"graph-ops: {message}", file=sys.stderr)
@@ -30,11 +38,15 @@ def note(message: str) -> None:
 def _read_tensors(path: Path) -> dict[str, Array]:
     """By content rather than by suffix. A file of one unnamed array gives the name ""."""
     head = read_file(path, limit=64)
+    for kind in (kind for start, kind in _OTHER_FORMATS.items() if head.startswith(start)):
+        raise ArgumentError(f"{path} is {kind}; give the tensor itself, as a .npy, .npz or ONNX .pb file")
     try:
         if head.startswith(b"\x93NUMPY"):
             return {"": np.load(path, mmap_mode="r", allow_pickle=False)}  # mapped, so a false header allocates nothing
         if head.startswith(b"PK"):
             with np.load(path, allow_pickle=False) as archive:
+                if not archive.files:
+                    raise ValueError("it holds no arrays")
                 return {name: archive[name] for name in archive.files}
         if head.startswith(b"\x80"):
             raise ValueError("pickle")
@@ -42,6 +54,8 @@ def _read_tensors(path: Path) -> dict[str, Array]:
         if not tensor.data_type or external_data_helper.uses_external_data(tensor):
             raise ValueError("it holds no tensor data")
         return {"": to_array(tensor)}
+    except DecodeError:
+        raise ArgumentError(f"{path} is not a .npy, .npz or ONNX .pb tensor; it starts with {head[:16]!r}") from None
     except Exception as error:  # NumPy, zipfile and protobuf each have their own errors
         if "pickle" in str(error) or "Python objects" in str(error):
             raise ArgumentError(
@@ -65,16 +79,17 @@ def _converted(name: str, array: Array, declared: TensorInfo) -> Array:
     return array
 
 
-def read_inputs(graph: Graph, arguments: Sequence[str]) -> dict[str, Array]:
+def read_inputs(graph: Graph, arguments: Sequence[str]) -> tuple[dict[str, Array], list[Path]]:
     """Each argument is NAME=FILE, or just FILE for an archive of named inputs or a model's only input."""
     required = [name for name in graph.inputs if name not in graph.optional]
-    inputs: dict[str, Array] = {}
+    inputs, paths = dict[str, Array](), list[Path]()
     for argument in arguments:
         name = max((name for name in graph.inputs if argument.startswith(name + "=")), key=len, default="")
         if not name and "=" in argument and not os.path.exists(argument):
             raise ArgumentError(f"the model has no input {argument.split('=')[0]!r}; its inputs are {required}")
         path = Path(os.path.expanduser(argument[len(name) + 1 :] if name else argument))
         tensors = _read_tensors(path)
+        paths.append(path)
         if name or not set(tensors) <= set(graph.inputs):
             name = name or (required[0] if len(required) == 1 else "")
             if not name or (name not in tensors and len(tensors) != 1):
@@ -86,7 +101,7 @@ def read_inputs(graph: Graph, arguments: Sequence[str]) -> dict[str, Array]:
             if name in inputs:
                 raise ArgumentError(f"input {name!r} is given twice")
             inputs[name] = _converted(name, array, info_of(graph.inputs[name]))
-    return inputs
+    return inputs, paths
 
 
 def with_random_inputs(graph: Graph, given: Mapping[str, Array]) -> dict[str, Array]:
@@ -111,6 +126,25 @@ def with_random_inputs(graph: Graph, given: Mapping[str, Array]) -> dict[str, Ar
     return inputs
 
 
+def refuse_to_overwrite(path: Path, read: Iterable[Path]) -> None:
+    """Under any of a file's names: links, and other ways to spell its path."""
+    for source in (source for source in read if path.exists() and path.samefile(source)):
+        raise ArgumentError(f"--output would overwrite {source}, which the model or its inputs are read from")
+
+
+def member_names(names: Iterable[str]) -> dict[str, str]:
+    """Each output's name in an archive, where it must not become a path when that is unpacked."""
+    members: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        member = name if ".." not in name.replace("\\", "/").split("/") else name.replace("..", "__")
+        if len(member.encode()) > _LONGEST_MEMBER_NAME:
+            raise ArgumentError(f"the output {name[:20]!r}... has a name of {len(name)} characters, too long for .npz")
+        if "\0" in member or member in members.values():
+            raise ArgumentError(f"the output {name!r} cannot be saved under a name of its own in .npz")
+        members[name] = member
+    return members
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """The file changes only once everything is written."""
@@ -133,14 +167,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
     """As numpy.savez does, but for any name: it takes names as keywords, and so refuses "file"."""
+    arrays = [
+        (f"{name}.{number}" if isinstance(value, list) else name, np.asarray(item))
+        for name, value in outputs.items()
+        for number, item in enumerate(value if isinstance(value, list) else [value])
+    ]
+    members = member_names(name for name, _ in arrays)
+    if len(members) < len(arrays):
+        raise ArgumentError("an output has the name that an item of a sequence would be saved under")
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, value in outputs.items():
-            parts = {f"{name}.{n}": item for n, item in enumerate(value)} if isinstance(value, list) else {name: value}
-            for key, array in parts.items():
-                array = np.asarray(array)
-                # A name must not become a path when the archive is unpacked.
-                safe = key if ".." not in key.replace("\\", "/").split("/") else key.replace("..", "__")
-                with archive.open(f"{safe}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(
-                        member, array.astype(str) if array.dtype == object else array, allow_pickle=False
-                    )
+        for name, array in arrays:
+            with archive.open(f"{members[name]}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(
+                    member, array.astype(str) if array.dtype == object else array, allow_pickle=False
+                )

@@ -16,10 +16,13 @@ from graph_ops.onnx_frontend.program import Program
 def main(arguments: Namespace) -> int:
     if arguments.output and not arguments.output.resolve().parent.is_dir():
         raise ArgumentError(f"cannot write {arguments.output}: its folder does not exist")
-    if arguments.output and arguments.output.resolve() == arguments.model.resolve():
-        raise ArgumentError(f"--output is {arguments.output}, which is the model")
+    if not arguments.check and (arguments.rtol, arguments.atol) != (None, None):
+        raise ArgumentError("--rtol and --atol are for --check, which was not given")
     program = Program(arguments.model, arguments.placement, shapes=dict(arguments.shape))
-    given = files.read_inputs(program.graph, arguments.input)
+    given, paths = files.read_inputs(program.graph, arguments.input)
+    if arguments.output:
+        files.refuse_to_overwrite(arguments.output, [*program.files, *paths])
+        files.member_names(program.graph.outputs)
     for name, array in given.items():
         check_shape(name, program.graph.info(name), array.shape)
     inputs = program.checked_inputs(files.with_random_inputs(program.graph, given))
@@ -30,11 +33,9 @@ def main(arguments: Namespace) -> int:
             f"{name!r}:", f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
         )
     if arguments.check:
-        from graph_ops.testing.checking import MODEL_TOLERANCE, reference_outputs
-        from graph_ops.testing.comparison import difference
+        from graph_ops.testing.checking import Expectation
 
-        looseness = MODEL_TOLERANCE if program.stretches else 1
-        if cause := difference(outputs, reference_outputs(program.graph.model, inputs), looseness):
+        if cause := Expectation(program.model, inputs, arguments.rtol, arguments.atol).difference(outputs):
             files.note(f"mismatch with the reference: {cause}")
             return 1
         print("check: matches the reference")

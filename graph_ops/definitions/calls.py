@@ -24,7 +24,7 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError
 
 
 class Call(NamedTuple):
-    """A pooling function's arguments as given. A tuple, because a warm call only has to hash it."""
+    """A pooling function's arguments as given."""
 
     kind: str  # "max", "min", "avg", "lp" or "user"
     rank: int
@@ -38,6 +38,21 @@ class Call(NamedTuple):
     indices: bool = False
     count_include_pad: bool = False
     parameter: Any = None  # divisor_override, norm_type or the user's reducer
+
+    def key(self) -> tuple[Any, ...]:
+        """Equal only for calls that are checked alike: 2.0 equals 2, but is not a valid size."""
+        kind, rank, last, size, adaptive, stride, padding, dilation, ceil, indices, counted, parameter = self
+        numbers = [
+            v if type(v) is int or v is None else _exact(v) for v in (size, stride, padding, dilation, parameter)
+        ]
+        return kind, rank, last, adaptive, ceil, indices, counted, *numbers
+
+
+def _exact(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, list | tuple):
+        return tuple([item if type(item) is int else _exact(item) for item in value])
+    return type(value), value
 
 
 def _is_integer(value: object) -> bool:

@@ -38,6 +38,12 @@ def widened(name: str) -> str:
     return "float32" if name in HALVES else name
 
 
+def float_info(name: str) -> Any:
+    import ml_dtypes
+
+    return ml_dtypes.finfo(numpy_dtype(name))  # type: ignore[no-untyped-call]
+
+
 def limits(name: str) -> tuple[float, float]:
     if name in FLOATS:
         return -math.inf, math.inf

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graph_ops._schedules.window import Axis
-from graph_ops.definitions.dtypes import widened
+from graph_ops.definitions.dtypes import FLOATS, require_dtype, widened
 from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.reducers import Average, AverageGradient, IndexedExtreme, Norm
 from graph_ops.definitions.specs import Branch, IndexSpec, PoolSpec, Problem
@@ -36,15 +36,16 @@ def gradient_problem(pool: Pool, shape: Sequence[int], dtype: str) -> Problem:
     Its inputs are the output's gradient, then an extreme's indices, or a norm's output and input.
     """
     layout, reducer, shape, pooled_shape = pool.layout(shape), pool.reducer, tuple(shape), pool.output_shape(shape)
+    require_dtype(dtype, FLOATS, "the gradient")
     forward = layout.with_channels(pool.window.axes(layout.spatial))
     if isinstance(reducer, IndexedExtreme):
         routed = IndexSpec("extreme_gradient", dtype, pool.index_dtype, forward)
-        return Problem(routed, layout.counts, (pooled_shape,) * 2, (shape,), (dtype,))
+        return Problem(routed, layout.counts, (pooled_shape,) * 2, (shape,), (dtype,), (dtype, pool.index_dtype))
     backward = tuple(axis.transposed() for axis in forward)
     if isinstance(reducer, Average):
         sharing = AverageGradient(reducer.count_padding, reducer.divisor)
         branch = Branch.of(backward, sharing, Term("source", dtype), (Term("pooled", dtype),), forward)
-        return Problem(PoolSpec((dtype,), (branch,)), layout.counts, (pooled_shape,), (shape,), (dtype,))
+        return Problem(PoolSpec((dtype,), (branch,)), layout.counts, (pooled_shape,), (shape,), (dtype,), (dtype,))
     assert isinstance(reducer, Norm)
     spec = PoolSpec((dtype, dtype), (_norm_gradient(reducer, dtype, backward, forward),), (dtype,))
-    return Problem(spec, layout.counts, (pooled_shape, pooled_shape, shape), (shape,), (dtype,))
+    return Problem(spec, layout.counts, (pooled_shape, pooled_shape, shape), (shape,), (dtype,), (dtype,) * 3)

@@ -45,14 +45,23 @@ def unpool_problem(layout: Layout, spatial: Shape, dtype: str, index_shape: Shap
     check_size("the output", layout.resized(spatial))
     axes = layout.with_channels([Whole(math.prod(layout.spatial)), Whole(math.prod(spatial))])
     spec = IndexSpec("unpool", _bits(dtype), index_dtype, axes)
-    return Problem(spec, layout.counts, (shape, shape), (layout.resized(spatial),), (dtype,))
+    return Problem(spec, layout.counts, (shape, shape), (layout.resized(spatial),), (dtype,), (dtype, index_dtype))
 
 
 def take_problem(layout: Layout, spatial: Shape, dtype: str, index_dtype: str) -> Problem:
     """Each output is the element of its plane that its index names, or zero for no element."""
+    require_dtype(dtype, ALL)
+    require_dtype(index_dtype, ("int64", "int32"), "indices")
     axes = layout.with_channels([Whole(math.prod(layout.spatial)), Whole(math.prod(spatial))])
     shapes = (layout.resized(layout.spatial), layout.resized(spatial))
-    return Problem(IndexSpec("take", _bits(dtype), index_dtype, axes), layout.counts, shapes, shapes[1:], (dtype,))
+    return Problem(
+        IndexSpec("take", _bits(dtype), index_dtype, axes),
+        layout.counts,
+        shapes,
+        shapes[1:],
+        (dtype,),
+        (dtype, index_dtype),
+    )
 
 
 def roi_problem(shape: Shape, dtype: str, roi_shape: Shape, roi_dtype: str, pooled: Shape, scale: float) -> Problem:
@@ -67,4 +76,11 @@ def roi_problem(shape: Shape, dtype: str, roi_shape: Shape, roi_dtype: str, pool
     output = (roi_shape[0], shape[1], *pooled)
     check_size("the output", output)
     spec = IndexSpec("roi_max", dtype, roi_dtype, tuple(map(Adaptive, shape[2:], pooled)), scale)
-    return Problem(spec, (roi_shape[0], shape[0], shape[1]), (tuple(shape), tuple(roi_shape)), (output,), (dtype,))
+    return Problem(
+        spec,
+        (roi_shape[0], shape[0], shape[1]),
+        (tuple(shape), tuple(roi_shape)),
+        (output,),
+        (dtype,),
+        (dtype, roi_dtype),
+    )

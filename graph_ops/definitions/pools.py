@@ -59,4 +59,6 @@ class Pool:
         branch = self.branch(shape, Term("source", dtype))
         dtypes = tuple(result.dtype for result in branch.results)
         shapes = (self.output_shape(shape),) * len(dtypes)
-        return Problem(PoolSpec((dtype,), (branch,)), self.layout(shape).counts, (tuple(shape),), shapes, dtypes)
+        return Problem(
+            PoolSpec((dtype,), (branch,)), self.layout(shape).counts, (tuple(shape),), shapes, dtypes, (dtype,)
+        )

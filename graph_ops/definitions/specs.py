@@ -101,6 +101,7 @@ class Problem:
     input_shapes: tuple[tuple[int, ...], ...]
     output_shapes: tuple[tuple[int, ...], ...]
     output_dtypes: tuple[str, ...]
+    input_dtypes: tuple[str, ...]
 
     @property
     def is_empty(self) -> bool:

@@ -24,6 +24,7 @@ def describe_node(node: onnx.NodeProto) -> str:
 class _Attributes:
     def __init__(self, node: onnx.NodeProto, opset: int) -> None:
         self.opset, self.unread = opset, {attribute.name: attribute for attribute in node.attribute}
+        self.rank = 0
         if len(self.unread) != len(node.attribute):
             raise ArgumentError(f"an attribute is given twice in {[a.name for a in node.attribute]}")
 
@@ -46,10 +47,11 @@ class _Attributes:
         return bool(value)
 
     def sizes(self, name: str, length: int | None, default: int | None = None, since: int = 1) -> tuple[int, ...]:
-        values = self.take(name, AttributeProto.INTS, None if default is None else [], since)
-        values = values or ([] if default is None else [default] * (length or 0))
+        values = self.take(name, AttributeProto.INTS, None if default is None else [default] * (length or 0), since)
         if length not in (None, len(values)):
-            raise ArgumentError(f"{name} is {values}; it must have {length} values")
+            because = "" if default is None else f", since kernel_shape has {self.rank}"
+            raise ArgumentError(f"{name} is {values}; it must have {length} values{because}")
+        self.rank = self.rank or len(values)
         check_range(name, values, 1 if default is None else default)
         return tuple(values)
 

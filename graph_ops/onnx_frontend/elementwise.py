@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import ALL, FLOATS, Array
+from graph_ops.definitions.dtypes import ALL, FLOATS, Array, float_info
 from graph_ops.definitions.terms import Term
 from graph_ops.onnx_frontend.graph import Graph, argument, attribute, to_array
 from graph_ops.taskgraph.graph import Node
@@ -117,11 +117,14 @@ class Elementwise:
 
         if node.op == "Clip":
             result = operand(argument(node, 0))
-            for op, name, number in (("Max", "min", 1), ("Min", "max", 2)):
-                bound = attribute(node, name)
-                if argument(node, number) or bound is not None:
-                    limit = operand(argument(node, number)) if argument(node, number) else Term.constant(bound, dtype)
-                    result = Term(op, dtype, (result, limit))
+            for op, name, number, sign in (("Max", "min", 1, -1), ("Min", "max", 2, 1)):
+                if argument(node, number):
+                    result = Term(op, dtype, (result, operand(argument(node, number))))
+                elif dtype in FLOATS:  # a bound that is left out is the largest finite value, not infinity
+                    largest = float(
+                        float_info("float32" if self.graph.opset < 11 and dtype == "float64" else dtype).max
+                    )
+                    result = Term(op, dtype, (result, Term.constant(attribute(node, name, sign * largest), dtype)))
             return result
         args = tuple(map(operand, node.inputs))
         if node.op in ("Max", "Min", "Identity"):

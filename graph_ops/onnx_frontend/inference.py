@@ -12,6 +12,7 @@ from onnx import helper, shape_inference
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError
 from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.sessions import unoptimised_session
 from graph_ops.taskgraph.graph import TensorInfo
 from graph_ops.taskgraph.operators import PoolOperator
 
@@ -74,6 +75,24 @@ def _skeleton(graph: Graph, shapes: dict[str, Sequence[int]]) -> onnx.ModelProto
     return model
 
 
+def _with_runtime_shapes(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX's inference stops at ONNX Runtime's own operators, such as QLinearAdd, so that is asked instead."""
+    foreign = [name for node in graph.nodes if node.origin.domain.startswith("com.microsoft") for name in node.outputs]
+    if not foreign or not graph.operators:
+        return model
+    asked = onnx.ModelProto()
+    asked.CopyFrom(model)
+    asked.graph.output.extend(onnx.ValueInfoProto(name=name) for name in foreign)
+    known = [value for value in model.graph.value_info if value.name not in foreign]
+    del asked.graph.value_info[:]
+    for output in unoptimised_session(asked).get_outputs():
+        element = getattr(onnx.TensorProto, output.type.removeprefix("tensor(").removesuffix(")").upper())
+        known.append(helper.make_tensor_value_info(output.name, element, output.shape or None))
+    del model.graph.value_info[:]
+    model.graph.value_info.extend(known)
+    return shape_inference.infer_shapes(model, data_prop=True)
+
+
 def infer(graph: Graph, shapes: dict[str, Sequence[int]]) -> dict[str, TensorInfo]:
     for name, shape in shapes.items():
         if name not in graph.inputs:
@@ -83,5 +102,7 @@ def infer(graph: Graph, shapes: dict[str, Sequence[int]]) -> dict[str, TensorInf
     # What inference cannot work out is learned on the first run, and ONNX Runtime reports what is invalid.
     with contextlib.suppress(Exception):
         model = shape_inference.infer_shapes(model, data_prop=True)
+    with contextlib.suppress(Exception):
+        model = _with_runtime_shapes(graph, model)
     stored = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer]
     return {value.name: info_of(value) for value in (*model.graph.value_info, *model.graph.input, *stored)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -56,40 +57,51 @@ def _parse(content: bytes, path: Path) -> onnx.ModelProto:
     raise ArgumentError(f"{path} is not an ONNX model, or is truncated")
 
 
-def _load_external_data(model: onnx.ModelProto, folder: Path | None) -> None:
-    for tensor in external_data_helper._get_all_tensors(model):
-        if not external_data_helper.uses_external_data(tensor):
-            continue
-        location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-        subject = f"the external data {location!r} of tensor {tensor.name!r}"
-        if folder is None:
+def _external_bytes(model: Path, entries: dict[str, str]) -> tuple[bytes, Path]:
+    """A download cache keeps both files as links, so the data may lie beside the model or beside its target."""
+    location = Path(os.path.normpath(entries.get("location", "")))
+    path, folders = model.parent / location, (model.parent.resolve(), model.resolve().parent)
+    if location.is_absolute() or ".." in location.parts or not any(map(path.resolve().is_relative_to, folders)):
+        raise ArgumentError("it lies outside the model's folder")
+    read_file(path, limit=len(_LFS_POINTER) + 3)
+    size, offset = path.stat().st_size, int(entries.get("offset", 0))
+    length = int(entries.get("length", size - offset))
+    if not 0 <= offset <= offset + length <= size:
+        raise ArgumentError(f"it is {length} bytes at offset {offset}, but the file has {size}; it may be truncated")
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length), path
+
+
+def _load_external_data(model: onnx.ModelProto, path: Path | None) -> Iterator[Path]:
+    for tensor in filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)):
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        subject = f"the external data {entries.get('location', '')!r} of tensor {tensor.name!r}"
+        if path is None:
             raise ArgumentError(f"{subject} is not loaded; pass the model's path instead of its proto")
         try:
-            if not (folder / location).resolve().is_relative_to(folder.resolve()):
-                raise ArgumentError("it lies outside the model's folder")
-            read_file(folder / location, limit=len(_LFS_POINTER) + 3)
-            external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-        except Exception as error:  # onnx raises several unrelated types
+            tensor.raw_data, read = _external_bytes(path, entries)
+        except (ValueError, TypeError, OSError, RuntimeError) as error:
             raise ArgumentError(f"{subject}: {one_line(error)}") from None
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
+        yield read
 
 
-def load(source: object) -> onnx.ModelProto:
-    """A private copy, with its weights in memory."""
-    folder = None
+def load(source: object) -> tuple[onnx.ModelProto, set[Path]]:
+    """A private copy with its weights in memory, and the files that it was read from."""
+    path = None
     if isinstance(source, onnx.ModelProto):
         model = onnx.ModelProto()
         model.CopyFrom(source)
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        model, folder = _parse(read_file(path), path), path.parent
+        model = _parse(read_file(path), path)
     else:
         raise ArgumentTypeError(f"model is a {type(source).__name__}; it must be a path or an onnx.ModelProto")
-    subject = "the model" if folder is None else str(source)
+    subject = "the model" if path is None else str(source)
     if not model.graph.output:
         raise ArgumentError(f"{subject} has no outputs")
     if not model.opset_import and model.ir_version >= 3:
         raise ArgumentError(f"{subject} names no opset; it may be truncated")
-    _load_external_data(model, folder)
-    return model
+    return model, {*_load_external_data(model, path), *filter(None, [path])}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -33,11 +34,16 @@ class Options:
     tune: bool = False
 
 
+class _MisfitError(Exception):
+    """A step that fusion made does not take these shapes, though the nodes that it stands for may."""
+
+
 class _Kernel:
     """One step, with a plan for each shape that it has met."""
 
     def __init__(self, program: Program, step: Step, target: Target, threads: int) -> None:
         self.step, self._target, self._threads, self._inputs = step, target, threads, step.inputs
+        self._is_fused = any(node not in program.graph.operators for node in step.covers)
         self._operator = step.parts[0].operator
         self.checks_values = isinstance(self._operator, UnpoolOperator | RoiOperator)
         self._plan_for = functools.lru_cache(memo.CAPACITY)(self._new_plan)
@@ -48,8 +54,13 @@ class _Kernel:
 
     def _new_plan(self, sizes: tuple[Any, ...] | None, *inputs: tuple[tuple[int, ...], np.dtype[Any]]) -> Plan:
         shapes, dtypes = [shape for shape, _ in inputs], [dtype.name for _, dtype in inputs]
-        with naming(self.step.title):
-            problem = self.step.problem(shapes, dtypes, None if sizes is None else np.array(sizes, dtypes[2]))
+        try:
+            with naming(self.step.title):
+                problem = self.step.problem(shapes, dtypes, None if sizes is None else np.array(sizes, dtypes[2]))
+        except ArgumentError:
+            if self._is_fused:
+                raise _MisfitError from None
+            raise
         return Plan(problem, self._target, self._threads, self._is_static)
 
     def plan(self, inputs: Sequence[Any]) -> Plan:
@@ -86,6 +97,15 @@ class _Kernel:
         return outputs
 
 
+def _has_valid_steps(program: Program) -> bool:
+    try:
+        for step in program.steps:
+            program.known_problem(step)
+    except ArgumentError:
+        return False
+    return True
+
+
 class CompiledModel:
     """What `compile_onnx` returns. Its public parts are `run`, `input_names`, `output_names` and `target`."""
 
@@ -95,7 +115,9 @@ class CompiledModel:
             raise ArgumentTypeError(f"threads is {threads!r}; it must be an integer or None")
         if not 1 <= threads <= 1024:
             raise ArgumentError(f"threads is {threads}; it must be from 1 to 1024")
-        self._program, graph = program, program.graph
+        if program.unfused and not _has_valid_steps(program):
+            program = program.unfused()
+        self._program, self._options, graph = program, options, program.graph
         self._runtime_on_gpu = provider_names(options.providers)[0] == CUDA_PROVIDER
         stays_on_host = options.target == "auto" and program.stretches and not self._runtime_on_gpu
         provider = options.providers[0] if options.providers and self._runtime_on_gpu else None
@@ -110,6 +132,9 @@ class CompiledModel:
             else Session(graph, item, int(threads), options.providers, alone=len(program.items) == 1)
             for item in program.items
         ]
+        for runner in self._runners:
+            if isinstance(runner, Session):
+                runner.open_if_known()
         direct = {*graph.outputs, *(name for step in program.steps for name in step.inputs)}
         self._stored = {name: graph.constant(name) for name in direct & graph.constants}
         self._stored |= {name: to_array(graph.initializers[name]) for name in direct & graph.optional}
@@ -120,9 +145,23 @@ class CompiledModel:
             for runner, item in zip(self._runners, program.items, strict=True)
         ]
 
+    @functools.cached_property
+    def _unfused(self) -> CompiledModel:
+        assert self._program.unfused
+        return CompiledModel(self._program.unfused(), self._options)
+
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs, in graph order, for `{name: array}`."""
-        values: dict[str, Any] = self._stored | self._program.checked_inputs(inputs)
+        inputs = self._program.checked_inputs(inputs)
+        if self._program.unfused is None:
+            return self._run(inputs)
+        if self._program.keeps_its_symbols(inputs):
+            with contextlib.suppress(_MisfitError):
+                return self._run(inputs)
+        return self._unfused.run(inputs)  # so that fusion never changes which inputs are accepted
+
+    def _run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        values: dict[str, Any] = {**self._stored, **inputs}
         for name in self._passed_through:  # the caller may change an output
             values[name] = values[name].copy()
         if self.target == "cuda":

@@ -58,9 +58,17 @@ def _runtime_gets_axis_right(window: SlidingWindow, axis: int, size: object, ops
     return not (may_skip_the_input and size < dilation) and not (may_drop and last_start >= size + padding[0])
 
 
+def _is_quantised_average(graph: Graph, node: Node) -> bool:
+    """ONNX Runtime would fuse it into an integer kernel, which rounds otherwise and refuses `dilations`."""
+    before = graph.producers.get(node.inputs[0])
+    return "Average" in node.op and before is not None and before.origin.op_type == "DequantizeLinear"
+
+
 def runtime_can_run(graph: Graph, node: Node) -> bool:
     """Whether ONNX Runtime takes the node and gets its geometry right; see docs/operators.md."""
     operator, info = graph.operators[node], graph.info(node.inputs[0])
+    if _is_quantised_average(graph, node):
+        return False
     first, last = _RUNTIME_OPSETS.get(node.op, (1, math.inf))
     if info.dtype not in ("float32", "float16"):
         first = _RUNTIME_MAX_POOL_TYPES.get(str(info.dtype), math.inf) if node.op == "MaxPool" else math.inf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ class Program:
     ) -> None:
         if placement not in PLACEMENTS:
             raise ArgumentError(f"placement is {placement!r}; it must be one of {', '.join(PLACEMENTS)}")
-        self.graph = Graph(load(model), evaluate_constant)
+        self.model, self.files = load(model)
+        self.unfused = partial(Program, self.model, placement, False, shapes) if fuse else None
+        self.graph = Graph(self.model, evaluate_constant)
         self.graph.infos = infer(self.graph, shapes or {})
         self.tasks = TaskGraph(self.graph)
         if fuse:
@@ -43,6 +46,12 @@ class Program:
         self.steps = [item for item in self.items if isinstance(item, Step)]
         self.stretches = [item for item in self.items if isinstance(item, Stretch)]
         self._declared = {name: info_of(value) for name, value in self.graph.inputs.items()}
+        places: dict[str, list[tuple[str, int]]] = {}
+        for name, info in self._declared.items():
+            for axis, size in enumerate(info.shape or ()):
+                if isinstance(size, str):
+                    places.setdefault(size, []).append((name, axis))
+        self._namesakes = [found for found in places.values() if len(found) > 1]
         self._accepted: object = None
         self._required = set(self.graph.inputs) - self.graph.optional
 
@@ -61,6 +70,13 @@ class Program:
             return None
         with naming(step.title):
             return step.problem(shapes, [str(info.dtype) for info in infos], output_shape)
+
+    def keeps_its_symbols(self, inputs: Mapping[str, Any]) -> bool:
+        """Fusion takes sizes with one name to be equal. ONNX Runtime does not, and broadcasts them if it can."""
+        return all(
+            len({inputs[name].shape[axis] for name, axis in places if name in inputs}) <= 1
+            for places in self._namesakes
+        )
 
     def checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Inputs like the last ones accepted are not checked again."""

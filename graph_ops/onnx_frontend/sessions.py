@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import re
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.errors import ArgumentError, GraphOpsError, one_line
-from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.graph import Graph, to_array
 from graph_ops.onnx_frontend.partition import Stretch, stretch_for
 from graph_ops.onnx_frontend.tensors import DeviceTensor
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
+_NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float[48]|u?int[24]\b)")
+_USER_DEFINED = 2  # NumPy's `isbuiltin`, for the types of ml_dtypes
 _FATAL_ONLY = 4  # its errors reach the user as ours
 
 
@@ -70,6 +75,25 @@ def _model_of(graph: Graph, stretch: Stretch, values: Mapping[str, Any]) -> onnx
     return model
 
 
+def _as_feed(value: Any, as_ort_value: bool) -> Any:
+    """ONNX Runtime's NumPy interface lacks the narrow types, or gives their bits as uint8, so they go as bytes."""
+    from onnxruntime import OrtValue
+
+    if not isinstance(value, np.ndarray) or value.dtype.isbuiltin != _USER_DEFINED:
+        return OrtValue.ortvalue_from_numpy(value) if as_ort_value else value
+    tensor = numpy_helper.from_array(value)
+    feed = OrtValue.ortvalue_from_shape_and_type(value.shape, tensor.data_type)
+    ctypes.memmove(feed.data_ptr(), tensor.raw_data, len(tensor.raw_data))
+    return feed
+
+
+def _as_array(result: Any) -> Any:
+    if not _NOT_IN_NUMPY.match(result.data_type()):
+        return np.array(result.numpy())
+    raw = ctypes.string_at(result.data_ptr(), result.tensor_size_in_bytes())
+    return to_array(onnx.TensorProto(data_type=result.element_type(), dims=result.shape(), raw_data=raw)).copy()
+
+
 class Session:
     def __init__(
         self, graph: Graph, stretch: Stretch, threads: int, providers: Sequence[Any] | None, alone: bool
@@ -82,9 +106,16 @@ class Session:
             alone,
         )
         self._session: Any = None
+        self._gives_narrow_types = False
+        self._predicted: dict[str, Any] = {}
         self.optimised_path: str | None = None  # where to save the graph as ONNX Runtime runs it
 
     def _open(self, values: Mapping[str, Any]) -> Any:
+        if self._predicted:  # the first run
+            declared = [
+                [_declare(self._graph, n, given[n]) for n in self._predicted] for given in (self._predicted, values)
+            ]
+            self._session, self._predicted = self._session if declared[0] == declared[1] else None, {}
         if self._session is None:
             import onnxruntime
 
@@ -97,13 +128,31 @@ class Session:
             self._session = onnxruntime.InferenceSession(
                 model, options, self._providers or [CPU_PROVIDER], enable_fallback=False
             )
+            self._gives_narrow_types = any(_NOT_IN_NUMPY.match(output.type) for output in self._session.get_outputs())
         return self._session
+
+    def open_if_known(self) -> None:
+        """Before any run, if inference gave each input's type, so that a node which cannot run is reported at once."""
+        infos = {name: self._graph.info(name) for name in self.stretch.inputs if name not in self._graph.inputs}
+        if all(info.dtype not in (None, "object") for info in infos.values()):
+            predicted = {
+                name: types.SimpleNamespace(
+                    dtype=np.dtype(str(info.dtype)), shape=[n if isinstance(n, int) else -1 for n in info.shape or ()]
+                )
+                for name, info in infos.items()
+            }
+            with _reporting():
+                self._open(predicted)
+            self._predicted = predicted
 
     def run(self, values: Mapping[str, Any]) -> list[Any]:
         """An optional input that was not given keeps its initializer."""
         with _reporting():
-            feeds = {name: values[name] for name in self.stretch.inputs if name in values}
-            return list(self._open(values).run(self.stretch.outputs, feeds))
+            session, narrow = self._open(values), self._gives_narrow_types
+            feeds = {name: _as_feed(values[name], narrow) for name in self.stretch.inputs if name in values}
+            if narrow:
+                return list(map(_as_array, session.run_with_ort_values(self.stretch.outputs, feeds)))
+            return list(session.run(self.stretch.outputs, feeds))
 
     def run_on_device(self, values: Mapping[str, Any], device: int) -> list[DeviceTensor]:
         """Its inputs must be complete; it waits for its own outputs."""
@@ -133,3 +182,12 @@ def _dtype(element_type: int) -> np.dtype[Any]:
 
 def evaluate_constant(graph: Graph, name: str) -> Any:
     return Session(graph, stretch_for(graph, [name], set()), 1, None, alone=True).run({})[0]
+
+
+def unoptimised_session(model: onnx.ModelProto) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, [CPU_PROVIDER])

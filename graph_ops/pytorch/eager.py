@@ -15,11 +15,12 @@ from torch.autograd import forward_ad
 
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.gradients import gradient_problem
+from graph_ops.definitions.layouts import Shape
 from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.specs import Problem
 from graph_ops.pytorch import autograd
 from graph_ops.pytorch.settings import Settings
-from graph_ops.pytorch.tensors import launch, plan_on
+from graph_ops.pytorch.tensors import has_memory, launch, plan_on
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -32,7 +33,7 @@ def is_ordinary(x: Tensor) -> bool:
         and not (x.is_neg() or x.is_nested or torch._C._is_torch_function_mode_enabled())
         and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
         and not (torch.jit.is_tracing() or forward_ad._current_level >= 0)  # type: ignore[attr-defined,no-untyped-call]
-        and torch._C._has_storage(x)
+        and has_memory(x)
     )
 
 
@@ -40,9 +41,17 @@ class _Kernel:
     def __init__(self, problem: Problem, call: PreparedCall) -> None:
         self._plan = plan_on(problem, call.device, call.settings.target, call.settings.tune)
         self._options = {"device": call.device, "memory_format": call.memory_format}
-        shapes = [(s[0], s[-1], *s[1:-1]) if call.permuted else s for s in problem.output_shapes]
-        self._outputs = [(s, getattr(torch, dtype)) for s, dtype in zip(shapes, problem.output_dtypes, strict=True)]
+
+        def forms(shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[tuple[Shape, torch.dtype]]:
+            shapes = [(s[0], s[-1], *s[1:-1]) if call.permuted else s for s in shapes]
+            return [(shape, getattr(torch, dtype)) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
+        self._inputs = [(*form, call.device) for form in forms(problem.input_shapes, problem.input_dtypes)]
+        self._outputs = forms(problem.output_shapes, problem.output_dtypes)
         self._memory_format = call.memory_format
+
+    def takes(self, *tensors: Tensor) -> bool:
+        return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] == self._inputs
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         outputs = [torch.empty(shape, dtype=dtype, **self._options) for shape, dtype in self._outputs]  # type: ignore[call-overload]
@@ -64,8 +73,10 @@ class PreparedCall:
         return _Kernel(gradient_problem(self._pool, self._shape, self._dtype), self)
 
     def backward(self, gradient: Tensor, *saved: Tensor) -> Tensor | None:
-        is_plain = is_ordinary(gradient) and gradient.numel() and not torch.is_grad_enabled()
-        return self._backward(gradient, *saved)[0] if is_plain else None
+        if not gradient.numel() or torch.is_grad_enabled() or not all(map(is_ordinary, (gradient, *saved))):
+            return None
+        # A hook may hand back other tensors than were saved.
+        return self._backward(gradient, *saved)[0] if self._backward.takes(gradient, *saved) else None
 
     def __call__(self, x: Tensor, needs_gradient: bool) -> Sequence[Tensor]:
         return _Pool.apply(x, self) if needs_gradient else self.forward(x)

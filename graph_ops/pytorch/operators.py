@@ -15,7 +15,7 @@ from graph_ops.definitions.gradients import gradient_problem
 from graph_ops.definitions.index_problems import check_unpool_indices, take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import Problem
-from graph_ops.errors import ArgumentError, GraphOpsError, KernelFaultError
+from graph_ops.errors import GraphOpsError, KernelFaultError
 from graph_ops.pytorch import autograd
 from graph_ops.pytorch.settings import Settings, pool_of
 from graph_ops.pytorch.tensors import execute
@@ -53,16 +53,6 @@ def _pool_backward(
     if gradient.numel() == 0:
         return gradient.new_zeros(shape)
     problem = _problem(settings, tuple(shape), dtype_name(gradient), True)
-    dtypes = (
-        [dtype_name(gradient), settings.index_dtype] if settings.index_dtype else [dtype_name(gradient)] * len(tensors)
-    )
-    given = [(tuple(t.shape), dtype_name(t), t.device) for t in tensors]
-    if given != [(wanted, dtype, gradient.device) for wanted, dtype in zip(problem.input_shapes, dtypes, strict=False)]:
-        raise ArgumentError(f"the gradient and saved tensors are {given}, but must have shapes {problem.input_shapes}")
-    if len(tensors) != len(problem.input_shapes):
-        raise ArgumentError(
-            f"this gradient needs {len(problem.input_shapes) - 1} saved tensor(s), not {len(tensors) - 1}"
-        )
     return execute(problem, tensors, settings.target, settings.tune)[0]
 
 
@@ -91,25 +81,13 @@ def _pool_second_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ..
     return result, *[None] * (3 + len(settings))
 
 
-def _routed(problem: Problem, x: Tensor, indices: Tensor, target: str | None) -> Tensor:
-    if (
-        indices.device != x.device
-        or tuple(indices.shape) != problem.input_shapes[1]
-        or dtype_name(indices) not in ("int32", "int64")
-    ):
-        raise ArgumentError(
-            f"indices is {indices.dtype}{list(indices.shape)} on {indices.device}, which does not suit the input"
-        )
-    return execute(problem, [x, indices], target, False)[0]
-
-
 def _unpool(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
     layout = Layout.of(tuple(x.shape), len(size), channels_last)
     problem = unpool_problem(layout, tuple(size), dtype_name(x), tuple(indices.shape), dtype_name(indices))
     if indices.device.type == "cpu" and target not in (None, "cpu"):
         check_unpool_indices(indices.numpy(), math.prod(size))
     try:
-        return _routed(problem, x, indices, target)
+        return execute(problem, [x, indices], target, False)[0]
     except KernelFaultError:
         check_unpool_indices(indices.numpy(), math.prod(size))
         raise
@@ -117,7 +95,8 @@ def _unpool(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool
 
 def _take(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
     layout = Layout.of(tuple(x.shape), len(size), channels_last)
-    return _routed(take_problem(layout, tuple(size), dtype_name(x), dtype_name(indices)), x, indices, target)
+    problem = take_problem(layout, tuple(size), dtype_name(x), dtype_name(indices))
+    return execute(problem, [x, indices], target, False)[0]
 
 
 def _fake_routed(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:

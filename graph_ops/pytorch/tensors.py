@@ -11,7 +11,7 @@ from graph_ops.definitions.dtypes import Array, dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.runtime import gpu
-from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.outputs import Footprint, check_out
 from graph_ops.runtime.plan import Plan, plan_for
 
 
@@ -42,13 +42,37 @@ def launch(plan: Plan, tensors: Sequence[torch.Tensor]) -> None:
         plan.run_into(arrays[:inputs], arrays[inputs:])
 
 
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    def end(t: torch.Tensor) -> int:
-        return t.data_ptr() + t.element_size() * (
-            1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True))
-        )
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Autograd's zeros have none, nor has a tensor whose storage was freed, as sharded training does."""
+    if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
+        return False
+    if not (elements := tensor.numel()):
+        return True
+    if not tensor.is_contiguous():
+        elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (int(tensor.storage_offset()) + elements) * tensor.element_size()
+    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
 
-    return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+def _require_memory(tensor: torch.Tensor, role: str) -> torch.Tensor:
+    if not has_memory(tensor):
+        raise ArgumentError(f"{role} has shape {tuple(tensor.shape)}, but no memory that holds so many values")
+    return tensor
+
+
+def _readable(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Every address that reaches a kernel from here has passed these checks."""
+    given = [(tuple(tensor.shape), dtype_name(tensor), str(tensor.device)) for tensor in tensors]
+    wanted = [(*form, given[0][2]) for form in zip(problem.input_shapes, problem.input_dtypes, strict=True)]
+    if given != wanted:
+        raise ArgumentError(f"the tensors are {given}, but must be {wanted}")
+    filled = [torch.zeros(t.shape, dtype=t.dtype, device=t.device) if t._is_zerotensor() else t for t in tensors]
+    return [_require_memory(tensor, "an input").resolve_neg().contiguous() for tensor in filled]
+
+
+def _footprint(tensor: torch.Tensor) -> Footprint:
+    size = tensor.element_size()
+    return Footprint(tensor.data_ptr(), tuple(tensor.shape), tuple(size * stride for stride in tensor.stride()), size)
 
 
 def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) -> None:
@@ -65,16 +89,19 @@ def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) 
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ArgumentError("a tensor requires grad, but out=, RoI pooling and your own reducers have no gradient")
     if out is not None:
-        check_out(problem, tensors, out, torch.Tensor, _overlap)
+        for tensor in out:
+            _require_memory(tensor, "out")
+        check_out(problem, [t for t in tensors if has_memory(t)], out, torch.Tensor, _footprint)
 
 
 def execute(
     problem: Problem, tensors: Sequence[torch.Tensor], target: str | None, tune: bool, out: Sequence[Any] | None = None
 ) -> list[torch.Tensor]:
-    """The tensors have the problem's shapes and types, and share a device."""
-    device, inputs = tensors[0].device, [tensor.resolve_neg().contiguous() for tensor in tensors]
+    device, inputs = tensors[0].device, _readable(problem, tensors)
     outputs = [
-        out[n] if out and out[n].is_contiguous() else torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        out[n]
+        if out and out[n].is_contiguous() and not out[n].is_neg()
+        else torch.empty(shape, dtype=getattr(torch, dtype), device=device)
         for n, (shape, dtype) in enumerate(zip(problem.output_shapes, problem.output_dtypes, strict=True))
     ]
     launch(plan_on(problem, device, target, tune), [*inputs, *outputs])

@@ -10,7 +10,7 @@ from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import gpu
-from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.outputs import Footprint, check_out
 from graph_ops.runtime.plan import plan_for
 
 
@@ -19,7 +19,9 @@ def run_on_cupy(
 ) -> list[Any]:
     cupy = sys.modules["cupy"]
     if out is not None:
-        check_out(problem, arrays, out, cupy.ndarray, cupy.may_share_memory)
+        check_out(
+            problem, arrays, out, cupy.ndarray, lambda a: Footprint(gpu.address_of(a), a.shape, a.strides, a.itemsize)
+        )
     for array in (*arrays, *(out or ())):
         if array.device.id != arrays[0].device.id:
             raise ArgumentError(f"the arrays are on devices {arrays[0].device.id} and {array.device.id}; use one")

@@ -16,7 +16,7 @@ from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cuda, gpu
 from graph_ops.runtime.kernels import sized_kernel
-from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.outputs import check_out, host_footprint
 from graph_ops.runtime.targets import Target, resolve_target
 
 _ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
@@ -96,7 +96,7 @@ class Plan:
         return outputs
 
     def _run_into_given(self, inputs: Sequence[Array], out: Sequence[Any]) -> list[Array]:
-        check_out(self.problem, inputs, out, np.ndarray, np.shares_memory)
+        check_out(self.problem, inputs, out, np.ndarray, host_footprint)
         if not all(array.flags.writeable for array in out):
             raise ArgumentError("out is read-only")
         outputs = [plain(array) for array in out]

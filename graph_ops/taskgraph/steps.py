@@ -96,7 +96,7 @@ class Step:
         counts, types = pool.layout(shape).counts, tuple(term.dtype for branch in branches for term in branch.results)
         if self.concatenated:
             counts, types, pooled = (*counts, shape[1]), types[:1], (pooled[0], pooled[1] * len(branches), *pooled[2:])
-        return Problem(spec, counts, tuple(map(tuple, shapes)), (pooled,) * len(types), types)
+        return Problem(spec, counts, tuple(map(tuple, shapes)), (pooled,) * len(types), types, tuple(dtypes))
 
 
 class TaskGraph(Generic[Flow]):

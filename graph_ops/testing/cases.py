@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from onnx import numpy_helper
 
 from graph_ops.definitions.dtypes import Array
 from graph_ops.testing import reference
+from graph_ops.testing.comparison import difference
 from graph_ops.testing.models import node_model
 
 
@@ -28,6 +30,11 @@ class Case:
 
     def expected(self) -> list[Array]:
         return reference.run_node(self.op_type, self.attributes, self.inputs)[: self.outputs]
+
+    def difference(self, outputs: Sequence[Any]) -> str | None:
+        """Where an engine's outputs are wrong, or None. Extremes and indices must be exact."""
+        allowed = reference.error_bound(self.op_type, self.attributes, self.inputs[0])
+        return difference(outputs, self.expected(), [allowed, 0])
 
     def save(self, folder: Path) -> None:
         """In the layout of ONNX's own backend tests."""

@@ -7,30 +7,46 @@ from typing import Any
 
 import numpy as np
 
-_RELATIVE_ERROR = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
+from graph_ops.definitions.dtypes import Array, float_info
+
+# What a sum may be off by, as a share of the sum of its terms' magnitudes. For the halves that is two roundings.
+RELATIVE_ERROR = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-13}
 
 
-def difference(actual: Sequence[Any], expected: Sequence[Any], looseness: float = 1) -> str | None:
-    """None if they agree: integers, NaN and infinities exactly, and other floats to their type's precision.
+def rounding_bound(magnitudes: Array) -> Array:
+    """For sums whose terms have these total magnitudes. It is zero for a type that does not round."""
+    if magnitudes.dtype.name not in RELATIVE_ERROR:
+        return np.zeros(magnitudes.shape)
+    smallest = float(float_info(magnitudes.dtype.name).smallest_subnormal)
+    return np.asarray(abs(magnitudes.astype(np.float64)) * RELATIVE_ERROR[magnitudes.dtype.name] + smallest)
 
-    A sum that cancels keeps the error of its terms, so the tolerance scales with the largest result too.
+
+@np.errstate(all="ignore")
+def difference(actual: Sequence[Any], expected: Sequence[Any], allowed: Sequence[Any] | None = None) -> str | None:
+    """None if each element is within what is `allowed` it: a number or an array for each output.
+
+    The default is the rounding of the element's own value. NaN and infinities must always match.
     """
     if len(actual) != len(expected):
         return f"{len(actual)} outputs instead of {len(expected)}"
     for number, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        error = None if allowed is None else allowed[number]
         if isinstance(want, list):
-            if cause := difference(got, want, looseness):
+            if cause := difference(
+                got, want, error if error is None or isinstance(error, list) else [error] * len(want)
+            ):
                 return f"in sequence {number}, {cause}"
             continue
         got, want = np.asarray(got), np.asarray(want)
         if got.shape != want.shape or got.dtype != want.dtype:
             return f"output {number} is {got.dtype}{list(got.shape)} instead of {want.dtype}{list(want.shape)}"
-        agrees = got == want
-        if error := _RELATIVE_ERROR.get(want.dtype.name):
-            error = max(error, min(error * looseness, 0.02))
-            got, want = got.astype(np.float64), want.astype(np.float64)
-            scale = np.abs(want[np.isfinite(want)]).max(initial=0.0)
-            agrees = np.isclose(got, want, rtol=error, atol=error * (scale or 1) / 4, equal_nan=True)
+        agrees, error = (
+            (got == want) | ((got != got) & (want != want)),
+            rounding_bound(want) if error is None else error,
+        )
+        if np.any(error):
+            gap = abs(got.astype(np.float64) - want.astype(np.float64))
+            agrees = agrees | (np.isfinite(gap) & (gap <= error) & (error > 0))
         if not np.all(agrees):
             at = tuple(map(int, np.unravel_index(np.argmin(agrees), want.shape)))
             return f"output {number} at {list(at)} is {got[at]} instead of {want[at]}"

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-import hypothesis
-
-from graph_ops.testing import strategies
+from graph_ops.errors import ArgumentError
 from graph_ops.testing.cases import Case
-from graph_ops.testing.comparison import difference
-from graph_ops.testing.engines import Engine, EngineCrashError
-from graph_ops.testing.features import Feature
+from graph_ops.testing.drawing import draw_cases
+from graph_ops.testing.engines import ChangedInputError, Engine, EngineCrashError, RefusalError, attempt
+from graph_ops.testing.features import BY_NAME, Feature
 from graph_ops.testing.shrinking import shrink
 
 VERDICTS = ("right", "wrong", "refused", "crashed")
-_SHRINKING_SECONDS = 10
+_SHRINKING_SECONDS = 3
+_MOST_SHRUNK = 2  # failures of each verdict in a feature; more of them would show the same fault
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,12 @@ class Outcome:
     case: Case
     verdict: str
     detail: str = ""
+    is_arguable: bool = False  # it only differs from the reference
+
+    def fails(self, feature: Feature, strict: bool = False) -> bool:
+        """Where ONNX's text is disputed an engine may answer otherwise, but it still may not crash."""
+        excused = self.is_arguable and bool(feature.dispute) and not strict
+        return self.verdict in ("wrong", "crashed") and not excused
 
 
 @dataclass
@@ -33,38 +38,20 @@ class Report:
     failures: list[Outcome] = field(default_factory=list)  # shrunk, without repeats
 
 
-def draw_cases(feature: Feature, count: int, seed: int) -> list[Case]:
-    """Hypothesis starts with near-identical tiny cases, so more are drawn and thinned evenly."""
-    found: dict[str, Case] = {}
-    only_generate = hypothesis.settings(
-        max_examples=3 * count,
-        database=None,
-        deadline=None,
-        derandomize=False,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-
-    @hypothesis.seed(seed)
-    @only_generate
-    @hypothesis.given(strategies.cases(feature.name))
-    def collect(case: Case) -> None:
-        found[repr(case)] = case
-
-    collect()
-    return list(found.values())[:: -max(len(found) // count, 1)][:count]
+def features_named(names: Iterable[str], argument: str) -> list[Feature]:
+    for name in set(names) - set(BY_NAME):
+        raise ArgumentError(f"{argument} is {name!r}; it must be one of {list(BY_NAME)}")
+    return [BY_NAME[name] for name in names]
 
 
 def judge(engine: Engine, case: Case) -> Outcome:
-    model, expected = case.model(), case.expected()
     try:
-        outputs = list(engine(model, [array.copy() for array in case.inputs]))
-    except EngineCrashError as crash:
-        return Outcome(case, "crashed", str(crash))
-    except Exception as error:
-        return Outcome(case, "refused", str(error)[:300])
-    cause = difference(outputs, expected)
-    return Outcome(case, "wrong" if cause else "right", cause or "")
+        outputs = attempt(engine, case.model(), case.inputs)
+    except (EngineCrashError, RefusalError, ChangedInputError) as error:
+        verdict = {EngineCrashError: "crashed", RefusalError: "refused", ChangedInputError: "wrong"}[type(error)]
+        return Outcome(case, verdict, str(error)[:300])
+    cause = case.difference(outputs)
+    return Outcome(case, "wrong", cause, is_arguable=True) if cause else Outcome(case, "right")
 
 
 def minimal(engine: Engine, feature: Feature, failure: Outcome, known: dict[object, Outcome]) -> Outcome:
@@ -76,9 +63,11 @@ def minimal(engine: Engine, feature: Feature, failure: Outcome, known: dict[obje
             known[key] = judge(engine, case)
         return known[key]
 
-    case = shrink(
-        failure.case, lambda c: feature.admits(c) and outcome(c).verdict == failure.verdict, _SHRINKING_SECONDS
-    )
+    def still_fails(case: Case) -> bool:
+        found = outcome(case) if feature.admits(case) else None
+        return found is not None and (found.verdict, found.is_arguable) == (failure.verdict, failure.is_arguable)
+
+    case = shrink(failure.case, still_fails, _SHRINKING_SECONDS)
     return failure if case is failure.case else outcome(case)
 
 
@@ -86,11 +75,12 @@ def check_feature(
     engine: Engine, feature: Feature, count: int, seed: int, advance: Callable[[], object] = lambda: None
 ) -> Report:
     report, known = Report(feature), dict[object, Outcome]()
-    failures: dict[str, Outcome] = {}
+    failures, kinds = dict[str, Outcome](), Counter[tuple[str, bool]]()
     for case in draw_cases(feature, count, seed):
         outcome = judge(engine, case)
         report.counts[outcome.verdict] += 1
-        if outcome.verdict != "right":
+        kinds[outcome.verdict, outcome.is_arguable] += 1
+        if outcome.verdict in ("wrong", "crashed") and kinds[outcome.verdict, outcome.is_arguable] <= _MOST_SHRUNK:
             outcome = minimal(engine, feature, outcome, known)
             failures.setdefault(repr(outcome.case), outcome)
         advance()

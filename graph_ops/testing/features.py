@@ -32,6 +32,7 @@ class Feature:
     ranks: tuple[int, ...] = (1, 2, 3)
     outputs: int = 1
     opset: int = 22
+    scale: str = ""  # what is large in every case: "batch", "channels", "width", "kernel" or "sum"
 
     def admits(self, case: Case) -> bool:
         try:
@@ -42,7 +43,8 @@ class Feature:
 
 
 def traits(case: Case) -> set[str]:
-    x, attributes, expected = case.inputs[0], case.attributes, case.expected()
+    x, attributes = case.inputs[0], case.attributes
+    expected = case.expected() if case.op_type not in (*WINDOWED, *GLOBAL) or np.any(x == -np.inf) else [x]
     found = {
         "empty": x.size == 0,
         "nan": np.any(x != x),
@@ -88,11 +90,18 @@ FEATURES = (
     _feature("infinity", "all -inf", op_types=("MaxPool", "GlobalMaxPool")),
     _feature("half precision", dtypes=("float16",)),
     _feature("bfloat16", dtypes=("bfloat16",)),
+    _feature("double precision", dtypes=("float64",), op_types=(*WINDOWED, *GLOBAL[:2]), ranks=(2, 1)),
     _feature("8-bit", op_types=_MAX, dtypes=("int8", "uint8")),
     _feature("Lp", allows="dilation", op_types=("LpPool",), choices={"p": (1, 2, 3)}),
     _feature("global", op_types=GLOBAL),
     _feature("unpool", op_types=("MaxUnpool",)),
     _feature("four axes", ranks=(4,)),
+    _feature("large batches", op_types=(*WINDOWED[:2], *GLOBAL[:2]), scale="batch"),
+    _feature("many channels", op_types=WINDOWED, ranks=(2,), scale="channels"),
+    _feature("many channels, global", op_types=GLOBAL[:2], ranks=(2,), scale="channels"),
+    _feature("wide rows", scale="width"),
+    _feature("large kernels", ranks=(2, 1), op_types=WINDOWED, scale="kernel"),
+    _feature("long sums", op_types=GLOBAL[1:2], dtypes=("float32", "float16"), scale="sum"),
     _feature("NaN", "nan", dispute="the text does not mention NaN; we propagate it"),
     _feature("index ties", "ties", op_types=_MAX, outputs=2, dispute="the text names no winner; we keep the first"),
     _feature(

@@ -11,8 +11,20 @@ from typing import Any
 import numpy as np
 
 from graph_ops.definitions.dtypes import Array
+from graph_ops.testing.comparison import rounding_bound
 
-__all__ = ["Taps", "adaptive", "average", "extreme", "lp_norm", "max_roi_pool", "max_unpool", "run_node", "sliding"]
+__all__ = [
+    "Taps",
+    "adaptive",
+    "average",
+    "error_bound",
+    "extreme",
+    "lp_norm",
+    "max_roi_pool",
+    "max_unpool",
+    "run_node",
+    "sliding",
+]
 
 
 @dataclass(frozen=True)
@@ -75,10 +87,14 @@ def _output_shape(x: Array, axes: Sequence[Taps]) -> tuple[int, ...]:
 
 
 def _sum(x: Array, axes: Sequence[Taps]) -> Array:
-    total = np.zeros(_output_shape(x, axes), x.dtype)
-    for values, _, real in _each_tap(x, axes):
-        total += np.where(real, values, 0)
-    return total
+    """An axis at a time, since a global window has too many taps to visit one by one."""
+    for number, axis in enumerate(axes, x.ndim - len(axes)):
+        rows = np.ascontiguousarray(np.moveaxis(x, number, -1))
+        sums = np.zeros((*rows.shape[:-1], len(axis.positions)), x.dtype)
+        for output, taps in enumerate(axis.positions):
+            sums[..., output] = rows[..., taps.start : max(taps.stop, 0) : taps.step].sum(axis=-1)
+        x = np.moveaxis(sums, -1, number)
+    return np.ascontiguousarray(x)
 
 
 def _counts(axes: Sequence[Taps], padded: bool) -> Array:
@@ -184,9 +200,20 @@ def run_node(op_type: str, attributes: dict[str, Any], inputs: Sequence[Array]) 
         return [average(x, axes, bool(attributes.get("count_include_pad")))]
     if op_type.endswith("LpPool"):
         return [lp_norm(x, axes, attributes.get("p", 2))]
+    if op_type == "GlobalMaxPool":
+        with np.errstate(invalid="ignore"):
+            return [x.max(axis=tuple(range(2, x.ndim)), keepdims=True)]
     values, offsets = extreme(x, axes)
     indices = np.maximum(offsets, 0)
     if attributes.get("storage_order"):
         indices = np.asarray(np.ravel_multi_index(np.unravel_index(indices, spatial), spatial, order="F"))
     planes = np.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * rank)
     return [values, np.where(offsets < 0, -1, indices + planes * math.prod(spatial))]
+
+
+def error_bound(op_type: str, attributes: dict[str, Any], x: Array) -> Array:
+    """How far each element of a node's first output may be off: a share of the magnitudes in its own window.
+
+    Extremes only choose among their inputs, and must be exact.
+    """
+    return np.zeros(()) if "Max" in op_type else rounding_bound(run_node(op_type, attributes, [abs(x)])[0])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
 
-from graph_ops.testing.conformance import draw_cases, judge, minimal
-from graph_ops.testing.engines import engine_for
+from graph_ops.testing.conformance import check_feature, features_named, judge
+from graph_ops.testing.drawing import draw_case
+from graph_ops.testing.engines import declared_unsupported, engine_for
 from graph_ops.testing.features import FEATURES, Feature
 
 
@@ -18,15 +20,26 @@ class PoolingSuite:
     cases = 20
     seed = 0
     strict = False  # also fail on points that ONNX's text does not settle
+    unsupported: Sequence[str] = ()  # features to skip, beside those that the backend itself names
+
+    def _is_supported(self, feature: Feature) -> bool:
+        return feature not in features_named([*self.unsupported, *declared_unsupported(self.backend)], "unsupported")
 
     @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.name)
     def test_feature(self, feature: Feature) -> None:
-        engine = engine_for(self.backend)
-        for case in draw_cases(feature, self.cases, self.seed):
-            outcome = judge(engine, case)
-            if outcome.verdict != "right":
-                outcome = minimal(engine, feature, outcome, {})
-                message = f"{outcome.verdict}: {outcome.case}: {outcome.detail}"
-                if feature.dispute and not self.strict:
-                    pytest.xfail(f"{feature.dispute}. {message}")
+        if not self._is_supported(feature):
+            pytest.skip("declared unsupported")
+        report = check_feature(engine_for(self.backend), feature, self.cases, self.seed)
+        for outcome in sorted(report.failures, key=lambda outcome: not outcome.fails(feature, self.strict)):
+            message = f"{outcome.verdict}: {outcome.case}: {outcome.detail}"
+            if outcome.fails(feature, self.strict):
                 pytest.fail(message, pytrace=False)
+            pytest.xfail(f"{feature.dispute}. {message}")
+        if not report.counts["right"]:
+            pytest.skip("every case was refused")
+
+    def test_something_ran(self) -> None:
+        engine, features = engine_for(self.backend), filter(self._is_supported, FEATURES)
+        cases = (draw_case(feature, number, self.seed) for feature in features for number in range(self.cases))
+        if all(judge(engine, case).verdict == "refused" for case in cases):
+            pytest.fail("the engine ran no case", pytrace=False)

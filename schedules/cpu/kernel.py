@@ -25,6 +25,7 @@ class CpuKernel:
         self.begin, self.end = expr.Var("begin", dtypes.int64), expr.Var("end", dtypes.int64)
         self.scratch = pointer("scratch", dtypes.uint8)
         self.scratch_bytes = 0
+        self.buffers: dict[int, int] = {}  # each one's offset in scratch, and its bytes
         self.items: Int = 0
         self.workspaces: list[Tensor] = []
         self.passes: list[str] = []  # kernels of one rule with the same passes give the same bits
@@ -32,7 +33,9 @@ class CpuKernel:
     def allocate(self, hint: str, dtype: DataType, length: int) -> Expr:
         buffer = pointer(hint, dtype)
         start = expr.Cast(self.scratch + self.scratch_bytes, buffer.type)
-        self.scratch_bytes += round_up(length * dtype.nbytes, CACHE_LINE)
+        self.buffers[self.scratch_bytes] = length * dtype.nbytes
+        # The spare line lets a sanitizer see one buffer run into the next.
+        self.scratch_bytes += round_up(length * dtype.nbytes, CACHE_LINE) + CACHE_LINE
         return self.builder.var(hint, buffer.type, start)
 
     @contextmanager

@@ -65,6 +65,7 @@ class CpuSource:
     def details(self) -> dict[str, Any]:
         return {
             "order": [[step.rule, *step.kernel.passes] for step in self.schedule.steps],
+            "buffers": [list(kernel.buffers.items()) for kernel in self._kernels],
             "scratch_bytes": max((kernel.scratch_bytes for kernel in self._kernels), default=0),
         }
 

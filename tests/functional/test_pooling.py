@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, awkward_array, random_array
-from hypothesis import given
+from helpers import assert_same, awkward_array, random_array, run_kernel
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from layers import Layer
 from torch.nn import functional
 
 import graph_ops
@@ -15,8 +16,7 @@ from graph_ops.testing import reference, strategies
 
 
 @st.composite
-def layers(draw, torch_can=False, max_dilation=2):
-    rank = draw(st.integers(1, 3))
+def layers(draw, rank, torch_can=False, max_dilation=2):
     window = draw(strategies.windows(rank, (9, 6, 3)[rank - 1], 4, max_dilation, large_pads=not torch_can))
     if torch_can:
         window["pads"] = [pad // 2 for pad in window["pads"][:rank]] * 2
@@ -33,6 +33,12 @@ def layers(draw, torch_can=False, max_dilation=2):
     return rank, shape, arguments, reference.node_axes("MaxPool", window, shape[2:])
 
 
+# Each example builds a kernel, so there are few for each rank and layout, and those are not left to chance.
+EVERY_RANK = pytest.mark.parametrize("rank", [1, 2, 3])
+EVERY_LAYOUT = pytest.mark.parametrize("channels_last", [False, True])
+FEW = settings(max_examples=max(settings().max_examples // 3, 2))
+
+
 def call(name, rank, x, channels_last, **arguments):
     function = getattr(graph_ops, f"{name}{rank}d")
     if not channels_last:
@@ -46,26 +52,47 @@ def by_torch(name, rank, x, **arguments):
     return [result.numpy() for result in (results if isinstance(results, tuple) else [results])]
 
 
-@given(layers(), st.sampled_from(["max", "min"]), st.booleans(), st.booleans(), st.data())
-def test_extremes_match_the_reference(target, layer, kind, indices, channels_last, data):
-    rank, shape, arguments, axes = layer
+@EVERY_RANK
+@EVERY_LAYOUT
+@FEW
+@given(st.sampled_from(["max", "min"]), st.booleans(), st.data())
+def test_extremes_match_the_reference(target, rank, channels_last, kind, indices, data):
+    _, shape, arguments, axes = data.draw(layers(rank))
     x = data.draw(strategies.tensors(shape, special=[math.nan, -math.inf, math.inf]))
     result = call(f"{kind}_pool", rank, x, channels_last, return_indices=indices, target=target, **arguments)
-    assert_same(result, reference.extreme(x, axes, kind == "max")[: 1 + indices])
+    assert_same(result, reference.extreme(x, axes, kind == "max")[: 1 + indices], looseness=0)
 
 
-@given(layers(), st.booleans(), st.sampled_from([None, None, -3]), st.booleans())
-def test_averages_match_the_reference(target, layer, counted, divisor, channels_last):
-    rank, shape, arguments, axes = layer
+@EVERY_RANK
+@EVERY_LAYOUT
+@FEW
+@given(st.booleans(), st.sampled_from([None, None, -3]), st.data())
+def test_averages_match_the_reference(target, rank, channels_last, counted, divisor, data):
+    _, shape, arguments, axes = data.draw(layers(rank))
     x, options = random_array(shape), {"count_include_pad": counted, "divisor_override": divisor, "target": target}
     assert_same(
         call("avg_pool", rank, x, channels_last, **options, **arguments), reference.average(x, axes, counted, divisor)
     )
 
 
-@given(layers(torch_can=True, max_dilation=1), st.booleans())
-def test_max_and_average_match_pytorch(target, layer, counted):
-    rank, shape, arguments, _ = layer
+@EVERY_RANK
+@EVERY_LAYOUT
+@pytest.mark.parametrize(("kind", "kernel", "stride"), [("argmax", 3, 2), ("avg", 5, 1), ("avg", 2, None)])
+def test_many_sizes_on_one_kernel(target, rank, channels_last, kind, kernel, stride):
+    random, built = np.random.default_rng(rank), None
+    for width in (*range(5, 20), 31, 32, 33, 63, 64, 65, 70)[:: 1 if target == "cpu" else 4]:
+        shape = (random.integers(1, 4), 5, *random.integers(5, 9, rank - 1), width)
+        layer = Layer(kind, tuple(map(int, shape)), (kernel,) * rank, stride, 1, channels_last=channels_last)
+        problem, x, expected = layer.make()
+        results, built = run_kernel(problem, [x], target, any_size=True, kernel=built)
+        assert_same(results, expected, layer.looseness)
+
+
+@EVERY_RANK
+@FEW
+@given(st.booleans(), st.data())
+def test_max_and_average_match_pytorch(target, rank, counted, data):
+    _, shape, arguments, _ = data.draw(layers(rank, torch_can=True, max_dilation=1))
     for name, x, extra in (
         ("max_pool", awkward_array(shape), {"return_indices": True}),
         ("avg_pool", random_array(shape), {"count_include_pad": counted}),
@@ -76,9 +103,11 @@ def test_max_and_average_match_pytorch(target, layer, counted):
         )
 
 
-@given(layers(torch_can=True, max_dilation=1), st.sampled_from([2, 1, 3, 1.5, -2]))
-def test_lp_matches_pytorch_and_the_reference(target, layer, p):
-    rank, shape, arguments, _ = layer
+@EVERY_RANK
+@FEW
+@given(st.sampled_from([2, 1, 3, 1.5, -2]), st.data())
+def test_lp_matches_pytorch_and_the_reference(target, rank, p, data):
+    _, shape, arguments, _ = data.draw(layers(rank, torch_can=True, max_dilation=1))
     del arguments["padding"]
     x = abs(random_array(shape)) + np.float32(0.1)
     result = call("lp_pool", rank, x, False, norm_type=p, target=target, **arguments)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 from helpers import assert_same, awkward_array, check_against_runtime, parse, random_array, runtime_ops
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import graph_ops
@@ -49,7 +49,10 @@ def graphs(draw):
 def test_fused_and_unfused_graphs_agree(target, model):
     inputs = {"x": random_array((1, 2, 9, 12)).round(1), "z": random_array((1, 2, 9, 12), seed=1).round(1)}
     inputs["x"][0, 0, 0, 0] = math.nan
-    assert_same(*(graph_ops.compile_onnx(model, target, fuse=fuse).run(inputs) for fuse in (True, False)))
+    fused, unfused = (graph_ops.compile_onnx(model, target, fuse=fuse) for fuse in (True, False))
+    assume(any(len(step.covers) > 1 for step in fused._program.steps))  # Hypothesis fails the test if none is
+    assert all(len(step.covers) == 1 for step in unfused._program.steps)
+    assert_same(fused.run(inputs), unfused.run(inputs))
 
 
 def same_size(kernel, op="MaxPool"):

@@ -22,6 +22,7 @@ def hidet_settings(tmp_path, monkeypatch):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", range(4))
 def test_onnx_cases_through_hidets_importer(share):
     graph_ops.register_with_hidet()

@@ -10,10 +10,11 @@ import graph_ops
 from graph_ops.onnx_frontend.converters import OPERATORS
 from graph_ops.onnx_frontend.placement import runtime_can_run
 from graph_ops.onnx_frontend.program import Program
-from graph_ops.testing.checking import reference_outputs
-from graph_ops.testing.conformance import draw_cases, judge
+from graph_ops.testing.conformance import judge
+from graph_ops.testing.drawing import draw_cases
 from graph_ops.testing.engines import engine_for
 from graph_ops.testing.features import FEATURES
+from graph_ops.testing.interpreter import Interpreter
 
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 POOL = "MaxPool<kernel_shape = [2, 2], strides = [2, 2]>"
@@ -127,7 +128,7 @@ def test_fastest_placement_keeps_what_is_worth_it_or_would_go_wrong(attributes, 
     model = parse(f"g (float[1, 4, 96, 96] x) => (y) {{ a = Sin(x)  b = AveragePool<{attributes}>(a)  y = Cos(b) }}")
     compiled, inputs = graph_ops.compile_onnx(model, "cpu", placement="fastest"), random_inputs(model)
     assert (len(compiled._program.steps), len(compiled._program.stretches)) == ((1, 2) if ours else (0, 1))
-    assert_same(compiled.run(inputs), reference_outputs(model, inputs))
+    assert_same(compiled.run(inputs), Interpreter(model).run(inputs))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from onnxruntime import quantization
 import graph_ops
 from graph_ops.onnx_frontend.converters import OPERATORS
 
+pytestmark = pytest.mark.slow
+
 NETWORKS = runpy.run_path(str(ROOT / "benchmarks/networks.py"))
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import graph_ops
 from graph_ops.onnx_frontend.program import Program
-from graph_ops.testing.checking import reference_outputs
+from graph_ops.testing.interpreter import Interpreter
 
 EXPORTED = {
     "global average": lambda x: functional.adaptive_avg_pool2d(x, 1),
@@ -70,7 +70,7 @@ def test_a_pad_folds_only_where_results_stay_the_same(value, pads, pool, folds):
         {{ a = Pad(x, p, v, axes)  y = {pool}(a) }}""")
     compiled, inputs = graph_ops.compile_onnx(model, "cpu"), {"x": -abs(random_array((1, 2, 7)))}
     assert runtime_ops(compiled._program) == ([] if folds else ["Pad"])
-    np.testing.assert_allclose(compiled.run(inputs)[0], reference_outputs(model, inputs)[0], rtol=1e-6, atol=1e-7)
+    np.testing.assert_allclose(compiled.run(inputs)[0], Interpreter(model).run(inputs)[0], rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.parametrize(

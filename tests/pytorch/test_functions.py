@@ -1,7 +1,7 @@
 import pytest
 import torch
 from helpers import random_array
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
@@ -28,7 +28,9 @@ def check_with_gradient(name, x, *arguments, target="cpu"):
 
 
 @pytest.mark.parametrize("kind", ["max", "min", "avg", "lp", "adaptive_avg", "adaptive_max"])
-@given(rank=st.integers(1, 3), flags=st.tuples(st.booleans(), st.booleans()), data=st.data())
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@settings(max_examples=max(settings().max_examples // 3, 2))
+@given(flags=st.tuples(st.booleans(), st.booleans()), data=st.data())
 def test_values_and_gradients_match_pytorch(target, kind, rank, flags, data):
     window = data.draw(strategies.windows(rank, (9, 6, 3)[rank - 1], max_dilation=2))
     shape = data.draw(strategies.shapes(window | {"pads": [0] * 2 * rank}, 12 // rank))

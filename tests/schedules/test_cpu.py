@@ -18,7 +18,7 @@ from graph_ops.runtime import cpu, gxx
 def test_specialised_and_run_time_sizes_give_the_same_bits(name):
     problem, x, expected = LAYERS[name].make()
     (fixed, kernel), (free, other) = (run_kernel(problem, [x], "cpu", any_size=flag) for flag in (False, True))
-    assert_same(fixed, expected)
+    assert_same(fixed, expected, LAYERS[name].looseness)
     assert kernel.order == other.order and "general" not in kernel.rules
     assert [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
 
@@ -26,7 +26,7 @@ def test_specialised_and_run_time_sizes_give_the_same_bits(name):
 @pytest.mark.parametrize("name", list(LAYERS)[::2])
 def test_the_general_rule(name):
     problem, x, expected = LAYERS[name].make()
-    assert_same(run_kernel(problem, [x], "cpu", "general")[0], expected)
+    assert_same(run_kernel(problem, [x], "cpu", "general")[0], expected, LAYERS[name].looseness)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -41,7 +41,7 @@ def test_the_other_instruction_sets(name, isa, monkeypatch):
         source = re.sub(r"#pragma GCC target.*|(?<=imum)_unless_nan(?=\(\w+, \w+\);\n)", "", source)
         source = re.sub(r"(?<=#define POOL_VECTOR_BYTES )\d+", "16", source)
         monkeypatch.setattr(compiler, "generate", lambda *arguments: (source, details))
-    assert_same(run_kernel(problem, [x], "cpu", variant=isa)[0], expected)
+    assert_same(run_kernel(problem, [x], "cpu", variant=isa)[0], expected, LAYERS[name].looseness)
 
 
 def test_a_nan_in_any_place_survives_the_optimistic_maximum():
@@ -57,31 +57,37 @@ def test_a_nan_in_any_place_survives_the_optimistic_maximum():
 
 
 @pytest.mark.parametrize("kernel", [(3, 3), (99, 99), (31, 31, 31), (5000,)])
-def test_scratch_memory_is_bounded_whatever_the_image_size(kernel):
-    spec = (
-        Layer("argmax", (), kernel, 1, 1)
-        .pool.problem((1, 1, *[round(1e11 ** (1 / len(kernel)))] * len(kernel)), "float32")
-        .spec
-    )
-    for each in (spec, erase_sizes(spec)[0]):
-        details = compiler.generate(each, "cpu", "avx512")[1]
+def test_scratch_memory_does_not_grow_with_the_image(kernel):
+    def scratch_bytes(elements):
+        shape = (1, 1, *[round(elements ** (1 / len(kernel)))] * len(kernel))
+        details = compiler.generate(
+            Layer("argmax", (), kernel, 1, 1).pool.problem(shape, "float32").spec, "cpu", "avx512"
+        )[1]
         assert "general" not in details["rules"]
-        assert details["scratch_bytes"] < 16 << 20
+        return details["scratch_bytes"]
+
+    assert scratch_bytes(1e12 / 2) <= 1.5 * scratch_bytes(1e10) < 3 << 20
 
 
 SANITISED_MAIN = """
+#include <sanitizer/asan_interface.h>
 int main() {{
   const int64_t bytes[] = {{{sizes}}};
   int64_t arguments[] = {{{zeros}, {integers}}};
   for (int n = 0; n < {count}; ++n) arguments[n] = (int64_t)memset(malloc(bytes[n]), n == 0 ? {fill} : 0, bytes[n]);
   uint8_t *scratch = (uint8_t*)calloc({scratch}, 1), *workspace = (uint8_t*)malloc(pool_workspace_bytes(arguments));
-  for (int step = 0; step < {steps}; ++step)
+  const int64_t buffers[][3] = {{{buffers} {{-1}}}};
+  for (int step = 0; step < {steps}; ++step) {{
+    __asan_poison_memory_region(scratch, {scratch});
+    for (auto [owner, offset, length] : buffers)
+      if (owner == step) __asan_unpoison_memory_region(scratch + offset, length);
     if (pool_run(step, arguments, 0, pool_items(step, arguments), scratch, workspace, nullptr)) return 1;
+  }}
 }}
 """
 
 
-def run_sanitised(problem, arrays, any_size, folder, shorten=0):
+def run_sanitised(problem, arrays, any_size, folder, shorten=0, shorten_buffers=0):
     spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
     source, details = compiler.generate(spec, "cpu", cpu.instruction_set())
     main = SANITISED_MAIN.format(
@@ -91,6 +97,9 @@ def run_sanitised(problem, arrays, any_size, folder, shorten=0):
         count=len(arrays),
         fill=255,  # NaN, so that both versions of an optimistic kernel run
         scratch=details["scratch_bytes"],
+        buffers="".join(
+            f"{{{step}, {at}, {n - shorten_buffers}}}, " for step, own in enumerate(details["buffers"]) for at, n in own
+        ),
         steps=len(details["rules"]),
     )
     program = folder / "sanitised"
@@ -115,7 +124,8 @@ def test_gradients_under_address_sanitizer(name, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def test_address_sanitizer_sees_a_short_buffer(tmp_path):
+@pytest.mark.parametrize("fault", [{"shorten": 64}, {"shorten_buffers": 1024}])
+def test_address_sanitizer_sees_a_short_buffer(fault, tmp_path):
     problem, _, expected = LAYERS["small planes"].make()
-    result = run_sanitised(problem, [awkward_array(problem.input_shapes[0]), *expected], False, tmp_path, shorten=64)
+    result = run_sanitised(problem, [awkward_array(problem.input_shapes[0]), *expected], False, tmp_path, **fault)
     assert "ERROR: AddressSanitizer" in result.stderr

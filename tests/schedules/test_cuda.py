@@ -18,12 +18,37 @@ from graph_ops.runtime.simulator import SimulatedKernel
 
 TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
 TRAFFIC = runpy.run_path(str(ROOT / "benchmarks/cuda_traffic.py"))
-RULES = {
-    "global": "whole_planes",
-    "small planes": "staged_planes",
-    "small bins": "separable",
-    "scan": "separable",
-    "stride 2": "register_tiles",
+SUMMED_IN_ANOTHER_ORDER = (
+    "bins",
+    "small bins, large plane",
+    "more bins than inputs",
+    "long sums, channels last",
+)  # at run-time sizes
+LAST_RULES = {
+    "register_tiles": [
+        "stride 2",
+        "stride 2, halves",
+        "stride 3, indices",
+        "ragged rows",
+        "long row",
+        "volume",
+        "channels last",
+        "dilated, strided far",
+    ],
+    "staged_planes": ["stride 4, bytes", "small planes", "more bins than inputs"],
+    "separable": [
+        "stride 11",
+        "scan in registers",
+        "scan in memory",
+        "wide volume",
+        "wide, channels last",
+        "long sums, channels last",
+        "long sums, scanned",
+        "bins",
+        "small bins, large plane",
+    ],
+    "whole_planes": ["global", "global, large", "global, channels last"],
+    "long_axis": ["long axis", "long axis, channels last"],
 }
 
 
@@ -31,10 +56,11 @@ RULES = {
 def test_specialised_and_run_time_sizes(name):
     problem, x, expected = LAYERS[name].make()
     (fixed, kernel), (free, other) = (run_kernel(problem, [x], TARGET, any_size=flag) for flag in (False, True))
-    assert_same(fixed, expected)
-    assert_same(free, expected)
-    assert all(kernel.rules == [rule] for start, rule in RULES.items() if name.startswith(start))
-    assert kernel.order != other.order or [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
+    assert_same(fixed, expected, LAYERS[name].looseness)
+    assert_same(free, expected, LAYERS[name].looseness)
+    assert name in LAST_RULES[kernel.rules[-1]]
+    assert (kernel.order != other.order) == (name in SUMMED_IN_ANOTHER_ORDER)
+    assert name in SUMMED_IN_ANOTHER_ORDER or [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
 
 
 @pytest.mark.parametrize("name", ["ragged rows", "small planes", "scan in memory"])

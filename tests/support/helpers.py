@@ -17,15 +17,26 @@ from graph_ops.onnx_frontend import compile_onnx
 from graph_ops.runtime import cuda
 from graph_ops.runtime.kernels import KERNEL_TYPES
 from graph_ops.runtime.targets import resolve_target
-from graph_ops.testing.comparison import difference
+from graph_ops.testing.comparison import RELATIVE_ERROR, difference
 from graph_ops.testing.peers import onnxruntime_runner
 
 ROOT = Path(__file__).parents[2]
 
 
+def allowance(value):
+    """Rounding, of terms about as large as a typical result."""
+    if isinstance(value, list):
+        return max((allowance(item).max(initial=0) for item in value), default=0)
+    if (value := np.asarray(value)).dtype.name not in RELATIVE_ERROR:
+        return np.zeros(())
+    sizes = abs(np.nan_to_num(value.astype(np.float64), posinf=0, neginf=0))
+    return RELATIVE_ERROR[value.dtype.name] * (sizes + (np.median(sizes[sizes > 0]) if sizes.any() else 0.01))
+
+
 def assert_same(actual, expected, looseness=1):
+    """A looseness of 0 asks for equality."""
     actual, expected = (list(value) if isinstance(value, list | tuple) else [value] for value in (actual, expected))
-    cause = difference(actual, expected, looseness)
+    cause = difference(actual, expected, [looseness * allowance(value) for value in expected])
     assert cause is None, cause
 
 
@@ -43,11 +54,13 @@ def awkward_array(shape, dtype="float32", seed=0):
     return x > 1 if dtype == "bool" else x.astype(np.int64 if "int" in dtype else np.float64).astype(numpy_dtype(dtype))
 
 
-def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None, **build):
-    """Builds one kernel and runs it into poisoned outputs. Returns them, and the kernel."""
+def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None, kernel=None, **build):
+    """Builds a kernel unless given one, and runs it into poisoned outputs. Returns them, and the kernel."""
     resolved = resolve_target(target)
     spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
-    kernel = KERNEL_TYPES[target](KERNEL_TYPES[target].build(spec, variant or resolved.variant, rule, **build))
+    kernel = kernel or KERNEL_TYPES[target](
+        KERNEL_TYPES[target].build(spec, variant or resolved.variant, rule, **build)
+    )
     outputs = [
         np.full(s, 77, numpy_dtype(d)) for s, d in zip(problem.output_shapes, problem.output_dtypes, strict=True)
     ]

@@ -27,6 +27,11 @@ class Layer:
             Call(self.kind.replace("arg", ""), len(self.size), self.channels_last, *window, indices="arg" in self.kind)
         )
 
+    @property
+    def looseness(self):
+        """Extremes are exact."""
+        return int(self.kind == "avg")
+
     def make(self):
         """The problem, its input, and its expected outputs."""
         x = (random_array if self.kind == "avg" else awkward_array)(self.shape, self.dtype)

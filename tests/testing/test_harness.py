@@ -10,13 +10,20 @@ from graph_ops.cli import main
 from graph_ops.definitions import reducers
 from graph_ops.runtime import cache
 from graph_ops.testing import PoolingSuite, reference
-from graph_ops.testing.conformance import check_feature, draw_cases, judge
+from graph_ops.testing.conformance import check_feature, judge
+from graph_ops.testing.drawing import draw_cases
 from graph_ops.testing.engines import engine_for
 from graph_ops.testing.features import BY_NAME
 
 
-class TestOurOwnBackend(PoolingSuite):
-    backend, cases, strict = "graph_ops:onnx_backend", 2, True
+@pytest.mark.slow
+class TestTheSimulator(PoolingSuite):
+    backend, cases, strict = "cuda-sim", 5, True
+
+
+@pytest.mark.slow
+class TestTheCpu(PoolingSuite):
+    backend, cases, strict = "cpu", 5, True
 
 
 @pytest.mark.parametrize(
