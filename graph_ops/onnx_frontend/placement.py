@@ -24,6 +24,7 @@ _SCALAR_TAP = 0.6  # with indices, dilation, or anything but float32 in two dime
 _CUT_PER_BYTE = 0.1  # changing layout on each side
 _CUT = 150_000  # one more session call, and waking its threads
 _ASSUMED_SIZE = 64  # of a symbolic axis other than the batch
+_LONGEST_RUNTIME_SUM = 1 << 12  # its running float32 sums drift by over 1e-5 beyond this
 _RUNTIME_OPSETS: dict[str, tuple[float, float]] = {
     "AveragePool": (7, math.inf),
     "LpPool": (2, math.inf),
@@ -64,10 +65,19 @@ def _is_quantised_average(graph: Graph, node: Node) -> bool:
     return "Average" in node.op and before is not None and before.origin.op_type == "DequantizeLinear"
 
 
+def _is_long_sum(graph: Graph, node: Node) -> bool:
+    operator = graph.operators[node]
+    if "Max" in node.op or not isinstance(operator, PoolOperator):
+        return False
+    if operator.window is not None:
+        return math.prod(operator.window.kernel) > _LONGEST_RUNTIME_SUM
+    return _elements(graph, node.inputs[0], 4) > _LONGEST_RUNTIME_SUM * _elements(graph, node.outputs[0], 2)
+
+
 def runtime_can_run(graph: Graph, node: Node) -> bool:
     """Whether ONNX Runtime takes the node and gets its geometry right; see docs/operators.md."""
     operator, info = graph.operators[node], graph.info(node.inputs[0])
-    if _is_quantised_average(graph, node):
+    if _is_quantised_average(graph, node) or _is_long_sum(graph, node):
         return False
     first, last = _RUNTIME_OPSETS.get(node.op, (1, math.inf))
     if info.dtype not in ("float32", "float16"):

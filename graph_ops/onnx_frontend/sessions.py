@@ -75,6 +75,12 @@ def _model_of(graph: Graph, stretch: Stretch, values: Mapping[str, Any]) -> onnx
     return model
 
 
+def _inputs_share_a_size(model: onnx.ModelProto) -> bool:
+    """ONNX Runtime reuses buffers on the word of such a name, and then fails if the inputs only broadcast."""
+    names = [{dim.dim_param for dim in value.type.tensor_type.shape.dim} - {""} for value in model.graph.input]
+    return sum(map(len, names)) > len(set().union(*names))
+
+
 def _as_feed(value: Any, as_ort_value: bool) -> Any:
     """ONNX Runtime's NumPy interface lacks the narrow types, or gives their bits as uint8, so they go as bytes."""
     from onnxruntime import OrtValue
@@ -124,9 +130,10 @@ class Session:
             options.optimized_model_filepath = self.optimised_path or ""
             if not self._alone:  # or its threads spin on the cores that the next step needs
                 options.add_session_config_entry("session.force_spinning_stop", "1")
-            model = _model_of(self._graph, self.stretch, values).SerializeToString()
+            model = _model_of(self._graph, self.stretch, values)
+            options.enable_mem_reuse = not _inputs_share_a_size(model)
             self._session = onnxruntime.InferenceSession(
-                model, options, self._providers or [CPU_PROVIDER], enable_fallback=False
+                model.SerializeToString(), options, self._providers or [CPU_PROVIDER], enable_fallback=False
             )
             self._gives_narrow_types = any(_NOT_IN_NUMPY.match(output.type) for output in self._session.get_outputs())
         return self._session
@@ -189,5 +196,5 @@ def unoptimised_session(model: onnx.ModelProto) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    options.intra_op_num_threads, options.log_severity_level, options.enable_mem_reuse = 1, _FATAL_ONLY, False
     return onnxruntime.InferenceSession(model.SerializeToString(), options, [CPU_PROVIDER])

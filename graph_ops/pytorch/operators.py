@@ -15,7 +15,7 @@ from graph_ops.definitions.gradients import gradient_problem
 from graph_ops.definitions.index_problems import check_unpool_indices, take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import Problem
-from graph_ops.errors import GraphOpsError, KernelFaultError
+from graph_ops.errors import ArgumentError, GraphOpsError, KernelFaultError
 from graph_ops.pytorch import autograd
 from graph_ops.pytorch.settings import Settings, pool_of
 from graph_ops.pytorch.tensors import execute
@@ -54,6 +54,19 @@ def _pool_backward(
         return gradient.new_zeros(shape)
     problem = _problem(settings, tuple(shape), dtype_name(gradient), True)
     return execute(problem, tensors, settings.target, settings.tune)[0]
+
+
+def _fake_pool_backward(
+    gradient: Tensor, first: Tensor | None, second: Tensor | None, shape: Sequence[int], *arguments: Any
+) -> Tensor:
+    _require_one_device(gradient, first, second)
+    return gradient.new_empty(shape)
+
+
+def _require_one_device(*tensors: Tensor | None) -> None:
+    """One meta tensor sends a call to the fake kernel, whose empty result would pass for real."""
+    if len(devices := {str(tensor.device) for tensor in tensors if tensor is not None}) > 1:
+        raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}; all must share a device")
 
 
 def _save_pool(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -100,6 +113,7 @@ def _take(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, 
 
 
 def _fake_routed(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
+    _require_one_device(x, indices)
     return x.new_empty(Layout.of(x.shape, len(size), channels_last).resized(size))
 
 
@@ -130,7 +144,7 @@ _register(
     "pool_backward",
     f"(Tensor gradient, Tensor? first, Tensor? second, SymInt[] shape, {_SETTINGS}) -> Tensor",
     _pool_backward,
-    lambda gradient, first, second, shape, *settings: gradient.new_empty(shape),
+    _fake_pool_backward,
     _pool_second_gradient,
     _save_pool_backward,
 )

@@ -53,6 +53,8 @@ class _Draw:
         turns = list(itertools.product(feature.ranks, feature.dtypes, feature.op_types))
         self.rank, self.dtype, self.op_type = turns[number % len(turns)]
         self.scale = feature.scale or _EVERY_FEATURE_ALSO[number % len(_EVERY_FEATURE_ALSO)]
+        # An overhang of one hides whether an engine puts it all at the end.
+        self.overhangs_by_two = "overhang" in feature.needs and number % 4 >= 2
 
     def _turn(self, options: Sequence[int]) -> int:
         return options[(self.number if self.feature.scale else self.number // len(_EVERY_FEATURE_ALSO)) % len(options)]
@@ -70,6 +72,8 @@ class _Draw:
             kernel[-2:] = [self._turn(LARGE_KERNELS)] * len(kernel[-2:])
         if random.random() < 0.4:  # engines have special paths for square windows
             kernel[-2:], strides[-2:] = kernel[-1:] * len(kernel[-2:]), strides[-1:] * len(strides[-2:])
+        if self.overhangs_by_two:
+            kernel[-1], strides[-1] = max(kernel[-1], 3), 3
         pads = [int(random.integers(size + 2 if "large pad" in traits else size)) for size in kernel * 2]
         attributes: dict[str, Any] = {"kernel_shape": kernel, "strides": strides, "pads": pads}
         attributes |= {"dilations": self._each_axis(3)} if "dilation" in traits else {}
@@ -88,6 +92,9 @@ class _Draw:
             sizes[-1] = max(self._turn(EDGE_SIZES[2:] + EDGE_SIZES[:2]), sizes[-1])
         elif self.scale == "sum":
             sizes = [round((2000 if self.dtype != "float32" else 200_000) ** (1 / self.rank)) + more for more in extra]
+        if self.overhangs_by_two:
+            padding = sum(attributes.get("pads", [])[self.rank - 1 :: self.rank])
+            sizes[-1] += (1 + attributes["kernel_shape"][-1] - sizes[-1] - padding) % 3
         batch = 0 if "empty" in self.traits else self._turn(BATCHES) if self.scale == "batch" else batch
         return [batch, self._turn(EDGE_SIZES) if self.scale == "channels" else channels, *sizes]
 

@@ -42,7 +42,7 @@ def test_run_with_random_inputs_says_so_and_checks(capsys):
 
 
 def test_a_mismatch_exits_1_and_leaves_the_output_file(capsys, monkeypatch, folder):
-    monkeypatch.setattr("graph_ops.testing.checking.run_node", lambda *arguments: [POOLED + 1])
+    monkeypatch.setattr("graph_ops.testing.reference.run_node", lambda *arguments: [POOLED + 1])
     (folder / "y.npz").write_bytes(b"precious")
     assert "mismatch" in fails(capsys, "run", "model.onnx", *SHAPE, "--check", "--output", "y.npz")
     monkeypatch.setattr(np.lib.format, "write_array", lambda *a, **k: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
@@ -88,7 +88,7 @@ def test_text_models(form, encoding, folder):
         (lambda file: np.savez(file, x=np.array([{}])), "pickled"),
         (lambda file: pickle.dump(X, file), "pickled"),
         (lambda file: (np.save(file, X), file.truncate(150)), "not a whole"),
-        (lambda file: file.write(b"1,2,3\n"), "not a whole"),
+        (lambda file: file.write(b"1,2,3\n"), "is not a .npy"),
         (lambda file: np.save(file, X[0]), "has shape (2, 4, 4)"),
         (lambda file: np.save(file, X.astype(np.int32)), "has type int32"),
         (lambda file: np.save(file, X.astype(np.float64) * 1e300), "which float32 cannot"),
@@ -122,6 +122,7 @@ def with_external_data(location):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_bad_model_files_get_one_line_under_a_cap_on_memory_and_time(content, message, folder):
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, (4 << 30,) * 2)

@@ -44,6 +44,7 @@ def test_a_traced_graph_with_a_symbolic_batch_survives_optimize_and_keeps_nan():
         assert_same([result.numpy() for result in graph(hidet.asarray(given))], reference.extreme(given, AXES))
 
 
+@pytest.mark.slow
 def test_symbolic_spatial_sizes():
     x = hidet.symbol(["n", 3, "h", "w"], device="cpu")
     pools = [

@@ -16,6 +16,7 @@ from graph_ops.testing.models import feeds, node_model
 CASES = json.loads((ROOT / "tests/data/cases.json").read_text())
 
 
+@pytest.mark.slow
 def test_onnx_backend_runner(target):
     backend = type("Backend", (onnx_backend.Backend,), {"target": target})
     tests = onnx.backend.test.BackendTest(backend).test_cases["OnnxBackendNodeModelTest"]

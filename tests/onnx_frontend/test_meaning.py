@@ -57,7 +57,8 @@ def test_sizes_of_one_name_may_still_broadcast(batches, operand):
 def test_fusion_takes_the_empty_axes_that_the_nodes_take(size):
     model = parse(f"""g (float[1, 2, {size}] x) => (y) <int64[6] pads = {{0, 0, 1, 0, 0, 1}}> {{
         p = Pad(x, pads)  y = AveragePool<kernel_shape = [2]>(p) }}""")
-    check_against_runtime(model, {"x": random_array((1, 2, 0))})
+    inputs = {"x": random_array((1, 2, 0))}
+    assert_same(graph_ops.compile_onnx(model, "cpu").run(inputs), unoptimised_session(model).run(None, inputs))
 
 
 @pytest.mark.parametrize("dtype", ["float", "double", "float16"])

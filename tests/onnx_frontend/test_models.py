@@ -41,6 +41,7 @@ def test_there_are_nine_light_networks():
 
 
 @pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_light_networks(path):
     program = check_against_runtime(with_random_weights(onnx.load(path)))
     assert program.steps

@@ -95,7 +95,9 @@ def test_opcheck_of_unpooling():
     assert set(torch.library.opcheck(torch.ops.graph_ops.unpool.default, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
+@pytest.mark.parametrize(
+    ("backend", "dynamic"), [pytest.param("inductor", False, marks=pytest.mark.slow), ("aot_eager", True)]
+)
 def test_torch_compile_with_one_graph(backend, dynamic):
     def network(x):
         return sum(function(x).sum() for function in FUNCTIONS.values())

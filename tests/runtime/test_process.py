@@ -104,6 +104,7 @@ except KeyboardInterrupt:
 @pytest.mark.parametrize(
     ("outputs", "convert"), [(1, "numpy.asarray"), (9999, "numpy.asarray"), (9999, "__import__('torch').from_numpy")]
 )
+@pytest.mark.slow
 def test_a_signal_stops_a_call_that_would_take_years(outputs, convert):
     """Its handler first returns, and itself pools."""
     assert python("-c", PRELUDE + ENDLESS.format(outputs=outputs, convert=convert)).stdout == "stopped 9.0\n"

@@ -98,7 +98,9 @@ def run_sanitised(problem, arrays, any_size, folder, shorten=0, shorten_buffers=
         fill=255,  # NaN, so that both versions of an optimistic kernel run
         scratch=details["scratch_bytes"],
         buffers="".join(
-            f"{{{step}, {at}, {n - shorten_buffers}}}, " for step, own in enumerate(details["buffers"]) for at, n in own
+            f"{{{step}, {at}, {max(n - shorten_buffers, 0)}}}, "
+            for step, own in enumerate(details["buffers"])
+            for at, n in own
         ),
         steps=len(details["rules"]),
     )

@@ -85,6 +85,7 @@ class backend:
         return runtime.prepare(model, device)"""
 
 
+@pytest.mark.slow
 def test_crashes_and_hangs_do_not_end_the_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("graph_ops.testing.conformance._SHRINKING_SECONDS", 1)
