@@ -114,7 +114,6 @@ class Session:
         self._session: Any = None
         self._gives_narrow_types = False
         self._predicted: dict[str, Any] = {}
-        self.optimised_path: str | None = None  # where to save the graph as ONNX Runtime runs it
 
     def _open(self, values: Mapping[str, Any]) -> Any:
         if self._predicted:  # the first run
@@ -127,7 +126,6 @@ class Session:
 
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = self._threads, _FATAL_ONLY
-            options.optimized_model_filepath = self.optimised_path or ""
             if not self._alone:  # or its threads spin on the cores that the next step needs
                 options.add_session_config_entry("session.force_spinning_stop", "1")
             model = _model_of(self._graph, self.stretch, values)
