@@ -1,68 +1,134 @@
-"""Counts each workload's memory traffic in the simulator, and its registers on four architectures.
+"""Models each layer's time on an H100, from counts taken in its real machine code. Nothing here is a timing.
 
-These are counts, not timings. The batch is cut to about a million elements.
+Ends with status 1 if a layer misses an aim. docs/performance.md explains the columns.
 """
 
 import argparse
 import math
 import re
+import sys
+from dataclasses import dataclass
 
 import numpy as np
+from cuda_layers import benchmark_layers, network_layers
+from machine_code import disassemble, step_through
 from tabulate import tabulate
 from tqdm import tqdm
 
 from graph_ops import compiler
-from graph_ops.bench.workloads import workloads
+from graph_ops._schedules.cuda import cost
+from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.definitions.specs import PoolSpec, erase_sizes
 from graph_ops.runtime.cuda import compile_cubin
-from graph_ops.runtime.simulator import SimulatedKernel
-from graph_ops.testing import reference
+from graph_ops.runtime.grids import grid_sizes
 
-ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
-SECTOR = 32
-
-
-def needed_sectors(workload, x):
-    """The input sectors that the result depends on."""
-    needed = np.ones(x.shape, bool)
-    for number, axis in enumerate(reference.node_axes(workload.op, workload.attrs, x.shape[2:]), 2):
-        read = np.zeros(x.shape[number], bool)
-        read[[position for taps in axis.positions for position in taps]] = True
-        needed &= read.reshape(-1, *[1] * (x.ndim - number - 1))
-    return int(np.logical_or.reduceat(needed.ravel(), range(0, x.size, SECTOR // x.itemsize)).sum())
+ARCHITECTURE = "sm_90"
+CARD = cost.card_of(ARCHITECTURE)
+SAMPLED_BLOCKS = 24
+BETWEEN_LAUNCHES = 1.0  # microseconds
 
 
-def measure(workload, rule=None, elements=1 << 20):
-    """The rule; sectors read over sectors needed; the useful share of stored sectors; bank passes over the ideal."""
-    planes = min(math.prod(workload.shape[:2]), -(-elements // math.prod(workload.shape[2:])))
-    x = np.ones((1, planes, *workload.shape[2:]), workload.dtype)
-    problem = workload.problem(x.shape)
-    kernel = SimulatedKernel(SimulatedKernel.build(problem.spec, "sm_90", rule))
-    counts = kernel.traffic([x], [np.empty(problem.output_shapes[0], x.dtype)], problem.counts)
-    banks = counts.shared_cost / counts.shared_ideal if counts.shared_ideal else None
-    stored = counts.bytes_stored / SECTOR / counts.sectors_stored
-    return ", ".join(kernel.rules), counts.sectors_read / needed_sectors(workload, x), stored, banks
-
-
-def resources(workload):
-    """The most registers, and the most bytes of stack or spills, on any architecture."""
-    logs = "".join(
-        compile_cubin(compiler.generate(workload.problem().spec, "cuda", arch)[0], arch)[1] for arch in ARCHITECTURES
+def needed_bytes(problem):
+    """The sectors of the inputs that the results depend on, and the results."""
+    inputs, outputs = (
+        sum(math.prod(shape) * numpy_dtype(dtype).itemsize for shape, dtype in zip(*tensors, strict=True))
+        for tensors in ((problem.input_shapes, problem.input_dtypes), (problem.output_shapes, problem.output_dtypes))
     )
-    local = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", logs)
-    return max(map(int, re.findall(r"Used (\d+) registers", logs))), max(map(int, local))
+    axes = problem.spec.branches[0].axes if isinstance(problem.spec, PoolSpec) else ()
+    pitch = numpy_dtype(problem.input_dtypes[0]).itemsize
+    for axis in reversed(axes):
+        read = np.zeros(axis.size, bool)
+        for first, taps in map(axis.reach, range(axis.out)):
+            read[first : first + taps * axis.step : axis.step] = True
+        inputs *= np.logical_or.reduceat(read, range(0, axis.size, max(cost.SECTOR_BYTES // pitch, 1))).mean()
+        pitch *= axis.size
+    return inputs + outputs
+
+
+@dataclass
+class Modelled:
+    """One problem. `launches` holds each one's label, blocks and average block."""
+
+    launches: list
+    outputs: int
+    local_bytes: int  # of stack or spills, in any variant
+    memory: float
+    issue: float
+    whole: float
+
+    def misses(self):
+        aims = {
+            "issue": self.issue <= max(0.6 * self.memory, 2),
+            "whole": self.whole <= 1.25 * self.memory + 4,
+            "blocks": self.outputs < 100_000 or self.launches[0][1] >= CARD.multiprocessors,
+            "spills": self.local_bytes == 0,
+        }
+        return [name for name, is_met in aims.items() if not is_met]
+
+
+def local_bytes(log):
+    return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)))
+
+
+def average_block(kernel, report, arguments, blocks, threads):
+    sample = np.random.default_rng(0).choice(blocks, min(blocks, SAMPLED_BLOCKS), replace=False)
+    counts, shared = step_through(kernel, arguments, sample, threads), re.search(r"(\d+) bytes smem", report)
+    totals = counts.instructions, counts.passes, (counts.sectors_read + counts.sectors_stored) * cost.SECTOR_BYTES
+    resources = threads, int(report.split()[0]), int(shared[1]) if shared else 0
+    return cost.Block(*resources, *(total / len(sample) for total in totals), counts.trips)
+
+
+def model(problem, any_size=False, rule=None, candidate=0):
+    spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
+    source, details = compiler.generate(spec, "cuda", ARCHITECTURE, rule, candidate)
+    (cubin, log), sizes = compile_cubin(source, ARCHITECTURE), problem.counts + sizes
+    kernels, reports = disassemble(cubin), dict(re.findall(r"(?s)entry function '(\w+)'.*?Used ([^\n]*)", log))
+    (grids, workspaces), needed = grid_sizes(details, sizes), needed_bytes(problem)
+    buffers = len(problem.input_shapes) + len(problem.output_shapes) + len(workspaces)
+    arguments, launches = [*((number + 1) << 36 for number in range(buffers)), *sizes], []
+    for number, (label, blocks, threads) in enumerate(zip(details["labels"], grids, details["threads"], strict=True)):
+        if blocks:
+            name = f"pool_{number}"
+            launches.append((label, blocks, average_block(kernels[name], reports[name], arguments, blocks, threads)))
+    # A workspace is written and read back. Launches share those bytes in proportion to what they move.
+    moved = np.array([blocks * block.cache_bytes for _, blocks, block in launches])
+    shares = moved / moved.sum() * (needed + 2 * sum(workspaces))
+    times = [cost.times(CARD, block, blocks, share) for (_, blocks, block), share in zip(launches, shares, strict=True)]
+    whole = sum(each.whole for each in times) + BETWEEN_LAUNCHES * (len(times) - 1)
+    figures = needed / CARD.memory_bandwidth, sum(each.issue for each in times), whole
+    return Modelled(launches, math.prod(problem.output_shapes[0]), local_bytes(log), *figures)
+
+
+def rows_of(layer, any_size, verbose):
+    for name, problem in zip((layer.name, layer.name.replace("training", "gradient")), layer.problems(), strict=False):
+        found = model(problem, any_size)
+        label, blocks, block = found.launches[0]
+        instructions = sum(n * each.instructions for _, n, each in found.launches) * cost.WARP / found.outputs
+        row = [name, blocks, f"{block.occupancy(CARD):.0%}", round(instructions), block.trips]
+        row += [found.memory, found.issue, found.whole, ", ".join(found.misses())]
+        caches = cost.times(CARD, block, blocks, 0)
+        yield row + [caches.first_cache, caches.second_cache, block.registers, label] * verbose
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the workloads whose names hold this")
-    only = parser.parse_args().only
-    rows = [
-        [workload.name, *measure(workload), *resources(workload), *measure(workload, "general")[1:3]]
-        for workload in tqdm([w for w in workloads("cnn", "wide", "gpu") if only in w.name], leave=False)
+    parser.add_argument("--only", default="", help="the layers whose names match this regular expression")
+    parser.add_argument("--networks", action="store_true", help="layers that are not among the benchmark's")
+    parser.add_argument("--any-size", action="store_true", help="the kernels that take their sizes at run time")
+    parser.add_argument("--verbose", action="store_true", help="add the caches' times, registers and the variant")
+    given = parser.parse_args()
+    layers = [
+        each for each in (network_layers if given.networks else benchmark_layers)() if re.search(given.only, each.name)
     ]
-    headers = ["workload", "rule", "reads", "stores", "banks", "registers", "local bytes", "general: reads", "stores"]
-    print(tabulate(rows, headers, "github", floatfmt=".2f", missingval="-"))
+    rows = [
+        row
+        for layer in tqdm(layers, leave=False, disable=None)
+        for row in rows_of(layer, given.any_size, given.verbose)
+    ]
+    headers = ["layer", "blocks", "occupancy", "instructions", "trips", "memory", "issue", "whole", "misses"]
+    print(tabulate(rows, headers + ["L1", "L2", "registers", "variant"] * given.verbose, "github", floatfmt=".1f"))
+    return any(row[len(headers) - 1] for row in rows)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

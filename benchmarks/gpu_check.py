@@ -1,152 +1,180 @@
-"""`make gpu-check`: the operator suite on the GPU and under compute-sanitizer, then timings.
+"""Checks and times the kernels on a GPU, in stages that each end within five minutes.
 
---simulate rehearses the same steps on the simulator, with small inputs and no timings.
+It runs from a checkout on PYTHONPATH. Each result is written as it arrives. Checks run in a worker process, which is
+replaced after a failure, since a CUDA error spoils its process.
 """
 
 import argparse
-import dataclasses
-import itertools
-import math
+import concurrent.futures
+import contextlib
+import multiprocessing
 import os
-import shutil
-import statistics
+import re
 import subprocess
 import sys
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-from tabulate import tabulate
-from tqdm import tqdm
-
-import graph_ops
-from graph_ops import compiler
-from graph_ops.bench.workloads import workloads
-from graph_ops.runtime import gpu
+import psutil
+from cuda_layers import benchmark_layers
 
 ROOT = Path(__file__).parents[1]
-SUITE = [
-    "tests/functional",
-    "tests/fusion",
-    "tests/onnx_frontend/test_conformance.py",
-    "tests/pytorch/test_functions.py",
-    "tests/runtime/test_gpu.py",
-]
-SANITISED = ["tests/schedules/test_cuda.py", "tests/functional/test_indexed.py"]
-CALLS_PER_GRAPH = 8
+STAGE_SECONDS = 280
+CHECK_SECONDS = 90  # so that one that hangs leaves time for the rest
+SUITES = (
+    "functional",
+    "fusion",
+    "onnx_frontend/test_conformance.py",
+    "pytorch/test_functions.py",
+    "schedules/test_cuda.py",
+)
+TIMINGS = ("input", "modelled", "graph_ops", "tuned", "eager", "torch.compile", "copy", "% of copy")
 
 
-def run_tests(paths, keywords, target, prefix=(), workers="auto"):
-    command = [*prefix, sys.executable, "-m", "pytest", "-q", "-n", workers, "-k", keywords, *paths]
-    return (
-        "passed"
-        if subprocess.run(command, cwd=ROOT, env=os.environ | {"GRAPH_OPS_TEST_TARGETS": target}).returncode == 0
-        else "FAILED"
+@dataclass(frozen=True)
+class Check:
+    name: str
+    function: str  # of gpu_measures.py, or "pytest"
+    arguments: tuple = ()
+    needs_card: bool = False
+
+
+def stages(keywords):
+    """Each one's columns and checks. Times are in microseconds; `modelled` is for an H100, and is not a timing."""
+    layers = benchmark_layers()
+    basics = ("every_type", "gradients", "streams_graphs_and_unaligned_views", "cupy_arrays", "under_torch_compile")
+    found = {"basics": (["result"], [Check(name, name, needs_card=name in basics[2:4]) for name in basics])}
+    for group in ("gpu", "training", "cnn", "wide"):
+        for suffix in ("", "-half"):
+            own = [layer for layer in layers if layer.group == group and layer.channels_last == bool(suffix)]
+            found[group + suffix] = TIMINGS, [Check(layer.name, "layer_times", (layer,)) for layer in own]
+    small = [layer for layer in layers if layer.name in ("resnet_stem_max_batch1", "resnet_global_avg")]
+    small.append(replace(small[0], name="the stem's training", trains=True))
+    found["calls"] = ["graph_ops", "eager"], [Check(layer.name, "call_times", (layer,)) for layer in small]
+    found["suite"] = ["result"], [Check(path, "pytest", (path, keywords)) for path in SUITES]
+    sanitised = "schedules/test_cuda.py", "run_time_sizes and (stride or scan or global or bins)"
+    found["sanitizer"] = (
+        ["result"],
+        [Check(tool, "pytest", (*sanitised, tool), True) for tool in ("memcheck", "racecheck")],
     )
+    return found
 
 
-def device_seconds(call, inputs):
-    """By device events around a captured graph, so that no engine's launch overhead counts."""
-    for x in inputs[:3]:
-        call(x)
-    torch.cuda.synchronize()
-    graph, calls = torch.cuda.CUDAGraph(), max(len(inputs), CALLS_PER_GRAPH)
-    with torch.cuda.graph(graph):
-        for x in itertools.islice(itertools.cycle(inputs), calls):
-            call(x)
-    seconds = []
-    for _ in range(5):
-        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        graph.replay()
-        stop.record()
-        stop.synchronize()
-        seconds.append(start.elapsed_time(stop) / 1000 / calls)
-    return statistics.median(seconds)
-
-
-def fitted(workload, budget):
-    """With fewer planes, if the input is over the budget in bytes."""
-    plane_bytes = math.prod(workload.shape[2:]) * getattr(torch, workload.dtype).itemsize
-    planes = max(budget // plane_bytes, 1)
-    return (
-        workload
-        if planes >= math.prod(workload.shape[:2])
-        else dataclasses.replace(workload, shape=[1, planes, *workload.shape[2:]])
-    )
-
-
-def measure(workload, simulate):
-    device = "cpu" if simulate else "cuda"
-    workload = fitted(workload, 1 << 16 if simulate else torch.cuda.mem_get_info()[1] // 12)
-    x = torch.randn(workload.shape, dtype=getattr(torch, workload.dtype), device=device)
-    eager = workload.call(torch.nn.functional)
-    ours = workload.call(graph_ops, **({"target": "cuda-sim"} if simulate else {"tune": True}))
-    y = ours(x)
-    torch.testing.assert_close(y, eager(x))
-    row = [
-        workload.name,
-        ", ".join(compiler.generate(workload.problem().spec, "cuda", "sm_90")[1]["rules"]),
-        "x".join(map(str, x.shape)),
+def run_pytest(is_real, path, keywords, tool=None):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-rf",
+        "--tb=short",
+        "-m",
+        "not slow",
+        "-k",
+        keywords,
+        f"tests/{path}",
     ]
-    if simulate:
-        return row
-    copies = -(-3 * torch.cuda.get_device_properties().L2_cache_size // x.nbytes)  # in turn, they outsize L2
-    inputs, moved = [x, *(x.clone() for _ in range(copies - 1))], x.nbytes + y.nbytes
-    torch.compiler.reset()
-    engines = (ours, eager, torch.compile(eager, dynamic=False), torch.clone)
-    mine, plain, compiled, copy = (device_seconds(engine, inputs) * 1e6 for engine in engines)
-    copy *= moved / (2 * x.nbytes)
-    return [*row, mine, plain, compiled, copy, 100 * copy / mine]
+    if tool:
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no", *command]
+    environment = os.environ | {"GRAPH_OPS_TEST_TARGETS": "cuda" if is_real else "cuda-sim"}
+    workers = ["-n", "auto", "--maxprocesses", "8"] * is_real
+    result = subprocess.run([*command, *workers], cwd=ROOT, env=environment, capture_output=True, text=True)
+    if result.returncode not in (0, 5):  # 5: the keywords chose nothing here
+        print(result.stdout[-4000:], result.stderr[-2000:], file=sys.stderr)
+        raise RuntimeError(
+            "; ".join(re.findall(r"(?m)^(?:FAILED|ERROR) \S+", result.stdout)[:8]) or result.stdout[-200:]
+        )
+    return [re.findall(r"\d+ (?:passed|deselected).*", result.stdout)[-1]]
+
+
+def perform(check, is_real):
+    if check.function == "pytest":
+        return run_pytest(is_real, *check.arguments)
+    import gpu_measures
+
+    return getattr(gpu_measures, check.function)(gpu_measures.Place(is_real), *check.arguments)
+
+
+class Worker:
+    def __init__(self):
+        self._pool = None
+
+    def run(self, seconds, function, *arguments):
+        self._pool = self._pool or concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return self._pool.submit(function, *arguments).result(seconds)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self):
+        for worker in multiprocessing.active_children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in psutil.Process(worker.pid).children(recursive=True):
+                    process.kill()
+            worker.kill()
+        self._pool = None
+
+
+def card_name():
+    import torch
+
+    from graph_ops.runtime import cards
+
+    return f"{cards.card(None).name}, with PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
+
+
+def run_stage(checks, worker, is_real, seconds):
+    """Gives each check's name, its cells, and whether it fell short."""
+    deadline = time.monotonic() + seconds
+    for check in checks:
+        left = deadline - time.monotonic()
+        if check.needs_card and not is_real:
+            yield check.name, ["not run: it needs a GPU"], False
+        elif left <= 0:
+            yield check.name, ["NOT RUN: the stage's time is up; choose it with --only"], True
+        else:
+            limit = left if check.function == "pytest" else min(left, CHECK_SECONDS)
+            try:
+                yield check.name, worker.run(limit, perform, check, is_real), False
+            except Exception as error:
+                yield check.name, [f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:600]}"], True
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--simulate", action="store_true")
-    parser.add_argument("--only", default="", help="the workloads whose names hold this")
-    parser.add_argument("--tests", default="cuda or real_gpu", help="pytest's -k for the suite")
-    parser.add_argument("--output", type=Path, default=Path("build/gpu-check.md"))
-    arguments = parser.parse_args()
-    if not arguments.simulate and not (gpu.is_usable() and torch.cuda.is_available()):
-        parser.exit(1, "no usable GPU; --simulate rehearses the steps without one\n")
-    target = "cuda-sim" if arguments.simulate else "cuda"
-    outcomes = {
-        "operator suite": run_tests(
-            SUITE[:1] if arguments.simulate else SUITE,
-            arguments.tests,
-            target,
-            workers="0" if arguments.simulate else "auto",
-        )
-    }
-    if arguments.simulate or not shutil.which("compute-sanitizer"):
-        outcomes["compute-sanitizer"] = "not run (it needs a GPU and the CUDA toolkit)"
-    else:
-        for tool in ("memcheck", "racecheck"):
-            prefix = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-            outcomes[tool] = run_tests(SANITISED, "run_time_sizes or last_of_equal", target, prefix, "0")
-    rows = [
-        measure(w, arguments.simulate)
-        for w in tqdm([w for w in workloads("gpu", "cnn", "wide") if arguments.only in w.name])
-    ]
-    headers = ["workload", "rule", "input", "graph_ops (us)", "eager", "torch.compile", "copy", "% of copy"]
-    title = (
-        "The simulator: results were checked, and nothing was timed"
-        if arguments.simulate
-        else torch.cuda.get_device_name()
-    )
-    report = "\n".join(
-        [
-            title,
-            "",
-            *(f"- {name}: {outcome}" for name, outcome in outcomes.items()),
-            "",
-            tabulate(rows, headers[: len(rows[0])] if rows else (), "github", floatfmt=".1f"),
-            "",
-        ]
-    )
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(report)
-    print(report)
-    return "FAILED" in outcomes.values()
+    parser.add_argument("--stage", action="append", choices=list(stages("")), help="may be repeated; by default, all")
+    parser.add_argument("--only", default="", help="the checks and layers whose names hold this")
+    parser.add_argument("--tests", default="cuda", help="pytest's -k for the suite")
+    parser.add_argument("--simulate", action="store_true", help="rehearse on the simulator, with no timings")
+    parser.add_argument("--seconds", type=float, default=STAGE_SECONDS, help="for each stage")
+    parser.add_argument("--output", type=Path, default=Path("build/gpu-check.md"), help="results are added to it")
+    given, worker, failed = parser.parse_args(), Worker(), False
+    try:
+        title = "The simulator: nothing was timed" if given.simulate else worker.run(CHECK_SECONDS, card_name)
+    except Exception as error:
+        parser.exit(1, f"{error}\n--simulate rehearses the steps without a GPU\n")
+    given.output.parent.mkdir(parents=True, exist_ok=True)
+
+    def write(*cells):
+        texts = [f"{cell:.1f}" if isinstance(cell, float) else cell.replace("|", "/") for cell in cells]
+        line = f"| {' | '.join(texts)} |" if len(cells) > 1 else texts[0]
+        print(line, flush=True)
+        with given.output.open("a") as file:
+            print(line, file=file)
+
+    write(f"\n# {title}")
+    for stage, (columns, checks) in stages(given.tests).items():
+        if stage in (given.stage or [stage]) and (checks := [check for check in checks if given.only in check.name]):
+            write(f"\n## {stage}\n")
+            write("check", *columns)
+            write(*["---"] * (1 + len(columns)))
+            for name, cells, fell_short in run_stage(checks, worker, not given.simulate, given.seconds):
+                write(name, *cells)
+                failed |= fell_short
+    worker.stop()
+    return failed
 
 
 if __name__ == "__main__":

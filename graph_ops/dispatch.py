@@ -13,8 +13,9 @@ from graph_ops.definitions.calls import Call, pool_of
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentTypeError
+from graph_ops.runtime.device_arrays import run_on_cupy, run_plan_on_cupy
 from graph_ops.runtime.outputs import as_outputs, single_or_tuple
-from graph_ops.runtime.plan import Plan
+from graph_ops.runtime.plan import Plan, plan_for
 from graph_ops.runtime.targets import resolve_target
 
 _ARRAY_TYPES = (
@@ -70,8 +71,6 @@ def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None,
 
         results = run_problem(problem, arrays, target, tune, as_outputs(out))
     else:
-        from graph_ops.runtime.device_arrays import run_on_cupy
-
         results = run_on_cupy(problem, arrays, target, tune, as_outputs(out))
     return single_or_tuple(results)
 
@@ -80,6 +79,12 @@ def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
     if type(x) is not np.ndarray:
         if is_torch(x) and call.kind != "user":
             return for_torch().pool(call, x, out, target, tune)
+        if out is None and type(x) is getattr(sys.modules.get("cupy"), "ndarray", None):
+            plan = memo.recall(
+                (call.key(), x.shape, x.dtype, x.device.id, target, tune),
+                lambda: plan_for(pool_of(call).problem(x.shape, x.dtype.name), target, x.device.id, tune),
+            )
+            return single_or_tuple(run_plan_on_cupy(plan, x))
         return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
     plan = memo.recall(
         (call.key(), x.shape, x.dtype, target, tune),

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from hidet.ir import dtypes, expr
+from hidet.ir.type import DataType
 
-from .expressions import Expr, State, call, index_at
-from .formula import Evaluator
+from .expressions import Expr, State, call, called, index_at, is_count, without_casts
+from .formula import Evaluator, common_type
 from .integers import Int, flatten, least, most
-from .ir import Builder, carrier, stored_type
+from .ir import Builder, Condition, carrier, is_half, stored_type
 from .monoid import Folding
 from .nodes import counted
 from .reduction import Reduction
@@ -53,7 +54,27 @@ class Scalars(Evaluator):
             return load(self.builder, node.base.pointer, offset)
         if (count := counted(node)) is not None:
             return self.builder.var("taps", self.builder.index_type, expr.convert(index_at(count, self.indices)))
+        if called(node) == "names":
+            index, position = self(node.args[0]), expr.convert(index_at(node.args[1], self.indices))
+            return self.binary(expr.Equal, index, self.builder.var("position", self.builder.index_type, position))
+        if isinstance(node, expr.Div) and is_count(node.b) and not _is_power_of_two(node.b):
+            operands = [self(node.a), self(node.b)]
+            if common_type(operands) == dtypes.float32:
+                quotient = call("divide_by_count", *(self.cast(operand, dtypes.float32) for operand in operands))
+                return self.builder.var("t", dtypes.float32, quotient)
         return super().visit(node)
+
+
+def _is_power_of_two(node: Expr) -> bool:
+    """Dividing by one is already a multiplication."""
+    node = without_casts(node)
+    return isinstance(node, expr.Constant) and int(node.value).bit_count() == 1
+
+
+def _unrounded(value: Expr, dtype: DataType) -> Expr:
+    while is_half(dtype) and isinstance(value, expr.Cast) and value.target_type in (dtype, dtypes.float32):
+        value = value.expr
+    return value
 
 
 class Access(Folding):
@@ -74,19 +95,39 @@ class Access(Folding):
     def output_offsets(self, plane: Int, coords: Sequence[Int]) -> list[Int]:
         return [index_at(stored.offset, self._at_output(plane, coords)) for stored in self.reduction.stores]
 
-    def element(self, plane: Int, taps: Sequence[Int], fetch: Callable[[Expr], Expr], may_stray: bool = False) -> State:
-        """The state of one tap. `fetch` is given each source's pointer."""
+    def element(
+        self,
+        plane: Int,
+        taps: Sequence[Int],
+        fetch: Callable[[Expr], Expr],
+        may_stray: bool = False,
+        coords: Sequence[Int] = (),
+    ) -> State:
+        """The state of one tap. `fetch` is given each source's pointer. Only an index needs the output's `coords`."""
         reduction = self.reduction
-        indices = dict(zip((reduction.plane, *reduction.taps), (plane, *taps), strict=True))
+        indices = dict(
+            zip((reduction.plane, *reduction.taps, *reduction.coords), (plane, *taps, *coords), strict=False)
+        )
         values = dict(zip(reduction.sources, map(fetch, self.sources), strict=True))
         return Scalars(self.builder, indices, values, may_stray).results(reduction.element, self.monoid.types)
+
+    def or_identity(self, is_real: Condition, state: State) -> State:
+        if isinstance(is_real, bool):
+            return state if is_real else self.identity()
+        pairs = zip(state, self.identity(), strict=True)
+        return tuple(self.builder.var("x", a.type, expr.IfThenElse(is_real, a, b)) for a, b in pairs)
 
     def read(self, plane: Int, taps: Sequence[Int]) -> State:
         return self.element(plane, taps, lambda source: load(self.builder, source, self.source_offset(plane, taps)))
 
-    def results(self, plane: Int, coords: Sequence[Int], total: State) -> State:
-        scalars = Scalars(self.builder, self._at_output(plane, coords), dict(zip(self.monoid.left, total, strict=True)))
-        return scalars.results(self.reduction.results, [stored_type(output) for output in self.outputs])
+    def results(self, plane: Int, coords: Sequence[Int], total: State, may_stray: bool = False) -> State:
+        """A half is left unrounded, since storing it rounds."""
+        totals = dict(zip(self.monoid.left, total, strict=True))
+        scalars, types = (
+            Scalars(self.builder, self._at_output(plane, coords), totals, may_stray),
+            [*map(stored_type, self.outputs)],
+        )
+        return scalars.results([*map(_unrounded, self.reduction.results, types)], types)
 
     def write(self, plane: Int, coords: Sequence[Int], total: State) -> None:
         results = self.results(plane, coords, total)

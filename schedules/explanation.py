@@ -40,7 +40,7 @@ def _numbered(name: str, variables: Sequence[Expr]) -> dict[Expr, Expr]:
 
 
 def _lines(decision: Decision) -> Iterator[str]:
-    for reduction in reductions_of(decision.stage) if has_reductions(decision.stage) else ():
+    for reduction in reductions_of(decision.stage, True) if has_reductions(decision.stage, True) else ():
         for number, axis in enumerate(reduction.axes):
             values = ", ".join(f"{field.name}={_text(getattr(axis, field.name))}" for field in fields(axis))
             yield f"window, axis {number}: {type(axis).__name__}({values})"

@@ -136,6 +136,14 @@ def without_casts(node: Expr) -> Expr:
     return node
 
 
+def is_count(node: Expr) -> bool:
+    """Whether it is sure to be a whole number from 1 up, as an average's divisor is."""
+    node = without_casts(node)
+    if isinstance(node, expr.Constant):
+        return bool(1 <= node.value <= 2**40 and node.value % 1 == 0)
+    return called(node) == "tap_count" or (isinstance(node, expr.Multiply) and is_count(node.a) and is_count(node.b))
+
+
 def _label(node: Expr) -> tuple[object, ...]:
     """What tells a node from another with the same children."""
     if isinstance(node, expr.Constant):

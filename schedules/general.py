@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from hidet.ir import dtypes, expr
 
@@ -39,8 +39,6 @@ class _Lowering(Scalars):
             return self._fold(node, 0)
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
-        if called(node) == "names":
-            return self(expr.Equal(*node.args))
         if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and reads([node.b]):
             branches = (node.b, False) if isinstance(node, expr.LogicalAnd) else (True, node.b)
             return self.cast(self(select(node.a, *branches)), dtypes.boolean)
@@ -92,10 +90,15 @@ class _Lowering(Scalars):
         return chosen
 
 
+def stored_values(builder: Builder, stage: Stage, position: Sequence[Int]) -> list[tuple[Expr, Int, Expr]]:
+    """The buffer, offset and value of every store, at one position in the stage's shape."""
+    coords = dict(zip(stage.coords, position, strict=False))
+    lowering = _Lowering(builder, ranges_of(stage), coords, {})
+    values = lowering.results(stage.values, [stored.tensor.dtype for stored in stage.stores])
+    return [(s.tensor.pointer, index_at(s.offset, coords), v) for s, v in zip(stage.stores, values, strict=True)]
+
+
 def lower_output(builder: Builder, stage: Stage, index: Int) -> None:
     """Every store, at the row-major `index` into the stage's shape."""
-    coords = dict(zip(stage.coords, builder.split("at", index, stage.shape), strict=False))
-    lowering = _Lowering(builder, ranges_of(stage), coords, {})
-    for stored in stage.stores:
-        (value,) = lowering.results([stored.value], [stored.tensor.dtype])
-        store(builder, stored.tensor.pointer, index_at(stored.offset, coords), value)
+    for buffer, offset, value in stored_values(builder, stage, builder.split("at", index, stage.shape)):
+        store(builder, buffer, offset, value)

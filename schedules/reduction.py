@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hidet.ir import expr
 
-from .expressions import Expr, State, index_var, reads, substitute
-from .integers import Int
+from .analysis.ranges import Ranges
+from .expressions import Expr, State, called, index_var, reads, substitute, walk
+from .integers import Int, unflatten
 from .monoid import Monoid
 from .nodes import fold, window
 from .stage import Stage, Store, Tensor, with_values, workspace
-from .window import Axis, spatial
+from .window import Axis, Sliding, spatial
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,11 @@ class Reduction:
     def element_bytes(self) -> int:
         return int(max(tensor.dtype.nbytes for tensor in self.sources.values()))
 
+    @functools.cached_property
+    def is_chosen_by_index(self) -> bool:
+        """Whether an index says which window a tap counts for. Elements then depend on the coordinates too."""
+        return any(called(node) == "names" for node in walk(self.element))
+
     def pass_order(self) -> list[int]:
         """The pooled axes in turn. Outer ones first is cheaper, but only a commutative reducer allows it."""
         order = list(range(len(spatial(self.axes))))
@@ -64,6 +71,23 @@ class Reduction:
         """These results from other windows, whose elements are the totals that were kept."""
         sources = {expr.Var("kept", tensor.dtype): tensor for tensor in kept}
         return replace(self, axes=tuple(axes), sources=sources, element=tuple(sources))
+
+    def with_channels_in_rows(self) -> Reduction:
+        """The last pooled axis, whose stride must be 1, and the channels as one axis with a dilated window."""
+        *outer, axis, channels = self.axes
+        assert isinstance(axis, Sliding)
+        scaled = axis.with_sizes(size * channels.size for size in axis.sizes())
+        axes, moved = (*outer, replace(scaled, dilation=axis.dilation * channels.size)), dict[Expr, Int]()
+        taps, coords = ((*own[:-2], index_var("column")) for own in (self.taps, self.coords))
+        for old, new in ((self.taps, taps), (self.coords, coords)):
+            moved |= dict(zip(old[-2:], unflatten(new[-1], [0, channels.size]), strict=True))
+        sizes = [self.planes, *(a.size for a in axes), *(a.out for a in axes)]
+        ranges = Ranges().counting([self.plane, *taps, *coords], sizes)
+        offsets = ranges.normalised(substitute([store.offset for store in self.stores], moved))
+        stores = tuple(map(Store, (store.tensor for store in self.stores), offsets, substitute(self.results, moved)))
+        return replace(
+            self, axes=axes, taps=taps, coords=coords, element=substitute(self.element, moved), stores=stores
+        )
 
     def as_stage(self) -> Stage:
         places = list(zip(self.axes, self.taps, self.coords, strict=True))

@@ -93,7 +93,7 @@ class _Kernel:
         for shape, dtype in zip(plan.problem.output_shapes, map(numpy_dtype, plan.problem.output_dtypes), strict=True):
             buffer = queue.allocate(math.prod(shape) * dtype.itemsize)
             outputs.append(DeviceTensor(int(buffer.handle), shape, dtype, (buffer, tensors)))
-        plan.launch([tensor.address for tensor in (*tensors, *outputs)], gpu.LEGACY_STREAM)
+        plan.launch([tensor.address for tensor in (*tensors, *outputs)], gpu.LEGACY_STREAM, queue.workspace)
         return outputs
 
 

@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graph_ops.definitions.dtypes import numpy_dtype
-from graph_ops.errors import ArgumentError, GraphOpsError, one_line
+from graph_ops.errors import ArgumentError, GraphOpsError, ToolError, one_line
 from graph_ops.onnx_frontend.graph import Graph, to_array
 from graph_ops.onnx_frontend.partition import Stretch, stretch_for
 from graph_ops.onnx_frontend.tensors import DeviceTensor
@@ -44,6 +44,8 @@ def provider_names(providers: Sequence[Any] | None) -> list[str]:
     names = [provider[0] if isinstance(provider, tuple) else provider for provider in providers]
     if isinstance(providers, str) or not names or any(name not in available for name in names):
         raise ArgumentError(f"providers is {providers!r}; it must be a list drawn from {available}")
+    if CUDA_PROVIDER in names:
+        onnxruntime.preload_dlls()  # it does not find the CUDA libraries that pip installs by itself
     return names
 
 
@@ -133,6 +135,9 @@ class Session:
             self._session = onnxruntime.InferenceSession(
                 model.SerializeToString(), options, self._providers or [CPU_PROVIDER], enable_fallback=False
             )
+            if CUDA_PROVIDER in provider_names(self._providers) and CUDA_PROVIDER not in self._session.get_providers():
+                self._session = None
+                raise ToolError(f"ONNX Runtime could not load its {CUDA_PROVIDER}; check its CUDA and cuDNN libraries")
             self._gives_narrow_types = any(_NOT_IN_NUMPY.match(output.type) for output in self._session.get_outputs())
         return self._session
 

@@ -20,7 +20,7 @@ from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.specs import Problem
 from graph_ops.pytorch import autograd
 from graph_ops.pytorch.settings import Settings
-from graph_ops.pytorch.tensors import has_memory, launch, plan_on
+from graph_ops.pytorch.tensors import has_memory, launcher, plan_on
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -37,26 +37,36 @@ def is_ordinary(x: Tensor) -> bool:
     )
 
 
+def _strides(shape: Shape, channels_last: bool) -> tuple[int, ...]:
+    memory_format = _CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
+    return torch.empty(shape, device="meta", memory_format=memory_format).stride()
+
+
 class _Kernel:
     def __init__(self, problem: Problem, call: PreparedCall) -> None:
-        self._plan = plan_on(problem, call.device, call.settings.target, call.settings.tune)
-        self._options = {"device": call.device, "memory_format": call.memory_format}
+        plan = plan_on(problem, call.device, call.settings.target, call.settings.tune)
+        self._launch, self._device = launcher(plan, call.device), call.device
 
         def forms(shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[tuple[Shape, torch.dtype]]:
             shapes = [(s[0], s[-1], *s[1:-1]) if call.permuted else s for s in shapes]
             return [(shape, getattr(torch, dtype)) for shape, dtype in zip(shapes, dtypes, strict=True)]
 
         self._inputs = [(*form, call.device) for form in forms(problem.input_shapes, problem.input_dtypes)]
-        self._outputs = forms(problem.output_shapes, problem.output_dtypes)
+        self._outputs = [
+            (tuple(shape), _strides(shape, call.permuted), dtype)
+            for shape, dtype in forms(problem.output_shapes, problem.output_dtypes)
+        ]
         self._memory_format = call.memory_format
 
     def takes(self, *tensors: Tensor) -> bool:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] == self._inputs
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        outputs = [torch.empty(shape, dtype=dtype, **self._options) for shape, dtype in self._outputs]  # type: ignore[call-overload]
-        launch(self._plan, [*[tensor.contiguous(memory_format=self._memory_format) for tensor in tensors], *outputs])
-        return outputs
+        arrays = [tensor.contiguous(memory_format=self._memory_format) for tensor in tensors]
+        for shape, strides, dtype in self._outputs:
+            arrays.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
+        self._launch(arrays)
+        return arrays[len(tensors) :]
 
 
 class PreparedCall:

@@ -62,7 +62,7 @@ def _index_dtype(call: Call, x: Tensor) -> str:
 
 
 def _prepared(call: Call, x: Tensor, needs_gradient: bool, target: str | None, tune: bool) -> PreparedCall:
-    key = (call.key(), x.shape, x.stride(), x.dtype, x.device, needs_gradient, target, tune)
+    key = (call.key(), x.shape, x.stride(), x.dtype, x.get_device(), needs_gradient, target, tune)
     return memo.recall(key, lambda: PreparedCall(x, *_resolved(call, x, target, tune)))
 
 

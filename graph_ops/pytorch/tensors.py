@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ import torch
 from graph_ops.definitions.dtypes import Array, dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.runtime import gpu
 from graph_ops.runtime.outputs import Footprint, check_out
 from graph_ops.runtime.plan import Plan, plan_for
 
@@ -24,22 +23,26 @@ def _as_array(tensor: torch.Tensor) -> Array:
     return in_memory_order.view(torch.uint8).numpy().view(numpy_dtype(dtype_name(tensor)))
 
 
-def launch(plan: Plan, tensors: Sequence[torch.Tensor]) -> None:
-    """The inputs, then the outputs, each dense in the order that the kernel reads."""
-    if plan.target.name == "cpu":
-        plan.run_with_openmp([tensor.data_ptr() for tensor in tensors], torch.get_num_threads())
-    elif plan.target.name == "cuda" and tensors[0].is_cuda:
+def launcher(plan: Plan, device: torch.device) -> Callable[[Sequence[torch.Tensor]], None]:
+    """It takes the inputs, then the outputs, each on `device` and dense in the order that the kernel reads."""
+    address, number = torch.Tensor.data_ptr, device.index
 
-        def allocate(size: int) -> tuple[Any, int]:
-            workspace = torch.empty(size, dtype=torch.uint8, device=tensors[0].device)
-            return workspace, workspace.data_ptr()
+    def allocate(size: int) -> tuple[Any, int]:
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        return workspace, workspace.data_ptr()
 
-        with torch.cuda.device(tensors[0].device):  # DLPack exports only from the current device
-            addresses = [gpu.address_of(tensor.detach()) for tensor in tensors]
-            plan.launch(addresses, torch.cuda.current_stream().cuda_stream, allocate)
-    elif not plan.problem.is_empty:
-        arrays, inputs = list(map(_as_array, tensors)), len(plan.problem.input_shapes)
-        plan.run_into(arrays[:inputs], arrays[inputs:])
+    def on_gpu(tensors: Sequence[torch.Tensor]) -> None:
+        plan.launch([*map(address, tensors)], torch._C._cuda_getCurrentRawStream(number), allocate)
+
+    def on_cpu(tensors: Sequence[torch.Tensor]) -> None:
+        plan.run_with_openmp([*map(address, tensors)], torch.get_num_threads())
+
+    def through_numpy(tensors: Sequence[torch.Tensor]) -> None:
+        if not plan.problem.is_empty:
+            arrays, inputs = list(map(_as_array, tensors)), len(plan.problem.input_shapes)
+            plan.run_into(arrays[:inputs], arrays[inputs:])
+
+    return on_gpu if device.type == "cuda" else on_cpu if plan.target.name == "cpu" else through_numpy
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -104,7 +107,7 @@ def execute(
         else torch.empty(shape, dtype=getattr(torch, dtype), device=device)
         for n, (shape, dtype) in enumerate(zip(problem.output_shapes, problem.output_dtypes, strict=True))
     ]
-    launch(plan_on(problem, device, target, tune), [*inputs, *outputs])
+    launcher(plan_on(problem, device, target, tune), device)([*inputs, *outputs])
     return outputs
 
 

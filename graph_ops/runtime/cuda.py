@@ -4,30 +4,26 @@ from __future__ import annotations
 
 import functools
 import io
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graph_ops import compiler, memo
+from graph_ops import compiler
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import ToolError, one_line
-from graph_ops.runtime import cache, gpu
-from graph_ops.runtime.grids import grid_sizes
+from graph_ops.runtime import cache, cards, gpu
+from graph_ops.runtime.grids import ALIGNMENT, grid_sizes
 
 # Given a size in bytes: something that keeps device memory alive, and its address.
 Allocate = Callable[[int], tuple[Any, int]]
-
-
-@functools.cache
-def _nvrtc_version() -> tuple[int, ...]:
-    from cuda.bindings import nvrtc
-
-    return tuple(nvrtc.nvrtcVersion()[1:])
+# Queues a kernel without waiting, given the tensors' addresses, a stream, and the caller's allocator if it has one.
+Launch = Callable[[Sequence[int], int, Allocate | None], None]
 
 
 def compile_cubin(source: str, architecture: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of the registers and memory that it uses."""
-    core, log = gpu.core(), io.StringIO()
+    core, log = cards.core(), io.StringIO()
     # No fused multiply-add, so that the GPU, the simulator and every candidate round alike.
     options = core.ProgramOptions(arch=architecture, std="c++17", fma=False, ptxas_options=["-v"], no_cache=True)
     try:
@@ -39,7 +35,7 @@ def compile_cubin(source: str, architecture: str) -> tuple[bytes, str]:
 class CudaKernel:
     @staticmethod
     def key(spec: Spec, variant: str) -> str:
-        return cache.key_of("cuda", spec, variant, _nvrtc_version())
+        return cache.key_of("cuda", spec, variant, cards.nvrtc_version())
 
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None, candidate: int = 0) -> cache.Entry:
@@ -50,30 +46,56 @@ class CudaKernel:
         self.details = entry.details
         self.rules, self.order = entry.details["rules"], entry.details["order"]
         self._kernels = gpu.load_kernels(entry.binary, [f"pool_{n}" for n in range(len(entry.details["blocks"]))])
-        self._grid_sizes = functools.lru_cache(memo.CAPACITY)(functools.partial(grid_sizes, entry.details))
 
-    def launch(
-        self, queue: gpu.Queue, addresses: Sequence[int], sizes: Sequence[int], allocate: Allocate | None = None
-    ) -> None:
-        """Workspaces come from the caller's allocator if it has one, which knows about graph capture."""
-
-        def from_queue(size: int) -> tuple[Any, int]:
-            buffer = queue.allocate(size)
-            return buffer, int(buffer.handle)
-
-        blocks, workspace_bytes = self._grid_sizes(tuple(sizes))
-        workspaces = [(allocate or from_queue)(size) if size else (None, 0) for size in workspace_bytes]
-        for kernel, count in zip(self._kernels, blocks, strict=True):
-            if count:
-                queue.launch(kernel, count, self.details["threads"], [*addresses, *(at for _, at in workspaces)], sizes)
+    def prepare(self, sizes: Sequence[int], device: int) -> Launch:
+        return _PreparedLaunch(self.details, self._kernels, sizes, device).launch
 
 
-def run_on_host_arrays(
-    kernel: Any, device: int, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sequence[int]
-) -> None:
+class _PreparedLaunch:
+    """Everything but the addresses and the stream is worked out once."""
+
+    def __init__(self, details: dict[str, Any], kernels: Sequence[Any], sizes: Sequence[int], device: int) -> None:
+        from cuda.bindings import driver
+
+        core, self._sizes, self._device, self._context = (
+            cards.core(),
+            tuple(map(int, sizes)),
+            device,
+            gpu.context_of(device),
+        )
+        self._launch, self._current_context = core.launch, driver.cuCtxGetCurrent
+
+        @functools.cache
+        def grids(is_aligned: bool) -> tuple[list[tuple[Any, Any]], list[int], tuple[int, ...] | None]:
+            """The launches, the workspaces' bytes, and if there are none, the arguments after the tensors."""
+            blocks, workspaces = grid_sizes(details, sizes, is_aligned)
+            rows = zip(blocks, details["threads"], kernels, strict=True)
+            launches = [(core.LaunchConfig(grid=n, block=threads), kernel) for n, threads, kernel in rows if n]
+            return launches, workspaces, None if any(workspaces) else (*workspaces, *self._sizes)
+
+        self._grids = grids
+
+    def launch(self, addresses: Sequence[int], stream: int, allocate: Allocate | None) -> None:
+        """The caller's allocator knows about graph capture."""
+        launches, workspaces, rest = self._grids(not functools.reduce(operator.or_, addresses) % ALIGNMENT)
+        if (rest is None and allocate is None) or int(self._current_context()[1]) != self._context:
+            with gpu.queue(self._device, stream) as queue:
+                return self.launch(addresses, stream, allocate or queue.workspace)
+        if rest is None:
+            held = [allocate(size) if size and allocate else (None, 0) for size in workspaces]
+            rest = (*(address for _, address in held), *self._sizes)
+        try:
+            for config, kernel in launches:
+                self._launch(gpu.stream_of(stream), config, kernel, *addresses, *rest)
+        except Exception as error:  # cuda.core's errors have no public base class
+            raise ToolError(f"CUDA failed to launch a kernel on device {self._device}: {one_line(error)}") from error
+        return None
+
+
+def run_on_host_arrays(launch: Launch, device: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     with gpu.queue(device) as queue:
         buffers = [*map(queue.upload, inputs), *(queue.allocate(output.nbytes) for output in outputs)]
         addresses = [int(buffer.handle) for buffer in buffers]
-        kernel.launch(queue, addresses, sizes)
+        launch(addresses, gpu.LEGACY_STREAM, None)
         for address, output in zip(addresses[len(inputs) :], outputs, strict=True):
             queue.download(address, output)

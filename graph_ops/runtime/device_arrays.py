@@ -6,12 +6,29 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError
-from graph_ops.runtime import gpu
 from graph_ops.runtime.outputs import Footprint, check_out
-from graph_ops.runtime.plan import plan_for
+from graph_ops.runtime.plan import Plan, plan_for
+
+
+def _allocate(size: int) -> tuple[Any, int]:
+    workspace = sys.modules["cupy"].empty(size, "uint8")
+    return workspace, workspace.data.ptr
+
+
+def _launch(plan: Plan, arrays: Sequence[Any], outputs: Sequence[Any]) -> None:
+    cupy = sys.modules["cupy"]
+    inputs = [cupy.ascontiguousarray(array) for array in arrays]
+    plan.launch([array.data.ptr for array in (*inputs, *outputs)], cupy.cuda.get_current_stream().ptr, _allocate)
+
+
+def run_plan_on_cupy(plan: Plan, x: Any) -> list[Any]:
+    """For one input, which the plan was made for."""
+    with x.device:
+        outputs = [sys.modules["cupy"].empty(shape, dtype) for shape, dtype in plan.allocations]
+        _launch(plan, [x], outputs)
+    return outputs
 
 
 def run_on_cupy(
@@ -19,27 +36,17 @@ def run_on_cupy(
 ) -> list[Any]:
     cupy = sys.modules["cupy"]
     if out is not None:
-        check_out(
-            problem, arrays, out, cupy.ndarray, lambda a: Footprint(gpu.address_of(a), a.shape, a.strides, a.itemsize)
-        )
+        check_out(problem, arrays, out, cupy.ndarray, lambda a: Footprint(a.data.ptr, a.shape, a.strides, a.itemsize))
     for array in (*arrays, *(out or ())):
         if array.device.id != arrays[0].device.id:
             raise ArgumentError(f"the arrays are on devices {arrays[0].device.id} and {array.device.id}; use one")
-
-    def allocate(size: int) -> tuple[Any, int]:
-        workspace = cupy.empty(size, "uint8")
-        return workspace, gpu.address_of(workspace)
-
     with arrays[0].device:
         plan = plan_for(problem, target, arrays[0].device.id, tune)
-        inputs = [cupy.ascontiguousarray(array) for array in arrays]
         outputs = [
-            out[n] if out is not None and out[n].flags.c_contiguous else cupy.empty(shape, numpy_dtype(dtype))
-            for n, (shape, dtype) in enumerate(zip(problem.output_shapes, problem.output_dtypes, strict=True))
+            out[n] if out is not None and out[n].flags.c_contiguous else cupy.empty(shape, dtype)
+            for n, (shape, dtype) in enumerate(plan.allocations)
         ]
-        plan.launch(
-            [gpu.address_of(array) for array in (*inputs, *outputs)], cupy.cuda.get_current_stream().ptr, allocate
-        )
+        _launch(plan, arrays, outputs)
         for given, result in zip(out or (), outputs, strict=False):
             if given is not result:
                 given[...] = result

@@ -1,31 +1,23 @@
-"""Every call to the CUDA driver, through cuda.core, which raises on each bad status."""
+"""Work on a GPU, through cuda.core, which raises on each bad status."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import GraphOpsError, ToolError, one_line
+from graph_ops.runtime.cards import core, driver_call
 
-OLDEST_ARCHITECTURE = 75
 LEGACY_STREAM = 0
-_NO_SYNCHRONISATION = -1  # DLPack's stream number for "the consumer orders its own work"
-
-
-def core() -> Any:
-    import cuda.core
-
-    return cuda.core
+_REMEMBERED_STREAMS = 256
+_REPEATS_IN_A_GRAPH = 16
 
 
 @contextlib.contextmanager
-def _reporting(doing: str) -> Iterator[None]:
+def reporting(doing: str) -> Iterator[None]:
     try:
         yield
     except GraphOpsError:
@@ -34,55 +26,24 @@ def _reporting(doing: str) -> Iterator[None]:
         raise ToolError(f"CUDA failed while {doing}: {one_line(error)}") from error
 
 
-@functools.cache
-def _why_unusable() -> str | None:
-    try:
-        ctypes.CDLL("libcuda.so.1")  # without a driver, spare the import of cuda.core
-        oldest = min(int(device.arch) for device in core().Device.get_all_devices())
-    except Exception as error:
-        return one_line(error)
-    return None if oldest >= OLDEST_ARCHITECTURE else f"sm_{oldest} is older than sm_{OLDEST_ARCHITECTURE}"
-
-
-def is_usable() -> bool:
-    return _why_unusable() is None
-
-
-def _device(number: int | None) -> Any:
-    if not is_usable():
-        raise ToolError(
-            f'target "cuda" needs an NVIDIA GPU and a driver for CUDA 13 ({_why_unusable()}); '
-            'use target "cpu", or "cuda-sim" to check the CUDA kernels without one'
-        )
-    with _reporting("opening the device"):
-        return core().Device(number)
-
-
-def current_device() -> int:
-    return int(_device(None).device_id)
-
-
-def architecture(device: int) -> str:
-    return f"sm_{_device(device).arch}"
-
-
-def device_name(device: int) -> str:
-    return str(_device(device).name)
-
-
 def load_kernels(cubin: bytes, names: Sequence[str]) -> list[Any]:
     """They belong to no context, so they launch on any device of their architecture."""
-    with _reporting("loading a kernel"):
+    with reporting("loading a kernel"):
         module = core().ObjectCode.from_cubin(cubin)
         return [module.get_kernel(name) for name in names]
 
 
-def address_of(array: Any) -> int:
-    """Through DLPack. We launch on the array's own stream, so there is nothing to wait for."""
-    from cuda.core.utils import StridedMemoryView
+@functools.lru_cache(_REMEMBERED_STREAMS)
+def stream_of(handle: int) -> Any:
+    """It only holds the handle, so it serves a later stream that is given the same one."""
+    return core().Stream.from_handle(handle) if handle else core().LEGACY_DEFAULT_STREAM
 
-    with _reporting("reading a device array"):
-        return int(StridedMemoryView.from_dlpack(array, stream_ptr=_NO_SYNCHRONISATION).ptr)
+
+@functools.cache
+def context_of(device: int) -> int:
+    """The primary context, which PyTorch, CuPy and ONNX Runtime use too."""
+    with queue(device):
+        return int(driver_call("cuCtxGetCurrent"))
 
 
 class Queue:
@@ -91,13 +52,13 @@ class Queue:
     def __init__(self, device: Any, stream: Any) -> None:
         self._device, self._stream = device, stream
 
-    def launch(self, kernel: Any, blocks: int, threads: int, addresses: Sequence[int], sizes: Sequence[int]) -> None:
-        config = core().LaunchConfig(grid=blocks, block=threads)
-        core().launch(self._stream, config, kernel, *addresses, *map(np.int64, sizes))
-
     def allocate(self, size: int) -> Any:
         """Freed in stream order when dropped."""
         return self._device.allocate(max(size, 1), stream=self._stream)
+
+    def workspace(self, size: int) -> tuple[Any, int]:
+        buffer = self.allocate(size)
+        return buffer, int(buffer.handle)
 
     def upload(self, array: Array) -> Any:
         buffer = self.allocate(array.nbytes)
@@ -116,24 +77,33 @@ class Queue:
     def wait(self) -> None:
         self._stream.sync()
 
-    def time(self, work: Callable[[], object]) -> float:
-        """Seconds, by device events."""
+    def time(self, work: Callable[[int], object]) -> float:
+        """The device's seconds for what `work` puts on the stream that it is given.
+
+        It is captured in a graph, which runs once first to keep the device busy, so the host's time does not count.
+        """
+        builder = self._device.create_graph_builder().begin_building(mode="thread_local")
+        try:
+            for _ in range(_REPEATS_IN_A_GRAPH):
+                work(int(builder.stream.handle))
+        finally:
+            builder.end_building()
+        graph = builder.complete()
         start, stop = (self._device.create_event({"timing_enabled": True}) for _ in range(2))
-        self._stream.record(start)
-        work()
-        self._stream.record(stop)
+        for event in (start, stop):
+            graph.launch(self._stream)
+            self._stream.record(event)
         stop.sync()
-        return float(stop - start) / 1000
+        return float(stop - start) / 1000 / _REPEATS_IN_A_GRAPH
 
 
 @contextlib.contextmanager
 def queue(device: int, stream: int = LEGACY_STREAM) -> Iterator[Queue]:
-    """Makes `device` current for the duration, and leaves the caller's as it was."""
-    previous, wanted = _device(None), _device(device)
-    with _reporting(f"running on device {device}"):
-        wanted.set_current()
+    """Makes `device` current for the duration, and leaves the thread's context as it was, even if it had none."""
+    previous = driver_call("cuCtxGetCurrent")
+    with reporting(f"running on device {device}"):
         try:
-            yield Queue(wanted, core().Stream.from_handle(stream) if stream else core().LEGACY_DEFAULT_STREAM)
+            (wanted := core().Device(device)).set_current()
+            yield Queue(wanted, stream_of(stream))
         finally:
-            if previous.device_id != device:
-                previous.set_current()
+            driver_call("cuCtxSetCurrent", previous)

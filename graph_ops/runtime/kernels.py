@@ -61,6 +61,10 @@ class SizedKernel:
             operator.any_size = kernel_for(erased, target)
         self._current = (kernel_for(spec, target), ()) if specialise else (operator.any_size, self.sizes)
 
+    @property
+    def is_final(self) -> bool:
+        return not self._current[1] or self._calls >= CALLS_BEFORE_SPECIALISING
+
     def next_call(self) -> tuple[Any, tuple[int, ...]]:
         """The kernel to run now, and the sizes that it takes as arguments."""
         if self._current[1]:

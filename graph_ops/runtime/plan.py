@@ -14,7 +14,7 @@ from graph_ops import memo
 from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError
-from graph_ops.runtime import cuda, gpu
+from graph_ops.runtime import cuda
 from graph_ops.runtime.kernels import sized_kernel
 from graph_ops.runtime.outputs import check_out, host_footprint
 from graph_ops.runtime.targets import Target, resolve_target
@@ -51,8 +51,11 @@ class Plan:
         self.problem, self.target = problem, target
         self._specialise = specialise or target.tune
         self._kernel: Any = None
+        self._prepared: tuple[Any, cuda.Launch] | None = None
+        # Queues the kernel on device memory, without waiting.
+        self.launch: cuda.Launch = self._launch_until_final
         self._is_empty = problem.is_empty
-        self._allocations = list(zip(problem.output_shapes, map(numpy_dtype, problem.output_dtypes), strict=True))
+        self.allocations = list(zip(problem.output_shapes, map(numpy_dtype, problem.output_dtypes), strict=True))
         elements = sum(map(math.prod, (*problem.input_shapes, *problem.output_shapes)))
         self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
         self._threads = min(threads or default_threads(), self._useful_threads)
@@ -73,25 +76,29 @@ class Plan:
         """Every array is plain, and has the problem's shape and type."""
         if self._is_empty:
             return
+        if self.target.name == "cuda":
+            cuda.run_on_host_arrays(self.launch, self.target.device, inputs, outputs)
+            return
         kernel, sizes = self.next_call()
         if self.target.name == "cpu":
             kernel.run([*map(address_of, inputs), *map(address_of, outputs)], sizes, self._threads)
-        elif self.target.name == "cuda":
-            cuda.run_on_host_arrays(kernel, self.target.device, inputs, outputs, sizes)
         else:
             kernel.run_on_host_arrays(inputs, outputs, sizes)
 
-    def launch(self, addresses: Sequence[int], stream: int, allocate: cuda.Allocate | None = None) -> None:
-        """Queues the kernel on device memory, without waiting."""
-        if not self._is_empty:
-            kernel, sizes = self.next_call()
-            with gpu.queue(self.target.device, stream) as queue:
-                kernel.launch(queue, addresses, sizes, allocate)
+    def _launch_until_final(self, addresses: Sequence[int], stream: int, allocate: cuda.Allocate | None) -> None:
+        if self._is_empty:
+            return
+        kernel, sizes = self.next_call()
+        if (prepared := self._prepared) is None or prepared[0] is not kernel:
+            prepared = self._prepared = kernel, kernel.prepare(sizes, self.target.device)
+        if self._kernel.is_final:
+            self.launch = prepared[1]
+        prepared[1](addresses, stream, allocate)
 
     def run(self, inputs: Sequence[Array], out: Sequence[Any] | None = None) -> list[Array]:
         if out is not None:
             return self._run_into_given(inputs, out)
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._allocations]
+        outputs = [np.empty(shape, dtype) for shape, dtype in self.allocations]
         self.run_into([*map(plain, inputs)], outputs)
         return outputs
 

@@ -16,6 +16,7 @@ struct Simulator {
 #ifndef SIMULATOR_ITSELF
 #define POOL_SIMULATOR
 #define HELPER static inline
+#define HELPER_METHOD
 #define KERNEL(threads) void
 #define SHARED_ARRAY(type, name, length) type* const name = (type*)simulator->shared(sizeof(type) * (length), __LINE__)
 #define SITE , int line = __builtin_LINE()
@@ -27,12 +28,16 @@ template <class T> HELPER T read_memory(const T* from SITE) {
   simulator->access(from, sizeof(T), false, line);
   return *from;
 }
-template <class T> HELPER void write_memory(T* to, T value SITE) {
+template <class T> HELPER T read_memory_or(const T* from, bool wanted, T value SITE) {
+  return wanted ? read_memory(from, line) : value;
+}
+template <class T> HELPER void write_memory(T* to, T value, bool wanted SITE) {
+  if (!wanted) return;
   simulator->access(to, sizeof(T), true, line);
   *to = value;
 }
-HELPER void raise_to(int64_t* to, int64_t value SITE) {
-  if (read_memory(to, line) < value) write_memory(to, value, line);
+template <class T> HELPER void raise_to(T* to, T value SITE) {
+  write_memory(to, value, read_memory(to, line) < value, line);
 }
 HELPER void barrier(int line = __builtin_LINE()) { simulator->barrier(line); }
 template <class T> HELPER T shuffle_xor(T value, int lanes SITE) {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from graph_ops import compiler
+from graph_ops import compiler, memo
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import KernelFaultError
 from graph_ops.runtime import cache, gxx
-from graph_ops.runtime.grids import grid_sizes
+from graph_ops.runtime.grids import ALIGNMENT, grid_sizes
 
 _running = threading.Lock()  # the simulator has one set of fibers
 os.register_at_fork(before=_running.acquire, after_in_parent=_running.release, after_in_child=_running.release)
@@ -51,10 +52,42 @@ def _simulate() -> Any:
     return function
 
 
-def build_simulated(source: str, details: dict[str, Any]) -> cache.Entry:
-    entries = "".join(f"SIMULATE(pool_{number})\n" for number in range(len(details["blocks"])))
-    text = f"{_text('simulator.h')}#line 1\n{source}\n{entries}"
-    return cache.Entry(gxx.compile_source(text, ["-shared", "-O1", "-fno-strict-aliasing"]), details)
+def _build_launch(source: str, number: int) -> cache.Entry:
+    """A call uses few of a kernel's variants, so each is built when first needed, with the others left blank."""
+    head, *kernels = re.split(r'(?m)^(?=extern "C" KERNEL)', source)
+    blank = "\n" * "".join(kernels[:number]).count("\n")
+    text = f"{_text('simulator.h')}#line 1\n{head}{blank}{kernels[number]}\nSIMULATE(pool_{number})\n"
+    return cache.Entry(gxx.compile_source(text, ["-shared", "-O1", "-fno-strict-aliasing"]), {})
+
+
+@memo.remembered
+def _entry_point(source: str, number: int) -> Any:
+    key = cache.key_of("launch", source, number, gxx.version())
+    return gxx.load(cache.get_or_build(key, lambda: _build_launch(source, number)))[f"simulate_pool_{number}"]
+
+
+def run_launch(
+    source: str,
+    number: int,
+    arguments: Sequence[int],
+    buffers: Sequence[tuple[int, int, int]],
+    blocks: range,
+    threads: int,
+    reverse: bool = False,
+    counts: Array | None = None,
+) -> None:
+    """A buffer is its address, its bytes, and the address of a mark for each byte written, or 0 if it is read-only."""
+    values, table, message = (
+        np.array(arguments, np.int64),
+        np.array(buffers, np.int64),
+        ctypes.create_string_buffer(256),
+    )
+    entry, simulate = _entry_point(source, number), _simulate()
+    launch = (blocks.start, blocks.stop, threads, reverse, None if counts is None else counts.ctypes.data)
+    with _running:
+        simulate(entry, values.ctypes.data, table.ctypes.data, len(table), *launch, message)
+    if message.value:
+        raise KernelFaultError(f"simulated kernel {number}: {message.value.decode()}")
 
 
 class SimulatedKernel:
@@ -64,10 +97,11 @@ class SimulatedKernel:
 
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None, candidate: int = 0) -> cache.Entry:
-        return build_simulated(*compiler.generate(spec, "cuda", variant, rule, candidate))
+        source, details = compiler.generate(spec, "cuda", variant, rule, candidate)
+        return cache.Entry(source.encode(), details)
 
     def __init__(self, entry: cache.Entry) -> None:
-        self.details, self._library = entry.details, gxx.load(entry)
+        self.details, self._source = entry.details, entry.binary.decode()
         self.rules, self.order = entry.details["rules"], entry.details["order"]
         self._title = f"rule {', '.join(self.rules)}"
 
@@ -81,23 +115,17 @@ class SimulatedKernel:
         last_blocks: int | None = None,
     ) -> list[Array]:
         """Runs every launch once, or only its `last_blocks`. Returns which bytes of each output were written."""
-        blocks, workspace_bytes = grid_sizes(self.details, sizes)
+        is_aligned = not any(array.ctypes.data % ALIGNMENT for array in (*inputs, *outputs))
+        blocks, workspace_bytes = grid_sizes(self.details, sizes, is_aligned)
         writable = [*outputs, *(np.empty(size, np.uint8) for size in workspace_bytes)]
         written = [np.zeros(array.nbytes, np.uint8) for array in writable]
         marks = [0] * len(inputs) + [array.ctypes.data for array in written]
-        buffers = np.array(
-            [(a.ctypes.data, a.nbytes, mark) for a, mark in zip([*inputs, *writable], marks, strict=True)]
-        )
-        arguments = np.array([*buffers[:, 0], *sizes], np.int64)
-        message = ctypes.create_string_buffer(256)
-        for number, count in enumerate(blocks):
-            entry, first = self._library[f"simulate_pool_{number}"], max(count - (last_blocks or count), 0)
-            launch = (first, count, self.details["threads"], reverse, None if counts is None else counts.ctypes.data)
-            simulate = _simulate()
-            with _running:
-                simulate(entry, arguments.ctypes.data, buffers.ctypes.data, len(buffers), *launch, message)
-            if message.value:
-                raise KernelFaultError(f"simulated kernel {number} of {self._title}: {message.value.decode()}")
+        buffers = [(a.ctypes.data, a.nbytes, mark) for a, mark in zip([*inputs, *writable], marks, strict=True)]
+        arguments = [*(address for address, _, _ in buffers), *sizes]
+        for number, (count, threads) in enumerate(zip(blocks, self.details["threads"], strict=True)):
+            if count:
+                wanted = range(max(count - (last_blocks or count), 0), count)
+                run_launch(self._source, number, arguments, buffers, wanted, threads, reverse, counts)
         return written[: len(outputs)]
 
     def run_on_host_arrays(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sequence[int]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graph_ops.errors import ArgumentError
-from graph_ops.runtime import cpu, gpu
+from graph_ops.runtime import cards, cpu
 
 TARGETS = ("auto", "cpu", "cuda", "cuda-sim")
 _ASSUMED_ARCHITECTURE = "sm_90"
@@ -24,12 +24,14 @@ def resolve_target(name: object, device: int | None = None, tune: bool = False) 
         raise ArgumentError(f"target is {name!r}; it must be one of {', '.join(TARGETS)}")
     if name == "cuda-sim":
         return Target("cuda-sim", _ASSUMED_ARCHITECTURE)
-    if name == "cuda" or (name == "auto" and gpu.is_usable()):
-        device = gpu.current_device() if device is None else device
-        return Target("cuda", gpu.architecture(device), device, tune)
+    if name == "cuda" or (name == "auto" and cards.is_usable()):
+        card = cards.card(device)
+        return Target("cuda", card.architecture, card.number, tune)
+    if name == "auto":
+        cards.warn_if_passed_over()
     return Target("cpu", cpu.instruction_set())
 
 
 def generation_target(name: object) -> Target:
     """CUDA source can be generated with no GPU."""
-    return Target("cuda", _ASSUMED_ARCHITECTURE) if name == "cuda" and not gpu.is_usable() else resolve_target(name)
+    return Target("cuda", _ASSUMED_ARCHITECTURE) if name == "cuda" and not cards.is_usable() else resolve_target(name)

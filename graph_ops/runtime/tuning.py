@@ -2,37 +2,49 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from graph_ops.definitions.specs import Spec
-from graph_ops.runtime import cache, gpu
-from graph_ops.runtime.cuda import Allocate, CudaKernel
+from graph_ops.runtime import cache, cards, gpu
+from graph_ops.runtime.cuda import Allocate, CudaKernel, Launch
 from graph_ops.runtime.targets import Target
 
-_TIMINGS = 5
+_TIMINGS = 3
 
 
 class TunedKernel:
     def __init__(self, spec: Spec, target: Target) -> None:
         self._spec, self._target = spec, target
-        self._winner: CudaKernel | None = None
 
-    def launch(
-        self, queue: gpu.Queue, addresses: Sequence[int], sizes: Sequence[int], allocate: Allocate | None = None
-    ) -> None:
+    def _fastest(self, sizes: Sequence[int], addresses: Sequence[int], stream: int) -> cache.Entry:
         def seconds(entry: cache.Entry) -> float:
-            work = partial(CudaKernel(entry).launch, queue, addresses, sizes, allocate)
-            return min(queue.time(work) for _ in range(_TIMINGS))
+            launch, held = CudaKernel(entry).prepare(sizes, self._target.device), list[Any]()
+            with gpu.queue(self._target.device, stream) as queue:
+                # The first launch allocates the workspaces, and each timed one is handed the same again.
+                launch(addresses, stream, lambda size: held.append(queue.workspace(size)) or held[-1])  # type: ignore[func-returns-value]
+                again = itertools.cycle(held)
+                return min(
+                    queue.time(lambda own: launch(addresses, own, lambda _: next(again))) for _ in range(_TIMINGS)
+                )
 
-        def fastest() -> cache.Entry:
-            build = partial(CudaKernel.build, self._spec, self._target.variant, None)
-            first = build(0)
-            return min([first, *map(build, range(1, first.details["candidates"]))], key=seconds)
+        build = partial(CudaKernel.build, self._spec, self._target.variant, None)
+        first = build(0)
+        others = [*map(build, range(1, first.details["candidates"]))]
+        return min([first, *others], key=seconds) if others else first
 
-        if self._winner is None:
-            key = cache.key_of(
-                "tuned", CudaKernel.key(self._spec, self._target.variant), gpu.device_name(self._target.device)
-            )
-            self._winner = CudaKernel(cache.get_or_build(key, fastest))
-        self._winner.launch(queue, addresses, sizes, allocate)
+    def prepare(self, sizes: Sequence[int], device: int) -> Launch:
+        """Batches within a factor of two share a winner."""
+        winner: list[Launch] = []
+
+        def launch(addresses: Sequence[int], stream: int, allocate: Allocate | None) -> None:
+            if not winner:
+                kernel = CudaKernel.key(self._spec, self._target.variant)
+                key = cache.key_of("tuned", kernel, cards.card(device).name, [int(size).bit_length() for size in sizes])
+                entry = cache.get_or_build(key, lambda: self._fastest(sizes, addresses, stream))
+                winner.append(CudaKernel(entry).prepare(sizes, device))
+            winner[0](addresses, stream, allocate)
+
+        return launch

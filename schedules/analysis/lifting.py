@@ -17,7 +17,7 @@ from ..expressions import Expr, State, called, index_var, reads, rewrite, substi
 from ..integers import Int, is_exactly, product
 from ..ir import within
 from ..monoid import Monoid
-from ..nodes import cast, folds, real_taps, select, window_parts
+from ..nodes import cast, folds, names, real_taps, select, window_parts
 from ..stage import Declined, Stage, require
 from ..window import Sliding
 from .domains import Domain, with_taps
@@ -61,7 +61,6 @@ class _Lifting:
         self.monoid, self.taps = domain.monoid, domain.extents
         self.ranges = with_taps(ranges_of(stage), self.taps)
         self.state = self.ranges.normalised(decided(domain.state, self.ranges))
-        require(not any(called(node) == "names" for node in walk(self.state)), "values are chosen by an index")
         require(not folds([*self.state, *map(expr.convert, self.taps.values())]), "a reduction lies inside another")
         candidates = [_layout(read, self.ranges) for read in sources_of(replace(domain, state=self.state))]
         require(candidates, "the reduction reads no tensor at its taps")
@@ -96,6 +95,8 @@ class _Lifting:
             require(gap is None or pooled.isdisjoint(gap.variables()), _NOT_THE_BOUNDS)
 
         def change(node: Expr, rewritten: Callable[[Expr], Expr]) -> Expr | None:
+            if called(node) == "names" and not uses(node.args[1:], self.taps):
+                return names(rewritten(node.args[0]), node.args[1])
             if isinstance(node, expr.TensorElement) and not node.protected:
                 if self._is_source(node):
                     return node.base.viewed([size for size, _ in self.layout]).at(self.positions)

@@ -132,19 +132,21 @@ def _outcome(stage: Stage) -> tuple[Reduction, ...] | str:
         return str(reason)
 
 
-def has_reductions(stage: Stage) -> bool:
-    return not isinstance(_outcome(stage), str)
+def has_reductions(stage: Stage, allow_chosen: bool = False) -> bool:
+    outcome = _outcome(stage)
+    return not isinstance(outcome, str) and (allow_chosen or not any(r.is_chosen_by_index for r in outcome))
 
 
-def reductions_of(stage: Stage) -> tuple[Reduction, ...]:
+def reductions_of(stage: Stage, allow_chosen: bool = False) -> tuple[Reduction, ...]:
     """Siblings have the same sources, planes and shapes."""
     outcome = _outcome(stage)
     if isinstance(outcome, str):
         raise Declined(outcome)
+    require(has_reductions(stage, allow_chosen), "values are chosen by an index")
     return outcome
 
 
-def only_reduction(stage: Stage) -> Reduction:
-    reduction, *siblings = reductions_of(stage)
+def only_reduction(stage: Stage, allow_chosen: bool = False) -> Reduction:
+    reduction, *siblings = reductions_of(stage, allow_chosen)
     require(not siblings, "there are sibling windows")
     return reduction

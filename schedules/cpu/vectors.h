@@ -202,3 +202,4 @@ constexpr int out_of_range = 1, out_of_memory = 2, interrupted = 3;
     budget = POOL_CHECKPOINT_STEPS;                         \
     if (is_interrupted && is_interrupted()) return interrupted; \
   }
+HELPER float divide_by_count(float total, float count) { return total / count; }

@@ -7,35 +7,57 @@ from __future__ import annotations
 
 from functools import partial
 
-from hidet.ir import dtypes
+from hidet.ir import expr
+from hidet.ir.type import DataType
 
 from ..access import Scalars, load, store
 from ..analysis.routes import Route, route_of
-from ..ir import within
+from ..integers import Int, ceil_div, least, most
+from ..ir import Builder, carrier, within
 from ..stage import Stage, require
-from .kernel import Candidate, CudaKernel
+from .cost import Card
+from .kernel import THREADS, Candidate, CudaKernel, Offer, split
+
+_PER_THREAD = 4  # loads in flight
+_NO_CLAIM = -1
 
 
-def _build(route: Route) -> CudaKernel:
-    kernel, channels, output = CudaKernel(), route.channels, route.output
-    winners = kernel.workspace(dtypes.int64, output.length)
-    with kernel.each_element(output.length) as (builder, index):
-        store(builder, winners, index, -1)
-    with kernel.each_element(route.planes * route.count * channels) as (builder, index):
-        plane, _, channel = builder.split("at", index, [route.planes, route.count, channels])
-        position = Scalars(builder, {route.offset: index}, {})(route.index)
-        with builder.when(within(position, route.size)):
-            builder.do("raise_to", winners + ((plane * route.size + position) * channels + channel), index)
-    with kernel.each_element(output.length) as (builder, index):
-        winner = load(builder, winners, index)
-        with builder.when(winner >= 0):
-            store(builder, output.pointer, index, Scalars(builder, {route.offset: winner}, {})(route.value))
-        with builder.otherwise():
-            store(builder, output.pointer, index, 0)
-    return kernel
+def _offsets(kernel: CudaKernel, total: Int, counter: DataType) -> tuple[Builder, list[Int]]:
+    """Each thread's elements, a block apart. Spare ones repeat the last, which changes nothing."""
+    builder, block, thread = kernel.launch(ceil_div(total, THREADS * _PER_THREAD), THREADS, counter)
+    first = builder.let("first", expr.Cast(block, counter) * (THREADS * _PER_THREAD) + thread)
+    last = builder.let("last", total - 1)
+    return builder, [builder.let("at", least(first + n * THREADS, last)) for n in range(_PER_THREAD)]
 
 
-def claims(stage: Stage, architecture: str) -> list[Candidate]:
+def _build(route: Route, kernel: CudaKernel) -> None:
+    channels, output, inputs = route.channels, route.output, route.planes * route.count * route.channels
+    counter = kernel.index_type(most(inputs, output.length) // 2)
+    winners = kernel.workspace(counter, output.length)
+
+    builder, offsets = _offsets(kernel, output.length, counter)
+    for offset in offsets:
+        store(builder, winners, offset, _NO_CLAIM)
+
+    builder, offsets = _offsets(kernel, inputs, counter)
+    positions = [Scalars(builder, {route.offset: offset}, {})(route.index) for offset in offsets]
+    size, width = builder.let("size", route.size), builder.let("channels", channels)
+    for offset, position in zip(offsets, positions, strict=True):
+        plane, _, channel = (builder.let("at", at) for at in split(builder, offset, [0, route.count, channels]))
+        with builder.when(within(position, size)):
+            builder.do("raise_to", winners + ((plane * size + builder.let("at", position)) * width + channel), offset)
+
+    builder, offsets = _offsets(kernel, output.length, counter)
+    found = [load(builder, winners, offset) for offset in offsets]
+    values = [builder.var("value", carrier(output.dtype), expr.convert(0)) for _ in offsets]
+    for winner, value in zip(found, values, strict=True):
+        with builder.when(winner != _NO_CLAIM):
+            builder.assign(value, Scalars(builder, {route.offset: winner}, {})(route.value))
+    for offset, value in zip(offsets, values, strict=True):
+        store(builder, output.pointer, offset, value)
+
+
+def claims(stage: Stage, card: Card) -> Offer:
     route = route_of(stage)
     require(not route.adds, "the values sent to a position are added")
-    return [Candidate("three passes", 1.0, partial(_build, route))]
+    return Offer("exact", [Candidate("three passes", partial(_build, route))])

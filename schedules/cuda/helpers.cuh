@@ -8,12 +8,21 @@ HELPER float widen(f16 half) {
   return value;
 }
 HELPER void narrow(f16& half, float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(value)); }
+HELPER float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 #else
+HELPER float reciprocal(float value) { return 1 / value; }
 HELPER float widen(f16 half) { return f16_from_bits<float>((uint32_t)half.bits); }
 HELPER void narrow(f16& half, float value) { half.bits = f16_to_bits<uint32_t>(value); }
 #endif
 HELPER float widen(bf16 half) { return bit_cast<float>((uint32_t)half.bits << 16); }
+#if __CUDA_ARCH__ >= 800
+HELPER void narrow(bf16& half, float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half.bits) : "f"(value)); }
+#else
 HELPER void narrow(bf16& half, float value) { half.bits = bf16_to_bits<uint32_t>(value); }
+#endif
 template <class T> HELPER T widen(T value) { return value; }
 template <class T, class V> HELPER void narrow(T& stored, V value) { stored = (T)value; }
 template <class T, class V> HELPER T narrowed(V value) {
@@ -24,25 +33,78 @@ template <class T, class V> HELPER T narrowed(V value) {
 HELPER float round_f16(float value) { return widen(narrowed<f16>(value)); }
 HELPER float round_bf16(float value) { return widen(narrowed<bf16>(value)); }
 
-// N elements that move as one access of up to 16 bytes.
-template <class T, int N> struct alignas(sizeof(T) * N) Run { T at[N]; };
-template <int Bytes> struct Words { typedef Run<uint32_t, Bytes / 4> type; };
-template <> struct Words<2> { typedef uint16_t type; };
-template <> struct Words<1> { typedef uint8_t type; };
+// A multiplication and one correction, which round as a division does for any count up to 2^18. An infinite
+// quotient makes the excess NaN, which fminf drops.
+HELPER float divide_by_count(float total, float count) {
+  const float inverse = reciprocal(count), quotient = total * inverse;
+  return fmaf(-fminf(fmaf(quotient, count, -total), 3e38f), inverse, quotient);
+}
+
+// N elements that move as one access of up to 16 bytes. Narrow ones stay packed in words until they are used.
+template <int Bytes> struct Unsigned { typedef uint32_t type; };
+template <> struct Unsigned<2> { typedef uint16_t type; };
+template <> struct Unsigned<1> { typedef uint8_t type; };
+template <class T, int N, bool Packed = (sizeof(T) < 4 && N > 1)> struct alignas(sizeof(T) * N) Run {
+  T at[N];
+  HELPER_METHOD T get(int lane) const { return at[lane]; }
+  HELPER_METHOD void put(int lane, T value) { at[lane] = value; }
+};
+template <class T, int N> struct alignas(sizeof(T) * N) Run<T, N, true> {
+  typedef typename Unsigned<sizeof(T) * N>::type Word;
+  typedef typename Unsigned<sizeof(T)>::type Bits;
+  static const int lanes = sizeof(Word) / sizeof(T), bits = 8 * sizeof(T);
+  Word words[N / lanes];
+  HELPER_METHOD T get(int lane) const { return bit_cast<T>((Bits)(words[lane / lanes] >> lane % lanes * bits)); }
+  HELPER_METHOD void put(int lane, T value) { words[lane / lanes] |= (Word)bit_cast<Bits>(value) << lane % lanes * bits; }
+};
 
 template <int One, class T> HELPER auto load(const T* from SITE) { return widen(read_memory(from AT_SITE)); }
-template <class T, class V> HELPER void store(T* to, V value SITE) { write_memory(to, narrowed<T>(value) AT_SITE); }
-template <int N, class T> HELPER Run<T, N> load_run(const T* from SITE) {
-  return bit_cast<Run<T, N>>(read_memory((const typename Words<sizeof(T) * N>::type*)from AT_SITE));
+template <class T, class V> HELPER void store(T* to, V value SITE) { write_memory(to, narrowed<T>(value), true AT_SITE); }
+template <class T, int N> HELPER Run<T, N> load_run(const T* from, bool wanted, Run<T, N> fill SITE) {
+  return read_memory_or((const Run<T, N>*)from, wanted, fill AT_SITE);
 }
-template <class T, int N> HELPER void store_run(T* to, Run<T, N> run SITE) {
-  typedef typename Words<sizeof(T) * N>::type Raw;
-  write_memory((Raw*)to, bit_cast<Raw>(run) AT_SITE);
+template <class T, int N> HELPER void store_run(T* to, Run<T, N> run, bool wanted SITE) {
+  write_memory((Run<T, N>*)to, run, wanted AT_SITE);
 }
-template <class T, class... V> HELPER Run<T, sizeof...(V)> run_of(V... values) { return {{narrowed<T>(values)...}}; }
-template <int I, class T, int N> HELPER auto element(Run<T, N> run) { return widen(run.at[I]); }
+template <int I, class T, int N> HELPER auto element(Run<T, N> run) { return widen(run.get(I)); }
+template <int I, class T, int N> HELPER Run<T, 2> pair_at(Run<T, N> run) { return {{run.words[I / 2]}}; }
+template <class T, class... Rest> HELPER Run<T, 2 + 2 * sizeof...(Rest)> joined(Run<T, 2> first, Rest... rest) {
+  return {{first.words[0], rest.words[0]...}};
+}
+template <class T, int N, class V> HELPER void put_pair(Run<T, N>& run, int lane, V first, V second) {
+  run.put(lane, narrowed<T>(first)), run.put(lane + 1, narrowed<T>(second));
+}
+#if __CUDA_ARCH__ >= 800
+#define PUT_PAIR(half)                                                                                   \
+  template <int N> HELPER void put_pair(Run<half, N>& run, int lane, float first, float second) {        \
+    asm("cvt.rn." #half "x2.f32 %0, %2, %1;" : "=r"(run.words[lane / 2]) : "f"(first), "f"(second));     \
+  }
+PUT_PAIR(f16)
+PUT_PAIR(bf16)
+#endif
+template <class T, class V> HELPER Run<T, 1> run_of(V value) { return {{narrowed<T>(value)}}; }
+template <class T, class... V> HELPER Run<T, sizeof...(V)> run_of(V... values) {
+  typedef decltype(widen(T())) Wide;
+  const Wide wide[] = {(Wide)values...};
+  Run<T, sizeof...(V)> run = {};
+  _Pragma("unroll") for (int lane = 0; lane < sizeof...(V); lane += 2) put_pair(run, lane, wide[lane], wide[lane + 1]);
+  return run;
+}
+// By its bits, which the compiler can work out.
+HELPER void constant(f16& half, float value) { half.bits = f16_to_bits<uint32_t>(value); }
+HELPER void constant(bf16& half, float value) { half.bits = bf16_to_bits<uint32_t>(value); }
+template <class T, class V> HELPER void constant(T& stored, V value) { stored = (T)value; }
+template <class T, int N, class V> HELPER Run<T, N> filled(V value) {
+  T stored;
+  constant(stored, (decltype(widen(stored)))value);
+  Run<T, N> run = {};
+  _Pragma("unroll") for (int lane = 0; lane < N; ++lane) run.put(lane, stored);
+  return run;
+}
+template <class A, class B> HELPER bool is_below(A index, B size) {  // and not negative
+  return sizeof(A) + sizeof(B) > 8 ? (uint64_t)index < (uint64_t)size : (uint32_t)index < (uint32_t)size;
+}
 template <class T> HELPER T pick(bool condition, T a, T b) { return condition ? a : b; }
-HELPER bool is_aligned(const void* address) { return (uint64_t)address % 16 == 0; }
 
 // NaN wins, and +0 is above -0, as in the max.NaN instructions that sm_80 and later have.
 #define EXTREME(name, beats, zeros)                                                                      \
@@ -60,18 +122,15 @@ EXTREME(minimum, <, |)
     return a;                                                                  \
   }
 #define PACKED_EXTREME(name, op, half)                                         \
-  template <int N> HELPER Run<half, N> name(Run<half, N> a, Run<half, N> b) {  \
-    auto x = bit_cast<Run<uint32_t, N / 2>>(a), y = bit_cast<Run<uint32_t, N / 2>>(b); \
-    _Pragma("unroll") for (int i = 0; i < N / 2; ++i)                          \
-      asm(#op ".NaN." #half "x2 %0, %0, %1;" : "+r"(x.at[i]) : "r"(y.at[i]));  \
-    return bit_cast<Run<half, N>>(x);                                          \
+  HELPER Run<half, 2> name(Run<half, 2> a, Run<half, 2> b) {                   \
+    asm(#op ".NaN." #half "x2 %0, %0, %1;" : "+r"(a.words[0]) : "r"(b.words[0])); \
+    return a;                                                                  \
   }
 #else
 #define FLOAT_EXTREME(name, op) HELPER float name(float a, float b) { return name##_by_comparing(a, b); }
 #define PACKED_EXTREME(name, op, half)                                         \
-  template <int N> HELPER Run<half, N> name(Run<half, N> a, Run<half, N> b) {  \
-    _Pragma("unroll") for (int i = 0; i < N; ++i) narrow(a.at[i], name(widen(a.at[i]), widen(b.at[i]))); \
-    return a;                                                                  \
+  HELPER Run<half, 2> name(Run<half, 2> a, Run<half, 2> b) {                   \
+    return run_of<half>(name(element<0>(a), element<0>(b)), name(element<1>(a), element<1>(b))); \
   }
 #endif
 FLOAT_EXTREME(maximum, max)

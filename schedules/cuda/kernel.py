@@ -6,25 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from hidet.ir import dtypes
-from hidet.ir.type import DataType, OpaqueType
+from hidet.ir import dtypes, expr
+from hidet.ir.type import DataType
 
-from ..access import Access
-from ..expressions import Expr, State, call
-from ..general import lower_output
-from ..integers import Int, ceil_div, product
-from ..ir import Builder, c_type, within
+from ..expressions import Expr, call
+from ..integers import Int, ceil_div, most, product
+from ..ir import Builder, Condition, all_of
+from ..nodes import size_symbol
 from ..reduction import Reduction
-from ..stage import Stage, Tensor, workspace
-from ..window import Axis, Channels, Sliding, spatial
+from ..stage import Tensor, workspace
+from ..window import Adaptive, Covering, Sliding
+from .cost import Block
 
 THREADS = 256
-WARP = 32
-RUN_BYTES = 16
 SHARED_BYTES = 48 << 10  # what every architecture gives a block without being asked
-MAX_SMALL_TAPS = 27
-MAX_SMALL_KERNEL = 12
-_UNROLLED_TAPS = 4  # of a loop, to keep several loads in flight
+IS_ALIGNED = size_symbol("is_aligned")  # whether every tensor starts at a multiple of 16 bytes; only the host sees it
 _INT32_SAFE = 2**30  # leaves room for a tile that overhangs its tensor
 
 
@@ -32,118 +28,108 @@ _INT32_SAFE = 2**30  # leaves room for a tile that overhangs its tensor
 class Launch:
     builder: Builder
     blocks: Int
+    threads: int
 
 
 class CudaKernel:
-    """Launches that run in order, all with the same arguments: tensors, workspaces, sizes."""
+    """Launches that run in order, all with the same arguments: tensors, workspaces, sizes.
 
-    def __init__(self, order: str = "last axis first") -> None:
-        self.order = order  # kernels of one operator with the same `order` give the same bits
+    It may assume what is nearly always so. The host checks that, and otherwise runs a `cautious` build, which may not.
+    """
+
+    def __init__(self, cautious: bool) -> None:
+        self.cautious = cautious
+        self.assumptions: list[Condition] = []
         self.workspaces: list[Tensor] = []
         self.launches: list[Launch] = []
+
+    def assumes(self, condition: Condition) -> bool:
+        if isinstance(condition := all_of(condition), bool):
+            return condition
+        if not self.cautious and not any(condition is known for known in self.assumptions):
+            self.assumptions.append(condition)
+        return not self.cautious
+
+    def run(self, length: int) -> int:
+        """How many elements of a tensor to move at once, where their offset allows `length`."""
+        return length if length > 1 and self.assumes(IS_ALIGNED) else 1
+
+    def index_type(self, largest: Int) -> DataType:
+        return dtypes.int32 if self.assumes(largest < _INT32_SAFE) else dtypes.int64
 
     def workspace(self, dtype: DataType, length: Int) -> Expr:
         self.workspaces.append(workspace(dtype, [length]))
         return self.workspaces[-1].pointer
 
-    def launch(self, blocks: Int, index_type: DataType = dtypes.int64) -> tuple[Builder, Expr, Expr]:
-        """A builder for the body, the block's index as int64, and the thread's."""
+    def launch(self, blocks: Int, threads: int, index_type: DataType) -> tuple[Builder, Expr, Expr]:
+        """A builder for the body, the block's index, and the thread's."""
         builder = Builder(index_type)
-        self.launches.append(Launch(builder, blocks))
-        return (
-            builder,
-            builder.var("block", dtypes.int64, call("block_index")),
-            builder.var("thread", dtypes.int32, call("thread_index")),
-        )
+        self.launches.append(Launch(builder, blocks, threads))
+        return builder, *(builder.var(hint, dtypes.int32, call(f"{hint}_index")) for hint in ("block", "thread"))
 
-    @contextmanager
-    def each_element(self, total: Int) -> Iterator[tuple[Builder, Expr]]:
-        builder, block, thread = self.launch(ceil_div(total, THREADS))
-        index = builder.let("index", block * THREADS + thread)
-        with builder.when(index < total):
-            yield builder, index
+    def each_job(self, extents: Sequence[Int], threads: int, index_type: DataType) -> tuple[Builder, list[Int]]:
+        """A thread for each position in `extents`. The first is 64-bit, and spare threads get one that is too large."""
+        total = product(extents)
+        builder, block, thread = self.launch(ceil_div(total, threads), threads, index_type)
+        counter = dtypes.uint32 if self.assumes(total < 2**32 - threads) else dtypes.uint64
+        number = builder.var("number", counter, expr.Add(expr.Cast(block, counter) * threads, thread))
+        first, *rest = split(builder, number, extents)
+        return builder, [builder.let("first", first, dtypes.int64), *rest]
+
+
+def split(builder: Builder, number: Int, extents: Sequence[Int]) -> list[Int]:
+    """Row-major coordinates, by unsigned division, which takes fewer instructions."""
+    if isinstance(number, int):
+        return builder.split("at", number, extents)
+    unsigned = dtypes.uint32 if number.type.nbytes == 4 else dtypes.uint64
+    divisors = [n if isinstance(n, int) else builder.var("extent", unsigned, n) for n in extents[1:]]
+    return builder.split("at", builder.var("number", unsigned, number), [0, *divisors])
+
+
+def largest_index(reductions: Sequence[Reduction]) -> Int:
+    """A bound on the integers that are computed inside a plane."""
+    bound: Int = 0
+    for reduction in reductions:
+        axes = reduction.axes
+        reaches = [most(axis.size, axis.span(axis.out)) if isinstance(axis, Sliding) else axis.size for axis in axes]
+        bound += product(reaches) + product(reduction.outs)
+        bound += sum(axis.begin + axis.kernel * axis.dilation for axis in axes if isinstance(axis, Sliding | Covering))
+        bound += sum(axis.size * (axis.out + 1) for axis in axes if isinstance(axis, Adaptive))
+    return bound
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`blocks` and `memory_bytes` are for one plane."""
+
+    block: Block
+    blocks: float
+    memory_bytes: float
+    elements: float  # that a thread loads at once. In a cautious build each takes a register
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to run a stage. `cost` is a model's estimate, with 1 for moving each byte once."""
+    """One way to run a stage. `build` fills in a kernel."""
 
     label: str
-    cost: float
-    build: Callable[[], CudaKernel]
+    build: Callable[[CudaKernel], None]
+    estimate: Estimate | None = None
 
 
-def each_output(stage: Stage) -> CudaKernel:
-    kernel = CudaKernel("as written")
-    with kernel.each_element(product(stage.shape)) as (builder, index):
-        lower_output(builder, stage, index)
-    return kernel
+@dataclass(frozen=True)
+class Offer:
+    """A rule's candidates, which all give the same bits. So do two offers for one operator with the same `order`."""
 
-
-def index_type(reductions: Sequence[Reduction]) -> DataType:
-    """32-bit arithmetic inside a plane, when that is known to be safe."""
-    for reduction in reductions:
-        if not all(axis.is_static for axis in reduction.axes):
-            return dtypes.int64
-        reach = [axis.size + axis.out + (axis.span(axis.out) or 0) for axis in reduction.axes]
-        products = [axis.size * axis.out for axis in reduction.axes if not isinstance(axis, Sliding)]
-        known = [product(size for size in tensor.sizes if isinstance(size, int)) for tensor in reduction.tensors]
-        if max([product(reach) // 3 ** len(reach) * 27, *reach, *products, *known]) >= _INT32_SAFE:
-            return dtypes.int64
-    return dtypes.int32
-
-
-def is_wide(reduction: Reduction) -> bool:
-    """Whether separate passes beat visiting every tap."""
-    taps = [axis.kernel if isinstance(axis, Sliding) else axis.max_taps() or 1 for axis in spatial(reduction.axes)]
-    return bool(product(taps) > MAX_SMALL_TAPS or max(taps) > MAX_SMALL_KERNEL)
-
-
-def run_length(dtypes_moved: Sequence[DataType], *multiples: Int) -> int:
-    """The most elements that one aligned access can move, if rows start at these multiples."""
-    length = RUN_BYTES // max(dtype.nbytes for dtype in dtypes_moved)
-    while length > 1 and not all(isinstance(multiple, int) and multiple % length == 0 for multiple in multiples):
-        length //= 2
-    return int(length)
-
-
-def run_type(dtype: DataType, length: int) -> OpaqueType:
-    return OpaqueType(f"Run<{c_type(dtype)}, {length}>")
-
-
-def fold_axis(access: Access, axis: Axis, output: Int, read: Callable[[Int], State], unroll: bool = True) -> State:
-    """Combines `read(position)` over one output's real taps, in order."""
-    builder = access.builder
-    if isinstance(axis, Channels):
-        return read(output)
-    if unroll and isinstance(axis, Sliding) and axis.kernel <= MAX_SMALL_KERNEL:
-        total = access.accumulator()
-        for tap in range(axis.kernel):
-            position = builder.let("tap", axis.origin(output) + tap * axis.dilation)
-            with builder.when(within(position, axis.size) if axis.may_miss(tap) else True):
-                access.update(total, read(position))
-        return total
-    first, taps = (builder.let("reach", value) for value in axis.reach(output))
-    copies = min(axis.max_taps() or _UNROLLED_TAPS, _UNROLLED_TAPS) if unroll else 1
-    return access.fold(taps, lambda tap: read(builder.let("at", first + tap * axis.step)), axis.max_taps(), copies)
-
-
-def fold_window(
-    access: Access, coords: Sequence[Int], read: Callable[[list[Int]], State], unroll: bool = True
-) -> State:
-    def fold(positions: list[Int]) -> State:
-        index = len(positions)
-        if index == len(coords):
-            return read(positions)
-        return fold_axis(access, access.axes[index], coords[index], lambda at: fold([*positions, at]), unroll)
-
-    return fold([])
+    order: str
+    candidates: Sequence[Candidate]
+    reduction: Reduction | None = None  # whose size chooses among them, if they have estimates
 
 
 @contextmanager
-def shared_out(builder: Builder, thread: Expr, total: Int) -> Iterator[Int]:
+def shared_out(builder: Builder, thread: Expr, threads: int, total: Int, unroll: int = 1) -> Iterator[Int]:
     """The block's threads take `total` jobs in turn."""
-    with builder.loop("turn", ceil_div(total, THREADS), unroll=1) as turn:
-        job = builder.let("job", turn * THREADS + thread)
-        with builder.when((isinstance(total, int) and total % THREADS == 0) or job < total):
+    with builder.loop("turn", ceil_div(total, threads), unroll) as turn:
+        job = builder.let("job", turn * threads + thread)
+        with builder.when((isinstance(total, int) and total % threads == 0) or job < total):
             yield job

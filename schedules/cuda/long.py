@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
+from hidet.ir import dtypes
+
 from ..access import Access, load_state, store_state
 from ..expressions import State
 from ..integers import Int, ceil_div, least, product
@@ -14,16 +16,17 @@ from ..scan import Line, Middle, Slots, one_line, scan_block
 from ..splitting import Blocks, in_blocks, long_window
 from ..stage import Stage, require
 from ..window import Sliding, channel_count
-from .kernel import SHARED_BYTES, THREADS, Candidate, CudaKernel
+from .cost import Card
+from .kernel import SHARED_BYTES, THREADS, Candidate, CudaKernel, Offer
 
 _LONGEST_BLOCK = 31  # short enough to sum in float32. Blocks are odd, so that threads use different banks
 
 
-def _build(reduction: Reduction, axis: Sliding, blocks: Blocks) -> CudaKernel:
-    kernel, length, is_contiguous = CudaKernel("blocks"), blocks.length, len(reduction.axes) == 1
+def _build(reduction: Reduction, axis: Sliding, blocks: Blocks, kernel: CudaKernel) -> None:
+    length, is_contiguous = blocks.length, len(reduction.axes) == 1
     extents = [reduction.planes, blocks.count, channel_count(reduction.axes)]
-    builder, block, thread = kernel.launch(ceil_div(product(extents), THREADS))
-    access = Access(builder, reduction)
+    builder, block, thread = kernel.launch(ceil_div(product(extents), THREADS), THREADS, dtypes.int64)
+    access, block = Access(builder, reduction), builder.let("block", block)
     shared = [builder.array("slots", dtype, THREADS * length, shared=True) for dtype in reduction.monoid.types]
 
     def place(thread: Int) -> tuple[Int, Int, list[Int]]:
@@ -54,14 +57,12 @@ def _build(reduction: Reduction, axis: Sliding, blocks: Blocks) -> CudaKernel:
             output = builder.let("output", start + slot % length)
             with builder.when(all_of(plane < reduction.planes, output < axis.out)):
                 access.write(plane, [output], load_state(builder, shared, slot))
-    return kernel
 
 
-def long_axis(stage: Stage, architecture: str) -> Split:
+def long_axis(stage: Stage, card: Card) -> Split:
     reduction, axis = long_window(stage)
     room = min(SHARED_BYTES // (THREADS * reduction.monoid.state_bytes), _LONGEST_BLOCK)
     require(room >= 3, "the reducer's state is too large for shared memory")
     blocks = in_blocks(reduction, axis, room - 1 + room % 2)
-    return Split(
-        [*blocks.stages, [Candidate(f"blocks of {blocks.length}", 1.0, partial(_build, reduction, axis, blocks))]]
-    )
+    scan = Candidate(f"blocks of {blocks.length}", partial(_build, reduction, axis, blocks))
+    return Split([*blocks.stages, Offer("blocks", [scan])])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from hidet.ir import expr
@@ -11,70 +11,77 @@ from hidet.ir import expr
 from .. import splitting
 from ..expressions import as_data
 from ..integers import Int
+from ..ir import choose
 from ..printer import Printer, header_text
 from ..rules import Schedule
-from ..stage import Program, Stage
-from .bins import bins
+from ..stage import Program
+from .bins import bins, whole_planes
 from .claim import claims
-from .kernel import THREADS, Candidate, each_output
+from .cost import card_of
+from .kernel import IS_ALIGNED, Offer
 from .long import long_axis
 from .registers import register_tiles
-from .separable import separable
-from .staged import staged_planes
-from .whole import whole_planes
+from .variants import Choice
+from .written import gather, general
 
-CANDIDATES_OFFERED = 4
 _HOST_HELPERS = """\
 static inline int64_t host_least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t host_most(int64_t a, int64_t b) { return a < b ? b : a; }
 static inline int64_t host_floor_divide(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
 """
-
-
-def general(stage: Stage, architecture: str) -> list[Candidate]:
-    return [Candidate("a thread for each output", 1.0, partial(each_output, stage))]
-
-
-RULES = (whole_planes, staged_planes, register_tiles, separable, claims, *splitting.RULES, long_axis, bins, general)
+RULES = (whole_planes, register_tiles, claims, bins, *splitting.RULES, long_axis, gather, general)
 
 
 class CudaSource:
     """Launches that run in order, all with the same arguments: tensors, workspaces, sizes.
 
-    Candidate n takes each step's nth cheapest kernel, or its last.
+    Those of a variant that does not serve a call have no blocks. Candidates from 1 on are for tuning to try.
     """
 
     def __init__(self, program: Program, architecture: str, only: str | None = None, candidate: int = 0) -> None:
-        self._program = program
-        self.schedule: Schedule[list[Candidate]] = Schedule(program, RULES, architecture, only)
-        self._offered = [sorted(step.kernel, key=lambda c: c.cost)[:CANDIDATES_OFFERED] for step in self.schedule.steps]
-        self._chosen = [offered[min(candidate, len(offered) - 1)] for offered in self._offered]
-        self._kernels = [chosen.build() for chosen in self._chosen]
-        self._launches = [launch for kernel in self._kernels for launch in kernel.launches]
-        self._workspaces = self.schedule.workspaces(tensor for kernel in self._kernels for tensor in kernel.workspaces)
+        self._program, card = program, card_of(architecture)
+        self.schedule: Schedule[Offer] = Schedule(program, RULES, card, only)
+        self._choices = [Choice(step.kernel, card) for step in self.schedule.steps]
+        variants = [variant for choice in self._choices for variant in choice.variants(candidate)]
+        self._labels = [variant.label for variant in variants for _ in variant.kernel.launches]
+        self._launches = [
+            replace(launch, blocks=choose(variant.condition, launch.blocks, 0))
+            for variant in variants
+            for launch in variant.kernel.launches
+        ]
+        conditions = {tensor: variant.condition for variant in variants for tensor in variant.kernel.workspaces}
+        self._workspaces = {
+            tensor: choose(conditions.get(tensor, True), tensor.length * tensor.dtype.nbytes, 0)
+            for tensor in self.schedule.workspaces(conditions)
+        }
         self._params = [*(tensor.pointer for tensor in (*program.tensors, *self._workspaces)), *program.sizes]
 
     def details(self) -> dict[str, Any]:
-        sizes = self._program.sizes
+        """Formulas are of the sizes, and then whether every tensor is aligned."""
+        sizes = [*self._program.sizes, IS_ALIGNED]
         return {
-            "order": [kernel.order for kernel in self._kernels],
-            "candidate": "; ".join(chosen.label for chosen in self._chosen),
-            "candidates": max(map(len, self._offered), default=1),
-            "threads": THREADS,
+            "order": [choice.order for choice in self._choices],
+            "labels": self._labels,
+            "candidates": 1 + max((len(choice.alternatives) for choice in self._choices), default=0),
+            "threads": [launch.threads for launch in self._launches],
             "blocks": [as_data(launch.blocks, sizes) for launch in self._launches],
-            "workspace_bytes": [as_data(tensor.length * tensor.dtype.nbytes, sizes) for tensor in self._workspaces],
+            "workspace_bytes": [as_data(size, sizes) for size in self._workspaces.values()],
         }
 
     def library(self, name: str = "pool") -> str:
         """Launch n is the kernel `name_n`."""
-        prefix = f'extern "C" KERNEL({THREADS})'
         return "\n".join(
             [
                 "// Generated by graph_ops. Build without fast math; -fmad=false gives the library's exact results.",
                 *map(header_text, ("cuda/device.cuh", "scalars.h", "cuda/helpers.cuh")),
                 *(
-                    Printer("#pragma unroll").function(prefix, f"{name}_{number}", self._params, launch.builder.body())
-                    for number, launch in enumerate(self._launches)
+                    Printer("#pragma unroll").function(
+                        f'// {label}\nextern "C" KERNEL({launch.threads})',
+                        f"{name}_{number}",
+                        self._params,
+                        launch.builder.body(),
+                    )
+                    for number, (label, launch) in enumerate(zip(self._labels, self._launches, strict=True))
                 ),
             ]
         )
@@ -90,15 +97,17 @@ class CudaSource:
         declaration = f"int {name}({given}, void* stream)"
         arguments = printer(tuple(expr.Cast(param, param.type) for param in self._params))
         lines = ["cudaError_t status = cudaSuccess;", "const cudaStream_t queue = (cudaStream_t)stream;"]
-        for tensor in self._workspaces:
-            buffer, size = printer(tensor.pointer), on_host(tensor.length * tensor.dtype.nbytes)
+        addresses = " | ".join(f"(uintptr_t){printer(tensor.pointer)}" for tensor in program.tensors)
+        lines.append(f"const bool {printer(IS_ALIGNED)} = ({addresses}) % 16 == 0;")
+        for tensor, length in self._workspaces.items():
+            buffer, size = printer(tensor.pointer), on_host(length)
             lines.append(f"{printer(tensor.pointer.type)} {buffer} = nullptr;")
             lines.append(f"if (!status && {size} > 0) status = cudaMallocAsync(&{buffer}, {size}, queue);")
         for number, launch in enumerate(self._launches):
             blocks = on_host(launch.blocks)
             lines.append(f"if ({blocks} > INT32_MAX) status = cudaErrorInvalidConfiguration;")
             lines.append(f"if (!status && {blocks} > 0) {{")
-            lines.append(f"  {name}_{number}<<<(unsigned){blocks}, {THREADS}, 0, queue>>>({arguments});")
+            lines.append(f"  {name}_{number}<<<(unsigned){blocks}, {launch.threads}, 0, queue>>>({arguments});")
             lines += ["  status = cudaGetLastError();", "}"]
         for buffer in (printer(tensor.pointer) for tensor in self._workspaces):
             freeing = f"cudaError_t freed = cudaFreeAsync({buffer}, queue); status = status ? status : freed;"

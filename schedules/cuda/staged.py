@@ -1,79 +1,117 @@
-"""Small or odd-width planes: whole planes are copied to shared memory as one aligned run."""
+"""Small planes of odd width: whole planes go into shared memory and out again as aligned runs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from hidet.ir import dtypes, expr
 
 from ..access import Access, load, store
-from ..analysis.windows import reductions_of
-from ..expressions import Expr, State, call
+from ..expressions import Expr
 from ..integers import Int, ceil_div, flatten, least, product, round_up
-from ..ir import stored_type
+from ..ir import Builder, stored_type
 from ..reduction import Reduction
-from ..stage import Stage, require
-from ..window import Sliding
-from .kernel import RUN_BYTES, THREADS, Candidate, CudaKernel, fold_window, index_type, is_wide, run_length, shared_out
+from .box import Box, BoxShape, Place, input_taps
+from .cost import LINE_BYTES, WARP, Block
+from .direct import THREAD_COUNTS, store_run_of, whole_boxes
+from .estimates import BoxCost, input_side, output_side, plane_bytes
+from .kernel import SHARED_BYTES, Candidate, CudaKernel, Estimate, shared_out, split
+from .runs import LONGEST_RUN, RUN_BYTES, load_run, pointer_into, run_length
+from .traits import traits_of
 
-_MAX_STAGED_BYTES = 32 << 10
-_PREFERRED_STAGED_BYTES = 12 << 10  # enough loads in flight, with room for eight blocks on a multiprocessor
+_BLOCK_BYTES = (4 << 10, 10 << 10, 20 << 10, 40 << 10)
+_MOST_COPY_TURNS = 12
+_BOXES_TRIED = 6
 
 
-def _build(siblings: Sequence[Reduction], group: int) -> CudaKernel:
-    kernel, total, sizes, outs = CudaKernel(), siblings[0].planes, siblings[0].sizes, siblings[0].outs
-    builder, block, thread = kernel.launch(ceil_div(total, group), index_type(siblings))
-    accesses = [Access(builder, reduction) for reduction in siblings]
-    first = builder.let("first", block * group, dtypes.int64)
-    planes = builder.let("planes_here", least(total - first, group))
-    staged: dict[Expr, Expr] = {}
-    for source in accesses[0].sources:
-        dtype, length = stored_type(source), builder.let("length", planes * product(sizes))
-        staged[source] = builder.array("staged", dtype, group * product(sizes), shared=True)
-        start, run = builder.offset_pointer("start", source, first * product(sizes)), run_length([dtype])
-        runs = builder.let("runs", expr.IfThenElse(call("is_aligned", start), length // run, expr.convert(0)))
-        with builder.loop("turn", ceil_div(group * product(sizes) // run, THREADS), unroll=8) as turn:
-            number = builder.let("run", turn * THREADS + thread)
-            with builder.when(number < runs):
-                copied = call(f"load_run<{run}>", start + number * run)
-                builder.do("store_run", expr.Add(staged[source], number * run), copied)
-        with shared_out(builder, thread, length - runs * run) as job:
-            store(builder, staged[source], runs * run + job, load(builder, start, runs * run + job))
+def _copy(
+    builder: Builder, thread: Expr, threads: int, ends: Sequence[tuple[Expr, Int]], length: Int, most: int, run: int
+) -> None:
+    """Every load is issued before the first store. `length` is at `most` a whole number of runs."""
+    (source, source_start), (target, target_start) = ends
+    firsts = [builder.let("first", (turn * threads + thread) * run) for turn in range(ceil_div(most, threads * run))]
+    runs = [load_run(builder, source, source_start + first, run, first + run <= length) for first in firsts]
+    for first, value in zip(firsts, runs, strict=True):
+        builder.do("store_run", expr.Add(target, expr.convert(target_start + first)), value, first + run <= length)
+    with builder.when(run > 1 and thread < length % run):
+        last = length - 1 - thread
+        store(builder, target, target_start + last, load(builder, source, source_start + last))
+
+
+def _build(shape: BoxShape, group: int, threads: int, kernel: CudaKernel) -> None:
+    reduction, boxes = shape.reduction, shape.boxes()
+    builder, block, thread = kernel.launch(ceil_div(reduction.planes, group), threads, dtypes.int32)
+    access, first = (
+        Access(builder, reduction),
+        builder.let("first", expr.Cast(block, dtypes.int64) * group, dtypes.int64),
+    )
+    planes = builder.let("planes_here", least(reduction.planes - first, group))
+
+    def mirrors(tensors: Sequence[Expr], size: int) -> list[Expr]:
+        return [builder.array("mirror", stored_type(tensor), group * size, shared=True) for tensor in tensors]
+
+    def copy(tensors: Sequence[Expr], copies: Sequence[Expr], size: int, direction: int) -> None:
+        for tensor, mirror in zip(tensors, copies, strict=True):
+            run = kernel.run(run_length(group * size, longest=RUN_BYTES // stored_type(tensor).nbytes))
+            ends = [(tensor, first * size), (mirror, 0)][::direction]
+            _copy(builder, thread, threads, ends, planes * size, group * size, run)
+
+    sizes = product(reduction.sizes), product(reduction.outs)
+    inputs, outputs = mirrors(access.sources, sizes[0]), mirrors(access.outputs, sizes[1])
+    copy(access.sources, inputs, sizes[0], 1)
     builder.do("barrier")
-    with shared_out(builder, thread, planes * product(outs)) as job:
-        local, *coords = builder.split("at", job, [group, *outs])
-        plane = builder.let("plane", first + local, dtypes.int64)
-        for access in accesses:
-
-            def read(positions: list[Int]) -> State:
-                offset = flatten([local, *positions], [group, *sizes])
-                return access.element(plane, positions, lambda source: load(builder, staged[source], offset))
-
-            access.write(plane, coords, fold_window(access, coords, read))
-    return kernel
-
-
-def staged_planes(stage: Stage, architecture: str) -> list[Candidate]:
-    siblings = reductions_of(stage)
-    reduction = siblings[0]
-    axes, moved = reduction.axes, [tensor.dtype for tensor in reduction.sources.values()]
-    require(all(axis.is_static for sibling in siblings for axis in sibling.axes), "the plane's size is not known")
-    require(not any(is_wide(sibling) for sibling in siblings), "the window is wide")
-    elements = product(axis.size for axis in axes)
-    plane_bytes = elements * sum(dtype.nbytes for dtype in moved)
-    require(plane_bytes <= _MAX_STAGED_BYTES, "a plane does not fit in shared memory")
-    slides = len(siblings) == 1 and all(isinstance(axis, Sliding) for axis in axes)
-    require(not slides or run_length(moved, axes[-1].size) < run_length(moved), "rows are aligned already")
-    unit = RUN_BYTES // min(dtype.nbytes for dtype in moved) // run_length(moved, elements)
-    unit = unit if unit * plane_bytes <= _MAX_STAGED_BYTES else 1
-    groups = {round_up(ceil_div(size, plane_bytes), unit) for size in (4 << 10, _PREFERRED_STAGED_BYTES, 24 << 10)}
-    return [
-        Candidate(
-            f"{group} planes a block",
-            1 + abs(group * plane_bytes / _PREFERRED_STAGED_BYTES - 1) / 10,
-            partial(_build, siblings, group),
+    with shared_out(builder, thread, threads, planes * product(boxes)) as job:
+        local, *numbers = split(builder, job, [group, *boxes])
+        local, plane = builder.let("local", local), builder.let("plane", first + local, dtypes.int64)
+        place = Place.numbered(access, shape, plane, numbers)
+        taps = input_taps(access, place, [(mirror, local) for mirror in inputs], shape.load_run())
+        Box(access, shape, taps, place).write(
+            plane,
+            place.corner,
+            [count * extent for count, extent in zip(boxes, shape.extents, strict=True)],
+            store_run_of(shape),
+            [
+                pointer_into(builder, mirror, flatten([local, *place.corner], [1, *reduction.outs]))
+                for mirror in outputs
+            ],
         )
-        for group in sorted(groups | {unit})
-        if group * plane_bytes <= _MAX_STAGED_BYTES
+    builder.do("barrier")
+    copy(access.outputs, outputs, sizes[1], -1)
+
+
+def candidates(siblings: Sequence[Reduction]) -> Iterator[Candidate]:
+    reduction = siblings[0]
+    if (
+        len(siblings) > 1
+        or not all(axis.is_static for axis in reduction.axes)
+        or not traits_of(reduction).stores_densely
+    ):
+        return
+    sides = input_side(reduction, 1), output_side(reduction, 1)
+    lengths = [product(side.sizes) * dtype.nbytes for side in sides for dtype in side.dtypes]
+    size, unit = sum(lengths), RUN_BYTES // run_length(*lengths, longest=RUN_BYTES)
+    is_aligned = all(side.sizes[-1] * dtype.nbytes % RUN_BYTES == 0 for side in sides for dtype in side.dtypes)
+    groups = {round_up(max(wish // size, 1), unit) for wish in _BLOCK_BYTES}
+    groups = {group for group in groups if not is_aligned and group * size <= SHARED_BYTES - 256}
+    costs = [
+        BoxCost(shape, input_side(reduction, shape.load_run(), True), output_side(reduction, store_run_of(shape), True))
+        for shape in (whole_boxes(reduction) if groups else ())
     ]
+    costs = [cost for cost in costs if cost.is_modest]
+    for cost in sorted(costs, key=lambda cost: product(cost.shape.boxes()) * cost.instructions)[:_BOXES_TRIED]:
+        boxes = cost.shape.boxes()
+        for group, threads in ((group, threads) for group in sorted(groups) for threads in THREAD_COUNTS):
+            turns = [ceil_div(group * length, threads * RUN_BYTES) for length in lengths]
+            if max(turns) <= _MOST_COPY_TURNS:
+                jobs, moved = ceil_div(group * product(boxes), WARP), group * size
+                instructions = jobs * cost.instructions + threads / WARP * (50 + 8 * sum(turns))
+                counts = instructions, jobs * cost.passes(boxes) + 2 * moved / LINE_BYTES, moved, 1 + cost.trips
+                block = Block(threads, max(cost.registers, 20 + 4 * max(turns)), moved, *counts)
+                label = f"{group} planes staged, box {cost.shape.extents}, {threads} threads"
+                build = partial(_build, cost.shape, group, threads)
+                yield Candidate(
+                    label,
+                    build,
+                    Estimate(block, 1 / group, plane_bytes(siblings), LONGEST_RUN * max(turns) + cost.elements),
+                )

@@ -2,41 +2,42 @@
 
 from __future__ import annotations
 
-from ..access import Access, load_state, store_state
+from ..access import load_state, store_state
 from ..expressions import Expr, State, call
 from ..integers import Int
 from ..ir import choose
-from .kernel import THREADS, WARP
+from ..monoid import Folding
+from .cost import WARP
+from .kernel import THREADS
 
-_LOADS_PER_THREAD = 4
 _DISTANCES = (16, 8, 4, 2, 1)
 
 
-def lanes_for(loads: Int, largest: Int = WARP) -> Int:
+def lanes_for(loads: Int, loads_per_lane: int, largest: Int = WARP) -> Int:
     """How many threads share this many loads."""
     group = largest
     for smaller in _DISTANCES:
-        group = choose(loads <= smaller * _LOADS_PER_THREAD, smaller, group)
+        if not isinstance(largest, int) or smaller < largest:
+            group = choose(loads <= smaller * loads_per_lane, smaller, group)
     return group
 
 
-def fold_shuffles(access: Access, total: State, group: Int) -> None:
-    """Every lane of each `group` ends with their total. The whole warp must call it."""
-    builder = access.builder
+def fold_group(folding: Folding, total: State, thread: Expr, group: Int, may_be_block: bool) -> None:
+    """The first thread of each `group` ends with their total. A group is part of a warp, or the whole block."""
+    builder = folding.builder
+
+    def shuffle(distance: int) -> None:
+        other = tuple(builder.var("other", value.type, call("shuffle_xor", value, distance)) for value in total)
+        folding.update(total, other)
+
     for distance in _DISTANCES:
         with builder.when(group > distance):
-            other = tuple(builder.var("other", value.type, call("shuffle_xor", value, distance)) for value in total)
-            access.update(total, other)
-
-
-def fold_shared(access: Access, total: State, thread: Expr, distance: int) -> None:
-    """The first `distance` threads of the block each add the totals of the threads that far apart."""
-    builder = access.builder
-    shared = [builder.array("totals", dtype, THREADS, shared=True) for dtype in access.monoid.types]
-    store_state(builder, shared, thread, total)
-    builder.do("barrier")
-    with builder.when(thread < distance):
-        folded = access.fold(
-            THREADS // distance, lambda n: load_state(builder, shared, thread + n * distance), unroll=8
-        )
-        builder.assign_state(total, folded)
+            shuffle(distance)
+    with builder.when(may_be_block and group == THREADS):
+        warps = THREADS // WARP
+        shared = [builder.array("totals", dtype, warps, shared=True) for dtype in folding.monoid.types]
+        with builder.when(thread % WARP == 0):
+            store_state(builder, shared, thread // WARP, total)
+        builder.do("barrier")
+        with builder.when(thread == 0):
+            builder.assign_state(total, folding.combine_all([load_state(builder, shared, n) for n in range(warps)]))

@@ -5,7 +5,8 @@ import pytest
 from helpers import ROOT
 
 from graph_ops import GraphOpsError
-from graph_ops.runtime.simulator import SimulatedKernel, build_simulated
+from graph_ops.runtime.cache import Entry
+from graph_ops.runtime.simulator import SimulatedKernel
 
 SIZE = 64
 
@@ -13,10 +14,9 @@ SIZE = 64
 def kernel_of(*statements):
     headers = "".join((ROOT / "schedules" / name).read_text() for name in ("scalars.h", "cuda/helpers.cuh"))
     body = "\n".join(["const int t = thread_index();", "SHARED_ARRAY(float, s, 128);", *statements])
-    details = {"rules": ["planted"], "order": "", "threads": SIZE, "blocks": [1], "workspace_bytes": []}
-    return SimulatedKernel(
-        build_simulated(f'{headers}extern "C" KERNEL(64) pool_0(float* x, float* y) {{\n{body}\n}}', details)
-    )
+    details = {"rules": ["planted"], "order": "", "threads": [SIZE], "blocks": [1], "workspace_bytes": []}
+    source = f'{headers}extern "C" KERNEL(64) pool_0(float* x, float* y) {{\n{body}\n}}'
+    return SimulatedKernel(Entry(source.encode(), details))
 
 
 def run(*statements):
@@ -37,7 +37,7 @@ def test_barriers_and_shuffles_exchange_values():
         ("store(y + t - 1, 0.f);", "out-of-bounds write"),
         ("store(s + t + 65, 0.f);", "out-of-bounds write"),
         ("store(x + t, 0.f);", "write to an input"),
-        ("store(y + t, element<0>(load_run<4>(x + t / 2)));", "misaligned"),
+        ("store(y + t, element<0>(load_run(x + t / 2, true, Run<float, 4>())));", "misaligned"),
         ("if (t != 17) store(y + t, 0.f);", "byte 68 of an output unwritten"),
         ("store(y + t, 0.f); if (t < 40) barrier();", "barrier that only some threads reach"),
         ("store(y + t, 0.f); if (t < 32) barrier();\nelse barrier();", "barrier that only some threads reach"),

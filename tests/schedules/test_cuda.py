@@ -1,13 +1,11 @@
 import os
-import runpy
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same, parse, run_kernel
+from helpers import assert_same, parse, run_kernel
 from layers import LAYERS, Layer
 
 from graph_ops import compiler
-from graph_ops.bench.workloads import workloads
 from graph_ops.definitions.gradients import gradient_problem
 from graph_ops.definitions.index_problems import roi_problem, take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
@@ -17,38 +15,10 @@ from graph_ops.runtime import cuda, grids
 from graph_ops.runtime.simulator import SimulatedKernel
 
 TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
-TRAFFIC = runpy.run_path(str(ROOT / "benchmarks/cuda_traffic.py"))
-SUMMED_IN_ANOTHER_ORDER = (
-    "bins",
-    "small bins, large plane",
-    "more bins than inputs",
-    "long sums, channels last",
-)  # at run-time sizes
 LAST_RULES = {
-    "register_tiles": [
-        "stride 2",
-        "stride 2, halves",
-        "stride 3, indices",
-        "ragged rows",
-        "long row",
-        "volume",
-        "channels last",
-        "dilated, strided far",
-    ],
-    "staged_planes": ["stride 4, bytes", "small planes", "more bins than inputs"],
-    "separable": [
-        "stride 11",
-        "scan in registers",
-        "scan in memory",
-        "wide volume",
-        "wide, channels last",
-        "long sums, channels last",
-        "long sums, scanned",
-        "bins",
-        "small bins, large plane",
-    ],
-    "whole_planes": ["global", "global, large", "global, channels last"],
-    "long_axis": ["long axis", "long axis, channels last"],
+    **dict.fromkeys(("global", "global, large", "global, channels last"), "whole_planes"),
+    **dict.fromkeys(("long axis", "long axis, channels last"), "long_axis"),
+    **dict.fromkeys(("bins", "small bins, large plane", "more bins than inputs", "long sums, channels last"), "bins"),
 }
 
 
@@ -57,19 +27,9 @@ def test_specialised_and_run_time_sizes(name):
     problem, x, expected = LAYERS[name].make()
     (fixed, kernel), (free, other) = (run_kernel(problem, [x], TARGET, any_size=flag) for flag in (False, True))
     assert_same(fixed, expected, LAYERS[name].looseness)
-    assert_same(free, expected, LAYERS[name].looseness)
-    assert name in LAST_RULES[kernel.rules[-1]]
-    assert (kernel.order != other.order) == (name in SUMMED_IN_ANOTHER_ORDER)
-    assert name in SUMMED_IN_ANOTHER_ORDER or [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
-
-
-@pytest.mark.parametrize("name", ["ragged rows", "small planes", "scan in memory"])
-def test_every_candidate_gives_the_same_bits(name):
-    problem, x, _ = LAYERS[name].make()
-    (first,), kernel = run_kernel(problem, [x], TARGET)
-    assert kernel.details["candidates"] > 1
-    for candidate in range(1, kernel.details["candidates"]):
-        assert run_kernel(problem, [x], TARGET, candidate=candidate)[0][0].tobytes() == first.tobytes()
+    assert kernel.rules[-1] == LAST_RULES.get(name, "register_tiles")
+    assert kernel.order == other.order
+    assert [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
 
 
 @pytest.mark.parametrize("name", ["stride 2, halves", "ragged rows", "small planes", "global, large"])
@@ -111,15 +71,6 @@ def test_a_grid_over_the_limit_is_refused():
     details = compiler.generate(LAYERS["scan in memory"].make()[0].spec, "cuda", "sm_90")[1]
     with pytest.raises(ValueError, match="split the batch"):
         grids.grid_sizes(details, [2**40])
-
-
-@pytest.mark.parametrize("workload", workloads("cnn", "wide", "gpu"), ids=lambda workload: workload.name)
-def test_workloads_move_little_memory_and_never_spill(workload):
-    _, reads, stores, banks = TRAFFIC["measure"](workload, elements=1 << 18)
-    assert reads <= (2.5 if workload.group == "wide" else 1.3)
-    assert stores >= 0.9
-    assert (banks or 1) <= 1.25
-    assert TRAFFIC["resources"](workload)[1] == 0
 
 
 @pytest.mark.parametrize(

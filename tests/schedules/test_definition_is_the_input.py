@@ -13,7 +13,7 @@ from layers import LAYERS, Layer
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import grid
 from graph_ops.definitions import build
-from graph_ops.definitions.index_problems import unpool_problem
+from graph_ops.definitions.index_problems import take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.onnx_frontend.program import Program
 
@@ -28,6 +28,11 @@ def unpooling():
     return problem, [np.uint8([[1, 2, 3], [4, 5, 6]]), np.int64([[0, 2, 6], [1, 3, 4]])]
 
 
+def taking():
+    problem = take_problem(Layout((2,), (3,), ()), (2,), "uint8", "int64")
+    return problem, [np.uint8([[1, 2, 3], [4, 5, 6]]), np.int64([[0, 2], [1, 1]])]
+
+
 def two_windows():
     program = Program(
         parse("""g (float[1, 1, 3000] x) => (a, b) { a = MaxPool<kernel_shape = [3], pads = [1, 1]>(x)
@@ -38,12 +43,12 @@ def two_windows():
 
 CASES = {
     "whole_planes": lambda: pooling(LAYERS["global"]),
-    "staged_planes": lambda: pooling(LAYERS["small planes"]),
     "register_tiles": lambda: pooling(LAYERS["stride 2"]),
     "separable": lambda: pooling(LAYERS["scan in memory"]),
     "bins": lambda: pooling(Layer("avg", (1, 2, 500), (7,), None)),
     "scatter": unpooling,
     "claims": unpooling,
+    "gather": taking,
     "one_window_at_a_time": two_windows,
     "axis_by_axis": lambda: pooling(LAYERS["volume"]),
     "unstrided": lambda: pooling(Layer("max", (1, 1, 400), (100,), 2)),

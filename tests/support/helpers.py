@@ -67,7 +67,9 @@ def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None,
     if target == "cpu":
         kernel.run([array.ctypes.data for array in (*inputs, *outputs)], problem.counts + sizes, threads=3)
     elif target == "cuda":
-        cuda.run_on_host_arrays(kernel, resolved.device, inputs, outputs, problem.counts + sizes)
+        cuda.run_on_host_arrays(
+            kernel.prepare(problem.counts + sizes, resolved.device), resolved.device, inputs, outputs
+        )
     else:
         kernel.run_on_host_arrays(inputs, outputs, problem.counts + sizes)
     return outputs, kernel

@@ -1,0 +1,177 @@
+"""What benchmarks/gpu_check.py runs on the card. Each function checks or times one thing, and returns a row's cells."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+import time
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from cuda_traffic import model, needed_bytes
+
+import graph_ops
+
+CALLS_PER_GRAPH = 8
+SHARE_OF_MEMORY = 16  # an input takes at most this fraction of the card
+
+
+@dataclasses.dataclass
+class Place:
+    """The card, or for a rehearsal the simulator, with small inputs and no timings."""
+
+    is_real: bool
+
+    @property
+    def device(self):
+        return "cuda" if self.is_real else "cpu"
+
+    @property
+    def extras(self):
+        return {} if self.is_real else {"target": "cuda-sim"}
+
+    def fitted(self, layer):
+        """With a smaller batch, and in a rehearsal smaller planes, if the input is too large."""
+        budget = torch.cuda.mem_get_info()[1] // SHARE_OF_MEMORY if self.is_real else 0
+        batch, *rest = (
+            layer.shape if self.is_real else [1, min(layer.shape[1], 8), *(min(n, 40) for n in layer.shape[2:])]
+        )
+        batch = max(min(batch, budget // (math.prod(rest) * getattr(torch, layer.dtype).itemsize)), 1)
+        return dataclasses.replace(layer, shape=(batch, *rest))
+
+    def input_of(self, layer):
+        stored = (layer.shape[0], *layer.shape[2:], layer.shape[1]) if layer.channels_last else layer.shape
+        x = torch.randn(stored, dtype=getattr(torch, layer.dtype), device=self.device)
+        return x.movedim(-1, 1) if layer.channels_last else x
+
+
+def _assert_close(actual, expected):
+    """PyTorch's half gradients round after each addition, and ours once."""
+    loose = {"atol": 2e-2, "rtol": 2e-2} if getattr(expected, "dtype", None) in (torch.float16, torch.bfloat16) else {}
+    torch.testing.assert_close(actual, expected, equal_nan=True, **loose)
+
+
+def every_type(place):
+    """Reaches the PTX for halves, NaN, and the division by a count, none of which the simulator runs."""
+    for dtype, last in itertools.product((torch.float32, torch.float16, torch.bfloat16, torch.float64), (False, True)):
+        x = torch.randn(2, 16, 24, 32, device=place.device).to(dtype)
+        x = x.contiguous(memory_format=torch.channels_last) if last else x
+        x[0, 0, 0, 0], x[1, 1, 5, 5] = math.nan, math.inf
+        for name, arguments in (("max_pool2d", (3, 2, 1)), ("avg_pool2d", (3, 1, 1, False, False))):
+            _assert_close(getattr(graph_ops, name)(x, *arguments, **place.extras), getattr(F, name)(x, *arguments))
+    return ["right"]
+
+
+def streams_graphs_and_unaligned_views(place):
+    x = torch.randn(2 * 3 * 32 * 32 + 1, device="cuda")[1:].view(2, 3, 32, 32)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph_ops.max_pool2d(x, 3, 2, 1, tune=True)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = graph_ops.max_pool2d(x, 3, 2, 1, tune=True)
+    x.normal_()
+    graph.replay()
+    _assert_close(y, F.max_pool2d(x, 3, 2, 1))
+    return ["right"]
+
+
+def cupy_arrays(place):
+    import cupy
+
+    x = np.random.default_rng(0).standard_normal((2, 3, 200, 300), np.float32)
+    calls = (lambda x: graph_ops.max_pool2d(x[..., 1:], 3, 2, 1), lambda x: graph_ops.adaptive_avg_pool2d(x, 1))
+    for call, stream in itertools.product(calls, (cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True))):
+        with stream:
+            np.testing.assert_allclose(call(cupy.asarray(x)).get(), call(x), atol=1e-6)
+    return ["right"]
+
+
+def _network(library, **extras):
+    def run(x):
+        pooled, indices = library.max_pool2d(x.sin(), 2, return_indices=True, **extras)
+        unpooled = library.max_unpool2d(library.avg_pool2d(pooled, 3, 1, 1, **extras), indices, 2, **extras)
+        return library.adaptive_avg_pool2d(library.max_pool2d(unpooled, 3, 2, 1, **extras), (3, 5), **extras)
+
+    return run
+
+
+def _compare_training(place, ours):
+    x = torch.randn(2, 8, 28, 36, device=place.device, requires_grad=True)
+    for found, expected in zip(
+        *((y := run(x), *torch.autograd.grad(y, x, y)) for run in (ours, _network(F))), strict=True
+    ):
+        _assert_close(found, expected)
+    return ["right"]
+
+
+def gradients(place):
+    return _compare_training(place, _network(graph_ops, **place.extras))
+
+
+def under_torch_compile(place):
+    backend = "inductor" if place.is_real else "aot_eager"
+    return _compare_training(place, torch.compile(_network(graph_ops, **place.extras), fullgraph=True, backend=backend))
+
+
+def _device_microseconds(call, inputs):
+    """By device events around a captured graph, so that no engine's launch overhead counts."""
+    for x in inputs[:3]:
+        call(x)
+    torch.cuda.synchronize()
+    calls, times = max(len(inputs), CALLS_PER_GRAPH), []
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for x in itertools.islice(itertools.cycle(inputs), calls):
+            call(x)
+    for _ in range(5):
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) * 1000 / calls)
+    return statistics.median(times)
+
+
+def _engine(layer, library, compiles=False, **extras):
+    """In training it gives the input's gradient, with the result as the result's."""
+    moves = library is graph_ops and layer.channels_last and len(layer.size) == 1  # torch has no such memory format
+    call = layer.call(library, **extras, **{"channels_last": True} if moves else {})
+    forward = (lambda x: call(x.mT).mT) if moves else torch.compile(call, dynamic=False) if compiles else call
+
+    def train(x):
+        y = forward(x := x.detach().requires_grad_())
+        return torch.autograd.grad(y, x, y.detach())[0]
+
+    return train if layer.trains else forward
+
+
+def layer_times(place, layer):
+    layer = place.fitted(layer)
+    x, ours, eager = place.input_of(layer), _engine(layer, graph_ops, **place.extras), _engine(layer, F)
+    _assert_close(ours(x), eager(x))
+    modelled = [model(problem) for problem in layer.problems()]
+    row = ["x".join(map(str, layer.shape)), sum(each.whole for each in modelled)]
+    if not place.is_real:
+        return row
+    copies = -(-3 * torch.cuda.get_device_properties().L2_cache_size // x.nbytes)  # in turn, they outsize L2
+    inputs = [x, *(x.clone() for _ in range(copies - 1))]
+    torch.compiler.reset()
+    engines = ours, _engine(layer, graph_ops, tune=True), eager, _engine(layer, F, compiles=True), torch.clone
+    *times, copy = (_device_microseconds(engine, inputs) for engine in engines)
+    copy *= sum(map(needed_bytes, layer.problems())) / (2 * x.nbytes)
+    return [*row, *times, copy, 100 * copy / times[0]]
+
+
+def call_times(place, layer):
+    """Microseconds for each of many calls in a row, with no graph: the slower of the host and the device."""
+    x, row = place.input_of(layer := place.fitted(layer)), []
+    for engine in (_engine(layer, graph_ops, **place.extras), _engine(layer, F)):
+        for calls in (20, 1000) if place.is_real else (1,):
+            start = time.perf_counter()
+            for _ in range(calls):
+                engine(x)
+            torch.get_device_module(place.device).synchronize()
+        row.append((time.perf_counter() - start) / calls * 1e6 if place.is_real else "not timed")
+    return row

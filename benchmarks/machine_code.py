@@ -1,0 +1,183 @@
+"""Steps through a kernel's real sm_90 machine code, for every thread of some blocks, and counts what it does.
+
+Only addresses and control are computed. A loaded value is unknown, as is all that follows from it. An instruction
+whose guard is unknown counts as run, and such a branch as not taken.
+"""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+
+import numpy as np
+from cuda.pathfinder import find_nvidia_binary_utility
+from machine_arithmetic import ARITHMETIC, UNKNOWN, Operands
+
+from graph_ops._schedules.cuda.cost import LINE_BYTES, SECTOR_BYTES, WARP
+
+_PARAMETERS_AT = 0x210  # in constant bank 0
+_FINISHED = 1 << 30
+_ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
+_REGISTER = re.compile(r"\bU?[RP]\d+\b")
+_PREDICATE = re.compile(r"U?P[\dT]$")
+_NO_RESULT = {"NOP", "BSSY", "BSYNC", "WARPSYNC", "YIELD", "DEPBAR", "BREAK", "ENDCOLLECTIVE"}
+_ONLY_PREDICATES = {"ISETP", "FSETP", "DSETP", "HSETP2", "PLOP3"}
+_MEMORY = {"LDG", "STG", "LDS", "STS", "RED", "REDG", "ATOMG", "ATOMS", "LDL", "STL"}
+
+
+@dataclass
+class Instruction:
+    address: int
+    guard: str
+    opcode: str
+    flags: list
+    operands: list
+
+
+def disassemble(cubin):
+    """Each kernel's instructions, and the number of the instruction at each label."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [find_nvidia_binary_utility("nvdisasm"), "-c", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    kernels = {}
+    for line in listing.splitlines():
+        if section := re.match(r"\s*\.section\s+\.text\.(\w+)", line):
+            code, labels = kernels[section[1]] = [], {}
+        elif label := re.fullmatch(r"(\S+):", line):
+            labels[label[1]] = len(code)
+        elif found := re.match(r"\s*/\*([0-9a-f]+)\*/\s+(?:@(\S+) )?(\S+) ?(.*?) ?;", line):
+            opcode, *flags = found[3].split(".")
+            operands = [text.strip() for text in re.sub(r"\.reuse|\(\*.*", "", found[4]).split(",") if text]
+            code.append(Instruction(int(found[1], 16), found[2] or "PT", opcode.removeprefix("U"), flags, operands))
+    return kernels
+
+
+@dataclass
+class Counts:
+    """Summed over the blocks, but for `trips`, which is the mean of each block's longest chain."""
+
+    instructions: int = 0
+    passes: int = 0
+    sectors_read: int = 0  # each once for each block
+    sectors_stored: int = 0  # each once for each access of a warp
+    trips: float = 0
+
+
+def _distinct(values, present):
+    """For each row, how many different values are present."""
+    ordered = np.sort(np.where(present, values, -1), axis=1)
+    return (np.diff(ordered, axis=1, prepend=-1) > 0).sum(axis=1)
+
+
+def _bank_passes(addresses, present, length):
+    """Accesses of 8 and 16 bytes are served a half and a quarter of the warp at a time."""
+    lanes = WARP // max(length // 4, 1)
+    slots = np.sort(np.where(present, addresses // max(length, 4), -1).reshape(-1, lanes), axis=1)
+    is_new = np.diff(slots, axis=1, prepend=-1) > 0  # one word is broadcast
+    return int(((slots[..., None] % lanes == np.arange(lanes)) & is_new[..., None]).sum(axis=1).max(axis=1).sum())
+
+
+class _Machine:
+    def __init__(self, kernel, arguments, blocks, threads):
+        (self.code, self.labels), self.threads, lanes = kernel, threads, len(blocks) * threads
+        self.block = np.repeat(np.int64(blocks), threads)
+        self.special = {"SR_TID.X": np.arange(lanes) % threads, "SR_CTAID.X": self.block, "SR_CgaCtaId": 0}
+        self.operands = Operands(lanes, bytes(_PARAMETERS_AT) + np.int64(arguments).tobytes(), self.special)
+        self.next, self.depth = np.zeros(lanes, np.int64), np.zeros(lanes, np.int64)
+        self.trips = np.zeros(lanes // WARP, np.int64)  # that each warp has waited for
+        self.arrives = {}  # the trip after which a register holds its value
+        self.counts, self.read = Counts(), []
+
+    def run(self):
+        """The threads that are furthest behind go first, so that those which branched apart meet again."""
+        while (number := (order := self.next - self.depth * len(self.code)).min()) < _FINISHED // 2:
+            active = order == number
+            self._step(self.code[number % len(self.code)], active)
+        self.counts.trips = self.trips.reshape(-1, self.threads // WARP).max(axis=1).mean()
+        self.counts.sectors_read = len(np.unique(np.concatenate([np.int64([]), *self.read])))
+        return self.counts
+
+    def _step(self, instruction, active):
+        warps = active.reshape(-1, WARP).any(axis=1)
+        self.counts.instructions += int(warps.sum())
+        self.next[active] += 1
+        for name in _REGISTER.findall(" ".join(instruction.operands)):
+            if name in self.arrives:
+                self.trips = np.where(warps, np.maximum(self.trips, self.arrives[name]), self.trips)
+        guard, opcode = self.operands.value(instruction.guard), instruction.opcode
+        if opcode in ("BRA", "CALL", "RET", "EXIT"):
+            self._jump(instruction, active & (guard == 1))
+        elif opcode == "BAR":
+            self.trips = self.trips.reshape(-1, self.threads // WARP).max(axis=1).repeat(self.threads // WARP)
+        elif opcode in _MEMORY:
+            self._access(instruction, active & (guard != 0))
+        elif opcode == "R2P":
+            _, source, mask = instruction.operands
+            bits = self.operands.value(source)
+            for bit in (bit for bit in range(7) if int(mask, 16) >> bit & 1):
+                self.operands.assign(
+                    f"P{bit}", np.where(bits == UNKNOWN, UNKNOWN, bits >> bit & 1), active & (guard != 0)
+                )
+        elif opcode not in _NO_RESULT:
+            self._compute(instruction, active & (guard != 0), guard == UNKNOWN)
+
+    def _jump(self, instruction, taken):
+        if instruction.opcode == "EXIT":
+            self.next[taken] = _FINISHED
+        elif instruction.opcode == "RET":
+            self.next[taken] = self.operands.value(instruction.operands[0].split()[0])[taken] // 16
+            self.depth[taken] -= 1
+        elif "DIV" not in instruction.flags:
+            *conditions, label = instruction.operands
+            for condition in conditions:
+                taken = taken & (self.operands.value(condition) == 1)
+            # A subroutine for rare floating-point values cannot be followed, and is not usually called.
+            if instruction.opcode == "BRA" or re.search(r"(div|rem)_[su]\d+", label):
+                self.next[taken] = self.labels[label[2:-1]]
+                self.depth[taken] += instruction.opcode == "CALL"
+
+    def _compute(self, instruction, active, is_unsure):
+        opcode, operands, flags = instruction.opcode, instruction.operands, instruction.flags
+        count = 2 if opcode in _ONLY_PREDICATES or (opcode in ("LOP3", "SHFL") and _PREDICATE.match(operands[0])) else 1
+        while opcode in ("IADD3", "IMAD", "LEA") and _PREDICATE.match(operands[count]):
+            count += 1
+        targets = operands[:count]
+        is_double = opcode in ("DADD", "DMUL", "DFMA", "CS2R") or {"WIDE", "64"} & set(flags)
+        if is_double or (opcode in ("F2F", "F2I", "I2F") and flags and flags[0].endswith("64")):
+            targets.insert(1, Operands.following(targets[0]))
+        flags = [*flags, "P"] if opcode == "LOP3" and count == 2 else flags
+        results = self.operands.evaluate(ARITHMETIC.get(opcode), flags, operands[count:])
+        for number, target in enumerate(targets):
+            value = results[number] if number < len(results) else UNKNOWN
+            self.operands.assign(target, np.where(is_unsure, UNKNOWN, value), active)
+
+    def _access(self, instruction, active):
+        opcode, present = instruction.opcode, active.reshape(-1, WARP)
+        length = next((_ACCESS_BYTES[flag] for flag in instruction.flags if flag in _ACCESS_BYTES), 4)
+        addresses = self.operands.address(next(text for text in instruction.operands if "[" in text))
+        # Where the data chooses an address, each lane is taken to have a sector of its own.
+        scattered = (1 << 39) + (self.counts.instructions * len(active) + np.arange(len(active))) * SECTOR_BYTES
+        is_shared = opcode in ("LDS", "STS", "ATOMS")
+        addresses = np.where(addresses == UNKNOWN, scattered // (8 if is_shared else 1), addresses).reshape(-1, WARP)
+        if is_shared:
+            self.counts.passes += _bank_passes(addresses, present, length)
+        else:
+            for_bytes = -(-present.sum(axis=1) * length // LINE_BYTES)
+            self.counts.passes += int(np.maximum(_distinct(addresses // LINE_BYTES, present), for_bytes).sum())
+        if opcode in ("LDG", "LDL"):
+            self.read.append((np.arange(len(active)) // self.threads << 44 | addresses.ravel() // SECTOR_BYTES)[active])
+        elif not is_shared:
+            self.counts.sectors_stored += int(_distinct(addresses // SECTOR_BYTES, present).sum())
+        name = instruction.operands[0]
+        for _ in range(max(length // 4, 1) if opcode.startswith("LD") else 0):
+            self.operands.assign(name, UNKNOWN, active)
+            if not is_shared:
+                self.arrives[name] = np.where(present.any(axis=1), self.trips + 1, self.arrives.get(name, 0))
+            name = Operands.following(name)
+
+
+def step_through(kernel, arguments, blocks, threads):
+    """`arguments` are the addresses and sizes of a launch, and `blocks` the numbers of those to run."""
+    return _Machine(kernel, arguments, blocks, threads).run()

@@ -1,0 +1,243 @@
+"""Straight-line code for the box of outputs that one thread computes. Each load and partial total is emitted once."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hidet.ir import dtypes
+
+from ..access import Access
+from ..expressions import Expr, State, call
+from ..integers import Int, ceil_div, product, replaced
+from ..ir import Condition, all_of, c_type, stored_type
+from ..reduction import Reduction
+from .lines import Line, early_outputs, first_origin, line_of
+from .runs import Taps, element_of, per_access, pointer_into, run_length, run_type, store_run
+from .traits import traits_of
+
+Offsets = tuple[int, ...]
+_CARRIED = Line()
+
+
+def pitches_of(sizes: Sequence[Int]) -> list[Int]:
+    return [product(sizes[index + 1 :]) for index in range(len(sizes))]
+
+
+@dataclass(frozen=True)
+class BoxShape:
+    """A box reduces the axes in `order`, and carries the others through."""
+
+    reduction: Reduction
+    order: tuple[int, ...]
+    extents: Offsets
+
+    @functools.cached_property
+    def lines(self) -> list[Line]:
+        axes, monoid = self.reduction.axes, self.reduction.monoid
+        return [line_of(axis, monoid) if index in self.order else _CARRIED for index, axis in enumerate(axes)]
+
+    @functools.cached_property
+    def reads(self) -> list[Offsets]:
+        return [line.reads(extent) for line, extent in zip(self.lines, self.extents, strict=True)]
+
+    @functools.cached_property
+    def steps(self) -> list[int]:
+        """How far apart the origins of neighbouring boxes are."""
+        return [line.travel(extent) for line, extent in zip(self.lines, self.extents, strict=True)]
+
+    def packs(self, run: int) -> bool:
+        """Whether two halves go at a time, until the last axis is reduced."""
+        return bool(traits_of(self.reduction).packed) and run > 1
+
+    def load_run(self, *multiples: Int) -> int:
+        """From the tensors themselves."""
+        last = self.reduction.axes[-1]
+        return run_length(last.size, self.steps[-1], *multiples) if last.is_static else 1
+
+    def boxes(self) -> list[Int]:
+        """How many cover a plane's outputs, along each axis."""
+        axes = self.reduction.axes
+        return [ceil_div(axis.out + early_outputs(axis), n) for axis, n in zip(axes, self.extents, strict=True)]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a thread's box lies. `origins` bounds every thread's origin along each axis, where that is known."""
+
+    plane: Int
+    origin: Sequence[Int]
+    corner: Sequence[Int]
+    origins: Sequence[tuple[Int, Int]]
+
+    @staticmethod
+    def numbered(access: Access, shape: BoxShape, plane: Int, numbers: Sequence[Int]) -> Place:
+        let, rows = access.builder.let, list(zip(access.axes, numbers, shape.steps, shape.extents, strict=True))
+        return Place(
+            plane,
+            [let("origin", number * step + first_origin(axis)) for axis, number, step, _ in rows],
+            [let("corner", number * extent - early_outputs(axis)) for axis, number, _, extent in rows],
+            [
+                (first_origin(axis), first_origin(axis) + (count - 1) * step)
+                for (axis, _, step, _), count in zip(rows, shape.boxes(), strict=True)
+            ],
+        )
+
+
+def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]], run: int) -> Taps:
+    """`planes` gives each source's buffer, and its plane there. Only sides that some thread can cross are checked."""
+    builder, sizes = access.builder, [access.builder.let("size", axis.size) for axis in access.axes]
+
+    @functools.cache
+    def is_inside(index: int, offset: int) -> Condition:
+        (low, high), size, position = place.origins[index], sizes[index], place.origin[index] + offset
+        after_start = (isinstance(low, int) and low + offset >= 0) or position >= 0
+        before_end = (isinstance(high, int) and isinstance(size, int) and high + offset < size) or position < size
+        if isinstance(after_start, bool) or isinstance(before_end, bool):
+            inside = all_of(after_start, before_end)
+        else:
+            inside = call("is_below", position, size)
+        return inside if isinstance(inside, bool) else builder.var("inside", dtypes.boolean, inside)
+
+    pitches = [builder.let("pitch", pitch) for pitch in pitches_of(sizes)]
+    offset = builder.let("offset", sum(at * pitch for at, pitch in zip(place.origin, pitches, strict=True)))
+    length = builder.let("length", product(sizes))
+    starts = [pointer_into(builder, buffer, plane * length + offset) for buffer, plane in planes]
+    skew = place.origins[-1][0] % run if run > 1 else 0
+    fills = traits_of(access.reduction).fills
+    return Taps(builder, starts, pitches, run, skew, lambda at: all_of(*map(is_inside, itertools.count(), at)), fills)
+
+
+class Box:
+    """Its taps hold states if there is no `place`, and otherwise the sources' elements."""
+
+    def __init__(self, access: Access, shape: BoxShape, taps: Taps, place: Place | None) -> None:
+        self.access, self.builder, self.shape = access, access.builder, shape
+        self._taps, self._place, self._traits = taps, place, traits_of(access.reduction)
+        self._order = [index for index in shape.order if shape.lines[index] != _CARRIED]
+        last = len(shape.extents) - 1
+        # Up to this many axes are reduced in pairs.
+        self._paired = [*self._order, last].index(last) if shape.packs(taps.run) else -1
+        self.has_pairs = self._paired == len(self._order) and taps.skew % 2 == 0
+        taps.load(shape.reads, self._paired >= 0)
+        self._values, self._value, self._line = map(functools.cache, (taps.values, self._value_at, self._totals))
+
+    def _entered(self, offsets: Offsets, outputs: Offsets = ()) -> State:
+        place, values = self._place, self._values(offsets)
+        if place is None:
+            return tuple(values)
+        is_real, sources = self._taps.is_real(offsets), dict(zip(self.access.sources, values, strict=True))
+        positions = [at + offset for at, offset in zip(place.origin, offsets, strict=True)]
+        coords = [at + offset for at, offset in zip(place.corner, outputs, strict=False)]
+        state = self.access.element(place.plane, positions, sources.__getitem__, is_real is not True, coords)
+        return state if self._traits.fills else self.access.or_identity(is_real, state)
+
+    def _combined_pairs(self, a: State, b: State) -> State:
+        return (self.builder.var("pair", a[0].type, call(self._traits.packed, a[0], b[0])),)
+
+    def _totals(self, level: int, offsets: Offsets, in_pairs: bool) -> dict[Offsets, State]:
+        index = self._order[level - 1]
+        return self.shape.lines[index].totals(
+            self.shape.extents[index],
+            lambda tap: self._value(level - 1, tuple(replaced(offsets, index, tap)), in_pairs),
+            self._combined_pairs if in_pairs else self.access.combine,
+        )
+
+    def _value_at(self, level: int, offsets: Offsets, in_pairs: bool) -> State:
+        """The first `level` axes of the order are at an output, and the rest at a tap."""
+        if level <= self._paired and not in_pairs:
+            lane = (offsets[-1] + self._taps.skew) % 2
+            (pair,) = self._value(level, (*offsets[:-1], offsets[-1] - lane), True)
+            return (element_of(self.builder, pair, self._traits.kept_types[0], lane),)
+        if level == 0:
+            return (self._taps.pair(offsets),) if in_pairs else self._entered(offsets)
+        index = self._order[level - 1]
+        window = self.shape.lines[index].windows(self.shape.extents[index])[offsets[index]]
+        return (
+            self._line(level, tuple(replaced(offsets, index, 0)), in_pairs)[window] if window else self._empty(in_pairs)
+        )
+
+    def _empty(self, in_pairs: bool) -> State:
+        identity, dtype = self.access.identity(), self._traits.kept_types[0]
+        if not in_pairs:
+            return identity
+        return (self.builder.var("pair", run_type(dtype, 2), call(f"filled<{c_type(dtype)}, 2>", identity[0])),)
+
+    def state(self, outputs: Offsets) -> State:
+        if not self.access.reduction.is_chosen_by_index:
+            return self._value(len(self._order), outputs, False)
+        rows = zip(self.shape.lines, self.shape.extents, outputs, strict=True)
+        taps = itertools.product(*(line.windows(extent)[output] for line, extent, output in rows))
+        return self.access.combine_all([self.access.identity(), *(self._entered(at, outputs) for at in taps)])
+
+    def _runs(self, length: int) -> list[list[Offsets]]:
+        everything = list(itertools.product(*map(range, self.shape.extents)))
+        return [everything[start : start + length] for start in range(0, len(everything), length)]
+
+    def _pairs(self, run: Sequence[Offsets]) -> list[Expr]:
+        return [self._value(len(self._order), outputs, True)[0] for outputs in run[::2]]
+
+    def keep(self, starts: Sequence[Expr], pitches: Sequence[int], run: int) -> None:
+        """Stores the unfinished totals."""
+        in_pairs = self.has_pairs and run > 1
+        totals = {} if in_pairs else {outputs: self.state(outputs) for (outputs,) in self._runs(1)}
+        for part, start in enumerate(starts):
+            runs = self._runs(per_access(stored_type(start), run))
+            values = [self._pairs(own) if in_pairs else [totals[outputs][part] for outputs in own] for own in runs]
+            for own, stored in zip(runs, values, strict=True):
+                offset = sum(at * pitch for at, pitch in zip(own[0], pitches, strict=True))
+                store_run(self.builder, start, offset, stored, in_pairs)
+
+    def write(
+        self,
+        plane: Int,
+        corner: Sequence[Int],
+        covered: Sequence[Int],
+        run: int,
+        mirrors: Sequence[Expr] = (),
+    ) -> None:
+        """Finishes and stores the outputs. All boxes together reach as far as `covered`, which may be too far.
+
+        `mirrors` point at the box's corner in arrays that take the place of the outputs.
+        """
+        access, builder = self.access, self.builder
+        in_pairs = self.has_pairs and run > 1 and self._traits.stores_totals
+
+        @functools.cache
+        def is_inside(index: int, offset: int) -> Condition:
+            axis, position = access.axes[index], corner[index] + offset
+            if not axis.is_static:
+                return call("is_below", position, axis.out)
+            return covered[index] - self.shape.extents[index] + offset < axis.out or position < axis.out
+
+        def coords(outputs: Offsets) -> list[Int]:
+            return [at + offset for at, offset in zip(corner, outputs, strict=True)]
+
+        def inside(outputs: Offsets) -> Condition:
+            return all_of(*map(is_inside, itertools.count(), outputs))
+
+        def results(outputs: Offsets) -> State:
+            return access.results(plane, coords(outputs), self.state(outputs), inside(outputs) is not True)
+
+        @functools.cache
+        def start(part: int, outputs: Offsets) -> Expr:
+            return pointer_into(builder, access.outputs[part], access.output_offsets(plane, coords(outputs))[part])
+
+        def address(part: int, outputs: Offsets) -> tuple[Expr, int]:
+            """Constant steps cost nothing, since a store's instruction holds them."""
+            pitches = self._traits.store_pitches[part]
+            base = tuple(0 if pitch else at for at, pitch in zip(outputs, pitches, strict=True))
+            step = sum(at * (pitch or 0) for at, pitch in zip(outputs, pitches, strict=True))
+            return mirrors[part] if mirrors else start(part, base), step
+
+        runs = [own for own in self._runs(run) if inside(own[0]) is not False]
+        values = [[(pair,) for pair in self._pairs(own)] if in_pairs else [*map(results, own)] for own in runs]
+        for own, finished in zip(runs, values, strict=True):
+            for part in range(len(access.outputs)):
+                buffer, offset = address(part, own[0])
+                length = len(finished) if in_pairs else per_access(stored_type(buffer), run)
+                for first in range(0, len(finished), length):
+                    stored = [result[0 if in_pairs else part] for result in finished[first : first + length]]
+                    store_run(builder, buffer, offset + first, stored, in_pairs, inside(own[0]))

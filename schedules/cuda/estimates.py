@@ -1,0 +1,181 @@
+"""Guesses the cost model's counts for a box, without building it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hidet.ir.type import DataType
+
+from ..integers import ceil_div, product
+from ..ir import is_half
+from ..reduction import Reduction
+from ..window import Adaptive, Axis, Channels, Covering, Sliding, spatial
+from .box import BoxShape, pitches_of
+from .cost import LINE_BYTES, SECTOR_BYTES, WARP, units_touched
+from .lines import Line, first_origin
+from .runs import per_access, pieces
+from .traits import traits_of
+
+# Where sizes are given at run time. They are small and awkward, so that no tile is chosen for fitting them.
+_NOMINAL_OUTPUTS = {1: 1001, 2: 47, 3: 31}
+_NOMINAL_WHOLE = 512
+_NOMINAL_BIN = 4
+_NOMINAL_CHANNELS = 33
+_MOST_REGISTERS = 180  # of the 255 registers that a thread may have
+_MOST_STATEMENTS = 1000  # keeps the build near a second
+_BASE_REGISTERS = 14
+_ARITHMETIC_IN_A_TRIP = 400  # in longer code, the assembler holds some loads back
+
+
+def nominal(axes: Sequence[Axis]) -> list[Axis]:
+    """With typical sizes for those that are given at run time."""
+    out = _NOMINAL_OUTPUTS.get(len(spatial(axes)), 11)
+
+    def typical(axis: Axis) -> Axis:
+        if isinstance(axis, Channels):
+            return axis.with_sizes([_NOMINAL_CHANNELS])
+        if isinstance(axis, Sliding):
+            return axis.with_sizes([out * axis.stride, out, axis.extent // 2, axis.extent // 2])
+        if isinstance(axis, Covering):
+            return axis.with_sizes([ceil_div(out, axis.stride), out, 0])
+        if isinstance(axis, Adaptive):
+            return axis.with_sizes([7, 7 * _NOMINAL_BIN] if axis.widening else [7 * _NOMINAL_BIN, 7])
+        return axis.with_sizes([_NOMINAL_WHOLE])
+
+    return [axis if axis.is_static else typical(axis) for axis in axes]
+
+
+def plane_bytes(reductions: Sequence[Reduction]) -> float:
+    """What must cross the memory bus."""
+    first, axes = reductions[0], nominal(reductions[0].axes)
+    read = product(min(axis.size, axis.out * (axis.max_taps() or 1)) for axis in axes[:-1]) * axes[-1].size
+    stored = sum(store.tensor.dtype.nbytes for reduction in reductions for store in reduction.stores)
+    return float(read * sum(t.dtype.nbytes for t in first.sources.values()) + product(a.out for a in axes) * stored)
+
+
+def bytes_read(reduction: Reduction, lines: Sequence[Line], extents: Sequence[float]) -> float:
+    """By the average block, if each computes a tile of these extents, in whole sectors."""
+    axes, rows = nominal(reduction.axes), list[float]()
+    for axis, line, extent in zip(axes, lines, extents, strict=True):
+        tiles, sample = max(axis.out / extent, 1), min(math.ceil(extent), 32)
+        wanted = len(line.reads(sample)) + (extent - sample) * min(line.advance, line.kernel) / line.period
+        wanted = line.span(math.ceil(extent)) if axis is axes[-1] else wanted
+        rows.append(
+            min(wanted, axis.size, (axis.size + (tiles - 1) * max(wanted - extent * axis.size / axis.out, 0)) / tiles)
+        )
+    cut = max((index for index, axis in enumerate(axes) if rows[index] < axis.size), default=0)
+    pitch = pitches_of([axis.size for axis in axes])[cut]
+    total = 0.0
+    for tensor in reduction.sources.values():
+        size = tensor.dtype.nbytes
+        is_aligned = pitch * size % SECTOR_BYTES == 0 or rows[cut] == axes[cut].size
+        is_aligned = is_aligned or (lines[cut] == Line() and rows[cut] * size % SECTOR_BYTES == 0)
+        total += product(rows[:cut]) * (product(rows[cut:]) * size + (0 if is_aligned else SECTOR_BYTES - size))
+    return total
+
+
+@dataclass(frozen=True)
+class Side:
+    """The arrays that a box reads or writes."""
+
+    dtypes: Sequence[DataType]
+    sizes: Sequence[int]
+    run: int
+    is_shared: bool = False
+
+
+def input_side(reduction: Reduction, run: int, is_shared: bool = False) -> Side:
+    dtypes = [tensor.dtype for tensor in reduction.sources.values()]
+    return Side(dtypes, [axis.size for axis in nominal(reduction.axes)], run, is_shared)
+
+
+def output_side(reduction: Reduction, run: int, is_shared: bool = False) -> Side:
+    dtypes = [store.tensor.dtype for store in reduction.stores]
+    return Side(dtypes, [axis.out for axis in nominal(reduction.axes)], run, is_shared)
+
+
+class BoxCost:
+    """`instructions` and `registers` are one thread's. Each side is either the tensors' kind of data, or states."""
+
+    def __init__(self, shape: BoxShape, source: Side, sink: Side, enters: bool = True, finishes: bool = True) -> None:
+        reduction, traits = shape.reduction, traits_of(shape.reduction)
+        self.shape, self.load_run, self._source, self._sink = shape, source.run, source, sink
+        last, packs, outputs = len(shape.extents) - 1, shape.packs(source.run), product(shape.extents)
+        skew = (
+            first_origin(reduction.axes[-1]) % source.run if reduction.axes[-1].is_static and last in shape.order else 0
+        )
+        rows, counts = product(map(len, shape.reads[:-1])), [len(reads) for reads in shape.reads]
+        self.elements = product(counts) * len(source.dtypes)
+        self._loads = [
+            (rows, length * dtype.nbytes)
+            for dtype in source.dtypes
+            for _, length in set(pieces(shape.reads[-1], per_access(dtype, source.run), skew, 1 + packs).values())
+        ]
+        self._stores = [(outputs / per_access(d, sink.run), per_access(d, sink.run) * d.nbytes) for d in sink.dtypes]
+        entering, combining, finishing = traits.instructions
+        is_guarded = enters and any(not isinstance(axis, Sliding) or axis.is_padded for axis in reduction.axes)
+        entering = (entering + (is_guarded and not traits.fills) * len(reduction.monoid.types)) * enters
+        unpacking = sum(dtype.nbytes < 4 for dtype in source.dtypes) * (not packs)
+        arithmetic = product(counts) * (unpacking + entering * (not reduction.is_chosen_by_index))
+        if reduction.is_chosen_by_index:
+            taps = product(sum(map(len, line.windows(n))) for line, n in zip(shape.lines, shape.extents, strict=True))
+            arithmetic += taps * (combining + 2) + outputs
+        for index in () if reduction.is_chosen_by_index else shape.order:
+            line, extent = shape.lines[index], shape.extents[index]
+            if packs and index == last and line != Line():
+                arithmetic, packs = arithmetic + product(counts), False
+            arithmetic += product(counts) / max(counts[index], 1) * line.grouping(extent)[0] * combining / (1 + packs)
+            counts[index] = extent
+        if not (packs and (traits.stores_totals or not finishes)):
+            arithmetic += outputs * (finishing * finishes + packs + sum(map(is_half, sink.dtypes)) * 0.6)
+        loads, stores = (sum(count for count, _ in accesses) for accesses in (self._loads, self._stores))
+        words = sum(count * max(length / 4, 1) for count, length in self._loads)
+        held = outputs * reduction.monoid.state_bytes / 4 / (1 + packs)
+        addressing = 0 if all(axis.is_static for axis in reduction.axes) else 3
+        moving = loads * (1 + is_guarded + addressing * enters) + words * is_guarded * 0.6
+        moving += stores * (1.5 + 2 * addressing * finishes)
+        placing = 7 * len(shape.extents) + (10 + 20 * addressing) * (enters + finishes)
+        is_row_copy = last == 0 and not shape.order  # its unrolled turns share their arithmetic
+        self.instructions = arithmetic + moving + placing / (1 + 3 * is_row_copy)
+        self.registers = (
+            _BASE_REGISTERS + max(words, held) + min(words, held) / 3 + arithmetic / 40 + loads * addressing / 6
+        )
+        self.trips = (0 if source.is_shared else max(1, arithmetic / _ARITHMETIC_IN_A_TRIP)) + (
+            finishes and traits.reads_beside and source.is_shared
+        )
+        if addressing and enters and not traits.fills:  # each load then holds one of a few predicates until it is used
+            self.trips += loads / 2
+        self.is_modest = self.registers <= _MOST_REGISTERS and arithmetic + loads <= _MOST_STATEMENTS
+
+    def _units(
+        self, unit: int, side: Side, steps: Sequence[int], counts: Sequence[float], length: int, size: int
+    ) -> float:
+        apart = [step * pitch * size for step, pitch in zip(steps, pitches_of(side.sizes), strict=True)]
+        lanes = [*zip(reversed(counts), reversed(apart), strict=True), (WARP, product(side.sizes) * size)]
+        if not side.is_shared:
+            is_aligned = all(count <= 1 or step % SECTOR_BYTES == 0 for count, step in lanes[1:-1]) and side.run > 1
+            return units_touched(unit, length, lanes, is_aligned)
+        width = max(length, 4)
+        step = next(step for count, step in lanes if count > 1)
+        conflicts = math.gcd(max(step // width, 1), LINE_BYTES // width)
+        return width / 4 * max(conflicts, 1 if lanes[0][0] >= LINE_BYTES / width else 1.7)
+
+    def passes(self, counts: Sequence[float]) -> float:
+        """For a warp, where the boxes that its lanes take in order number `counts` along each axis."""
+        sides = (self._source, self.shape.steps, self._loads), (self._sink, self.shape.extents, self._stores)
+        return sum(
+            count * self._units(LINE_BYTES, side, steps, counts, length, min(length, side.dtypes[0].nbytes))
+            for side, steps, accesses in sides
+            for count, length in accesses
+        )
+
+    def bytes_stored(self, counts: Sequence[float]) -> float:
+        """By a warp. The first cache does not gather stores."""
+        sink = self._sink
+        return SECTOR_BYTES * sum(
+            count * self._units(SECTOR_BYTES, sink, self.shape.extents, counts, length, dtype.nbytes)
+            for dtype, (count, length) in zip(sink.dtypes, self._stores, strict=True)
+            if not sink.is_shared
+        )

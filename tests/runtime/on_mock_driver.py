@@ -1,0 +1,203 @@
+"""The launch path, under the real cuda.core. The mock cannot be unloaded, so test_gpu.py gives these a process."""
+
+import concurrent.futures
+import contextlib
+import re
+import sys
+import time
+import types
+
+import mock_driver
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import assert_same, parse, random_array, random_inputs
+from layers import LAYERS
+
+import graph_ops
+from graph_ops import compiler
+from graph_ops.runtime import cache, cuda, gpu
+from graph_ops.runtime.cards import driver_call
+from graph_ops.testing.peers import onnxruntime_runner
+
+LAUNCH = ("launch", 0, 0)
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    for device in (0, 1):
+        gpu.context_of(device)
+    monkeypatch.setattr(mock_driver.DRIVER, "log", [])
+    return mock_driver.DRIVER
+
+
+@pytest.fixture
+def cupy(driver, monkeypatch):
+    """As much of CuPy as we use, with its arrays on device 1."""
+
+    class Device(contextlib.nullcontext):
+        id = 1
+
+    class DeviceArray:
+        device = Device()
+
+        def __init__(self, array):
+            self.array, self.data = array, types.SimpleNamespace(ptr=array.ctypes.data)
+            driver.lend(array)
+
+        def __getattr__(self, name):
+            return getattr(self.array, name)
+
+    with gpu.queue(1):
+        stream = types.SimpleNamespace(ptr=int(driver_call("cuStreamCreate", 0)))
+    module = types.SimpleNamespace(ndarray=DeviceArray, ascontiguousarray=lambda array: array, stream=stream.ptr)
+    module.empty = lambda *arguments: DeviceArray(np.empty(*arguments))
+    module.cuda = types.SimpleNamespace(get_current_stream=lambda: stream)
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    monkeypatch.setattr(driver, "memory", dict(driver.memory))
+    return module
+
+
+def test_host_arrays_are_copied_over_and_back(driver):
+    _, x, expected = LAYERS["global, large"].make()
+    assert_same(graph_ops.adaptive_max_pool1d(x, 1, True, target="cuda"), expected)
+    assert driver.log == ["copy", LAUNCH, LAUNCH, "copy", "wait", "copy", "wait"]
+    assert not driver.memory
+
+
+def test_a_gradient(driver):
+    x = torch.from_numpy(random_array((2, 3, 12, 16))).requires_grad_()
+    ours, theirs = graph_ops.max_pool2d(x, 3, 2, 1, target="cuda"), torch.nn.functional.max_pool2d(x, 3, 2, 1)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, y) for y in (ours, theirs)))
+    assert driver.log.count(LAUNCH) == 2
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_device_arrays_stay_on_their_device_and_stream(offset, driver, cupy):
+    _, x, expected = LAYERS["stride 2"].make()
+    x = cupy.ndarray(np.concatenate([np.zeros(offset, x.dtype), x.ravel()])[offset:].reshape(x.shape))
+    for _ in range(2):
+        assert_same(graph_ops.max_pool2d(x, 3, 2, 1).array, expected)
+    assert driver.log == [("launch", 1, cupy.stream)] * 2
+    assert int(driver_call("cuCtxGetCurrent")) == 0
+    with pytest.raises(ValueError, match="the input is on a GPU"):
+        graph_ops.max_pool2d(x, 3, 2, 1, target="cpu")
+
+
+def test_a_warm_call_prepares_nothing(driver, cupy, monkeypatch):
+    _, x, expected = LAYERS["global, large"].make()
+    graph_ops.adaptive_max_pool1d(cupy.ndarray(x), 1, True)
+    with gpu.queue(1):
+        for module, name in ((cuda, "grid_sizes"), (gpu, "queue"), (cache, "read")):
+            monkeypatch.setattr(module, name, None)
+        assert_same([result.array for result in graph_ops.adaptive_max_pool1d(cupy.ndarray(x), 1, True)], expected)
+
+
+def test_a_recurring_size_moves_to_its_own_kernel(driver, fresh_kernels, monkeypatch):
+    takes_sizes = []
+    monkeypatch.setattr(driver, "duration", lambda source: takes_sizes.append("int64_t size0" in source))
+    graph_ops.avg_pool1d(random_array((1, 2, 40)), 3, target="cuda")
+    results = [graph_ops.avg_pool1d(random_array((1, 2, 50)), 3, target="cuda").tobytes() for _ in range(18)]
+    assert takes_sizes == [False, *[True] * 15, *[False] * 3]
+    assert len(set(results)) == 1
+
+
+@pytest.mark.parametrize("current", [0, 1])
+def test_the_threads_context_chooses_the_device_and_stays(current, driver, fresh_kernels):
+    def call():
+        driver_call("cuCtxSetCurrent", gpu.context_of(current))
+        graph_ops.max_pool1d(random_array((1, 1, 8)), 2, target="cuda")
+        return int(driver_call("cuCtxGetCurrent"))
+
+    with concurrent.futures.ThreadPoolExecutor() as thread:
+        assert thread.submit(call).result() == gpu.context_of(current)
+    assert ("launch", current, 0) in driver.log
+
+
+def test_a_failed_launch_is_our_error(driver, monkeypatch):
+    monkeypatch.setattr(driver, "duration", lambda source: -1)
+    with pytest.raises(graph_ops.GraphOpsError, match="failed to launch a kernel on device 0"):
+        graph_ops.max_pool1d(random_array((1, 1, 8)), 2, target="cuda")
+
+
+@pytest.mark.parametrize("name", ["stride 2", "global, large"])
+def test_tuning_goes_by_the_devices_time_and_happens_once(name, driver, fresh_kernels, monkeypatch):
+    """The winner's launches are the slowest on the host, by far more than they gain on the device."""
+    problem, x, expected = LAYERS[name].make()
+    (winner, details), prepare = compiler.generate(problem.spec, "cuda", "sm_90", None, 2), cuda.CudaKernel.prepare
+
+    def slowed(kernel, *arguments):
+        launch = prepare(kernel, *arguments)
+        return lambda *given: time.sleep(0.002 * (kernel.details == details)) or launch(*given)
+
+    def call():
+        if name == "stride 2":
+            return graph_ops.max_pool2d(x, 3, 2, 1, target="cuda", tune=True)
+        return graph_ops.adaptive_max_pool1d(x, 1, True, target="cuda", tune=True)
+
+    ran = []
+    monkeypatch.setattr(cuda.CudaKernel, "prepare", slowed)
+    monkeypatch.setattr(driver, "duration", lambda source: ran.append(source) or 1e5 + 100 * (source != winner))
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "runs_kernels", False)
+        call()
+    graph_ops.memo.forget()
+    ran.clear()
+    assert_same(call(), expected)
+    assert ran == [winner] * (1 if name == "stride 2" else 2)
+
+
+MIXED = """g (float[1, 2, 8, 8] x) => (float[1, 2, 2, 2] y) {
+    a = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)  b = Sin(a)
+    y = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(b) }"""
+
+
+def test_auto_keeps_a_mixed_model_beside_its_neighbours(driver):
+    model = parse(MIXED)
+    assert graph_ops.compile_onnx(model).target == "cpu"
+    assert graph_ops.compile_onnx(parse("g (float[1, 1, 4] x) => (y) { y = GlobalMaxPool(x) }")).target == "cuda"
+    inputs = random_inputs(model)
+    assert_same(graph_ops.compile_onnx(model, "cuda").run(inputs), onnxruntime_runner(model, 1)(inputs))
+
+
+@pytest.fixture
+def cuda_provider(driver, monkeypatch):
+    """One that loads only after `preload_dlls`. The device's memory is the host's, so the CPU's can stand for it."""
+    session, binding, preloaded = onnxruntime.InferenceSession, onnxruntime.IOBinding, []
+
+    def opened(model, options, *rest, **more):
+        found = session(model, options, ["CPUExecutionProvider"])
+        found.get_providers = lambda: ["CUDAExecutionProvider"] * bool(preloaded) + ["CPUExecutionProvider"]
+        return found
+
+    def on_cpu(bind):
+        return lambda self, name, device, *rest: bind(self, name, "cpu", *rest)
+
+    def lent(self, outputs=binding.get_outputs):
+        for value in (values := outputs(self)):
+            driver.memory[value.data_ptr()] = (size := value.tensor_size_in_bytes()), np.ones(size, np.uint8)
+        return values
+
+    monkeypatch.setattr(driver, "memory", {})
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    )
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: preloaded.append(True))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", opened)
+    monkeypatch.setattr(binding, "get_outputs", lent)
+    for name in ("bind_input", "bind_output"):
+        monkeypatch.setattr(binding, name, on_cpu(getattr(binding, name)))
+
+
+def test_with_the_cuda_provider_nothing_is_copied_at_a_seam(driver, cuda_provider):
+    model, inputs = parse(MIXED), {"x": random_array((1, 2, 8, 8))}
+    result = graph_ops.compile_onnx(model, providers=["CUDAExecutionProvider"]).run(inputs)
+    assert_same(result, onnxruntime_runner(model, 1)(inputs))
+    assert driver.log == ["copy", LAUNCH, "wait", LAUNCH, "copy", "wait"]
+
+
+def test_a_cuda_provider_that_does_not_load_is_an_error(cuda_provider, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    with pytest.raises(graph_ops.GraphOpsError, match=re.escape("could not load its CUDAExecutionProvider")):
+        graph_ops.compile_onnx(parse(MIXED), providers=["CUDAExecutionProvider"])

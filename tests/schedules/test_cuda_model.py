@@ -1,0 +1,96 @@
+"""The model's counts, and the aims that the kernels are held to by it. Nothing here is timed."""
+
+import cuda_traffic
+import numpy as np
+import pytest
+from cuda_layers import Layer, benchmark_layers, network_layers
+from machine_code import disassemble, step_through
+
+from graph_ops import compiler
+from graph_ops._schedules.cuda import cost
+from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.definitions.index_problems import take_problem
+from graph_ops.definitions.layouts import Layout
+from graph_ops.definitions.specs import erase_sizes
+from graph_ops.runtime.cuda import compile_cubin
+from graph_ops.runtime.grids import grid_sizes
+from graph_ops.runtime.simulator import SimulatedKernel
+
+QUICK = ("keypoint_nms_max9", "inception_avg, CL f16", "stem, training")
+
+
+def marked(layers):
+    return [pytest.param(each, id=each.name, marks=[pytest.mark.slow] * (each.name not in QUICK)) for each in layers]
+
+
+@pytest.mark.parametrize(
+    "layer", marked([*benchmark_layers(), *(x for x in network_layers()[::3] if x.dtype == "float32")])
+)
+def test_layers_meet_the_aims(layer):
+    for problem in layer.problems():
+        assert cuda_traffic.model(problem).misses() == []
+
+
+def test_gathers_and_bins_of_run_time_size_meet_the_aims():
+    assert (
+        cuda_traffic.model(take_problem(Layout((4, 64), (224, 224), ()), (112, 112), "float32", "int64"), True).issue
+        < 10
+    )
+    assert cuda_traffic.model(Layer("", "avg", (4, 2048, 60, 60), (6, 6)).problems()[0], any_size=True).misses() == []
+
+
+def test_the_general_rule_misses_them():
+    problem = Layer("", "max", (8, 64, 112, 112), (3, 3), 2, 1, trains=True).problems()[1]
+    assert cuda_traffic.model(problem, rule="general").misses() == ["issue", "whole"]
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_100"])
+@pytest.mark.slow
+def test_nothing_spills_on_other_cards(architecture):
+    for problem in (problem for layer in benchmark_layers()[::3] for problem in layer.problems()):
+        source = compiler.generate(problem.spec, "cuda", architecture)[0]
+        assert cuda_traffic.local_bytes(compile_cubin(source, architecture)[1]) == 0
+
+
+@pytest.mark.parametrize(
+    ("layer", "any_size", "rule"),
+    [
+        (Layer("", "max", (1, 2, 70, 96), (9, 9), 1, 4), False, None),
+        (Layer("", "avg", (2, 5, 23, 41), (4, 6)), True, None),
+        (Layer("", "avg", (2, 3, 19, 22), (3, 3), 2, 1), True, "general"),
+    ],
+)
+def test_the_machine_code_reads_what_the_simulator_reads(layer, any_size, rule):
+    (problem,) = layer.problems()
+    spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
+    entry, sizes = SimulatedKernel.build(spec, "sm_90", rule), problem.counts + sizes
+    arrays = (
+        [np.ones(shapes[0], numpy_dtype(layer.dtype))] for shapes in (problem.input_shapes, problem.output_shapes)
+    )
+    simulated, (grids, workspaces) = SimulatedKernel(entry).traffic(*arrays, sizes), grid_sizes(entry.details, sizes)
+    ((number, blocks),) = [item for item in enumerate(grids) if item[1]]
+    kernel = disassemble(compile_cubin(entry.binary.decode(), "sm_90")[0])[f"pool_{number}"]
+    counts = step_through(
+        kernel, [1 << 36, 2 << 36, *workspaces, *sizes], range(blocks), entry.details["threads"][number]
+    )
+    assert counts.sectors_read == simulated.sectors_read
+    assert counts.sectors_stored >= simulated.sectors_stored > 0
+
+
+def test_trips_and_instructions_follow_a_loop():
+    source = """extern "C" __global__ void chase(const float* x, float* y, long steps) {
+      float total = 0;
+      _Pragma("unroll 1") for (int step = 0; step < steps; ++step) total += x[step * 64 + threadIdx.x];
+      y[threadIdx.x] = total; }"""
+    kernel = disassemble(compile_cubin(source, "sm_90")[0])["chase"]
+    few, more, most = (step_through(kernel, [1 << 36, 2 << 36, steps], [0], 64) for steps in (1, 11, 21))
+    assert (few.trips, more.trips, more.sectors_read, more.passes) == (1, 11, 88, 24)
+    assert 2 * 10 * 4 <= more.instructions - few.instructions == most.instructions - more.instructions
+
+
+@pytest.mark.parametrize(
+    ("threads", "registers", "shared", "resident"),
+    [(256, 32, 0, 8), (256, 65, 0, 3), (32, 20, 0, 32), (128, 40, 48 << 10, 4)],
+)
+def test_occupancy_of_an_h100(threads, registers, shared, resident):
+    assert cost.Block(threads, registers, shared, 0, 0, 0, 0).resident(cost.card_of("sm_90")) == resident

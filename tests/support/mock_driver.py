@@ -1,0 +1,109 @@
+"""Loads the mock CUDA driver into this process, for good. Its launches run the simulator's build of each kernel.
+
+As a pytest plug-in (`-p mock_driver`) it gives the tests two H100s, and makes "cuda" their target.
+"""
+
+import atexit
+import ctypes
+import functools
+import os
+import re
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+from graph_ops.runtime import cache, cuda, gxx, simulator
+
+_Values = ctypes.POINTER(ctypes.c_int64)
+_Listener = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_char_p, _Values, _Values)
+
+
+def _source_key(cubin):
+    return cache.key_of("source of", cubin)
+
+
+class Driver:
+    """`log` lists what the device was asked to do. `duration` gives a launch's microseconds from its source."""
+
+    def __init__(self, version, architectures):
+        source, flags = Path(__file__).with_suffix(".cc").read_text(), ["-shared", "-Wl,-soname,libcuda.so.1"]
+        entry = cache.get_or_build(cache.key_of(source), lambda: cache.Entry(gxx.compile_source(source, flags), {}))
+        self._library, self._listener = gxx.load(entry), _Listener(self._hear)
+        self._library.mock_machine(version, len(architectures), (ctypes.c_int * len(architectures))(*architectures))
+        self.log, self.memory, self.duration, self.runs_kernels = [], {}, lambda source: 1.0, True
+        self.listen(True)
+        atexit.register(self.listen, False)
+        compile_cubin = cuda.compile_cubin
+
+        def noting_the_source(source, architecture):
+            cubin, log = compile_cubin(source, architecture)
+            cache.get_or_build(_source_key(cubin), lambda: cache.Entry(source.encode(), {}))
+            return cubin, log
+
+        cuda.compile_cubin = noting_the_source
+
+    def listen(self, is_on):
+        """When off, a launch is checked and does nothing, so that its cost is the caller's alone."""
+        self._library.mock_listen(self._listener if is_on else None)
+
+    def lend(self, array):
+        """Makes an array's memory the device's, as another library's allocator would."""
+        self.memory[array.ctypes.data] = array.nbytes, np.ones(array.nbytes, np.uint8)
+
+    @functools.cache  # noqa: B019
+    def _source(self, address, length):
+        return cache.read(_source_key(ctypes.string_at(address, length))).binary.decode()
+
+    def _hear(self, what, name, values, arguments):
+        try:
+            return getattr(self, f"_on_{what.decode()}")(name.decode(), values[:8], arguments) or 0
+        except Exception:
+            traceback.print_exc()
+            return -1
+
+    def _on_parameters(self, name, values, _):
+        return re.search(rf"{name}\((.*)\) {{", self._source(*values[:2]))[1].count(",") + 1
+
+    def _on_launch(self, name, values, arguments):
+        source, (blocks, threads, device, stream) = self._source(*values[:2]), values[2:6]
+        self.log.append(("launch", device, stream))
+        if self.runs_kernels:
+            buffers = [(address, size, written.ctypes.data) for address, (size, written) in self.memory.items()]
+            given = arguments[: self._on_parameters(name, values, None)]
+            simulator.run_launch(source, int(name.removeprefix("pool_")), given, buffers, range(blocks), threads)
+        return self.duration(source)
+
+    def _on_allocate(self, _, values, __):
+        self.memory[values[0]] = values[1], np.zeros(values[1], np.uint8)
+
+    def _on_free(self, _, values, __):
+        del self.memory[values[0]]
+
+    def _on_copy(self, _, values, __):
+        self.log.append("copy")
+        if values[0] in self.memory:
+            self.memory[values[0]][1][: values[1]] = 1
+
+    def _on_wait(self, *_):
+        self.log.append("wait")
+
+    def _on_context(self, _, values, __):
+        self.log.append(("context", values[0]))
+
+
+DRIVER = None
+
+
+def install(version=13000, architectures=(90,)):
+    global DRIVER
+    DRIVER = Driver(version, architectures)
+    return DRIVER
+
+
+def pytest_load_initial_conftests():
+    os.environ["GRAPH_OPS_TEST_TARGETS"] = "cuda"
+
+
+def pytest_sessionstart():
+    install(architectures=(90, 90))
