@@ -11,16 +11,16 @@ from dataclasses import dataclass
 
 import numpy as np
 from cuda_layers import benchmark_layers, network_layers
+from graph_ops._schedules.cuda import cost
 from machine_code import disassemble, step_through
 from tabulate import tabulate
 from tqdm import tqdm
 
 from graph_ops import compiler
-from graph_ops._schedules.cuda import cost
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import PoolSpec, erase_sizes
 from graph_ops.runtime.cuda import compile_cubin
-from graph_ops.runtime.grids import grid_sizes
+from graph_ops.runtime.grids import grids_of
 
 ARCHITECTURE = "sm_90"
 CARD = cost.card_of(ARCHITECTURE)
@@ -83,13 +83,14 @@ def model(problem, any_size=False, rule=None, candidate=0):
     source, details = compiler.generate(spec, "cuda", ARCHITECTURE, rule, candidate)
     (cubin, log), sizes = compile_cubin(source, ARCHITECTURE), problem.counts + sizes
     kernels, reports = disassemble(cubin), dict(re.findall(r"(?s)entry function '(\w+)'.*?Used ([^\n]*)", log))
-    (grids, workspaces), needed = grid_sizes(details, sizes), needed_bytes(problem)
+    (grids, workspaces), needed = grids_of(details, sizes), needed_bytes(problem)
     buffers = len(problem.input_shapes) + len(problem.output_shapes) + len(workspaces)
-    arguments, launches = [*((number + 1) << 36 for number in range(buffers)), *sizes], []
-    for number, (label, blocks, threads) in enumerate(zip(details["labels"], grids, details["threads"], strict=True)):
-        if blocks:
-            name = f"pool_{number}"
-            launches.append((label, blocks, average_block(kernels[name], reports[name], arguments, blocks, threads)))
+    addresses, launches = [(number + 1) << 36 for number in range(buffers)], []
+    for number, blocks, threads, integers in grids:
+        block = average_block(
+            kernels[name := f"pool_{number}"], reports[name], [*addresses, *integers], blocks, threads
+        )
+        launches.append((details["labels"][number], blocks, block))
     # A workspace is written and read back. Launches share those bytes in proportion to what they move.
     moved = np.array([blocks * block.cache_bytes for _, blocks, block in launches])
     shares = moved / moved.sum() * (needed + 2 * sum(workspaces))

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from cuda.pathfinder import find_nvidia_binary_utility
-from machine_arithmetic import ARITHMETIC, UNKNOWN, Operands
-
 from graph_ops._schedules.cuda.cost import LINE_BYTES, SECTOR_BYTES, WARP
+from machine_arithmetic import ARITHMETIC, UNKNOWN, Operands
 
 _PARAMETERS_AT = 0x210  # in constant bank 0
 _FINISHED = 1 << 30

@@ -9,7 +9,7 @@ from typing import Any
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
-from .expressions import Expr, State, call, called, index_at, is_count, without_casts
+from .expressions import Expr, State, call, called, index_at, is_count, walk, without_casts
 from .formula import Evaluator, common_type
 from .integers import Int, flatten, least, most
 from .ir import Builder, Condition, carrier, is_half, stored_type
@@ -53,7 +53,9 @@ class Scalars(Evaluator):
             offset = most(least(offset, node.base.length - 1), 0) if self._may_stray else offset
             return load(self.builder, node.base.pointer, offset)
         if (count := counted(node)) is not None:
-            return self.builder.var("taps", self.builder.index_type, expr.convert(index_at(count, self.indices)))
+            narrow = self.builder.index_type
+            sizes = {size: expr.Cast(size, narrow) for size in walk([count]) if isinstance(size, expr.Var)}
+            return self.builder.var("taps", narrow, expr.convert(index_at(count, sizes | self.indices)))
         if called(node) == "names":
             index, position = self(node.args[0]), expr.convert(index_at(node.args[1], self.indices))
             return self.binary(expr.Equal, index, self.builder.var("position", self.builder.index_type, position))

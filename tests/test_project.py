@@ -83,15 +83,8 @@ print(*(graph_ops.max_pool1d(x, 4, target=target).tolist() for target in ("cpu",
 
 @pytest.mark.slow
 def test_gpu_check_logic_on_the_simulator(tmp_path):
-    table = tmp_path / "table.md"
-    python(
-        ROOT / "benchmarks/gpu_check.py",
-        "--simulate",
-        "--only",
-        "resnet_global",
-        "--tests",
-        "test_the_last_of_equal",
-        "--output",
-        table,
-    )
-    assert re.search(r"simulator.*resnet_global_avg +\| whole_planes", table.read_text(), re.DOTALL)
+    command = ROOT / "benchmarks/gpu_check.py", "--simulate", "--output", (table := tmp_path / "table.md")
+    python(*command, "--stage", "cnn-half", "--stage", "calls", "--only", "resnet_global")
+    assert re.search(r"simulator.*resnet_global_avg, CL f16 \| 1x8x7x7.*not timed", table.read_text(), re.DOTALL)
+    assert python(*command, "--stage", "suite", "--only", "fu", "--tests", "(", check=False).returncode == 1
+    assert re.search(r"not timed.*functional \| FAILED.*fusion \| FAILED", table.read_text(), re.DOTALL)

@@ -11,7 +11,7 @@ from graph_ops.compiler import standalone_source
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError
 from graph_ops.onnx_frontend.program import Program
-from graph_ops.runtime.gpu import OLDEST_ARCHITECTURE
+from graph_ops.runtime.cards import OLDEST_ARCHITECTURE
 from graph_ops.taskgraph.steps import Step
 
 _HEADER = """\

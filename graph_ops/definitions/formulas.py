@@ -31,6 +31,7 @@ _OPERATORS: dict[str, Callable[..., int]] = {
     "IfThenElse": lambda condition, a, b: a if condition else b,
     "least": min,
     "most": max,
+    "reciprocal_of": lambda a: -1 if a == 1 else (2**64 - 1) // a if a else 0,  # the bits of an unsigned number
 }
 
 

@@ -13,7 +13,7 @@ from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import ToolError, one_line
 from graph_ops.runtime import cache, cards, gpu
-from graph_ops.runtime.grids import ALIGNMENT, grid_sizes
+from graph_ops.runtime.grids import ALIGNMENT, grids_of
 
 # Given a size in bytes: something that keeps device memory alive, and its address.
 Allocate = Callable[[int], tuple[Any, int]]
@@ -57,36 +57,33 @@ class _PreparedLaunch:
     def __init__(self, details: dict[str, Any], kernels: Sequence[Any], sizes: Sequence[int], device: int) -> None:
         from cuda.bindings import driver
 
-        core, self._sizes, self._device, self._context = (
-            cards.core(),
-            tuple(map(int, sizes)),
-            device,
-            gpu.context_of(device),
-        )
+        core, self._device, self._context = cards.core(), device, gpu.context_of(device)
         self._launch, self._current_context = core.launch, driver.cuCtxGetCurrent
 
         @functools.cache
-        def grids(is_aligned: bool) -> tuple[list[tuple[Any, Any]], list[int], tuple[int, ...] | None]:
-            """The launches, the workspaces' bytes, and if there are none, the arguments after the tensors."""
-            blocks, workspaces = grid_sizes(details, sizes, is_aligned)
-            rows = zip(blocks, details["threads"], kernels, strict=True)
-            launches = [(core.LaunchConfig(grid=n, block=threads), kernel) for n, threads, kernel in rows if n]
-            return launches, workspaces, None if any(workspaces) else (*workspaces, *self._sizes)
+        def grids(is_aligned: bool) -> tuple[list[tuple[Any, Any, tuple[int, ...]]], list[int], bool]:
+            """The launches, the workspaces' bytes, and whether any is needed."""
+            found, workspaces = grids_of(details, sizes, is_aligned)
+            launches = [
+                (core.LaunchConfig(grid=blocks, block=threads), kernels[number], integers)
+                for number, blocks, threads, integers in found
+            ]
+            return launches, workspaces, any(workspaces)
 
         self._grids = grids
 
     def launch(self, addresses: Sequence[int], stream: int, allocate: Allocate | None) -> None:
         """The caller's allocator knows about graph capture."""
-        launches, workspaces, rest = self._grids(not functools.reduce(operator.or_, addresses) % ALIGNMENT)
-        if (rest is None and allocate is None) or int(self._current_context()[1]) != self._context:
+        launches, workspaces, allocates = self._grids(not functools.reduce(operator.or_, addresses) % ALIGNMENT)
+        if (allocates and allocate is None) or int(self._current_context()[1]) != self._context:
             with gpu.queue(self._device, stream) as queue:
                 return self.launch(addresses, stream, allocate or queue.workspace)
-        if rest is None:
+        if allocates:
             held = [allocate(size) if size and allocate else (None, 0) for size in workspaces]
-            rest = (*(address for _, address in held), *self._sizes)
+            workspaces = [address for _, address in held]
         try:
-            for config, kernel in launches:
-                self._launch(gpu.stream_of(stream), config, kernel, *addresses, *rest)
+            for config, kernel, integers in launches:
+                self._launch(gpu.stream_of(stream), config, kernel, *addresses, *workspaces, *integers)
         except Exception as error:  # cuda.core's errors have no public base class
             raise ToolError(f"CUDA failed to launch a kernel on device {self._device}: {one_line(error)}") from error
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from graph_ops.definitions.formulas import evaluate
 from graph_ops.errors import ArgumentError
@@ -12,13 +12,20 @@ ALIGNMENT = 16
 MAX_BLOCKS = 2**31 - 1
 
 
-def grid_sizes(details: dict[str, Any], sizes: Sequence[int], is_aligned: bool = True) -> tuple[list[int], list[int]]:
-    """The blocks of each launch, and the bytes of each workspace. `is_aligned` is of every tensor's address."""
-    blocks, workspaces = (
-        [evaluate(f, (*sizes, is_aligned)) for f in details[key]] for key in ("blocks", "workspace_bytes")
-    )
-    if max(blocks, default=0) > MAX_BLOCKS:
-        raise ArgumentError(
-            f"the input needs {max(blocks)} blocks, and a CUDA grid holds {MAX_BLOCKS}; split the batch"
-        )
-    return blocks, workspaces
+class Grid(NamedTuple):
+    number: int  # of the kernel
+    blocks: int
+    threads: int
+    integers: tuple[int, ...]  # its arguments after the tensors and workspaces
+
+
+def grids_of(details: dict[str, Any], sizes: Sequence[int], is_aligned: bool = True) -> tuple[list[Grid], list[int]]:
+    """The launches to make, and the bytes of each workspace. `is_aligned` is of every tensor's address."""
+    values, grids = (*sizes, is_aligned), []
+    for number, formula in enumerate(details["blocks"]):
+        if (blocks := evaluate(formula, values)) > MAX_BLOCKS:
+            raise ArgumentError(f"the input needs {blocks} blocks, and a CUDA grid holds {MAX_BLOCKS}; split the batch")
+        if blocks:
+            integers = tuple(evaluate(each, values) for each in details["integers"][number])
+            grids.append(Grid(number, blocks, details["threads"][number], integers))
+    return grids, [evaluate(formula, values) for formula in details["workspace_bytes"]]

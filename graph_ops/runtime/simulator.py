@@ -19,7 +19,7 @@ from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import KernelFaultError
 from graph_ops.runtime import cache, gxx
-from graph_ops.runtime.grids import ALIGNMENT, grid_sizes
+from graph_ops.runtime.grids import ALIGNMENT, grids_of
 
 _running = threading.Lock()  # the simulator has one set of fibers
 os.register_at_fork(before=_running.acquire, after_in_parent=_running.release, after_in_child=_running.release)
@@ -77,11 +77,8 @@ def run_launch(
     counts: Array | None = None,
 ) -> None:
     """A buffer is its address, its bytes, and the address of a mark for each byte written, or 0 if it is read-only."""
-    values, table, message = (
-        np.array(arguments, np.int64),
-        np.array(buffers, np.int64),
-        ctypes.create_string_buffer(256),
-    )
+    values, table = np.array(arguments, np.int64), np.array(buffers, np.int64)
+    message = ctypes.create_string_buffer(256)
     entry, simulate = _entry_point(source, number), _simulate()
     launch = (blocks.start, blocks.stop, threads, reverse, None if counts is None else counts.ctypes.data)
     with _running:
@@ -116,16 +113,15 @@ class SimulatedKernel:
     ) -> list[Array]:
         """Runs every launch once, or only its `last_blocks`. Returns which bytes of each output were written."""
         is_aligned = not any(array.ctypes.data % ALIGNMENT for array in (*inputs, *outputs))
-        blocks, workspace_bytes = grid_sizes(self.details, sizes, is_aligned)
+        grids, workspace_bytes = grids_of(self.details, sizes, is_aligned)
         writable = [*outputs, *(np.empty(size, np.uint8) for size in workspace_bytes)]
         written = [np.zeros(array.nbytes, np.uint8) for array in writable]
         marks = [0] * len(inputs) + [array.ctypes.data for array in written]
         buffers = [(a.ctypes.data, a.nbytes, mark) for a, mark in zip([*inputs, *writable], marks, strict=True)]
-        arguments = [*(address for address, _, _ in buffers), *sizes]
-        for number, (count, threads) in enumerate(zip(blocks, self.details["threads"], strict=True)):
-            if count:
-                wanted = range(max(count - (last_blocks or count), 0), count)
-                run_launch(self._source, number, arguments, buffers, wanted, threads, reverse, counts)
+        for number, blocks, threads, integers in grids:
+            arguments = [*(address for address, _, _ in buffers), *integers]
+            wanted = range(max(blocks - (last_blocks or blocks), 0), blocks)
+            run_launch(self._source, number, arguments, buffers, wanted, threads, reverse, counts)
         return written[: len(outputs)]
 
     def run_on_host_arrays(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sequence[int]) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from hidet.ir import dtypes, expr
@@ -18,7 +18,7 @@ from ..access import Access, load_state, store_state
 from ..analysis.windows import only_reduction
 from ..expressions import Expr, State
 from ..integers import Int, ceil_div, flatten, is_exactly, least, most, product
-from ..ir import Builder, Condition, all_of, choose, stored_type
+from ..ir import Condition, all_of, choose, stored_type
 from ..monoid import Folding, Monoid
 from ..reduction import Reduction
 from ..splitting import MOST_VISITS
@@ -27,7 +27,7 @@ from ..window import Axis, Sliding, Whole, channel_count, spatial
 from .cost import LINE_BYTES, WARP, Block, Card
 from .estimates import nominal, plane_bytes
 from .kernel import THREADS, Candidate, CudaKernel, Estimate, Offer, largest_index
-from .runs import LONGEST_RUN, RUN_BYTES, element_of, load_run, per_access, run_length, store_run
+from .runs import LONGEST_RUN, RUN_BYTES, element_of, load_run, per_access, pointer_into, run_length, store_run
 from .traits import traits_of
 from .warps import fold_group, lanes_for
 
@@ -96,12 +96,12 @@ class _Kernel:
     ) -> list[dict[Expr, Expr]]:
         """Neighbouring elements of each source."""
         found: list[dict[Expr, Expr]] = [{} for _ in range(length)]
-        start = plane * product(self.reduction.sizes) + offset
-        for source, fill in zip(access.sources, self.traits.fills or itertools.repeat(0), strict=False):
+        fills = self.traits.fills or itertools.repeat(0)
+        for source, start, fill in zip(access.sources, self.starts[plane], fills, strict=False):
             dtype = stored_type(source)
             step = self.kernel.run(per_access(dtype, length))
             for first in range(0, length, step):
-                run = load_run(access.builder, source, start + first, step, is_real, fill)
+                run = load_run(access.builder, start, offset + first, step, is_real, fill)
                 for lane in range(step):
                     found[first + lane][source] = element_of(access.builder, run, dtype, lane)
         return found
@@ -181,7 +181,9 @@ class _Kernel:
         most_steps = [*bounds[:-1], bounds[-1] and ceil_div(bounds[-1], in_step)]
         bound = product(most_steps) if all(most_steps) else None
         if bound and bound <= _UNROLLED_STEPS:
-            return wide.combine_all([wide.identity(), *map(step, itertools.product(*map(range, most_steps)))])
+            return wide.combine_all(
+                [wide.identity(), *map(step, itertools.product(*(range(n or 0) for n in most_steps)))]
+            )
         steps = [*counts[:-1], let("steps", ceil_div(counts[-1], in_step))]
         counters = [builder.var("counter", builder.index_type, expr.convert(0)) for _ in steps[1:] and steps]
 
@@ -230,6 +232,8 @@ class _Kernel:
         # Spare threads repeat the last plane, since every lane must reach the shuffles.
         first = let("first", number * shape.planes, dtypes.int64)
         planes = [let("plane", least(first + n, reduction.planes - 1), dtypes.int64) for n in range(shape.planes)]
+        pitch = product(reduction.sizes)
+        self.starts = {plane: [pointer_into(builder, s, plane * pitch) for s in access.sources] for plane in planes}
         wide = Folding(builder, Monoid.side_by_side([reduction.monoid] * len(self.slots)))
         total, size = wide.accumulator(), self.sizes[0]
         for whole_runs in (True, False) if sharing.is_whole_row else (True,):
@@ -289,7 +293,7 @@ def _estimate(reduction: Reduction, shape: _Shape) -> Estimate:
     entering, combining, finishing = traits.instructions
     per_load = shape.planes * 4 + 4 + values * sharing.run * (1 + entering + combining)
     shuffles = (sharing.group.bit_length() - 1) * values * (combining + len(reduction.monoid.types))
-    instructions = loads * per_load + shuffles + values * (finishing + 3) + len(axes) * (25 if is_static else 130)
+    instructions = loads * per_load + shuffles + values * (finishing + 3) + len(axes) * (25 if is_static else 100)
     length = sharing.run * shape.channels * reduction.element_bytes
     at_once = loads if steps <= _UNROLLED_STEPS and is_static else min(loads, sharing.in_step)
     jobs = product(axis.out for axis in axes) * sharing.parts * sharing.group / values

@@ -122,7 +122,8 @@ class Box:
         self._paired = [*self._order, last].index(last) if shape.packs(taps.run) else -1
         self.has_pairs = self._paired == len(self._order) and taps.skew % 2 == 0
         taps.load(shape.reads, self._paired >= 0)
-        self._values, self._value, self._line = map(functools.cache, (taps.values, self._value_at, self._totals))
+        self._values, self._value = functools.cache(taps.values), functools.cache(self._value_at)
+        self._line = functools.cache(self._totals)
 
     def _entered(self, offsets: Offsets, outputs: Offsets = ()) -> State:
         place, values = self._place, self._values(offsets)

@@ -40,6 +40,12 @@ HELPER float divide_by_count(float total, float count) {
   return fmaf(-fminf(fmaf(quotient, count, -total), 3e38f), inverse, quotient);
 }
 
+// `reciprocal` is (2^64 - 1) / divisor, rounded down. Exact for any dividend below 2^32 - 1.
+HELPER uint32_t divide_by(uint32_t dividend, uint64_t reciprocal) {
+  const uint32_t next = dividend + 1, low = (uint64_t)next * (uint32_t)reciprocal >> 32;
+  return ((uint64_t)next * (uint32_t)(reciprocal >> 32) + low) >> 32;
+}
+
 // N elements that move as one access of up to 16 bytes. Narrow ones stay packed in words until they are used.
 template <int Bytes> struct Unsigned { typedef uint32_t type; };
 template <> struct Unsigned<2> { typedef uint16_t type; };

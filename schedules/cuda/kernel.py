@@ -32,7 +32,7 @@ class Launch:
 
 
 class CudaKernel:
-    """Launches that run in order, all with the same arguments: tensors, workspaces, sizes.
+    """Launches that run in order.
 
     It may assume what is nearly always so. The host checks that, and otherwise runs a `cautious` build, which may not.
     """
@@ -65,7 +65,8 @@ class CudaKernel:
         """A builder for the body, the block's index, and the thread's."""
         builder = Builder(index_type)
         self.launches.append(Launch(builder, blocks, threads))
-        return builder, *(builder.var(hint, dtypes.int32, call(f"{hint}_index")) for hint in ("block", "thread"))
+        block, thread = (builder.var(hint, dtypes.int32, call(f"{hint}_index")) for hint in ("block", "thread"))
+        return builder, block, thread
 
     def each_job(self, extents: Sequence[Int], threads: int, index_type: DataType) -> tuple[Builder, list[Int]]:
         """A thread for each position in `extents`. The first is 64-bit, and spare threads get one that is too large."""

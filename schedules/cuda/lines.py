@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -110,7 +111,7 @@ def _totals(
         members = [w for w in left if w[0] <= first[-1] and (w[0] - first[0]) % step == 0][:group] or [first]
         taps = [tap for tap in first if tap >= members[-1][0]]
         suffixes = {taps[0]: total(tuple(taps))}
-        for tap, after in reversed(list(zip(first, first[1 : len(first) - len(taps) + 1], strict=False))):
+        for tap, after in reversed(list(itertools.pairwise(first[: len(first) - len(taps) + 1]))):
             suffixes[tap] = combine(total((tap,)), suffixes[after])
         for window in members:
             rest = tuple(tap for tap in window if tap > first[-1])

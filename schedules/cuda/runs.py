@@ -62,7 +62,7 @@ def store_run(
 @functools.lru_cache(4096)
 def pieces(columns: tuple[int, ...], run: int, skew: int, shortest: int = 1) -> dict[int, tuple[int, int]]:
     """The start and length of the least aligned access for each column. Column 0 is `skew` into a run."""
-    found = {}
+    found: dict[int, tuple[int, int]] = {}
     for _, group in itertools.groupby(columns, lambda column: (column + skew) // run):
         members, length = list(group), shortest
         while (members[0] + skew) // length != (members[-1] + skew) // length:

@@ -21,6 +21,7 @@ from .cost import card_of
 from .kernel import IS_ALIGNED, Offer
 from .long import long_axis
 from .registers import register_tiles
+from .uniform import Hoisting
 from .variants import Choice
 from .written import gather, general
 
@@ -28,12 +29,13 @@ _HOST_HELPERS = """\
 static inline int64_t host_least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t host_most(int64_t a, int64_t b) { return a < b ? b : a; }
 static inline int64_t host_floor_divide(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+static inline int64_t host_reciprocal_of(int64_t a) { return a ? UINT64_MAX / a : 0; }
 """
 RULES = (whole_planes, register_tiles, claims, bins, *splitting.RULES, long_axis, gather, general)
 
 
 class CudaSource:
-    """Launches that run in order, all with the same arguments: tensors, workspaces, sizes.
+    """Launches that run in order, given the tensors, the workspaces, and integers of their own.
 
     Those of a variant that does not serve a call have no blocks. Candidates from 1 on are for tuning to try.
     """
@@ -54,7 +56,9 @@ class CudaSource:
             tensor: choose(conditions.get(tensor, True), tensor.length * tensor.dtype.nbytes, 0)
             for tensor in self.schedule.workspaces(conditions)
         }
-        self._params = [*(tensor.pointer for tensor in (*program.tensors, *self._workspaces)), *program.sizes]
+        self._buffers = [tensor.pointer for tensor in (*program.tensors, *self._workspaces)]
+        self._bodies = [launch.builder.body() for launch in self._launches]
+        self._integers = [Hoisting(body, program.sizes).arguments for body in self._bodies]
 
     def details(self) -> dict[str, Any]:
         """Formulas are of the sizes, and then whether every tensor is aligned."""
@@ -65,6 +69,7 @@ class CudaSource:
             "candidates": 1 + max((len(choice.alternatives) for choice in self._choices), default=0),
             "threads": [launch.threads for launch in self._launches],
             "blocks": [as_data(launch.blocks, sizes) for launch in self._launches],
+            "integers": [[as_data(formula, sizes) for formula in own.values()] for own in self._integers],
             "workspace_bytes": [as_data(size, sizes) for size in self._workspaces.values()],
         }
 
@@ -78,8 +83,8 @@ class CudaSource:
                     Printer("#pragma unroll").function(
                         f'// {label}\nextern "C" KERNEL({launch.threads})',
                         f"{name}_{number}",
-                        self._params,
-                        launch.builder.body(),
+                        [*self._buffers, *self._integers[number]],
+                        self._bodies[number],
                     )
                     for number, (label, launch) in enumerate(zip(self._labels, self._launches, strict=True))
                 ),
@@ -91,11 +96,13 @@ class CudaSource:
         printer, program = Printer(""), self._program
 
         def on_host(value: Int) -> str:
-            return re.sub(r"\b(least|most|floor_divide)\(", r"host_\1(", str(printer(expr.convert(value))))
+            return re.sub(
+                r"\b(least|most|floor_divide|reciprocal_of)\(", r"host_\1(", str(printer(expr.convert(value)))
+            )
 
         given = printer.c_parameters([*(tensor.pointer for tensor in program.tensors), *program.sizes])
         declaration = f"int {name}({given}, void* stream)"
-        arguments = printer(tuple(expr.Cast(param, param.type) for param in self._params))
+        buffers = str(printer(tuple(expr.Cast(buffer, buffer.type) for buffer in self._buffers)))
         lines = ["cudaError_t status = cudaSuccess;", "const cudaStream_t queue = (cudaStream_t)stream;"]
         addresses = " | ".join(f"(uintptr_t){printer(tensor.pointer)}" for tensor in program.tensors)
         lines.append(f"const bool {printer(IS_ALIGNED)} = ({addresses}) % 16 == 0;")
@@ -105,6 +112,7 @@ class CudaSource:
             lines.append(f"if (!status && {size} > 0) status = cudaMallocAsync(&{buffer}, {size}, queue);")
         for number, launch in enumerate(self._launches):
             blocks = on_host(launch.blocks)
+            arguments = ", ".join([buffers, *map(on_host, self._integers[number].values())])
             lines.append(f"if ({blocks} > INT32_MAX) status = cudaErrorInvalidConfiguration;")
             lines.append(f"if (!status && {blocks} > 0) {{")
             lines.append(f"  {name}_{number}<<<(unsigned){blocks}, {launch.threads}, 0, queue>>>({arguments});")

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ..integers import ceil_div, product, round_up
 from ..reduction import Reduction
@@ -139,7 +140,7 @@ class _Chain:
 
         def per_output(cost: BoxCost) -> float:
             counts = [max(min(axis.out, 64) / n, 1) for axis, n in zip(self.axes, cost.shape.extents, strict=True)]
-            return _effort(cost, counts) / product(cost.shape.extents)
+            return _effort(cost, counts) / math.prod(cost.shape.extents)
 
         return [cost for costs in by_size.values() for cost in heapq.nsmallest(_BOXES_OF_A_SIZE, costs, per_output)]
 
@@ -155,7 +156,7 @@ class _Chain:
             skew = 0
             if number and self.last in self.orders[number] and self.row_run > 1:
                 skew = first_origin(self.reduction.axes[-1]) % min(self.row_run, aligned)
-            options = []
+            options: list[tuple[Any, ...]] = []
             for cost in self.options[number]:
                 box = cost.shape.extents
                 if not chosen and any(cut and n % extent for cut, n, extent in zip(is_cut, needed, box, strict=True)):
@@ -180,7 +181,7 @@ class _Chain:
 def _effort(cost: BoxCost, counts: Sequence[float]) -> float:
     """Of one warp's job."""
     passes, stored = _traffic(cost, tuple(min(count, WARP) for count in counts))
-    return cost.instructions + _INSTRUCTIONS_PER_PASS * passes + stored / 8
+    return float(cost.instructions + _INSTRUCTIONS_PER_PASS * passes + stored / 8)
 
 
 @functools.lru_cache(1 << 14)

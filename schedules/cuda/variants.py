@@ -83,7 +83,7 @@ class Choice:
         self.steps = [(int(planes[start]) * outputs if start else 0, candidates[row]) for start, row in runs]
         elements = np.array([candidate.estimate.elements for candidate in candidates if candidate.estimate])
         is_small = elements <= max(_CAUTIOUS_ELEMENTS, 1.3 * elements.min())
-        self._cautious = candidates[np.where(is_small, losses.sum(axis=1), np.inf).argmin()]
+        self._cautious = candidates[int(np.where(is_small, losses.sum(axis=1), np.inf).argmin())]
         others = [row for row in losses[:, -1].argsort() if row not in dict(runs).values()][:_RUNNERS_UP]
         self.alternatives = [candidates[row] for row in (*dict(runs).values(), *others)]
 

@@ -70,7 +70,7 @@ def test_offsets_past_2_to_the_31(shape, size, stride):
 def test_a_grid_over_the_limit_is_refused():
     details = compiler.generate(LAYERS["scan in memory"].make()[0].spec, "cuda", "sm_90")[1]
     with pytest.raises(ValueError, match="split the batch"):
-        grids.grid_sizes(details, [2**40])
+        grids.grids_of(details, [2**40])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from helpers import assert_same, awkward_array, random_array, run_kernel
 
 from graph_ops import compiler
 from graph_ops.definitions.dtypes import numpy_dtype
-from graph_ops.runtime.grids import grid_sizes
+from graph_ops.runtime.grids import grids_of
 
 
 def expectations(layer):
@@ -127,7 +127,7 @@ def test_one_variant_serves_each_batch_and_fills_the_card():
     details, used = compiler.generate(layer.problems()[0].spec, "cuda", "sm_90")[1], set()
     for planes in [*range(1, 600), 10**6]:
         for is_aligned in (False, True):
-            ((number, blocks),) = [item for item in enumerate(grid_sizes(details, [planes], is_aligned)[0]) if item[1]]
+            ((number, blocks, *_),) = grids_of(details, [planes], is_aligned)[0]
             assert ("cautious" in details["labels"][number]) != is_aligned
         assert blocks >= 132 or planes * 60 * 80 < 100_000
         used.add(number)
@@ -136,5 +136,7 @@ def test_one_variant_serves_each_batch_and_fills_the_card():
 
 def test_the_architecture_changes_the_choice():
     spec = Layer("", "max", (1, 1, 480, 640), (9, 9), 1, 4).problems()[0].spec
-    small, large = (sum(grid_sizes(compiler.generate(spec, "cuda", card)[1], [1])[0]) for card in ("sm_75", "sm_120"))
+    small, large = (
+        grids_of(compiler.generate(spec, "cuda", card)[1], [1])[0][0].blocks for card in ("sm_75", "sm_120")
+    )
     assert 40 <= small < large >= 170

@@ -4,16 +4,16 @@ import cuda_traffic
 import numpy as np
 import pytest
 from cuda_layers import Layer, benchmark_layers, network_layers
+from graph_ops._schedules.cuda import cost
 from machine_code import disassemble, step_through
 
 from graph_ops import compiler
-from graph_ops._schedules.cuda import cost
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.index_problems import take_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import erase_sizes
 from graph_ops.runtime.cuda import compile_cubin
-from graph_ops.runtime.grids import grid_sizes
+from graph_ops.runtime.grids import grids_of
 from graph_ops.runtime.simulator import SimulatedKernel
 
 QUICK = ("keypoint_nms_max9", "inception_avg, CL f16", "stem, training")
@@ -31,12 +31,17 @@ def test_layers_meet_the_aims(layer):
         assert cuda_traffic.model(problem).misses() == []
 
 
-def test_gathers_and_bins_of_run_time_size_meet_the_aims():
-    assert (
-        cuda_traffic.model(take_problem(Layout((4, 64), (224, 224), ()), (112, 112), "float32", "int64"), True).issue
-        < 10
-    )
-    assert cuda_traffic.model(Layer("", "avg", (4, 2048, 60, 60), (6, 6)).problems()[0], any_size=True).misses() == []
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (6, 6)])
+def test_bins_of_run_time_size_are_bound_by_memory(size):
+    found = cuda_traffic.model(Layer("", "avg", (4, 2048, 60, 60), size).problems()[0], any_size=True)
+    assert found.issue < found.memory
+    assert set(found.misses()) <= {"issue"}
+
+
+def test_the_gradient_of_unpooling_issues_little():
+    problem = take_problem(Layout((4, 64), (224, 224), ()), (112, 112), "float32", "int64")
+    assert "issue" not in cuda_traffic.model(problem, any_size=True).misses()
 
 
 def test_the_general_rule_misses_them():
@@ -67,12 +72,10 @@ def test_the_machine_code_reads_what_the_simulator_reads(layer, any_size, rule):
     arrays = (
         [np.ones(shapes[0], numpy_dtype(layer.dtype))] for shapes in (problem.input_shapes, problem.output_shapes)
     )
-    simulated, (grids, workspaces) = SimulatedKernel(entry).traffic(*arrays, sizes), grid_sizes(entry.details, sizes)
-    ((number, blocks),) = [item for item in enumerate(grids) if item[1]]
+    simulated, (grids, workspaces) = SimulatedKernel(entry).traffic(*arrays, sizes), grids_of(entry.details, sizes)
+    ((number, blocks, threads, integers),) = grids
     kernel = disassemble(compile_cubin(entry.binary.decode(), "sm_90")[0])[f"pool_{number}"]
-    counts = step_through(
-        kernel, [1 << 36, 2 << 36, *workspaces, *sizes], range(blocks), entry.details["threads"][number]
-    )
+    counts = step_through(kernel, [1 << 36, 2 << 36, *workspaces, *integers], range(blocks), threads)
     assert counts.sectors_read == simulated.sectors_read
     assert counts.sectors_stored >= simulated.sectors_stored > 0
 

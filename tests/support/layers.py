@@ -68,6 +68,7 @@ LAYERS = {
     "channels last": Layer("avg", (2, 20, 9, 10), (3, 3), 2, 1, channels_last=True),
     "global": Layer("avg", (3, 7, 7, 7), (1, 1), None),
     "global, large": Layer("argmax", (1, 3, 20000), (1,), None),
+    "global, in parts": Layer("argmax", (1, 2, 70000), (1,), None),
     "global, channels last": Layer("avg", (2, 37, 30, 20), (1, 1), None, channels_last=True),
     "long sums, channels last": Layer("avg", (1, 37, 90, 45), (2, 1), None, channels_last=True),
     "long sums, scanned": Layer("avg", (1, 1, 90, 45), (40, 3), 1, 1),
