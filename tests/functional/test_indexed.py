@@ -28,6 +28,14 @@ def test_the_last_of_equal_indices_wins(target):
     assert result.tolist() == [[3, 0, 0, 0, 2, 0]]
 
 
+@pytest.mark.parametrize("count", [700, 12_500, 50_001])
+def test_unpooling_planes_of_one_tile_of_several_and_of_too_many(target, count):
+    x, indices = random_array((2, count), "float16"), np.random.default_rng(0).integers(0, 2 * count, (2, count))
+    expected = np.zeros((2, 2 * count), np.float16)
+    np.put_along_axis(expected, indices, x, 1)
+    assert_same(graph_ops.max_unpool1d(x, indices, 2, target=target), expected, 0)
+
+
 @pytest.mark.parametrize("index", [-1, 4, 2**40])
 def test_unpool_indices_out_of_range(target, index):
     x, indices, out = np.float32([[1, 2]]), np.int64([[0, index]]), np.ones((1, 4), np.float32)
