@@ -13,6 +13,8 @@ Int: TypeAlias = Any  # an int, or a hidet expression of integer type
 
 
 def _extreme(name: str, a: Int, b: Int) -> Int:
+    for own in (value for value in (a, b) if hasattr(value, "applied")):
+        return own.applied(name, a, b)  # a size that is not hidet's
     from .expressions import call
 
     return call(name, a, b)

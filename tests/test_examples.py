@@ -50,7 +50,7 @@ def test_the_photograph_is_classified_on_the_fast_rules(target, monkeypatch, cap
 @pytest.mark.parametrize(("name", "kernels"), [("keypoint_suppression", 5), ("open_close_mask", 3), ("yolo_sppf", 1)])
 def test_example_models_are_wholly_fused(name, kernels):
     program = check_against_runtime(*runpy.run_path(str(EXAMPLES / f"{name}.py"))["build"]())
-    assert (len(program.steps), len(program.stretches)) == (kernels, 0)
+    assert (len(program.steps), len(program.runtime_nodes)) == (kernels, 0)
 
 
 def test_training_as_two_ranks_that_share_a_cold_cache(tmp_path):

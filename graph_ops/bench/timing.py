@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+from graph_ops.compiler import background
 from graph_ops.runtime.kernels import CALLS_BEFORE_SPECIALISING
 
 ROUNDS = 5
@@ -18,6 +19,7 @@ def settle(call: Callable[[], object]) -> None:
     """Calls often enough that graph_ops has specialised, as it would have in a real program."""
     for _ in range(CALLS_BEFORE_SPECIALISING + 1):
         call()
+    background.finish()
 
 
 def _burst(call: Callable[[], object]) -> float:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from graph_ops.definitions.dtypes import Array
-from graph_ops.definitions.specs import Problem
 from graph_ops.testing import reference
 
 
@@ -80,17 +79,6 @@ class Workload:
         if max(self.attrs["output_size"]) == 1:
             return "GlobalAveragePool", {}
         return None if any(remainders) else ("AveragePool", {"kernel_shape": bins, "strides": bins})
-
-    def problem(self, shape: Sequence[int] | None = None) -> Problem:
-        from onnx import helper
-
-        from graph_ops.onnx_frontend.converters import convert
-
-        form = self.onnx_form()
-        assert form is not None
-        inputs = ["x", "indices"] if self.op == "MaxUnpool" else ["x"]
-        operator = convert(helper.make_node(form[0], inputs, ["y"], **form[1]), 22)
-        return operator.problem([tuple(shape or self.shape)] * 2, [self.dtype, "int64"])
 
 
 def workloads(*groups: str) -> list[Workload]:

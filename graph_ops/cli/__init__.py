@@ -80,6 +80,12 @@ def _parser() -> argparse.ArgumentParser:
     emit.add_argument("--target", choices=("cpu", "cuda"), required=True)
     emit.add_argument("--arch", help="sm_75 or later (default sm_90); for cpu, x86-64 (default), avx2 or avx512")
     emit.add_argument("--output", type=Path, required=True, metavar="DIR")
+    emit.add_argument("--prefix", metavar="NAME", help="starts each file's and function's name (default: pool)")
+
+    build = commands.add_parser("build", help="write a model and a library that stock ONNX Runtime loads")
+    _add_model(build)
+    build.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
+    build.add_argument("--output", type=Path, required=True, metavar="DIR")
 
     explain = commands.add_parser("explain", help="show how each pooling node is compiled")
     _add_model(explain)

@@ -21,8 +21,8 @@ def _jobs(arguments: Namespace) -> list[Callable[[], suites.Result]]:
     if arguments.model:
         if arguments.group or arguments.only or mode != "forward":
             raise ArgumentError("--group, --only and --mode choose built-in workloads; leave them out with a model")
-        graph = Program(arguments.model, shapes=dict(arguments.shape)).graph
-        model = arguments.model.name, graph.model, files.with_random_inputs(graph, {})
+        program = Program(arguments.model, shapes=dict(arguments.shape))
+        model = arguments.model.name, program.whole_model(), files.with_random_inputs(program.graph, {})
         return [partial(suites.time_model, *model, threads, arguments.placement, rounds)]
     chosen = [
         w

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from graph_ops import compiler
-from graph_ops.definitions.specs import Problem
 from graph_ops.onnx_frontend.converters import DOMAINS, OPERATORS
+from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.placement import among_convolutions
 from graph_ops.onnx_frontend.program import Program
 from graph_ops.runtime.targets import Target, generation_target
+from graph_ops.taskgraph.descriptors import Descriptor
 from graph_ops.taskgraph.graph import Node
 from graph_ops.taskgraph.steps import Step
 
@@ -21,45 +23,34 @@ def _census(nodes: Iterable[Node]) -> str:
 
 
 def _graphs(program: Program) -> Iterator[str]:
-    yield f"Before: {_census(program.graph.nodes)}"
+    yield f"Before: {_census(node for graph in program.schedules for node in graph.nodes)}"
     yield "After:"
-    for item in program.items:
-        engine, nodes = ("graph_ops", item.covers) if isinstance(item, Step) else ("ONNX Runtime", item.nodes)
-        yield f"  {engine:14}{_census(nodes)}"
-    seams = sum(type(a) is not type(b) for a, b in zip(program.items, program.items[1:], strict=False))
-    yield f"Kernels: {len(program.steps)}. ONNX Runtime sessions: {len(program.stretches)}. Seams: {seams}."
+    for step in program.steps:
+        yield f"  {'graph_ops':14}{_census(step.covers)}"
+    left = [item for schedule in program.schedules.values() for item in schedule.items if isinstance(item, Node)]
+    yield from [f"  {'ONNX Runtime':14}{_census(left)}"] * bool(program.runtime_nodes)
+    yield f"Kernels: {len(program.steps)}. ONNX Runtime sessions: {int(bool(program.runtime_nodes))}."
+    for node in left:
+        reason = next((own.unclaimed[node] for own in program.schedules.values() if node in own.unclaimed), "")
+        if node.origin.op_type in OPERATORS and node.origin.domain not in DOMAINS:
+            reason = f"it belongs to the domain {node.origin.domain!r}"
+        if reason:
+            yield f"Left to ONNX Runtime: {node.title}, because {reason}"
 
 
-def _unclaimed(program: Program) -> Iterator[str]:
-    for node in dict.fromkeys(node for stretch in program.stretches for node in stretch.nodes):
-        found = [(node.origin, node.title, program.tasks.unclaimed.get(node))]
-        for inner in program.graph.bodies[node].nodes if node in program.graph.bodies else ():
-            title = f"{inner.op_type} node {inner.name or next((value.name for value in inner.outputs), '')!r}"
-            found += [(inner, title, f"it is inside {node.title}")] * (inner.op_type in OPERATORS)
-        for origin, title, reason in found:
-            if origin.op_type in OPERATORS and origin.domain not in DOMAINS:
-                reason = f"it belongs to the domain {origin.domain!r}"
-            if reason:
-                yield f"Left to ONNX Runtime: {title}, because {reason}"
-
-
-def _kernel(problem: Problem, target: Target) -> Iterator[str]:
-    _, details = compiler.generate(problem.spec, target.name, target.variant)
-    yield f"shapes: {list(problem.input_shapes)} -> {list(problem.output_shapes)}"
-    yield from details["explanation"].splitlines()
-    yield from [f"launch: {details['candidate']}"] if "candidate" in details else []
+def _kernel(graph: Graph, step: Step, descriptor: Descriptor, target: Target) -> Iterator[str]:
+    inputs, outputs = ([graph.info(name).shape for name in names] for names in (step.inputs, step.outputs))
+    yield f"shapes: {inputs} -> {outputs}"
+    yield from compiler.generate(descriptor.spec, target.name, target.variant)[1]["explanation"].splitlines()
 
 
 def main(arguments: Namespace) -> int:
     program = Program(arguments.model, arguments.placement, shapes=dict(arguments.shape))
     target = generation_target(arguments.target)
-    problems = [program.known_problem(step) for step in program.steps]
-    print(*_graphs(program), *_unclaimed(program), sep="\n")
-    for step, problem in zip(program.steps, problems, strict=True):
-        unknown = [
-            *(f"operator: {part.operator}" for part in step.parts),
-            "rule: chosen on the first run; --shape shows it now",
-        ]
-        lines = _kernel(problem, target) if problem else unknown
-        print(f"\n{step.title}", *(f"  {line}" for line in lines), sep="\n")
+    print(*_graphs(program), sep="\n")
+    if target.name == "cpu" and (laid_out := among_convolutions(program.graph)):
+        print(f"compile_onnx takes these after ONNX Runtime has chosen their layout: {_census(laid_out)}")
+    for graph, schedule in program.schedules.items():
+        for step, descriptor in schedule.descriptors.items():
+            print(f"\n{step.title}", *(f"  {line}" for line in _kernel(graph, step, descriptor, target)), sep="\n")
     return 0

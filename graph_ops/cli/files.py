@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -151,7 +152,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     path = path.resolve()
     if path.exists() and not path.is_file():
         raise ArgumentError(f"cannot write {path}: it is not a regular file")
-    partial = path.with_name(f".graph-ops-{os.getpid()}.partial")
+    partial = path.with_name(f".graph-ops-{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
             yield file
@@ -163,6 +164,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def write_folder(folder: Path, contents: Mapping[str, Iterable[Any]], read: Iterable[Path]) -> None:
+    """Each file is given in pieces. None changes until all are written."""
+    for name in contents:
+        refuse_to_overwrite(folder / name, read)
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as unfinished:
+        for name, pieces in contents.items():
+            file = unfinished.enter_context(replacing(folder / name))
+            file.writelines(pieces)
+            file.flush()
+    print(*(folder / name for name in contents), sep="\n")
 
 
 def save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:

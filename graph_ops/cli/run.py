@@ -9,6 +9,7 @@ import numpy as np
 from graph_ops.cli import files
 from graph_ops.errors import ArgumentError
 from graph_ops.onnx_frontend.inference import check_shape
+from graph_ops.onnx_frontend.inputs import Inputs
 from graph_ops.onnx_frontend.model import CompiledModel, Options
 from graph_ops.onnx_frontend.program import Program
 
@@ -25,7 +26,7 @@ def main(arguments: Namespace) -> int:
         files.member_names(program.graph.outputs)
     for name, array in given.items():
         check_shape(name, program.graph.info(name), array.shape)
-    inputs = program.checked_inputs(files.with_random_inputs(program.graph, given))
+    inputs = Inputs(program.graph).checked(files.with_random_inputs(program.graph, given))
     model = CompiledModel(program, Options(arguments.target, arguments.threads))
     outputs = model.run(inputs)
     for name, value in zip(model.output_names, outputs, strict=True):
@@ -35,7 +36,7 @@ def main(arguments: Namespace) -> int:
     if arguments.check:
         from graph_ops.testing.checking import Expectation
 
-        if cause := Expectation(program.model, inputs, arguments.rtol, arguments.atol).difference(outputs):
+        if cause := Expectation(program.whole_model(), inputs, arguments.rtol, arguments.atol).difference(outputs):
             files.note(f"mismatch with the reference: {cause}")
             return 1
         print("check: matches the reference")

@@ -1,7 +1,7 @@
 """Generates source in a process of our own, unless the user has imported hidet.
 
 Importing hidet raises the stack and recursion limits, installs signal handlers, and cannot be repeated once
-interrupted, so it must not happen to the user's process.
+interrupted, so it must not happen to the user's process. Background builds always have a process to themselves.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import tempfile
 import threading
 from typing import Any
 
+from graph_ops.compiler import background
 from graph_ops.definitions.specs import SourceSpec, Spec
 from graph_ops.errors import ToolError
 
@@ -33,7 +34,10 @@ class _Server:
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START], stderr=self._log, start_new_session=True, **pipes
+                background.politely(sys.executable, "-P", "-c", _START),
+                stderr=self._log,
+                start_new_session=True,
+                **pipes,
             )
         except OSError as error:
             raise ToolError(f"cannot start the compiler's process with {sys.executable}: {error}") from error
@@ -61,21 +65,40 @@ class _Server:
             file.raw.close()  # without flushing
 
 
-_server: _Server | None = None
-_lock = threading.RLock()  # neither hidet nor the pipes are thread-safe
+class _Channel:
+    def __init__(self) -> None:
+        self.server: _Server | None = None
+        self.lock = threading.RLock()  # neither hidet nor the pipes are thread-safe
+
+    def stop(self, is_ours: bool = True) -> None:
+        server, self.server = self.server, None
+        if server:
+            server.close(is_ours)
+
+    def ask(self, message: bytes) -> tuple[Any, Exception | None]:
+        try:
+            if self.server is None or self.server.process.poll() is not None:
+                self.stop()
+                self.server = _Server()
+            return self.server.ask(message)
+        except BaseException:
+            self.stop()  # or its answer would be taken for the next request's
+            raise
 
 
-def stop(is_ours: bool = True) -> None:
-    global _server
-    server, _server = _server, None
-    if server:
-        server.close(is_ours)
+_channels = _Channel(), _Channel()  # the second is the background's
+
+
+def stop() -> None:
+    _channels[0].stop()
+    if server := _channels[1].server:
+        server.process.kill()  # its own thread may be using the pipes
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    stop(is_ours=False)
+    for channel in _channels:
+        channel.lock = threading.RLock()
+        channel.stop(is_ours=False)
 
 
 atexit.register(stop)
@@ -84,19 +107,11 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def request(function: str, *arguments: Any) -> Any:
     """Calls a function of `lowering`."""
-    global _server
-    with _lock:
-        if hasattr(sys.modules.get("hidet"), "ir"):
+    channel = _channels[background.is_current()]
+    with channel.lock:
+        if hasattr(sys.modules.get("hidet"), "ir") and not background.is_current():
             return getattr(importlib.import_module("graph_ops.compiler.lowering"), function)(*arguments)
-        message = pickle.dumps((function, arguments))
-        try:
-            if _server is None or _server.process.poll() is not None:
-                stop()
-                _server = _Server()
-            result, error = _server.ask(message)
-        except BaseException:
-            stop()  # or its answer would be taken for the next request's
-            raise
+        result, error = channel.ask(pickle.dumps((function, arguments)))
     if error:
         raise error
     return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -90,6 +90,12 @@ def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[In
         return axis.with_sizes([None] * len(axis.size_fields))
 
     return spec.map_axes(erase), tuple(sizes)
+
+
+def with_sizes(spec: Spec, sizes: Iterable[int]) -> Spec:
+    """Undoes `erase_sizes`."""
+    left = iter(sizes)
+    return spec.map_axes(lambda a: a if a.is_static else a.with_sizes([next(left) for _ in a.size_fields]))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ class Meanings(Protocol):
     def term(self, node: Node, term_of: Callable[[str], Term]) -> Term:
         """A fusible node's result, from those of its inputs."""
 
+    def decoded(self, node: Node) -> Term | None:
+        """The node's result from its first input as the source, if it only widens stored values and may be repeated."""
+
     def uniform(self, name: str) -> Term | None:
         """A constant term, if every element of the value is one number."""
 

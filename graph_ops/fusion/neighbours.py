@@ -59,8 +59,11 @@ def _with_prologue(tasks: TaskGraph[Dataflow], meanings: Meanings, step: Step) -
             return meanings.term(node, term_of)
         return _leaf("source", sources, name, tasks)
 
+    before = graph.producers.get(step.sources[0])
+    if before and (decoded := meanings.decoded(before)):
+        return replace(step, sources=before.inputs[:1], element=decoded, covers=[before, *step.covers])
     element = term_of(step.sources[0])
-    # ONNX Runtime fuses a residual sum into its convolution; taking it would send two tensors across, not one.
+    # ONNX Runtime fuses a residual sum into its convolution, where it costs nothing.
     crossing = [name for name in sources if isinstance(tasks.producer(name), Node)]
     if not covers or not sources or len(crossing) > 1:
         return step

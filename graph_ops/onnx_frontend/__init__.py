@@ -24,7 +24,7 @@ def compile_onnx(
 ) -> CompiledModel:
     """Compiles a model, given as a path or a proto. `.run({name: array})` returns its outputs in order.
 
-    With `placement="fastest"`, a pooling node stays with ONNX Runtime where cutting the graph would
+    With `placement="fastest"`, a pooling node stays with ONNX Runtime where changing layout or device would
     cost more than our kernel saves. `providers` is passed to ONNX Runtime.
     """
     from graph_ops.onnx_frontend.model import CompiledModel, Options

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import ALL, FLOATS, Array, float_info
+from graph_ops.definitions.dtypes import ALL, FLOATS, Array, float_info, limits
 from graph_ops.definitions.terms import Term
 from graph_ops.onnx_frontend.graph import Graph, argument, attribute, to_array
 from graph_ops.taskgraph.graph import Node
@@ -17,9 +17,11 @@ from graph_ops.taskgraph.operators import PoolOperator
 _ARITY = dict.fromkeys(["Neg", "Abs", "Sqrt", "Relu", "Not", "Cast", "Identity"], (1, 1))
 _ARITY |= dict.fromkeys(["Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Equal"], (2, 2))
 _ARITY |= dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual"], (2, 2))
-_ARITY |= {"Where": (3, 3), "Clip": (1, 3), "Max": (1, 8), "Min": (1, 8)}
+_ARITY |= {"Where": (3, 3), "Clip": (1, 3), "Max": (1, 8), "Min": (1, 8), "QuantizeLinear": (2, 3)}
 _ATTRIBUTES = {"Cast": {"to", "saturate", "round_mode"}, "Clip": {"min", "max"}}
 _LARGEST_INSPECTED_CONSTANT = 1 << 24
+_QUANTISED = ("int8", "uint8", "int16", "uint16")
+_ROUNDS_TO_EVEN = 1.5 * 2**23  # adding it leaves a float32 no bits after the point
 
 
 class Elementwise:
@@ -95,10 +97,55 @@ class Elementwise:
         axis = attribute(node, "axis") if node.op == "Concat" else None
         return axis if isinstance(axis, int) else None
 
+    def _scale_and_zero(self, node: Node, stored: str, real: str) -> tuple[float, int] | None:
+        """If one pair serves the whole tensor, and the arithmetic is float32's."""
+        graph = self.graph
+        scale = graph.constant(argument(node, 1))
+        zero = graph.constant(argument(node, 2)) if argument(node, 2) else np.zeros((), int)
+        if scale is None or zero is None or {scale.size, zero.size} != {1} or scale.dtype != np.float32:
+            return None
+        is_plain = (
+            not attribute(node, "block_size") and not attribute(node, "precision") and 1e-30 < scale.item() < 1e30
+        )
+        has_types = graph.info(stored).dtype in _QUANTISED and graph.info(real).dtype == "float32"
+        return (scale.item(), int(zero.item())) if is_plain and has_types else None
+
+    def decoded(self, node: Node) -> Term | None:
+        found = node.op == "DequantizeLinear" and self._scale_and_zero(node, argument(node, 0), node.outputs[0])
+        if not found:
+            return None
+        stored = Term("source", str(self.graph.info(node.inputs[0]).dtype)).cast("float32")
+        centred = Term("Sub", "float32", (stored, Term.constant(float(found[1]), "float32")))
+        return Term("Mul", "float32", (centred, Term.constant(found[0], "float32")))
+
+    def _quantised(self, node: Node, value: Term) -> Term:
+        (scale, zero), dtype = (
+            self._scale_and_zero(node, node.outputs[0], node.inputs[0]) or (1, 0),
+            self.graph.info(node.outputs[0]).dtype,
+        )
+        low, high = limits(str(dtype))
+        for op, number in (
+            ("Div", scale),
+            ("Max", low - zero),
+            ("Min", high - zero),
+            ("Add", _ROUNDS_TO_EVEN),
+            ("Sub", _ROUNDS_TO_EVEN - zero),
+        ):
+            value = Term(op, "float32", (value, Term.constant(float(number), "float32")))
+        return value.cast("int32").cast(str(dtype))
+
+    def _ends_a_quantised_pool(self, node: Node) -> bool:
+        """Any other QuantizeLinear may meet NaN, or belong to a node that ONNX Runtime runs on integers."""
+        pool = self.graph.produced_by(node.inputs[0], "AveragePool", "GlobalAveragePool", "ReduceMean")
+        before = pool and self.graph.produced_by(pool.inputs[0], "DequantizeLinear")
+        return bool(before and self.decoded(before) and self._scale_and_zero(node, node.outputs[0], node.inputs[0]))
+
     def is_fusible(self, node: Node) -> bool:
         fewest, most = _ARITY.get(node.op, (1, 0))
         if not fewest <= len(node.inputs) <= most or len(node.outputs) != 1 or node.outputs[0] not in self._shapes:
             return False
+        if node.op == "QuantizeLinear":
+            return self._ends_a_quantised_pool(node)
         dtypes = [self.graph.info(name).dtype for name in (*node.inputs, *node.outputs)]
         if any(dtype not in ALL for dtype in dtypes) or {a.name for a in node.origin.attribute} - _ATTRIBUTES.get(
             node.op, set()
@@ -115,6 +162,8 @@ class Elementwise:
         def operand(name: str) -> Term:
             return self.uniform(name) or term_of(name)
 
+        if node.op == "QuantizeLinear":
+            return self._quantised(node, operand(node.inputs[0]))
         if node.op == "Clip":
             result = operand(argument(node, 0))
             for op, name, number, sign in (("Max", "min", 1, -1), ("Min", "max", 2, 1)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 from onnx import helper, shape_inference
@@ -12,7 +12,8 @@ from onnx import helper, shape_inference
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError
 from graph_ops.onnx_frontend.graph import Graph
-from graph_ops.onnx_frontend.sessions import unoptimised_session
+from graph_ops.onnx_frontend.nesting import subgraphs
+from graph_ops.onnx_frontend.sessions import Session, Settings
 from graph_ops.taskgraph.graph import TensorInfo
 from graph_ops.taskgraph.operators import PoolOperator
 
@@ -51,41 +52,56 @@ def _in_floor_mode(node: onnx.NodeProto, window: SlidingWindow) -> onnx.NodeProt
     return helper.make_node("MaxPool", node.input, outputs, kernel_shape=kernel, strides=window.stride, **attributes)  # type: ignore[arg-type]
 
 
-def _skeleton(graph: Graph, shapes: dict[str, Sequence[int]]) -> onnx.ModelProto:
-    model = onnx.ModelProto(ir_version=max(graph.model.ir_version, 4), opset_import=graph.model.opset_import)
-    model.functions.extend(graph.model.functions)
+def type_only(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    """The model's own sizes may be stale."""
+    element = value.type.tensor_type.elem_type
+    return helper.make_tensor_value_info(value.name, element, None) if element else value
+
+
+def _skeleton(graph: Graph, is_body: bool) -> onnx.GraphProto:
+    proto = onnx.GraphProto(name="skeleton")
     for node in graph.nodes:
         operator = graph.operators.get(node)
         window = operator.window if isinstance(operator, PoolOperator) else None
-        model.graph.node.append(_in_floor_mode(node.origin, window) if window else node.origin)
-    for name, value in graph.inputs.items():
-        fixed = name in shapes and helper.make_tensor_value_info(name, value.type.tensor_type.elem_type, shapes[name])
-        model.graph.input.append(fixed or value)
+        proto.node.append(_in_floor_mode(node.origin, window) if window else node.origin)
+        for copy, body in zip(subgraphs(proto.node[-1]), graph.bodies.get(node, ()), strict=False):
+            copy.CopyFrom(_skeleton(body, is_body=True))
+    proto.input.extend(type_only(value) if is_body else value for value in graph.inputs.values())
     for name, tensor in graph.initializers.items():
-        if name not in graph.inputs and math.prod(tensor.dims) > _LARGEST_COPIED_TENSOR:
-            model.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+        if (
+            name not in graph.inputs
+            and not is_body
+            and (math.prod(tensor.dims) > _LARGEST_COPIED_TENSOR or tensor.external_data)
+        ):
+            proto.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
         elif name not in graph.inputs:
-            model.graph.initializer.append(tensor)
-    # The model's own sizes may be stale, so only its types are kept.
-    for value in (*graph.model.graph.value_info, *graph.model.graph.output):
-        if value.type.tensor_type.elem_type and value.name in graph.producers:
-            model.graph.value_info.append(
-                helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, None)
-            )
-    return model
+            proto.initializer.append(tensor)
+    proto.output.extend(map(type_only, graph.proto.output if is_body else ()))
+    typed = (*graph.proto.value_info, *(() if is_body else graph.proto.output))
+    proto.value_info.extend(type_only(v) for v in typed if v.type.tensor_type.elem_type and v.name in graph.producers)
+    return proto
+
+
+def _tell_namesakes_apart(inputs: Sequence[onnx.ValueInfoProto]) -> None:
+    """ONNX Runtime lets sizes of one name differ, and broadcasts them, so fusion must not take them to be equal."""
+    seen = set()
+    for number, dim in enumerate(dim for value in inputs for dim in value.type.tensor_type.shape.dim):
+        if dim.dim_param and dim.dim_param in seen:
+            dim.dim_param = f"{dim.dim_param!s} ({number})"
+        seen.add(dim.dim_param)
 
 
 def _with_runtime_shapes(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProto:
     """ONNX's inference stops at ONNX Runtime's own operators, such as QLinearAdd, so that is asked instead."""
     foreign = [name for node in graph.nodes if node.origin.domain.startswith("com.microsoft") for name in node.outputs]
-    if not foreign or not graph.operators:
+    if not foreign or not any(each.operators for each in graph.with_bodies()):
         return model
     asked = onnx.ModelProto()
     asked.CopyFrom(model)
     asked.graph.output.extend(onnx.ValueInfoProto(name=name) for name in foreign)
     known = [value for value in model.graph.value_info if value.name not in foreign]
     del asked.graph.value_info[:]
-    for output in unoptimised_session(asked).get_outputs():
+    for output in Session(asked, graph.model.weights, Settings(optimises=False)).outputs:
         element = getattr(onnx.TensorProto, output.type.removeprefix("tensor(").removesuffix(")").upper())
         known.append(helper.make_tensor_value_info(output.name, element, output.shape or None))
     del model.graph.value_info[:]
@@ -93,16 +109,29 @@ def _with_runtime_shapes(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProt
     return shape_inference.infer_shapes(model, data_prop=True)
 
 
-def infer(graph: Graph, shapes: dict[str, Sequence[int]]) -> dict[str, TensorInfo]:
+def _record(graph: Graph, inferred: onnx.GraphProto, outer: Mapping[str, TensorInfo]) -> None:
+    stored = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in inferred.initializer]
+    graph.infos = {
+        value.name: info_of(value) for value in (*inferred.value_info, *inferred.output, *inferred.input, *stored)
+    }
+    graph.infos |= {name: outer[name] for name in graph.captured if name in outer}
+    for node, origin in zip(graph.nodes, inferred.node, strict=True):
+        for body, proto in zip(graph.bodies.get(node, ()), subgraphs(origin), strict=False):
+            _record(body, proto, graph.infos)
+
+
+def infer(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Fills in the `infos` of the graph and its bodies. `shapes` fixes those of some inputs."""
     for name, shape in shapes.items():
         if name not in graph.inputs:
             raise ArgumentError(f"the model has no input {name!r}; its inputs are {list(graph.inputs)}")
         check_shape(name, info_of(graph.inputs[name]), shape)
-    model = _skeleton(graph, shapes)
-    # What inference cannot work out is learned on the first run, and ONNX Runtime reports what is invalid.
+        graph.inputs[name] = helper.make_tensor_value_info(name, graph.inputs[name].type.tensor_type.elem_type, shape)
+    model = graph.model.around(_skeleton(graph, is_body=False))
+    _tell_namesakes_apart(model.graph.input)
+    # Sizes that inference cannot work out are read at run time, and ONNX Runtime reports what is invalid.
     with contextlib.suppress(Exception):
         model = shape_inference.infer_shapes(model, data_prop=True)
     with contextlib.suppress(Exception):
         model = _with_runtime_shapes(graph, model)
-    stored = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer]
-    return {value.name: info_of(value) for value in (*model.graph.value_info, *model.graph.input, *stored)}
+    _record(graph, model.graph, {})

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 from onnx import external_data_helper
 
 from graph_ops.errors import ArgumentError, ArgumentTypeError, one_line
+from graph_ops.onnx_frontend.weights import LARGE_BYTES, Weights, fill, without
 
 _LFS_POINTER = b"version https://git-lfs"
 _TEXT_FORMATS = ("textproto", "json", "onnxtxt")
@@ -22,6 +26,12 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+
+class Loaded(NamedTuple):
+    model: onnx.ModelProto  # a private copy
+    weights: Weights
+    files: set[Path]  # that it was read from
 
 
 def read_file(path: Path, limit: int | None = None) -> bytes:
@@ -57,7 +67,7 @@ def _parse(content: bytes, path: Path) -> onnx.ModelProto:
     raise ArgumentError(f"{path} is not an ONNX model, or is truncated")
 
 
-def _external_bytes(model: Path, entries: dict[str, str]) -> tuple[bytes, Path]:
+def _external_bytes(model: Path, entries: dict[str, str], mapped: Callable[[Path], Any]) -> tuple[Any, Path]:
     """A download cache keeps both files as links, so the data may lie beside the model or beside its target."""
     location = Path(os.path.normpath(entries.get("location", "")))
     path, folders = model.parent / location, (model.parent.resolve(), model.resolve().parent)
@@ -68,32 +78,51 @@ def _external_bytes(model: Path, entries: dict[str, str]) -> tuple[bytes, Path]:
     length = int(entries.get("length", size - offset))
     if not 0 <= offset <= offset + length <= size:
         raise ArgumentError(f"it is {length} bytes at offset {offset}, but the file has {size}; it may be truncated")
+    if length >= LARGE_BYTES:
+        return mapped(path)[offset : offset + length], path
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(length), path
 
 
-def _load_external_data(model: onnx.ModelProto, path: Path | None) -> Iterator[Path]:
-    for tensor in filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)):
+def _external_data(
+    tensors: Iterable[onnx.TensorProto], path: Path | None, mapped: Callable[[Path], Any]
+) -> Iterator[tuple[onnx.TensorProto, Any, Path]]:
+    for tensor in filter(external_data_helper.uses_external_data, tensors):
         entries = {entry.key: entry.value for entry in tensor.external_data}
         subject = f"the external data {entries.get('location', '')!r} of tensor {tensor.name!r}"
         if path is None:
             raise ArgumentError(f"{subject} is not loaded; pass the model's path instead of its proto")
         try:
-            tensor.raw_data, read = _external_bytes(path, entries)
+            content, read = _external_bytes(path, entries, mapped)
         except (ValueError, TypeError, OSError, RuntimeError) as error:
             raise ArgumentError(f"{subject}: {one_line(error)}") from None
-        tensor.data_location = onnx.TensorProto.DEFAULT
-        del tensor.external_data[:]
-        yield read
+        yield tensor, content, read
 
 
-def load(source: object) -> tuple[onnx.ModelProto, set[Path]]:
-    """A private copy with its weights in memory, and the files that it was read from."""
+def _set_weights_aside(given: onnx.ModelProto, path: Path | None) -> Loaded:
+    model, weights, files = without(given, "graph"), Weights(), {path} if path else set[Path]()
+    mapped = functools.cache(lambda file: np.memmap(file, np.uint8, "r"))
+    model.graph.CopyFrom(without(given.graph, "initializer"))
+    for tensor, content, read in _external_data(external_data_helper._get_all_tensors(model), path, mapped):
+        fill(tensor, bytes(content))
+        files.add(read)
+    for tensor in given.graph.initializer:
+        content = tensor.raw_data
+        for _, content, read in _external_data([tensor], path, mapped):  # noqa: B007
+            files.add(read)
+        model.graph.initializer.append(without(tensor, "raw_data"))
+        if len(content) >= LARGE_BYTES:
+            weights.hold(model.graph.initializer[-1], content)
+        elif tensor.HasField("raw_data") or tensor.external_data:
+            fill(model.graph.initializer[-1], content)
+    return Loaded(model, weights, files)
+
+
+def load(source: object) -> Loaded:
     path = None
     if isinstance(source, onnx.ModelProto):
-        model = onnx.ModelProto()
-        model.CopyFrom(source)
+        model = source
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
         model = _parse(read_file(path), path)
@@ -104,4 +133,4 @@ def load(source: object) -> tuple[onnx.ModelProto, set[Path]]:
         raise ArgumentError(f"{subject} has no outputs")
     if not model.opset_import and model.ir_version >= 3:
         raise ArgumentError(f"{subject} names no opset; it may be truncated")
-    return model, {*_load_external_data(model, path), *filter(None, [path])}
+    return _set_weights_aside(model, path)

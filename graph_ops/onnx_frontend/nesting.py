@@ -1,10 +1,9 @@
-"""Functions and subgraphs, through onnx_ir."""
+"""Functions and subgraphs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import onnx
 import onnx_ir
@@ -12,14 +11,6 @@ from onnx_ir.passes.common import InlinePass
 
 from graph_ops.errors import ArgumentError, one_line
 from graph_ops.onnx_frontend.converters import DOMAINS, OPERATORS
-
-
-@dataclass(frozen=True)
-class Body:
-    """What is inside a node such as If or Loop, at any depth."""
-
-    captured: list[str]  # the outer values that it uses
-    nodes: list[onnx_ir.Node]
 
 
 @contextmanager
@@ -44,16 +35,5 @@ def with_pooling_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
         return onnx_ir.to_proto(InlinePass()(parsed).model)
 
 
-def bodies(model: onnx.ModelProto) -> dict[int, Body]:
-    """By the number of their node."""
-    nesting = [n for n, node in enumerate(model.graph.node) if any(a.HasField("g") or a.graphs for a in node.attribute)]
-    if not nesting:
-        return {}
-    with _reporting("the model's subgraphs cannot be read"):
-        graph = onnx_ir.from_proto(model.graph)
-    found = {}
-    for number in nesting:
-        _, *inner = onnx_ir.traversal.RecursiveGraphIterator([graph[number]])  # type: ignore[arg-type]
-        read = [value for node in inner for value in node.inputs if value and value.graph in (graph, None)]
-        found[number] = Body(list(dict.fromkeys(str(value.name) for value in read)), inner)
-    return found
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [graph for given in node.attribute for graph in ([given.g] if given.HasField("g") else given.graphs)]

@@ -44,9 +44,8 @@ def _global_reductions(tasks: TaskGraph[Graph]) -> None:
         if _is_normalisation(graph, node) or (rank == 3 and not _follows_convolution(graph, node.inputs[0])):
             tasks.unclaimed[node] = "it is a normalisation or a reduction over features, not a pool"
         elif info.dtype in FLOATS or (node.op == "ReduceMax" and info.dtype in ("int8", "uint8")):
-            part = Part(
-                PoolOperator(None, Average() if node.op == "ReduceMean" else Extreme()), node, {node.outputs[0]: None}
-            )
+            reducer = Average() if node.op == "ReduceMean" else Extreme()
+            part = Part(PoolOperator(None, reducer, empty_axes=tuple(range(rank - 2))), node, {node.outputs[0]: None})
             tasks.claim(Step([part], node.inputs[:1], [node], drops_axes=not attribute(node, "keepdims", 1)))
 
 
@@ -80,7 +79,8 @@ def _with_padding(
     ):
         return None
     padding = tuple((a[0] + b[0], a[1] + b[1]) for a, b in zip(own, added, strict=True))
-    return replace(pool, window=replace(pool.window, padding=padding), reducer=reducer)
+    padded = tuple(axis for axis, sides in enumerate(added) if any(sides))
+    return replace(pool, window=replace(pool.window, padding=padding), reducer=reducer, empty_axes=padded)
 
 
 def _pads(tasks: TaskGraph[Graph]) -> None:

@@ -1,4 +1,4 @@
-"""`placement="fastest"`: gives a step back to ONNX Runtime where the cut costs more than the kernel saves.
+"""Which pools ONNX Runtime could run itself, which of them it would give a layout of its own, and `"fastest"`.
 
 The rates are nanoseconds on two AVX2 cores, from `graph-ops bench` and benchmarks/networks.py. Only
 their ratios matter.
@@ -21,8 +21,13 @@ _POOLING_OPS = (*OPERATORS, "ReduceMean", "ReduceMax")
 _OURS_PER_BYTE = 0.03
 _VECTOR_TAP = 0.04  # ONNX Runtime's blocked layout, which it keeps between convolutions
 _SCALAR_TAP = 0.6  # with indices, dilation, or anything but float32 in two dimensions
-_CUT_PER_BYTE = 0.1  # changing layout on each side
-_CUT = 150_000  # one more session call, and waking its threads
+_CUT_PER_BYTE = 0.1  # changing layout or device on each side
+_CUT = 20_000  # two more nodes, and those that can no longer be fused
+_KEEPS_A_LAYOUT = (
+    "Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "BatchNormalization", "Add", "Sum",
+    "Mul", "Concat", "Resize", "Identity",
+)  # fmt: skip
+_BETTER_FUSED = ("Sub", "Neg", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where")
 _ASSUMED_SIZE = 64  # of a symbolic axis other than the batch
 _LONGEST_RUNTIME_SUM = 1 << 12  # its running float32 sums drift by over 1e-5 beyond this
 _RUNTIME_OPSETS: dict[str, tuple[float, float]] = {
@@ -75,10 +80,14 @@ def _is_long_sum(graph: Graph, node: Node) -> bool:
 
 
 def runtime_can_run(graph: Graph, node: Node) -> bool:
+    return (
+        _runtime_understands(graph, node) and not _is_quantised_average(graph, node) and not _is_long_sum(graph, node)
+    )
+
+
+def _runtime_understands(graph: Graph, node: Node) -> bool:
     """Whether ONNX Runtime takes the node and gets its geometry right; see docs/operators.md."""
     operator, info = graph.operators[node], graph.info(node.inputs[0])
-    if _is_quantised_average(graph, node) or _is_long_sum(graph, node):
-        return False
     first, last = _RUNTIME_OPSETS.get(node.op, (1, math.inf))
     if info.dtype not in ("float32", "float16"):
         first = _RUNTIME_MAX_POOL_TYPES.get(str(info.dtype), math.inf) if node.op == "MaxPool" else math.inf
@@ -89,6 +98,25 @@ def runtime_can_run(graph: Graph, node: Node) -> bool:
         return True
     sizes = info.shape[2:] if info.shape and info.rank == window.rank + 2 else (None,) * window.rank
     return all(_runtime_gets_axis_right(window, axis, size, graph.opset) for axis, size in enumerate(sizes))
+
+
+def among_convolutions(graph: Graph) -> list[Node]:
+    """The pools that ONNX Runtime is likely to run in its convolutions' layout: blocked, or for int8 channels-last."""
+    laid_out, found = set[str](), []
+    for node in graph.nodes:
+        follows = not laid_out.isdisjoint(node.inputs)
+        keeps = (
+            node.op in (*_KEEPS_A_LAYOUT, "QuantizeLinear", "DequantizeLinear", *OPERATORS)
+            or "QLinear" in node.origin.op_type
+        )
+        if node.op in ("Conv", "QLinearConv") or (follows and keeps):
+            laid_out.update(node.outputs)
+        is_plain = node.op.endswith(("MaxPool", "AveragePool")) and node in graph.operators and len(node.outputs) == 1
+        if follows and is_plain and graph.info(node.inputs[0]).rank == 4 and _runtime_understands(graph, node):
+            has_type = graph.info(node.inputs[0]).dtype in ("float32", "int8", "uint8")
+            is_alone = not any(reader.op in _BETTER_FUSED for reader in graph.readers[node.outputs[0]])
+            found += [node] * (has_type and is_alone and not _is_quantised_average(graph, node))
+    return found
 
 
 def _runtime_cost(graph: Graph, node: Node) -> float:
@@ -119,19 +147,24 @@ def _is_worth_the_cut(tasks: TaskGraph[Graph], step: Step) -> bool:
     return sum(_runtime_cost(graph, node) for node in step.covers) > ours + cut
 
 
-def place_for_speed(tasks: TaskGraph[Graph]) -> None:
-    """Repeats, because giving one step back can expose a seam, or a plainer step, behind it."""
+def place_for_speed(tasks: TaskGraph[Graph], is_elsewhere: bool) -> None:
+    """Gives back the steps that cost more in changes of layout, or if the other nodes run elsewhere, of device.
+
+    It repeats, because giving one step back can expose a plainer step behind it.
+    """
     graph = tasks.graph
+    cuts = set(graph.nodes if is_elsewhere else among_convolutions(graph))
     while True:
         returned = [
             step
             for step in tasks.steps()
             if all(runtime_can_run(graph, node) for node in step.covers if node in graph.operators)
+            and not cuts.isdisjoint(step.covers)
             and not _is_worth_the_cut(tasks, step)
         ]
         if not returned:
             return
         for step in returned:
             tasks.claims = {name: owner for name, owner in tasks.claims.items() if owner is not step}
-            reason = "cutting the graph here would cost more than our kernel saves"
+            reason = "changing layout around it would cost more than our kernel saves"
             tasks.unclaimed |= {node: reason for node in step.covers if node.op in _POOLING_OPS}

@@ -9,7 +9,6 @@ import json
 import os
 import struct
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,19 +24,9 @@ DEFAULT_LIMIT_MB = 512
 _SUFFIX = ".kernel"
 _TRAILER = struct.Struct("<Q32s")  # the binary's length, and a digest of the key and all before
 _GENERATOR_SOURCES = (
-    *(Path(__file__).parents[1] / name for name in ("compiler", "definitions", "runtime")),
+    *(Path(__file__).parents[1] / name for name in ("compiler", "definitions", "runtime", "shipping")),
     Path(_schedules.__path__[0]),
 )
-
-_building = threading.RLock()  # a file lock does not keep threads apart
-
-
-def _forget_lock() -> None:
-    global _building
-    _building = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_forget_lock)
 
 
 @dataclass(frozen=True)
@@ -87,8 +76,8 @@ def _generator_digest() -> str:
 
 
 def key_of(*parts: object) -> str:
-    """hidet's version is pinned, so our own source stands for it too."""
-    return hashlib.sha256(repr((_generator_digest(), *parts)).encode()).hexdigest()
+    """hidet's version is pinned, so our own source stands for it too. Any g++ gives the same results."""
+    return hashlib.sha256(repr((_generator_digest(), os.confstr("CS_GNU_LIBC_VERSION"), *parts)).encode()).hexdigest()
 
 
 def read(key: str) -> Entry | None:
@@ -134,7 +123,7 @@ def _shrink_to(limit: int) -> None:
 
 def clear() -> None:
     """Also removes what a killed process left half written."""
-    for path in [*folder().glob("*" + _SUFFIX), *folder().glob("*.partial")]:
+    for path in [*folder().glob("*" + _SUFFIX), *folder().glob("*.partial"), *folder().glob("*.lock")]:
         path.unlink(missing_ok=True)
 
 
@@ -145,11 +134,12 @@ def get_or_build(key: str, build: Callable[[], Entry]) -> Entry:
     from filelock import FileLock
 
     limit = limit_bytes()
-    with _building, contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as held:
         try:
             folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             _check_private(folder())
-            held.enter_context(FileLock(folder() / f"{key[:2]}.lock"))
+            held.enter_context(FileLock(lock := folder() / f"{key}.lock"))
+            held.callback(lock.unlink, missing_ok=True)  # whoever is waiting will find the entry
         except OSError as error:
             _warn_unwritable(error)
             return build()

@@ -7,7 +7,6 @@ import functools
 import os
 import struct
 from collections.abc import Sequence
-from pathlib import Path
 
 from graph_ops import compiler
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
@@ -36,17 +35,14 @@ def instruction_set() -> str:
 
 @functools.cache
 def _dispatcher(openmp: bool) -> ctypes.CDLL:
-    def build() -> cache.Entry:
-        source = Path(__file__).with_name("dispatch.cc").read_text()
-        return cache.Entry(gxx.compile_source(source, ["-shared", "-fopenmp" if openmp else "-pthread"]), {})
-
-    return gxx.load(cache.get_or_build(cache.key_of("dispatch", openmp, gxx.version()), build))
+    flags = "-shared", "-fopenmp" if openmp else "-pthread"
+    return gxx.load(gxx.built(gxx.own_source("cpu_kernel.h", "dispatch.cc"), flags))
 
 
 class CpuKernel:
     @staticmethod
     def key(spec: Spec, variant: str) -> str:
-        return cache.key_of("cpu", spec, variant, gxx.version())
+        return cache.key_of("cpu", spec, variant)
 
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None) -> cache.Entry:
@@ -57,12 +53,12 @@ class CpuKernel:
         self.rules, self.order, library = entry.details["rules"], entry.details["order"], gxx.load(entry)
         functions = (library.pool_run, library.pool_items, library.pool_workspace_bytes)
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
-        self._head = struct.pack("5q", *addresses, len(self.rules), entry.details["scratch_bytes"])
+        self.head = struct.pack("5q", *addresses, len(self.rules), entry.details["scratch_bytes"])  # cpu_kernel.h
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int], threads: int, openmp: bool = False) -> None:
         if openmp and os.getpid() != _first_process:
             threads = 1  # OpenMP's threads do not survive a fork
-        call = self._head + struct.pack(f"{1 + len(addresses) + len(sizes)}q", threads, *addresses, *sizes)
+        call = self.head + struct.pack(f"{1 + len(addresses) + len(sizes)}q", threads, *addresses, *sizes)
         dispatcher = _dispatcher(openmp and threads > 1)
         status = dispatcher.dispatch(call)
         if status == _INTERRUPTED:

@@ -22,12 +22,13 @@ Launch = Callable[[Sequence[int], int, Allocate | None], None]
 
 
 def compile_cubin(source: str, architecture: str) -> tuple[bytes, str]:
-    """The cubin, and the assembler's report of the registers and memory that it uses."""
+    """The cubin, or PTX for a "compute_" architecture, and the assembler's report of registers and memory."""
     core, log = cards.core(), io.StringIO()
     # No fused multiply-add, so that the GPU, the simulator and every candidate round alike.
     options = core.ProgramOptions(arch=architecture, std="c++17", fma=False, ptxas_options=["-v"], no_cache=True)
     try:
-        return bytes(core.Program(source, "c++", options).compile("cubin", logs=log).code), log.getvalue()
+        form = "ptx" if architecture.startswith("compute_") else "cubin"
+        return bytes(core.Program(source, "c++", options).compile(form, logs=log).code), log.getvalue()
     except Exception as error:  # cuda.core's errors have no public base class
         raise ToolError(f"NVRTC could not build a kernel for {architecture}: {one_line(error)}") from error
 

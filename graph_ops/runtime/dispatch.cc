@@ -6,8 +6,6 @@
 #include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -26,16 +24,12 @@ void PyErr_Restore(void*, void*, void*);
 
 namespace {
 
-constexpr int max_threads = 256, chunks_per_thread = 8, out_of_memory = 2, interrupted = 3;
-constexpr int64_t spin_nanoseconds = 50000, nanoseconds_between_signal_checks = 100000000, huge_page = 2 << 20;
+constexpr int max_threads = 256, chunks_per_thread = 8, interrupted = 3;
+constexpr int64_t spin_nanoseconds = 50000, nanoseconds_between_signal_checks = 100000000;
 
 struct Call {
-  int (*run)(int64_t step, const int64_t* arguments, int64_t begin, int64_t end, uint8_t* scratch, uint8_t* workspace,
-             bool (*is_interrupted)());
-  int64_t (*items)(int64_t step, const int64_t* arguments);
-  int64_t (*workspace_bytes)(const int64_t* arguments);
-  int64_t steps, scratch_bytes, threads;
-  int64_t arguments[];
+  CpuKernel kernel;
+  int64_t threads, arguments[];
 };
 
 // One call, as its threads share it.
@@ -47,22 +41,6 @@ struct Progress {
   std::atomic<int> status{0};
 };
 
-struct Scratch {
-  uint8_t* memory = nullptr;
-  int64_t bytes = 0;
-  decltype(Call::run) user = nullptr;
-  bool prepare(const Call* call) {
-    if (call->scratch_bytes > bytes) {
-      free(memory);
-      memory = (uint8_t*)aligned_alloc(64, call->scratch_bytes);
-      bytes = memory ? call->scratch_bytes : 0, user = nullptr;
-      if (!memory) return false;
-    }
-    // Spare lanes compute on whatever is here, and another kernel's NaNs or denormals would slow them.
-    if (user != call->run && call->scratch_bytes) memset(memory, 0, call->scratch_bytes), user = call->run;
-    return true;
-  }
-};
 struct Thread {
   Scratch scratch;
   Progress* progress = nullptr;
@@ -107,8 +85,8 @@ void run_range(Progress* progress, int64_t begin, int64_t end) {
   Thread& thread = this_thread;
   thread.progress = progress;
   int none = 0, outcome = out_of_memory;
-  if (thread.scratch.prepare(call))
-    outcome = call->run(progress->step, call->arguments, begin, end, thread.scratch.memory, progress->workspace, is_interrupted);
+  if (thread.scratch.prepare(call->kernel))
+    outcome = call->kernel.run(progress->step, call->arguments, begin, end, thread.scratch.memory, progress->workspace, is_interrupted);
   if (outcome) progress->status.compare_exchange_strong(none, outcome);
 }
 
@@ -213,13 +191,11 @@ void run_on_threads(Progress* progress, int64_t items, int64_t threads) {
 }  // namespace
 
 extern "C" int dispatch(const Call* call) {
-  const int64_t bytes = call->workspace_bytes(call->arguments);
-  Progress progress{call, bytes ? (uint8_t*)aligned_alloc(64, bytes) : nullptr};
+  const int64_t bytes = call->kernel.workspace_bytes(call->arguments);
+  Progress progress{call, new_workspace(bytes)};
   if (bytes && !progress.workspace) return out_of_memory;
-  if (bytes >= 2 * huge_page)  // or faulting its pages in takes longer than the kernel
-    madvise(progress.workspace + -(uintptr_t)progress.workspace % huge_page, bytes - huge_page, MADV_HUGEPAGE);
-  for (; progress.step < call->steps && !progress.status; ++progress.step) {
-    const int64_t items = call->items(progress.step, call->arguments);
+  for (; progress.step < call->kernel.steps && !progress.status; ++progress.step) {
+    const int64_t items = call->kernel.items(progress.step, call->arguments);
     int64_t threads = call->threads < items ? call->threads : items;
     if (threads > max_threads) threads = max_threads;
     if (threads > 1) run_on_threads(&progress, items, threads);

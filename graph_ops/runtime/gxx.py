@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from graph_ops.compiler.background import politely
 from graph_ops.errors import ToolError
-from graph_ops.runtime.cache import Entry
+from graph_ops.runtime.cache import Entry, get_or_build, key_of
 
 # No fused multiply-add, so that a result does not depend on the instruction set.
 FLAGS = ("-std=gnu++17", "-O2", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-w", "-pipe")
@@ -24,17 +24,14 @@ def executable() -> str:
     return path
 
 
-def version() -> tuple[int, int]:
-    """Changes whenever the compiler does, without running it."""
-    status = os.stat(executable())
-    return status.st_size, int(status.st_mtime)
-
-
-def compile_source(source: str, flags: Sequence[str] = ("-shared",)) -> bytes:
+def compile_source(source: str, flags: Sequence[str] = ("-shared",), objects: Sequence[bytes] = ()) -> bytes:
     try:
         with tempfile.TemporaryDirectory(prefix="graph_ops-") as directory:
             output = Path(directory) / "kernel"
-            command = [executable(), *FLAGS, "-x", "c++", "-", "-o", str(output), *flags]
+            linked = [Path(directory) / f"{number}.o" for number in range(len(objects))]
+            for path, content in zip(linked, objects, strict=True):
+                path.write_bytes(content)
+            command = politely(executable(), *FLAGS, *map(str, linked), "-x", "c++", "-", "-o", str(output), *flags)
             result = subprocess.run(
                 command, input=source, capture_output=True, text=True, errors="replace", check=False
             )
@@ -44,6 +41,16 @@ def compile_source(source: str, flags: Sequence[str] = ("-shared",)) -> bytes:
             return output.read_bytes()
     except OSError as error:
         raise ToolError(f"cannot build a kernel in the temporary folder: {error}") from error
+
+
+def built(source: str, flags: Sequence[str] = ("-shared",), objects: Sequence[bytes] = ()) -> Entry:
+    """Through the cache."""
+    return get_or_build(key_of(source, flags, objects), lambda: Entry(compile_source(source, flags, objects), {}))
+
+
+def own_source(*names: str) -> str:
+    """Files of this folder, joined in place of including each other."""
+    return "".join(Path(__file__).with_name(name).read_text() for name in names)
 
 
 def load(entry: Entry) -> ctypes.CDLL:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from graph_ops import memo
-from graph_ops.definitions.specs import IndexSpec, Spec, erase_sizes
+from graph_ops.compiler import background
+from graph_ops.definitions.specs import IndexSpec, Spec, erase_sizes, with_sizes
+from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cache, cpu
 from graph_ops.runtime.cuda import CudaKernel
 from graph_ops.runtime.simulator import SimulatedKernel
@@ -15,7 +18,6 @@ from graph_ops.runtime.tuning import TunedKernel
 
 KERNEL_TYPES: dict[str, Any] = {"cpu": cpu.CpuKernel, "cuda": CudaKernel, "cuda-sim": SimulatedKernel}
 CALLS_BEFORE_SPECIALISING = 16
-_NEVER_SPECIALISED = ("unpool", "take")  # they gain nothing, and under ONNX their sizes include the batch
 
 
 @memo.remembered
@@ -24,6 +26,10 @@ def kernel_for(spec: Spec, target: Target) -> Any:
     if target.tune:
         return TunedKernel(spec, target)
     return kind(cache.get_or_build(kind.key(spec, target.variant), lambda: kind.build(spec, target.variant)))
+
+
+def _gains_nothing(spec: Spec) -> bool:
+    return isinstance(spec, IndexSpec) and spec.kind in ("unpool", "take")
 
 
 def _is_cached(spec: Spec, target: Target) -> bool:
@@ -35,7 +41,7 @@ class _Operator:
     """What is known about one operator, over all the sizes it has met."""
 
     first_sizes: tuple[int, ...] | None = None
-    any_size: Any = None
+    is_general: bool = False  # whether its kernel for any size is loaded
 
 
 @memo.remembered
@@ -43,38 +49,51 @@ def _operator(erased: Spec, target: Target) -> _Operator:
     return _Operator()
 
 
+def _specialises() -> bool:
+    text = os.environ.get("GRAPH_OPS_SPECIALISE") or "1"
+    if text not in ("0", "1"):
+        raise ArgumentError(f"GRAPH_OPS_SPECIALISE is {text!r}; it must be 0 or 1")
+    return text == "1"
+
+
 class SizedKernel:
-    """Most programs use one size, so the first is specialised; later ones only if they recur."""
+    """A `general` kernel with its sizes. If they recur, a kernel for them alone is built in the background."""
 
-    def __init__(self, spec: Spec, target: Target, specialise: bool) -> None:
-        self._spec, self._target, self._calls = spec, target, 0
-        erased, self.sizes = erase_sizes(spec)
-        operator = _operator(erased, target)
-        operator.first_sizes = operator.first_sizes or self.sizes
-        if isinstance(spec, IndexSpec) and spec.kind in _NEVER_SPECIALISED:
-            specialise, self._calls = False, CALLS_BEFORE_SPECIALISING
-        elif not specialise and operator.any_size is None:
-            specialise = _is_cached(spec, target) or (
-                self.sizes == operator.first_sizes and not _is_cached(erased, target)
-            )
-        if not specialise and operator.any_size is None:
-            operator.any_size = kernel_for(erased, target)
-        self._current = (kernel_for(spec, target), ()) if specialise else (operator.any_size, self.sizes)
+    def __init__(self, general: Spec, sizes: tuple[int, ...], target: Target) -> None:
+        self._general, self._target, self._calls = general, target, 0
+        self._current = kernel_for(general, target), sizes
+        self.is_final = not sizes or _gains_nothing(general) or not _specialises()
 
-    @property
-    def is_final(self) -> bool:
-        return not self._current[1] or self._calls >= CALLS_BEFORE_SPECIALISING
+    def _specialise(self) -> None:
+        try:
+            general, sizes = self._current
+            specialised = kernel_for(with_sizes(self._general, sizes), self._target)
+            # A size keeps its first kernel rather than move to one that sums in another order.
+            if specialised.order == general.order:
+                self._current = specialised, ()
+        finally:
+            self.is_final = True
 
     def next_call(self) -> tuple[Any, tuple[int, ...]]:
-        """The kernel to run now, and the sizes that it takes as arguments."""
-        if self._current[1]:
+        """The kernel to run now, and the sizes that it takes as arguments. Read `is_final` before calling this."""
+        if not self.is_final:
             self._calls += 1
             if self._calls == CALLS_BEFORE_SPECIALISING:
-                specialised = kernel_for(self._spec, self._target)
-                # A size keeps its first kernel rather than move to one that sums in another order.
-                if specialised.order == self._current[0].order:
-                    self._current = specialised, ()
+                background.submit(self._specialise)
         return self._current
 
 
 sized_kernel = memo.remembered(SizedKernel)
+
+
+@memo.remembered
+def kernel_for_a_call(spec: Spec, target: Target) -> SizedKernel:
+    """Most programs use one size, so an operator's first is specialised at once."""
+    erased, sizes = erase_sizes(spec)
+    operator = _operator(erased, target)
+    operator.first_sizes = operator.first_sizes or sizes
+    is_first = sizes == operator.first_sizes and not _is_cached(erased, target)
+    if not (_gains_nothing(spec) or operator.is_general) and (is_first or _is_cached(spec, target)):
+        return sized_kernel(spec, (), target)
+    operator.is_general = True
+    return sized_kernel(erased, sizes, target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ import numpy as np
 
 from graph_ops import memo
 from graph_ops.definitions.dtypes import Array, numpy_dtype
-from graph_ops.definitions.specs import Problem
+from graph_ops.definitions.specs import Problem, Spec
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cuda
-from graph_ops.runtime.kernels import sized_kernel
+from graph_ops.runtime.kernels import SizedKernel, kernel_for_a_call, sized_kernel
 from graph_ops.runtime.outputs import check_out, host_footprint
 from graph_ops.runtime.targets import Target, resolve_target
 
@@ -47,10 +48,17 @@ def address_of(array: Array) -> int:
 
 
 class Plan:
-    def __init__(self, problem: Problem, target: Target, threads: int | None = None, specialise: bool = False) -> None:
+    """`general` is a kernel that is sure to exist, with the sizes that it takes."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        target: Target,
+        threads: int | None = None,
+        general: tuple[Spec, tuple[int, ...]] | None = None,
+    ) -> None:
         self.problem, self.target = problem, target
-        self._specialise = specialise or target.tune
-        self._kernel: Any = None
+        self._general = (problem.spec, ()) if target.tune else general
         self._prepared: tuple[Any, cuda.Launch] | None = None
         # Queues the kernel on device memory, without waiting.
         self.launch: cuda.Launch = self._launch_until_final
@@ -60,11 +68,16 @@ class Plan:
         self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
         self._threads = min(threads or default_threads(), self._useful_threads)
 
+    @functools.cached_property
+    def kernel(self) -> SizedKernel:
+        """It is built on first use, after every check has passed."""
+        if self._general:
+            return sized_kernel(*self._general, self.target)
+        return kernel_for_a_call(self.problem.spec, self.target)
+
     def next_call(self) -> tuple[Any, tuple[int, ...]]:
-        """The kernel and its integer arguments. It is built on first use, after every check has passed."""
-        if self._kernel is None:
-            self._kernel = sized_kernel(self.problem.spec, self.target, self._specialise)
-        kernel, sizes = self._kernel.next_call()
+        """The kernel and its integer arguments."""
+        kernel, sizes = self.kernel.next_call()
         return kernel, self.problem.counts + sizes
 
     def run_with_openmp(self, addresses: Sequence[int], threads: int) -> None:
@@ -88,10 +101,10 @@ class Plan:
     def _launch_until_final(self, addresses: Sequence[int], stream: int, allocate: cuda.Allocate | None) -> None:
         if self._is_empty:
             return
-        kernel, sizes = self.next_call()
+        is_final, (kernel, sizes) = self.kernel.is_final, self.next_call()
         if (prepared := self._prepared) is None or prepared[0] is not kernel:
             prepared = self._prepared = kernel, kernel.prepare(sizes, self.target.device)
-        if self._kernel.is_final:
+        if is_final:
             self.launch = prepared[1]
         prepared[1](addresses, stream, allocate)
 

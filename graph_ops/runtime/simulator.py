@@ -9,7 +9,6 @@ import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,18 +35,10 @@ class Traffic:
     shared_ideal: int
 
 
-def _text(name: str) -> str:
-    return Path(__file__).with_name(name).read_text()
-
-
 @functools.cache
 def _simulate() -> Any:
-    def build() -> cache.Entry:
-        return cache.Entry(
-            gxx.compile_source("#define SIMULATOR_ITSELF\n" + _text("simulator.h") + _text("simulator.cc")), {}
-        )
-
-    function = gxx.load(cache.get_or_build(cache.key_of("simulator", gxx.version()), build)).simulate
+    source = "#define SIMULATOR_ITSELF\n" + gxx.own_source("simulator.h", "simulator.cc")
+    function = gxx.load(gxx.built(source)).simulate
     function.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_int] * 4, ctypes.c_bool, ctypes.c_void_p, ctypes.c_char_p]
     return function
 
@@ -56,13 +47,13 @@ def _build_launch(source: str, number: int) -> cache.Entry:
     """A call uses few of a kernel's variants, so each is built when first needed, with the others left blank."""
     head, *kernels = re.split(r'(?m)^(?=extern "C" KERNEL)', source)
     blank = "\n" * "".join(kernels[:number]).count("\n")
-    text = f"{_text('simulator.h')}#line 1\n{head}{blank}{kernels[number]}\nSIMULATE(pool_{number})\n"
+    text = f"{gxx.own_source('simulator.h')}#line 1\n{head}{blank}{kernels[number]}\nSIMULATE(pool_{number})\n"
     return cache.Entry(gxx.compile_source(text, ["-shared", "-O1", "-fno-strict-aliasing"]), {})
 
 
 @memo.remembered
 def _entry_point(source: str, number: int) -> Any:
-    key = cache.key_of("launch", source, number, gxx.version())
+    key = cache.key_of("launch", source, number)
     return gxx.load(cache.get_or_build(key, lambda: _build_launch(source, number)))[f"simulate_pool_{number}"]
 
 
@@ -90,7 +81,7 @@ def run_launch(
 class SimulatedKernel:
     @staticmethod
     def key(spec: Spec, variant: str) -> str:
-        return cache.key_of("cuda-sim", spec, variant, gxx.version())
+        return cache.key_of("cuda-sim", spec, variant)
 
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None, candidate: int = 0) -> cache.Entry:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from graph_ops.definitions.dtypes import FLOATS, Array, require_dtype
+from graph_ops.definitions.dtypes import FLOATS, require_dtype
 from graph_ops.definitions.index_problems import roi_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout, Shape
 from graph_ops.definitions.pools import Pool
@@ -22,6 +22,7 @@ class PoolOperator:
     reducer: Reducer
     channels_last: bool = False
     batched: bool = True
+    empty_axes: tuple[int, ...] = ()  # spatial axes that may have no elements, since it stands for a Pad or a reduction
 
     def bind(self, shape: Sequence[int], dtype: str) -> Pool:
         rank = len(shape) - 1 - self.batched
@@ -36,35 +37,26 @@ class PoolOperator:
     def without_indices(self) -> PoolOperator:
         return replace(self, reducer=Extreme(self.reducer.largest)) if isinstance(self.reducer, Extreme) else self
 
-    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
-        return self.bind(shapes[0], dtypes[0]).problem(shapes[0], dtypes[0])
-
 
 @dataclass(frozen=True)
 class UnpoolOperator:
     window: SlidingWindow
 
-    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
-        shape, window = shapes[0], self.window
+    def problem(self, shape: Shape, dtypes: Sequence[str], requested: Shape) -> Problem:
+        """`requested` is the output's shape, if the node has that input."""
+        window = self.window
         if len(shape) != window.rank + 2:
             raise ArgumentError(f"the input has shape {tuple(shape)}, but kernel_shape has {window.rank} values")
         sizes = [
             (n - 1) * window.stride[a] + window.kernel[a] - sum(window.pads(a, n)) for a, n in enumerate(shape[2:])
         ]
-        result = [*shape[:2], *sizes]
-        if output_shape is not None:
-            require_dtype(output_shape.dtype.name, ("int64",), "output_shape")
-            result = output_shape.ravel().tolist()
-        if (
-            len(result) != len(shape)
-            or any(not is_symbolic(n) and n < 1 for n in result[2:])
-            or tuple(result[:2]) != tuple(shape[:2])
-        ):
-            raise ArgumentError(
-                f"the output's shape would be {result[:12]}, which does not suit an input of {tuple(shape)}"
-            )
+        if dtypes[2:]:
+            require_dtype(dtypes[2], ("int64",), "output_shape")
+        result = [*shape[:2], *(requested[2:] if dtypes[2:] else sizes)]
+        if len(result) != len(shape) or any(not is_symbolic(n) and n < 1 for n in result[2:]):
+            raise ArgumentError(f"the output's shape would be {result[:12]}, which does not suit an input of {shape}")
         # The indices address the whole tensor, so it is one plane.
-        return unpool_problem(Layout((), tuple(shape), ()), tuple(result), dtypes[0], shapes[1], dtypes[1])
+        return unpool_problem(Layout((), tuple(shape), ()), tuple(result), dtypes[0], shape, dtypes[1])
 
 
 @dataclass(frozen=True)
@@ -72,8 +64,8 @@ class RoiOperator:
     pooled_shape: tuple[int, ...]
     scale: float
 
-    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
-        return roi_problem(shapes[0], dtypes[0], shapes[1], dtypes[1], self.pooled_shape, self.scale)
+    def problem(self, shape: Shape, dtypes: Sequence[str], boxes: Shape) -> Problem:
+        return roi_problem(shape, dtypes[0], (*boxes, 5), dtypes[1], self.pooled_shape, self.scale)
 
 
 Operator: TypeAlias = PoolOperator | UnpoolOperator | RoiOperator

@@ -5,15 +5,13 @@ Passes only add claims. The model's own nodes stay, and run if something still n
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
-from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.layouts import Shape
 from graph_ops.definitions.specs import PoolSpec, Problem
 from graph_ops.definitions.terms import Term
-from graph_ops.errors import ArgumentError
 from graph_ops.taskgraph.graph import Dataflow, Node, in_order
 from graph_ops.taskgraph.operators import Operator, PoolOperator
 
@@ -39,6 +37,7 @@ class Step:
     operands: list[str] = field(default_factory=list)
     concatenated: str = ""  # the one output, if the parts are joined along the channels
     drops_axes: bool = False  # a global pool with keepdims=0
+    block: int = 0  # its tensors are stored as (N, C / block, H, W, block)
 
     @property
     def inputs(self) -> list[str]:
@@ -76,10 +75,15 @@ class Step:
             parts.append(Part(operator, part.node, values, indices))
         return replace(self, parts=[part for part in parts if part.values or part.indices])
 
-    def problem(self, shapes: Sequence[Shape], dtypes: Sequence[str], output_shape: Array | None = None) -> Problem:
+    def problem(self, shape: Shape, dtypes: Sequence[str], more: Shape = ()) -> Problem:
+        """`shape` is the first input's. `more` is the number of boxes, or the shape that unpooling is asked for."""
         if not isinstance(self.parts[0].operator, PoolOperator):
-            return self.parts[0].operator.problem(shapes, dtypes, output_shape)
-        shape, element, branches = tuple(shapes[0]), self.element or Term("source", dtypes[0]), []
+            return self.parts[0].operator.problem(shape, dtypes, more)
+        if self.block:
+            stored = shape[0] * shape[1] // self.block, *shape[2:], self.block
+            inner = replace(self, block=0).problem(stored, dtypes)
+            return replace(inner, input_shapes=(shape,), output_shapes=((*shape[:2], *inner.output_shapes[0][1:-1]),))
+        element, branches = self.element or Term("source", dtypes[0]), []
         for part in self.parts:
             assert isinstance(part.operator, PoolOperator)
             pool = part.operator.bind(shape, element.dtype)
@@ -87,24 +91,20 @@ class Step:
             results = [term or branch.results[0] for term in part.values.values()]
             branches.append(replace(branch, results=(*results, *branch.results[1:])))
         pooled, count = pool.output_shape(shape)[: 2 if self.drops_axes else None], len(self.sources)
-        for name, given, wanted in zip(
-            self.inputs, shapes, [shape] * count + [pooled] * len(self.operands), strict=True
-        ):
-            if tuple(given) != wanted:
-                raise ArgumentError(f"{name!r} has shape {tuple(given)}, but the model declares it equal to {wanted}")
+        shapes = (shape,) * count + (pooled,) * len(self.operands)
         spec = PoolSpec(tuple(dtypes[:count]), tuple(branches), tuple(dtypes[count:]), bool(self.concatenated))
         counts, types = pool.layout(shape).counts, tuple(term.dtype for branch in branches for term in branch.results)
         if self.concatenated:
             counts, types, pooled = (*counts, shape[1]), types[:1], (pooled[0], pooled[1] * len(branches), *pooled[2:])
-        return Problem(spec, counts, tuple(map(tuple, shapes)), (pooled,) * len(types), types, tuple(dtypes))
+        return Problem(spec, counts, shapes, (pooled,) * len(types), types, tuple(dtypes))
 
 
 class TaskGraph(Generic[Flow]):
-    def __init__(self, graph: Flow) -> None:
+    def __init__(self, graph: Flow, left: Mapping[Node, str]) -> None:
         self.graph = graph
         self.claims: dict[str, Step] = {}
-        self.unclaimed: dict[Node, str] = {}  # pooling, or what looks like it, and why it is left
-        for node, operator in graph.operators.items():
+        self.unclaimed = dict(left)  # pooling, or what looks like it, and why it is left
+        for node, operator in (item for item in graph.operators.items() if item[0] not in left):
             self.claim(
                 Step([Part(operator, node, {node.outputs[0]: None}, "".join(node.outputs[1:]))], node.inputs, [node])
             )
@@ -117,6 +117,15 @@ class TaskGraph(Generic[Flow]):
 
     def needed(self, wanted: Sequence[str] | None = None) -> list[Step | Node]:
         return in_order(self.graph.outputs if wanted is None else wanted, self.producer)
+
+    def schedule(self) -> list[Step | Node]:
+        """What is needed, in order, with no result that nothing reads."""
+        items = self.needed()
+        read = {*self.graph.outputs, *(name for item in items for name in item.inputs)}
+        return [
+            item.pruned({name for name in read if self.claims.get(name) is item}) if isinstance(item, Step) else item
+            for item in items
+        ]
 
     def steps(self) -> list[Step]:
         return [item for item in self.needed() if isinstance(item, Step)]

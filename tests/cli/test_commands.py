@@ -181,7 +181,7 @@ def test_explain(target, rule, capsys):
     for part in (
         "Before: 1 Sin",
         "1 MaxPool, 1 Sub",
-        "Seams: 2",
+        "ONNX Runtime sessions: 1",
         "begin=1, end=1",
         "combine: maximum",
         f"rule: {rule}",

@@ -7,6 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import graph_ops
+from graph_ops.onnx_frontend.program import Program
 
 STEPS = [
     "{out} = Add({a}, {b})",
@@ -50,8 +51,8 @@ def test_fused_and_unfused_graphs_agree(target, model):
     inputs = {"x": random_array((1, 2, 9, 12)).round(1), "z": random_array((1, 2, 9, 12), seed=1).round(1)}
     inputs["x"][0, 0, 0, 0] = math.nan
     fused, unfused = (graph_ops.compile_onnx(model, target, fuse=fuse) for fuse in (True, False))
-    assume(any(len(step.covers) > 1 for step in fused._program.steps))  # Hypothesis fails the test if none is
-    assert all(len(step.covers) == 1 for step in unfused._program.steps)
+    assume(any(len(step.covers) > 1 for step in Program(model).steps))  # Hypothesis fails the test if none is
+    assert all(len(step.covers) == 1 for step in Program(model, fuse=False).steps)
     assert_same(fused.run(inputs), unfused.run(inputs))
 
 
@@ -89,7 +90,7 @@ def test_each_fused_step_rounds_or_wraps_to_its_own_type(target, dtype):
     )
     x = awkward_array((1, 2, 40), dtype) * np.array(1.01).astype(dtype)
     compiled = graph_ops.compile_onnx(model, target)
-    assert not compiled._program.stretches
+    assert not Program(model).runtime_nodes
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(compiled.run({"x": x})[0], (x * x) * (x * x) - x)
 

@@ -134,6 +134,5 @@ def test_mutated_models_are_planned_or_refused_clearly():
     planned = 0
     for seed in range(1500):
         with contextlib.suppress(graph_ops.GraphOpsError):
-            program = Program(mutated(seed), random.Random(seed).choice(["ours", "fastest"]))
-            planned += all([program.known_problem(step) for step in program.steps])  # noqa: C419 - every step
+            planned += bool(Program(mutated(seed), random.Random(seed).choice(["ours", "fastest"])).schedules)
     assert 100 < planned < 1400

@@ -4,11 +4,11 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same, check_against_runtime, parse, random_array
+from helpers import assert_same, check_against_runtime, parse, random_array, unoptimised
 from onnx import helper, numpy_helper
 
 import graph_ops
-from graph_ops.onnx_frontend.sessions import unoptimised_session
+from graph_ops.onnx_frontend.program import Program
 from graph_ops.testing.interpreter import Interpreter
 
 FUNCTION = """<domain: "local", opset_import: ["" : 22]>
@@ -53,12 +53,21 @@ def test_sizes_of_one_name_may_still_broadcast(batches, operand):
     check_against_runtime(model, {name: random_array((n, 3, 6, 6)) for name, n in zip("xb", batches, strict=True)})
 
 
-@pytest.mark.parametrize("size", ["0", "W"])
-def test_fusion_takes_the_empty_axes_that_the_nodes_take(size):
-    model = parse(f"""g (float[1, 2, {size}] x) => (y) <int64[6] pads = {{0, 0, 1, 0, 0, 1}}> {{
-        p = Pad(x, pads)  y = AveragePool<kernel_shape = [2]>(p) }}""")
-    inputs = {"x": random_array((1, 2, 0))}
-    assert_same(graph_ops.compile_onnx(model, "cpu").run(inputs), unoptimised_session(model).run(None, inputs))
+@pytest.mark.parametrize("size", ["0, 3", "H, W"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Pad(x, pads)  y = AveragePool<kernel_shape = [2, 2]>(p)",
+        "y = ReduceMax(x, axes)",
+        "y = ReduceMean(x, axes)",
+    ],
+)
+def test_fusion_takes_the_empty_axes_that_the_nodes_take(size, body, target):
+    constants = "int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}, int64[2] axes = {2, 3}"
+    model = parse(f"g (float[1, 2, {size}] x) => (y) <{constants}> {{ {body} }}")
+    for shape in ((0, 3), (3, 0), (0, 0))[: 1 if size == "0, 3" else 3]:
+        inputs = {"x": random_array((1, 2, *shape))}
+        assert_same(graph_ops.compile_onnx(model, target).run(inputs), unoptimised(model)(inputs))
 
 
 @pytest.mark.parametrize("dtype", ["float", "double", "float16"])
@@ -69,7 +78,7 @@ def test_clip_without_a_bound(clip, dtype, target):
     )
     x = np.array([[[np.inf, -np.inf]]], dtype.replace("float", "float32") if dtype == "float" else dtype)
     compiled, largest = graph_ops.compile_onnx(model, target), ml_dtypes.finfo(x.dtype).max
-    assert not compiled._program.stretches
+    assert not Program(model).runtime_nodes
     assert compiled.run({"x": x})[0].ravel().tolist() == [
         largest * (", ," not in clip),
         -largest * (clip != "Clip(p, z)"),
@@ -125,7 +134,7 @@ def test_a_quantised_average_stays_ours(window):
     )
     inputs = {"x": np.random.default_rng(0).integers(0, 256, (1, 4, 8, 8), np.uint8)}
     ours, fastest = (graph_ops.compile_onnx(model, "cpu", placement=placement) for placement in ("ours", "fastest"))
-    assert len(fastest._program.steps) == 1
+    assert len(Program(model, "fastest").steps) == 1
     assert_same(fastest.run(inputs), ours.run(inputs))
 
 
@@ -175,11 +184,11 @@ def test_random_graphs_against_unoptimised_onnx_runtime(seed):
     )
     compiled, peer = (
         graph_ops.compile_onnx(model, "cpu", placement=("ours", "fastest")[seed % 5 == 4]),
-        unoptimised_session(model),
+        unoptimised(model),
     )
     for batches in BATCHES:
         inputs = {
             name: random.integers(-8, 8, (n, 2, 4, 8)).astype(np.float32) / 4
             for name, n in zip("xz", batches, strict=True)
         }
-        assert_same(compiled.run(inputs), peer.run(None, inputs))
+        assert_same(compiled.run(inputs), peer(inputs))

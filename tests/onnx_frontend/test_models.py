@@ -48,21 +48,21 @@ def test_light_networks(path):
     assert not set(runtime_ops(program)) & set(OPERATORS)
 
 
-def test_branches_share_sessions_and_outputs_keep_their_order(target):
+def test_outputs_keep_their_order(target):
     model = parse(f"""g (float[N, 2, 8, 8] x) => (b, y, i, x, w) <float[1] w = {{2.0}}> {{
         a = Sin(x)  b, i = {POOL}(a)  c = Cos(a)  d = {POOL}(c)  e = Sin(b)  f = Cos(d)  y = Mul(e, f) }}""")
     before = model.SerializeToString()
-    assert len(check_against_runtime(model, target=target).stretches) == 2
+    assert len(check_against_runtime(model, target=target).steps) == 2
     assert model.SerializeToString() == before
 
 
-def test_symbolic_sizes_compile_at_most_two_kernels(fresh_kernels):
+def test_symbolic_sizes_compile_one_kernel(fresh_kernels):
     model = parse(f"g (float[N, C, H, W] x) => (y) {{ a = Sin(x)  b = {POOL}(a)  y = Cos(b) }}")
     compiled = graph_ops.compile_onnx(model, "cpu")
     for size in range(4, 24, 2):
         x = random_array((size % 3 + 1, size, size, 6))
         assert_same(compiled.run({"x": x}), np.cos(np.sin(x).reshape(-1, size, size // 2, 2, 3, 2).max(axis=(3, 5))))
-    assert len(fresh_kernels) == 2
+    assert len(fresh_kernels) == 1
 
 
 def test_sizes_after_ceil_mode_are_not_taken_from_the_model():
@@ -75,21 +75,21 @@ def test_sizes_after_ceil_mode_are_not_taken_from_the_model():
     assert (y.tolist(), shape.tolist()) == ([[[-1, 1]]], [1, 1, 2])
 
 
-def test_types_after_a_contrib_operator_are_learned_on_the_first_run():
+def test_types_after_a_contrib_operator_come_from_onnx_runtime():
     program = check_against_runtime(
         parse(f"g (float[1, 2, 4, 4] x) => (y) {{ a = com.microsoft.Gelu(x)  b = {POOL}(a)  y = Sin(b) }}")
     )
     assert runtime_ops(program) == ["Gelu", "Sin"]
 
 
-def test_optional_inputs_sequences_and_subgraphs_cross_seams():
+def test_optional_inputs_sequences_and_subgraphs_pass_beside_a_pool():
     model = parse(f"""g (float[1, 2, 4, 4] x, float w) => (y, z) <float w = {{3.0}}, bool yes = {{1}}> {{
         s = SequenceConstruct(x, x)  a = Sin(x)  b = {POOL}(a)  z = SequenceInsert(s, b)
         y = If(yes) <then_branch = t () => (float[1, 2, 1, 1] r) {{ c = Mul(b, w)  r = {POOL}(c) }},
                      else_branch = e () => (float[1, 2, 1, 1] q) {{ q = GlobalMaxPool(a) }}> }}""")
     inputs = random_inputs(model)
     for given in (inputs, inputs | {"w": np.array(-1, np.float32)}):
-        assert len(check_against_runtime(model, given).steps) == 1
+        assert len(check_against_runtime(model, given).steps) == 3
 
 
 def test_pooling_inside_a_local_function_is_ours():
@@ -126,9 +126,10 @@ def test_a_second_process_runs_a_cached_model_without_hidet_or_torch(tmp_path):
     ],
 )
 def test_fastest_placement_keeps_what_is_worth_it_or_would_go_wrong(attributes, ours):
-    model = parse(f"g (float[1, 4, 96, 96] x) => (y) {{ a = Sin(x)  b = AveragePool<{attributes}>(a)  y = Cos(b) }}")
+    model = parse(f"""g (float[1, 1, 96, 96] x) => (y) <float[1, 1, 1, 1] w = {{2}}> {{
+        a = Conv(x, w)  b = AveragePool<{attributes}>(a)  y = Conv(b, w) }}""")
     compiled, inputs = graph_ops.compile_onnx(model, "cpu", placement="fastest"), random_inputs(model)
-    assert (len(compiled._program.steps), len(compiled._program.stretches)) == ((1, 2) if ours else (0, 1))
+    assert len(Program(model, "fastest").steps) == ours
     assert_same(compiled.run(inputs), Interpreter(model).run(inputs))
 
 

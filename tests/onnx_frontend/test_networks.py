@@ -5,7 +5,6 @@ import runpy
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from helpers import ROOT, check_against_runtime, export, random_array, runtime_ops
 from onnxruntime import quantization
@@ -46,7 +45,7 @@ def test_a_float16_network():
     assert [program.graph.info(step.sources[0]).dtype for step in program.steps] == ["float16"] * 2
 
 
-def test_a_quantised_network_keeps_its_convolutions_quantised(tmp_path, monkeypatch):
+def test_a_quantised_network_keeps_its_convolutions_quantised(tmp_path):
     class Samples(quantization.CalibrationDataReader):
         left = iter([{"x": random_array((1, 3, 224, 224))}])
 
@@ -58,15 +57,10 @@ def test_a_quantised_network_keeps_its_convolutions_quantised(tmp_path, monkeypa
     types = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
     quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Samples(), **types)
     model = onnx.load(tmp_path / "int8.onnx")
-    (expected,), session = NETWORKS["onnxruntime_runner"](model, 1)(inputs), onnxruntime.InferenceSession
+    (expected,) = NETWORKS["onnxruntime_runner"](model, 1)(inputs)
 
-    def saving(stretch, options, *rest, **more):
-        first_output = onnx.load_from_string(stretch).graph.output[0].name
-        options.optimized_model_filepath = str(tmp_path / f"stretch{hash(first_output)}.onnx")
-        return session(stretch, options, *rest, **more)
-
-    monkeypatch.setattr(onnxruntime, "InferenceSession", saving)
-    (result,) = graph_ops.compile_onnx(model, "cpu").run(inputs)
+    (result,) = (compiled := graph_ops.compile_onnx(model, "cpu")).run(inputs)
     np.testing.assert_allclose(result, expected, atol=1.01 * np.diff(np.unique(expected)).min())
-    ops = collections.Counter(node.op_type for path in tmp_path.glob("stretch*") for node in onnx.load(path).graph.node)
-    assert (ops["QLinearConv"], ops["Conv"], ops["MaxPool"]) == (57, 0, 0)
+    ops = collections.Counter(op for _, op in compiled._runner.nodes)
+    assert (ops["QLinearConv"], ops["Conv"]) == (57, 0)
+    assert not [op for op in ops if op.endswith("Pool")]

@@ -46,7 +46,7 @@ def test_unbatched_pooling():
 )
 def test_a_normalisation_is_not_a_pool(normalise):
     program = Program(export(as_module(normalise), torch.ones(1, 2, 3, 4)))
-    assert (len(program.steps), len(program.stretches)) == (0, 1)
+    assert not program.steps
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_pad_folds_only_where_results_stay_the_same(value, pads, pool, folds):
         <int64[4] p = {{{pads}}}, float v = {{{value}}}, int64[2] axes = {{1, -1}}>
         {{ a = Pad(x, p, v, axes)  y = {pool}(a) }}""")
     compiled, inputs = graph_ops.compile_onnx(model, "cpu"), {"x": -abs(random_array((1, 2, 7)))}
-    assert runtime_ops(compiled._program) == ([] if folds else ["Pad"])
+    assert runtime_ops(Program(model)) == ([] if folds else ["Pad"])
     np.testing.assert_allclose(compiled.run(inputs)[0], Interpreter(model).run(inputs)[0], rtol=1e-6, atol=1e-7)
 
 
@@ -82,4 +82,26 @@ def test_quantised_max_pooling_runs_on_the_integers(scales, zero, on_integers):
         a = DequantizeLinear(x, s, z)  b = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a)
         y = QuantizeLinear(b, t, w) }}""")
     x = np.random.default_rng(0).integers(-128, 128, (1, 2, 6, 6), np.int8)
-    assert (runtime_ops(check_against_runtime(model, {"x": x})) == []) == on_integers
+    assert ("QuantizeLinear" not in runtime_ops(check_against_runtime(model, {"x": x}))) == on_integers
+
+
+@pytest.mark.parametrize(
+    ("dtype", "pool", "scale"),
+    [
+        ("uint8", "AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(a)", 0.1),
+        ("int8", "AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(a)", 0.02),
+        ("int16", "ReduceMean(a, axes)", 0.1),
+        ("uint8", "GlobalAveragePool(a)", 0.1),
+    ],
+)
+def test_a_quantised_average_is_one_kernel_with_the_unfused_values(dtype, pool, scale, target):
+    """Equal scales make many ties, and a smaller one saturates."""
+    model = parse(f"""g ({dtype}[4, 33, 6, 6] x) => (y)
+        <float s = {{0.1}}, float t = {{{scale}}}, {dtype} z = {{3}}, {dtype} w = {{8}}, int64[2] axes = {{2, 3}}>
+        {{ a = DequantizeLinear(x, s, z)  b = {pool}  y = QuantizeLinear(b, t, w) }}""")
+    inputs, program = {"x": np.random.default_rng(0).integers(0, 256, (4, 33, 6, 6)).astype(dtype)}, Program(model)
+    assert (len(program.steps), runtime_ops(program)) == (1, [])
+    (fused,) = graph_ops.compile_onnx(model, target).run(inputs)
+    assert abs(fused.astype(int) - Interpreter(model).run(inputs)[0]).max() <= 1
+    if "Reduce" not in pool:  # which unfused is ONNX Runtime's
+        np.testing.assert_array_equal(fused, graph_ops.compile_onnx(model, target, fuse=False).run(inputs)[0])

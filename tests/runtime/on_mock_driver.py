@@ -60,7 +60,7 @@ def cupy(driver, monkeypatch):
 
 
 def test_host_arrays_are_copied_over_and_back(driver):
-    _, x, expected = LAYERS["global, in parts"].make()
+    _, x, expected = LAYERS["global, large"].make()
     assert_same(graph_ops.adaptive_max_pool1d(x, 1, True, target="cuda"), expected)
     assert driver.log == ["copy", LAUNCH, LAUNCH, "copy", "wait", "copy", "wait"]
     assert not driver.memory
@@ -86,7 +86,7 @@ def test_device_arrays_stay_on_their_device_and_stream(offset, driver, cupy):
 
 
 def test_a_warm_call_prepares_nothing(driver, cupy, monkeypatch):
-    _, x, expected = LAYERS["global, in parts"].make()
+    _, x, expected = LAYERS["global, large"].make()
     graph_ops.adaptive_max_pool1d(cupy.ndarray(x), 1, True)
     with gpu.queue(1):
         for module, name in ((cuda, "grids_of"), (gpu, "queue"), (cache, "read")):
@@ -121,7 +121,7 @@ def test_a_failed_launch_is_our_error(driver, monkeypatch):
         graph_ops.max_pool1d(random_array((1, 1, 8)), 2, target="cuda")
 
 
-@pytest.mark.parametrize("name", ["stride 2", "global, in parts"])
+@pytest.mark.parametrize("name", ["stride 2", "global, large"])
 def test_tuning_goes_by_the_devices_time_and_happens_once(name, driver, fresh_kernels, monkeypatch):
     """The winner's launches are the slowest on the host, by far more than they gain on the device."""
     problem, x, expected = LAYERS[name].make()

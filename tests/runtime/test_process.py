@@ -36,7 +36,7 @@ before = settings()
 with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
     results = pool(), graph_ops.pool(numpy.float32([[1, 2]]), Sum(), [2]).tolist()
 print(*results, settings() == before, {"hidet", "torch"} & set(sys.modules), schedules.MINE)
-with open(f"/proc/{compiler._server.process.pid}/maps") as libraries:
+with open(f"/proc/{compiler._channels[0].server.process.pid}/maps") as libraries:
     assert "libtorch" not in libraries.read()
 """)
     assert printed == "[[5.0, 3.0]] [[3.0]] True set() mine\n"
@@ -62,8 +62,8 @@ print(pool(), pool(4))
 def test_a_killed_compiler_restarts_and_a_forked_child_gets_its_own(script):
     printed = script("""
 pool()
-compiler._server.process.kill()
-compiler._server.process.wait()
+compiler._channels[0].server.process.kill()
+compiler._channels[0].server.process.wait()
 print(pool(3), flush=True)
 if not (child := os.fork()):
     print(pool(4), flush=True)

@@ -14,7 +14,14 @@ SIZE = 64
 def kernel_of(*statements):
     headers = "".join((ROOT / "schedules" / name).read_text() for name in ("scalars.h", "cuda/helpers.cuh"))
     body = "\n".join(["const int t = thread_index();", "SHARED_ARRAY(float, s, 128);", *statements])
-    details = {"rules": ["planted"], "order": "", "threads": [SIZE], "blocks": [1], "workspace_bytes": []}
+    details = {
+        "rules": ["planted"],
+        "order": "",
+        "integers": [[]],
+        "threads": [SIZE],
+        "blocks": [1],
+        "workspace_bytes": [],
+    }
     source = f'{headers}extern "C" KERNEL(64) pool_0(float* x, float* y) {{\n{body}\n}}'
     return SimulatedKernel(Entry(source.encode(), details))
 

@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from helpers import assert_same, parse, run_kernel
+from helpers import assert_same, first_problem, parse, run_kernel
 from layers import LAYERS, Layer
 
 from graph_ops import compiler
@@ -10,7 +10,6 @@ from graph_ops.definitions.gradients import gradient_problem
 from graph_ops.definitions.index_problems import roi_problem, take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import erase_sizes
-from graph_ops.onnx_frontend.program import Program
 from graph_ops.runtime import cuda, grids
 from graph_ops.runtime.simulator import SimulatedKernel
 
@@ -99,7 +98,6 @@ def other_kinds_of_kernel():
     plane, bytes_ = Layout((2,), (4, 5), ()), Layer("max", (), (1, 1), None).pool
     fused = """g (bfloat16[1, 2, 8, 8] x) => (y) { a = Abs(x)  b = LpPool<kernel_shape = [1, 1], p = 3>(a)
         c = Greater(b, x)  d = Not(c)  y = Xor(c, d) }"""
-    program = Program(parse(fused))
     return {
         "unpool": unpool_problem(plane, (8, 10), "float16", (2, 4, 5), "int64"),
         "take": take_problem(plane, (2, 2), "float32", "int32"),
@@ -109,7 +107,7 @@ def other_kinds_of_kernel():
         "masks": Layer("max", (), (3, 3), 2, 1).pool.problem((2, 32, 32), "bool"),
         "packed bfloat16": Layer("min", (), (3, 3), 2, 1).pool.problem((2, 32, 32), "bfloat16"),
         "wide int64": Layer("avg", (), (9, 9), 1, 4).pool.problem((2, 32, 32), "int64"),
-        "fused": program.known_problem(program.steps[0]),
+        "fused": first_problem(parse(fused), (1, 2, 8, 8)),
     }
 
 

@@ -6,7 +6,7 @@ import pytest
 from graph_ops._schedules.cpu import source as cpu
 from graph_ops._schedules.cuda import source as cuda
 from graph_ops._schedules.expressions import rewrite
-from helpers import assert_same, parse, run_kernel
+from helpers import assert_same, first_problem, parse, run_kernel
 from hidet.ir import expr
 from layers import LAYERS, Layer
 
@@ -15,7 +15,6 @@ from graph_ops._schedules.nodes import grid
 from graph_ops.definitions import build
 from graph_ops.definitions.index_problems import take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
-from graph_ops.onnx_frontend.program import Program
 
 
 def pooling(layer):
@@ -34,11 +33,9 @@ def taking():
 
 
 def two_windows():
-    program = Program(
-        parse("""g (float[1, 1, 3000] x) => (a, b) { a = MaxPool<kernel_shape = [3], pads = [1, 1]>(x)
+    model = parse("""g (float[1, 1, 3000] x) => (a, b) { a = MaxPool<kernel_shape = [3], pads = [1, 1]>(x)
         b = MaxPool<kernel_shape = [2001], pads = [1000, 1000]>(x) }""")
-    )
-    return program.known_problem(program.steps[0]), pooling(Layer("max", (1, 1, 3000), (3,)))[1]
+    return first_problem(model, (1, 1, 3000)), pooling(Layer("max", (1, 1, 3000), (3,)))[1]
 
 
 CASES = {

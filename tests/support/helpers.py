@@ -14,6 +14,9 @@ import onnx
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import erase_sizes
 from graph_ops.onnx_frontend import compile_onnx
+from graph_ops.onnx_frontend.program import Program
+from graph_ops.onnx_frontend.sessions import Session, Settings
+from graph_ops.onnx_frontend.weights import Weights
 from graph_ops.runtime import cuda
 from graph_ops.runtime.kernels import KERNEL_TYPES
 from graph_ops.runtime.targets import resolve_target
@@ -102,20 +105,23 @@ def random_inputs(model, size=2):
 
 
 def check_against_runtime(model, inputs=None, target="cpu", looseness=50, **options):
-    """Returns the compiled model's program, for a look at how it was cut."""
+    """Returns the compiled model's program, for a look at what was fused."""
     inputs = inputs or random_inputs(model)
     compiled = compile_onnx(model, target, **options)
     assert_same(compiled.run(inputs), onnxruntime_runner(model, 1)(inputs), looseness)
-    return compiled._program
+    return Program(model, **options)
 
 
 def runtime_ops(program):
-    return [
-        node.origin.op_type
-        for stretch in program.stretches
-        for node in stretch.nodes
-        if node.outputs[0] not in program.graph.constants
-    ]
+    return [node.origin.op_type for node in program.runtime_nodes]
+
+
+def first_problem(model, shape):
+    return next(iter(Program(model).descriptors.values())).bind(shape)[0]
+
+
+def unoptimised(model):
+    return Session(model, Weights(), Settings(optimises=False)).run
 
 
 def export(module, x, dynamo=False, dynamic_axes=()):

@@ -1,0 +1,69 @@
+"""One thread that builds what no call is waiting for. Its compilers run at the lowest priority."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable
+
+from graph_ops.errors import GraphOpsError
+
+_NAME = "graph_ops background"
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.jobs: queue.Queue[Callable[[], None]] = queue.Queue()
+        self.busy, self.starting = threading.Lock(), threading.Lock()
+        self.thread: threading.Thread | None = None
+
+    def serve(self) -> None:
+        while True:
+            job = self.jobs.get()
+            with self.busy, contextlib.suppress(GraphOpsError):  # such as a missing g++; the general kernel goes on
+                job()
+            self.jobs.task_done()
+
+
+_builder = _Builder()
+
+
+def submit(job: Callable[[], None]) -> None:
+    with _builder.starting:
+        _builder.jobs.put(job)
+        if _builder.thread is None:
+            _builder.thread = threading.Thread(target=_builder.serve, name=_NAME, daemon=True)
+            _builder.thread.start()
+
+
+def finish() -> None:
+    """Waits for every job."""
+    _builder.jobs.join()
+
+
+def is_current() -> bool:
+    return threading.current_thread() is _builder.thread
+
+
+def politely(*command: str) -> list[str]:
+    return ["nice", "-n", "19", *command] if is_current() else list(command)
+
+
+def _after_fork() -> None:
+    global _builder
+    _builder = _Builder()
+
+
+def _before_exit() -> None:
+    """A compiler's library must not be unloaded while it runs."""
+    with contextlib.suppress(queue.Empty):
+        while True:
+            _builder.jobs.get_nowait()
+    _builder.busy.acquire()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_before_exit)

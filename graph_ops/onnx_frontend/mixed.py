@@ -1,0 +1,122 @@
+"""A model with other nodes, as one ONNX Runtime session that calls our kernels.
+
+ONNX Runtime keeps tensors in a layout of its own between convolutions, and only through operators that it knows. So
+the pools there are deferred: it optimises the model with them in place, and they are swapped in what it saves.
+"""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from graph_ops._schedules.window import ceil_div
+from graph_ops.errors import GraphOpsError
+from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.loading import Loaded, load
+from graph_ops.onnx_frontend.placement import among_convolutions
+from graph_ops.onnx_frontend.program import Program
+from graph_ops.onnx_frontend.rewriting import add_domain, declared, rewritten
+from graph_ops.onnx_frontend.sessions import (
+    CPU_PROVIDER,
+    CUDA_PROVIDER,
+    Session,
+    Settings,
+    provider_names,
+    save_optimised,
+)
+from graph_ops.onnx_frontend.weights import Weights
+from graph_ops.runtime.targets import Target
+from graph_ops.shipping.hosted import HostedOperators, raise_any_failure
+from graph_ops.taskgraph.descriptors import Descriptor, describe
+from graph_ops.taskgraph.graph import Node, TensorInfo
+from graph_ops.taskgraph.operators import PoolOperator
+from graph_ops.taskgraph.steps import Part, Step
+
+_BLOCKED = "com.microsoft.nchwc"
+
+
+@functools.cache
+def _block() -> int:
+    """How many channels ONNX Runtime stores together on this CPU. It pads a tensor's channels to that."""
+    x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1, 4, 1, 1])
+    node = helper.make_node("ReorderInput", ["x"], ["y"], domain=_BLOCKED)
+    graph = helper.make_graph([node], "block", [x], [onnx.ValueInfoProto(name="y")])
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid(_BLOCKED, 1)])
+    return int(Session(model, Weights(), Settings()).run({"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1])
+
+
+def _in_its_layout(graph: Graph, node: Node, optimised: onnx.NodeProto) -> tuple[Descriptor, TensorInfo] | None:
+    """The kernel for what a deferred pool has become, and its result as stored."""
+    operator, source, result = graph.operators[node], graph.info(node.inputs[0]), graph.info(node.outputs[0])
+    assert isinstance(operator, PoolOperator)
+    step = Step([Part(replace(operator, channels_last=True), node, {node.outputs[0]: None})], node.inputs, [node])
+    (batch, channels, *sizes), outs = source.shape or (), (result.shape or (None,) * 4)[2:]
+    if optimised.domain == _BLOCKED:
+        padded = ceil_div(channels, _block()) * _block() if isinstance(channels, int) else None
+        return describe(replace(step, block=_block()), [source]), TensorInfo(source.dtype, (batch, padded, *outs))
+    if optimised.op_type != "NhwcMaxPool":
+        return None
+    dtype = graph.info((graph.produced_by(node.inputs[0], "DequantizeLinear") or node).inputs[0]).dtype
+    return describe(step, [TensorInfo(dtype, (batch, *sizes, channels))]), TensorInfo(dtype, (batch, *outs, channels))
+
+
+class MixedModel:
+    def __init__(self, program: Program, target: Target, settings: Settings) -> None:
+        self._target, self._settings, self._operators = target, settings, list[HostedOperators]()
+        first_provider = provider_names(settings.providers)[0]
+        is_elsewhere = first_provider != (CUDA_PROVIDER if target.name == "cuda" else CPU_PROVIDER)
+        may_defer = provider_names(settings.providers) == [CPU_PROVIDER] and target.name == "cpu"
+        deferred, loaded = among_convolutions(program.graph) if may_defer else [], None
+        while loaded is None:
+            if deferred or is_elsewhere or self._operators:
+                program.plan(deferred, is_elsewhere)
+            names = {node: f"deferred pool {number}" for number, node in enumerate(deferred)}
+            self._operators = [HostedOperators(list(program.descriptors.values()), target, settings.threads)]
+            loaded = Loaded(rewritten(program, self._operators[0].node, names), program.weights, set())
+            if deferred:
+                loaded, deferred = self._swapped_after_optimising(program.graph, loaded, names)
+        self.nodes = [(node.domain, node.op_type) for node in loaded.model.graph.node]
+        self._session = Session(loaded.model, loaded.weights, replace(self._with_libraries(), optimises=not deferred))
+
+    def _with_libraries(self) -> Settings:
+        return replace(self._settings, libraries=[operators.path for operators in self._operators])
+
+    def _swapped_after_optimising(
+        self, graph: Graph, given: Loaded, names: Mapping[Node, str]
+    ) -> tuple[Loaded | None, list[Node]]:
+        """The model, unless some pools got no layout and are better swapped beforehand; and the pools that got one."""
+        with tempfile.TemporaryDirectory(prefix="graph_ops-") as folder:
+            save_optimised(given.model, given.weights, self._with_libraries(), path := Path(folder) / "model.onnx")
+            loaded = load(path)
+        by_name = {node.name.removesuffix("_nchwc"): node for node in loaded.model.graph.node}
+        swaps = {
+            node: (by_name[name], *found)
+            for node, name in names.items()
+            if name in by_name and (found := _in_its_layout(graph, node, by_name[name]))
+        }
+        if len(swaps) < len(names):
+            return None, list(swaps)
+        operators = HostedOperators([swap[1] for swap in swaps.values()], self._target, self._settings.threads)
+        self._operators.append(operators)
+        known = {value.name for value in (*loaded.model.graph.value_info, *loaded.model.graph.output)}
+        for proto, descriptor, result in swaps.values():
+            proto.CopyFrom(operators.node(descriptor, proto.input, proto.output))
+            add_domain(loaded.model, proto.domain)
+            if proto.output[0] not in known:
+                loaded.model.graph.value_info.append(declared(proto.output[0], str(result.dtype), result))
+        return loaded, list(swaps)
+
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        try:
+            return self._session.run(inputs)
+        except GraphOpsError:
+            raise_any_failure()
+            raise

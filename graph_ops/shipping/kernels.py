@@ -1,0 +1,53 @@
+"""A descriptor on a target, with a plan for each shape that it has met."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from graph_ops import memo
+from graph_ops.definitions.index_problems import check_rois, check_unpool_indices
+from graph_ops.definitions.layouts import Shape
+from graph_ops.errors import ArgumentError, naming
+from graph_ops.runtime.kernels import kernel_for
+from graph_ops.runtime.plan import Plan
+from graph_ops.runtime.targets import Target
+from graph_ops.taskgraph.descriptors import Descriptor
+
+
+class StepKernel:
+    """Its general kernel is built at once, so that no call waits for a compiler."""
+
+    def __init__(self, descriptor: Descriptor, target: Target, threads: int) -> None:
+        self.descriptor, self._target, self._threads = descriptor, target, threads
+        self.plan_for = functools.lru_cache(memo.CAPACITY)(self._new_plan)
+        kernel_for(descriptor.spec, target)
+
+    def _new_plan(self, shape: Shape, more: Shape) -> Plan:
+        problem, sizes = self.descriptor.bind(shape, more)
+        return Plan(problem, self._target, self._threads, (self.descriptor.spec, sizes))
+
+    def checked_plan(self, inputs: Sequence[Any]) -> Plan:
+        """Of the inputs, only indices, boxes and an output shape need to be on the host."""
+        step = self.descriptor
+        more = (
+            tuple(inputs[2].ravel().tolist())
+            if step.takes_shape
+            else (*inputs[1].shape, 0)[:1]
+            if step.kind == "roi"
+            else ()
+        )
+        plan = self.plan_for(inputs[0].shape, more)
+        for given, wanted in zip(inputs, plan.problem.input_shapes, strict=False):
+            if given.shape != wanted:
+                name = {"pool": "an input", "unpool": "indices", "roi": "rois"}[step.kind]
+                raise ArgumentError(f"{step.title}: {name} has shape {given.shape}; it must be {wanted}")
+        if step.kind != "pool":
+            with naming(step.title):
+                if step.kind == "roi":
+                    check_rois(inputs[1], inputs[0].shape[0])
+                else:
+                    check_unpool_indices(inputs[1], math.prod(plan.problem.output_shapes[0]))
+        return plan

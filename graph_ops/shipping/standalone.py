@@ -1,0 +1,121 @@
+"""A library with its kernels inside, which needs nothing of ours."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from graph_ops import compiler
+from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
+from graph_ops.definitions.formulas import Statements
+from graph_ops.definitions.specs import Spec
+from graph_ops.runtime import cache, cards, cuda, gxx
+from graph_ops.shipping.library import Library, fixed_part
+
+Result = TypeVar("Result")
+ARCHITECTURES = (75, 80, 90, 100, 120)
+_TILED_FOR, _PORTABLE = "sm_90", "compute_80"
+_EXPORTS = {"run": "RunItems", "items": "CountItems", "workspace_bytes": "WorkspaceBytes"}
+
+
+def _on_every_core(build: Callable[..., Result], jobs: Sequence[tuple[Any, ...]]) -> list[Result]:
+    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        results = threads.map(lambda job: build(*job), jobs)
+        return list(tqdm(results, "Building", len(jobs), leave=False, unit="kernel", disable=None))
+
+
+def _cpu_object(spec: Spec, instruction_set: str) -> cache.Entry:
+    key = cache.key_of("object", spec, instruction_set)
+
+    def build() -> cache.Entry:
+        source, details = compiler.generate(spec, "cpu", instruction_set)
+        renamed = [f"-Dpool_{name}={name}_{key[:24]}" for name in _EXPORTS]
+        return cache.Entry(
+            gxx.compile_source(source, ["-c", "-fvisibility=hidden", *renamed]), details | {"tag": key[:24]}
+        )
+
+    return cache.get_or_build(key, build)
+
+
+def _for_cpu(specs: Sequence[Spec]) -> tuple[list[str], str, list[bytes]]:
+    entries = _on_every_core(_cpu_object, [(spec, name) for spec in specs for name in INSTRUCTION_SETS])
+    lines, rows = [], []
+    for details in (entry.details for entry in entries):
+        functions = {f"{name}_{details['tag']}": kind for name, kind in _EXPORTS.items()}
+        lines += [f'extern "C" {kind} {name};' for name, kind in functions.items()]
+        rows.append(f"{{{', '.join(functions)}, {len(details['rules'])}, {details['scratch_bytes']}}},")
+    lines += ["static const CpuKernel kernels[] = {", *rows, "{}};", "static const int instruction_set = [] {"]
+    lines += ['const char* const wanted = getenv("GRAPH_OPS_ISA");', "int best = 0;", "__builtin_cpu_init();"]
+    for number, (name, level) in enumerate(INSTRUCTION_SETS.items()):
+        supported = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in level.features) or "true"
+        lines += [f"if ({supported}) best = {number};", f'if (wanted && !strcmp(wanted, "{name}")) return best;']
+    lines += ["return best;", "}();"]
+    run = f"run_on_cpu(call, kernels[kernel * {len(INSTRUCTION_SETS)} + instruction_set])"
+    return lines, run, [entry.binary for entry in entries]
+
+
+def _gpu_image(spec: Spec, architecture: str) -> cache.Entry:
+    def generated() -> cache.Entry:
+        source, details = compiler.generate(spec, "cuda", _TILED_FOR)
+        return cache.Entry(source.encode(), details)
+
+    def build() -> cache.Entry:
+        source = cache.get_or_build(cache.key_of("source", spec, _TILED_FOR), generated)
+        return cache.Entry(cuda.compile_cubin(source.binary.decode(), architecture)[0], source.details)
+
+    return cache.get_or_build(cache.key_of("image", spec, architecture, cards.nvrtc_version()), build)
+
+
+def _sizing(details: dict[str, Any], integers: int) -> str:
+    """The last four fields of a GpuKernel."""
+
+    def assigning(targets: dict[str, Any]) -> str:
+        value = Statements(lambda number: f"integers[{number}]" if number < integers else "is_aligned")
+        for target, formula in targets.items():
+            value.lines.append(f"{target} = {value(formula)};")
+        return "{" + "\n".join(value.lines) + "}"
+
+    workspaces = assigning({f"bytes[{n}]": formula for n, formula in enumerate(details["workspace_bytes"])})
+    grids = [
+        f"if (launch == {number}) "
+        + assigning(
+            {"grid->blocks": blocks, "grid->threads": threads} | {f"grid->integers[{n}]": f for n, f in enumerate(own)}
+        )
+        for number, (blocks, threads, own) in enumerate(
+            zip(details["blocks"], details["threads"], details["integers"], strict=True)
+        )
+    ]
+    given = "const int64_t* integers, bool is_aligned"
+    functions = f"[]({given}, int64_t* bytes) {workspaces}, [](int launch, {given}, Grid* grid) {{{' '.join(grids)}}}"
+    return f"{len(details['workspace_bytes'])}, {len(grids)}, {functions}"
+
+
+def _for_gpu(specs: Sequence[Spec], integers: dict[Spec, int]) -> tuple[list[str], str, list[bytes]]:
+    forms = {number: f"sm_{number}" for number in ARCHITECTURES} | {0: _PORTABLE}
+    entries = iter(_on_every_core(_gpu_image, [(spec, form) for spec in specs for form in forms.values()]))
+    lines, rows = [], []
+    for number, spec in enumerate(specs):
+        for architecture, entry in zip(forms, entries, strict=False):
+            escaped = "\\x" + entry.binary.hex(" ").replace(" ", "\\x")
+            lines.append(f'alignas(16) static const char code_{number}_{architecture}[] = "{escaped}";')
+        images = ", ".join(f"{{{architecture}, code_{number}_{architecture}}}" for architecture in forms)
+        lines.append(f"static const Image images_{number}[] = {{{images}}};")
+        rows.append(f"{{images_{number}, {_sizing(entry.details, integers[spec])}}},")
+    lines += ["static const GpuKernel kernels[] = {", *rows, "{}};"]
+    return lines, "run_on_gpu(call, kernels[kernel])", [fixed_part("gpu_launch.cc")]
+
+
+def standalone_library(library: Library, target: str) -> bytes:
+    integers = {descriptor.spec: len(descriptor.cases[0].integers) for descriptor in library.descriptors}
+    specs = list(integers)
+    lines, run, objects = _for_cpu(specs) if target == "cpu" else _for_gpu(specs, integers)
+    numbers = "".join(f"{specs.index(descriptor.spec)}, " for descriptor in library.descriptors)
+    lines.append(f"static const int kernel_of_step[] = {{{numbers}0}};")
+    lines.append(
+        f"const char* execute(Call& call) {{ const int kernel = kernel_of_step[call.step - steps]; return {run}; }}"
+    )
+    return library.link("\n".join(lines), objects).binary
