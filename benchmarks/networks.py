@@ -1,13 +1,17 @@
 """Whole networks, and the fused example models, beside ONNX Runtime. Batch 1, random weights, two threads."""
 
 import argparse
+import contextlib
 import io
 import runpy
+import statistics
+import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
 
 import onnx
+import onnxruntime
 import timm
 import torch
 import torchvision
@@ -16,6 +20,7 @@ from tqdm import tqdm
 
 import graph_ops
 from graph_ops.bench.timing import time_interleaved
+from graph_ops.cli import main
 from graph_ops.testing.comparison import difference
 from graph_ops.testing.peers import onnxruntime_runner
 
@@ -47,31 +52,39 @@ def build(name):
     return onnx.load_from_string(file.getvalue()), {"x": x.numpy()}
 
 
+def built(model, placement):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+        onnx.save(model, given := f"{folder}/given.onnx")
+        if main(["build", given, "--output", folder, "--placement", placement]):
+            raise SystemExit(1)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = THREADS
+        options.register_custom_ops_library(f"{folder}/kernels.so")
+        return onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+
+
 def measure(name, rounds):
     model, inputs = build(name)
     calls = {"runtime": partial(onnxruntime_runner(model, THREADS), inputs)}
-    for placement in ("ours", "fastest"):
-        calls[placement] = partial(graph_ops.compile_onnx(model, "cpu", THREADS, placement=placement).run, inputs)
-        if cause := difference(
-            calls[placement](), expected := calls["runtime"](), [1e-3 * abs(y).mean() for y in expected]
-        ):
-            raise SystemExit(f"{name}: {cause}")
-    seconds = time_interleaved(calls, rounds)
-    return [
-        name,
-        seconds["runtime"] * 1e3,
-        seconds["ours"] / seconds["runtime"],
-        seconds["fastest"] / seconds["runtime"],
-    ]
+    calls["default"] = partial(graph_ops.compile_onnx(model, "cpu", THREADS).run, inputs)
+    calls |= {placement: partial(built(model, placement).run, None, inputs) for placement in ("fastest", "ours")}
+    for form, call in calls.items():
+        if cause := difference(call(), expected := calls["runtime"](), [1e-3 * abs(y).mean() for y in expected]):
+            raise SystemExit(f"{name}, {form}: {cause}")
+    bursts = [time_interleaved(calls, 1) for _ in range(rounds)]
+    ratios = [statistics.median(burst[form] / burst["runtime"] for burst in bursts) for form in list(calls)[1:]]
+    return [name, statistics.median(burst["runtime"] for burst in bursts) * 1e3, *ratios]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NETWORKS + EXAMPLES)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=31)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    rows = [measure(name, arguments.rounds) for name in tqdm(arguments.names, leave=False)]
+    rows = [measure(name, arguments.rounds) for name in tqdm(arguments.names, leave=False, disable=None)]
     print(
-        tabulate(rows, ["model", "ONNX Runtime (ms)", "default, as a multiple", '"fastest"'], "github", floatfmt=".2f")
+        tabulate(
+            rows, ["model", "ONNX Runtime (ms)", "compile_onnx", "built, fastest", "built"], "github", floatfmt=".2f"
+        )
     )

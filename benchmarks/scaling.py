@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+from cuda_layers import benchmark_layers
 from tabulate import tabulate
 from torch.nn import functional
 
 import graph_ops
 from graph_ops.bench.timing import settle, time_interleaved
-from graph_ops.bench.workloads import workloads
 from graph_ops.runtime import cpu
 from graph_ops.testing.models import node_model
 
@@ -92,7 +92,9 @@ def many_sizes():
 
 def start_up():
     builds = [
-        elapsed(partial(cpu.CpuKernel.build, w.problem().spec, cpu.instruction_set())) for w in workloads("cnn", "wide")
+        elapsed(partial(cpu.CpuKernel.build, layer.problems()[0].spec, cpu.instruction_set()))
+        for layer in benchmark_layers()
+        if layer.group in ("cnn", "wide") and not layer.channels_last
     ]
     yield (
         "Compiling a `cnn` or `wide` kernel, hidet already imported",

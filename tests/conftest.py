@@ -34,14 +34,17 @@ def target(request):
 @pytest.fixture
 def fresh_kernels(tmp_path, monkeypatch):
     """An empty cache, on disk and in memory. Returns the list of the specs built since."""
+    from graph_ops.compiler import background
     from graph_ops.memo import forget
     from graph_ops.runtime import cpu
 
+    background.finish()
     built, build = [], cpu.CpuKernel.build
     monkeypatch.setattr(cpu.CpuKernel, "build", lambda spec, *rest: built.append(spec) or build(spec, *rest))
     monkeypatch.setenv("GRAPH_OPS_CACHE", str(tmp_path / "cache é"))
     forget()
     yield built
+    background.finish()
     forget()
 
 

@@ -59,7 +59,7 @@ def _in_its_layout(graph: Graph, node: Node, optimised: onnx.NodeProto) -> tuple
     assert isinstance(operator, PoolOperator)
     step = Step([Part(replace(operator, channels_last=True), node, {node.outputs[0]: None})], node.inputs, [node])
     (batch, channels, *sizes), outs = source.shape or (), (result.shape or (None,) * 4)[2:]
-    if optimised.domain == _BLOCKED:
+    if (optimised.domain, optimised.op_type) == (_BLOCKED, node.op):
         padded = ceil_div(channels, _block()) * _block() if isinstance(channels, int) else None
         return describe(replace(step, block=_block()), [source]), TensorInfo(source.dtype, (batch, padded, *outs))
     if optimised.op_type != "NhwcMaxPool":
@@ -96,11 +96,10 @@ class MixedModel:
         with tempfile.TemporaryDirectory(prefix="graph_ops-") as folder:
             save_optimised(given.model, given.weights, self._with_libraries(), path := Path(folder) / "model.onnx")
             loaded = load(path)
-        by_name = {node.name.removesuffix("_nchwc"): node for node in loaded.model.graph.node}
+        by_name = {node.name: node for node in loaded.model.graph.node}
+        became = {node: by_name.get(name) or by_name.get(f"{node.outputs[0]}_nchwc") for node, name in names.items()}
         swaps = {
-            node: (by_name[name], *found)
-            for node, name in names.items()
-            if name in by_name and (found := _in_its_layout(graph, node, by_name[name]))
+            node: (now, *found) for node, now in became.items() if now and (found := _in_its_layout(graph, node, now))
         }
         if len(swaps) < len(names):
             return None, list(swaps)

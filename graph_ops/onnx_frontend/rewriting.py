@@ -26,12 +26,14 @@ def declared(name: str, dtype: str, info: TensorInfo, symbols: Collection[object
 
 
 def _corrected(output: onnx.ValueInfoProto, inferred: TensorInfo) -> onnx.ValueInfoProto:
-    """A declared size may be stale, so only its name is kept."""
+    """A declared size may be stale. Scan needs at least the rank, which ONNX Runtime can no longer infer."""
     element, given = output.type.tensor_type.elem_type, info_of(output).shape
-    if not element or given is None or len(given) != inferred.rank:
-        return type_only(output)
-    pairs = zip(inferred.shape or (), given, strict=True)
-    sizes = [size if isinstance(size, int) else name if isinstance(name, str) else None for size, name in pairs]
+    if not element or inferred.shape is None:
+        return output
+    pairs = zip(
+        inferred.shape, given if given and len(given) == inferred.rank else [None] * len(inferred.shape), strict=True
+    )
+    sizes = [size if isinstance(size, int) else other for size, other in pairs]
     return helper.make_tensor_value_info(output.name, element, sizes)
 
 

@@ -3,20 +3,24 @@
 import concurrent.futures
 import contextlib
 import re
+import shutil
 import sys
 import time
 import types
 
 import mock_driver
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import assert_same, parse, random_array, random_inputs
+from helpers import assert_same, built_runner, parse, random_array, random_inputs
 from layers import LAYERS
 
 import graph_ops
 from graph_ops import compiler
+from graph_ops.cli import main
+from graph_ops.compiler import background
 from graph_ops.runtime import cache, cuda, gpu
 from graph_ops.runtime.cards import driver_call
 from graph_ops.testing.peers import onnxruntime_runner
@@ -98,8 +102,10 @@ def test_a_recurring_size_moves_to_its_own_kernel(driver, fresh_kernels, monkeyp
     takes_sizes = []
     monkeypatch.setattr(driver, "duration", lambda source: takes_sizes.append("int64_t size0" in source))
     graph_ops.avg_pool1d(random_array((1, 2, 40)), 3, target="cuda")
-    results = [graph_ops.avg_pool1d(random_array((1, 2, 50)), 3, target="cuda").tobytes() for _ in range(18)]
-    assert takes_sizes == [False, *[True] * 15, *[False] * 3]
+    results = [graph_ops.avg_pool1d(random_array((1, 2, 50)), 3, target="cuda").tobytes() for _ in range(16)]
+    background.finish()
+    results.append(graph_ops.avg_pool1d(random_array((1, 2, 50)), 3, target="cuda").tobytes())
+    assert takes_sizes == [False, *[True] * 16, False]
     assert len(set(results)) == 1
 
 
@@ -164,37 +170,71 @@ def test_auto_keeps_a_mixed_model_beside_its_neighbours(driver):
 @pytest.fixture
 def cuda_provider(driver, monkeypatch):
     """One that loads only after `preload_dlls`. The device's memory is the host's, so the CPU's can stand for it."""
-    session, binding, preloaded = onnxruntime.InferenceSession, onnxruntime.IOBinding, []
+    session, register, preloaded = (
+        onnxruntime.InferenceSession,
+        onnxruntime.SessionOptions.register_custom_ops_library,
+        [],
+    )
+    with gpu.queue(1):
+        stream = int(driver_call("cuStreamCreate", 0))
 
     def opened(model, options, *rest, **more):
         found = session(model, options, ["CPUExecutionProvider"])
         found.get_providers = lambda: ["CUDAExecutionProvider"] * bool(preloaded) + ["CPUExecutionProvider"]
         return found
 
-    def on_cpu(bind):
-        return lambda self, name, device, *rest: bind(self, name, "cpu", *rest)
-
-    def lent(self, outputs=binding.get_outputs):
-        for value in (values := outputs(self)):
-            driver.memory[value.data_ptr()] = (size := value.tensor_size_in_bytes()), np.ones(size, np.uint8)
-        return values
-
     monkeypatch.setattr(driver, "memory", {})
+    monkeypatch.setattr(
+        onnxruntime.SessionOptions,
+        "register_custom_ops_library",
+        lambda options, path: register(options, driver.as_cuda_provider(path, stream)),
+    )
     monkeypatch.setattr(
         onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
     )
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: preloaded.append(True))
     monkeypatch.setattr(onnxruntime, "InferenceSession", opened)
-    monkeypatch.setattr(binding, "get_outputs", lent)
-    for name in ("bind_input", "bind_output"):
-        monkeypatch.setattr(binding, name, on_cpu(getattr(binding, name)))
+    return stream
 
 
-def test_with_the_cuda_provider_nothing_is_copied_at_a_seam(driver, cuda_provider):
+def test_under_the_cuda_provider_a_node_launches_on_its_stream_and_never_waits(driver, cuda_provider):
     model, inputs = parse(MIXED), {"x": random_array((1, 2, 8, 8))}
-    result = graph_ops.compile_onnx(model, providers=["CUDAExecutionProvider"]).run(inputs)
+    result = graph_ops.compile_onnx(model, providers=[("CUDAExecutionProvider", {"device_id": 1})]).run(inputs)
     assert_same(result, onnxruntime_runner(model, 1)(inputs))
-    assert driver.log == ["copy", LAUNCH, "wait", LAUNCH, "copy", "wait"]
+    assert driver.log == [("launch", 1, cuda_provider)] * 2
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("built")
+    model = parse("g (float[N, 2, W] x) => (y) { a = Sin(x)  y = GlobalMaxPool(a) }")
+    onnx.save(model, folder / "given.onnx")
+    assert main(["build", str(folder / "given.onnx"), "--target", "cuda", "--output", str(folder)]) == 0
+    return folder
+
+
+def check_built(folder):
+    x = random_array((2, 2, 70_001))  # in parts, so with a workspace
+    assert_same(built_runner(folder)({"x": x}), np.sin(x).max(axis=2, keepdims=True))
+
+
+def test_a_build_under_the_cuda_provider(built, driver, cuda_provider):
+    check_built(built)
+    assert driver.log == [("launch", 1, cuda_provider)] * 2
+    assert int(driver_call("cuCtxGetCurrent")) == 0
+
+
+@pytest.mark.parametrize("architecture", [75, 89, 90, 103, 110, 121, 61])
+def test_a_build_under_the_cpu_provider_on_each_card(architecture, built, driver, tmp_path):
+    moved = shutil.copytree(built, tmp_path / "moved")  # so that it is loaded anew
+    driver.become([architecture, 90])
+    try:
+        with pytest.raises(Exception, match="GPU 0 is sm_61") if architecture < 75 else contextlib.nullcontext():
+            check_built(moved)
+            assert driver.log == ["copy", LAUNCH, LAUNCH, "copy", "wait"]
+    finally:
+        driver.become([90, 90])
+    assert not driver.memory
 
 
 def test_a_cuda_provider_that_does_not_load_is_an_error(cuda_provider, monkeypatch):

@@ -12,6 +12,7 @@ from helpers import python, random_array
 from layers import LAYERS
 
 import graph_ops
+from graph_ops.compiler import background
 from graph_ops.runtime import cache, cpu
 
 X = np.float32([[1, 5, 3, 2]])
@@ -119,5 +120,7 @@ def test_200_sizes_compile_two_kernels_and_a_recurring_size_keeps_its_bits(fresh
         x = random_array((1, 2, 20 + number, 250 - number))
         assert graph_ops.avg_pool2d(x, 9, 2, "same").shape == (1, 2, (21 + number) // 2, (251 - number) // 2)
     assert len(fresh_kernels) == 2
-    assert len({graph_ops.avg_pool2d(x, 9, 2, "same").tobytes() for _ in range(30)}) == 1
+    before = {graph_ops.avg_pool2d(x, 9, 2, "same").tobytes() for _ in range(30)}
+    background.finish()
+    assert before == {graph_ops.avg_pool2d(x, 9, 2, "same").tobytes()}
     assert len(fresh_kernels) == 3

@@ -124,6 +124,15 @@ def unoptimised(model):
     return Session(model, Weights(), Settings(optimises=False)).run
 
 
+def built_runner(folder):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.register_custom_ops_library(str(folder / "kernels.so"))
+    return functools.partial(onnxruntime.InferenceSession(folder / "model.onnx", options).run, None)
+
+
 def export(module, x, dynamo=False, dynamic_axes=()):
     import torch
 

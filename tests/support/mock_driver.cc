@@ -45,6 +45,11 @@ template <class T, class V> int give(T* to, V value) { return *to = (T)value, ok
 template <class T> T field(const std::string& image, int offset) { return *(const T*)(image.data() + offset); }
 bool is_from_cuda_13(const std::string& image) { return image[8] >= 8; }  // the ELF header's ABI version
 int architecture_of(const std::string& image) { return field<uint32_t>(image, 48) >> (is_from_cuda_13(image) ? 8 : 0) & 0xff; }
+bool is_ptx(const std::string& image) { return image[0] != '\177'; }
+bool runs_on(const std::string& image, int card) {
+  if (is_ptx(image)) return atoi(image.c_str() + image.find(".target sm_") + 11) <= card;
+  return architecture_of(image) / 10 == card / 10 && architecture_of(image) <= card;
+}
 
 int run(const Launch& launch, double queued) {
   const std::string& image = *launch.kernel->image;
@@ -116,25 +121,26 @@ DRIVER(cuMemPoolGetAttribute, void*, int, uint64_t* to) { return give(to, 0); }
 DRIVER(cuMemAllocFromPoolAsync, void** to, size_t bytes, void*, Stream* stream) {
   return !is_default(stream) && stream->captured ? not_supported : allocate(to, bytes);
 }
+DRIVER(cuMemAllocAsync, void** to, size_t bytes, Stream*) { return allocate(to, bytes); }
 DRIVER(cuMemFreeAsync, void* address, Stream*) { return release(address); }
 DRIVER(cuMemcpyAsync, void* to, void* from, size_t bytes, Stream* stream) {
   return context_of(stream) ? (memcpy(to, from, bytes), tell("copy", {(int64_t)to, (int64_t)bytes}), ok) : invalid_context;
 }
 
 DRIVER(cuLibraryLoadData, std::string** to, const char* data) {
-  if (memcmp(data, "\177ELF", 4)) return invalid_image;
+  if (memcmp(data, "\177ELF", 4)) return strstr(data, ".target sm_") ? give(to, new std::string(data)) : invalid_image;
   const std::string header(data, 64);
   if (is_from_cuda_13(header) && version < 13000) return invalid_image;
   const auto end = [&](int start, int entries) { return field<uint64_t>(header, start) + field<uint16_t>(header, entries) * field<uint16_t>(header, entries + 2); };
   return give(to, new std::string(data, std::max(end(32, 54), end(40, 58))));  // the later of its two tables
 }
 DRIVER(cuLibraryGetKernel, Kernel** to, std::string* image, const char* name) {
-  return image->find(std::string(".text.") + name + '\0') == std::string::npos ? invalid_value : give(to, new Kernel{image, name});
+  return image->find(is_ptx(*image) ? std::string(".entry ") + name + '(' : std::string(".text.") + name + '\0') == std::string::npos ? invalid_value : give(to, new Kernel{image, name});
 }
 DRIVER(cuLaunchKernelEx, const LaunchConfig* config, Kernel* kernel, int64_t** parameters, void**) {
   const Context* context = context_of(config->stream);
   if (!context) return invalid_context;
-  if (architecture_of(*kernel->image) != architectures[context->device]) return no_binary;
+  if (!runs_on(*kernel->image, architectures[context->device])) return no_binary;
   if (!config->grid[0] || config->block[0] > 1024) return invalid_value;
   if (!listener) return ok;
   Launch launch = {kernel, config->grid[0], config->block[0], context->device, is_default(config->stream) ? 0 : (int64_t)config->stream};

@@ -20,7 +20,7 @@ _Listener = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_char_p, 
 
 
 def _source_key(cubin):
-    return cache.key_of("source of", cubin)
+    return cache.key_of("source of", cubin.rstrip(b"\0"))
 
 
 class Driver:
@@ -30,7 +30,8 @@ class Driver:
         source, flags = Path(__file__).with_suffix(".cc").read_text(), ["-shared", "-Wl,-soname,libcuda.so.1"]
         entry = cache.get_or_build(cache.key_of(source), lambda: cache.Entry(gxx.compile_source(source, flags), {}))
         self._library, self._listener = gxx.load(entry), _Listener(self._hear)
-        self._library.mock_machine(version, len(architectures), (ctypes.c_int * len(architectures))(*architectures))
+        self._version = version
+        self.become(architectures)
         self.log, self.memory, self.duration, self.runs_kernels = [], {}, lambda source: 1.0, True
         self.listen(True)
         atexit.register(self.listen, False)
@@ -42,6 +43,17 @@ class Driver:
             return cubin, log
 
         cuda.compile_cubin = noting_the_source
+
+    def become(self, architectures):
+        self._library.mock_machine(
+            self._version, len(architectures), (ctypes.c_int * len(architectures))(*architectures)
+        )
+
+    def as_cuda_provider(self, library, stream):
+        """The path of a library that registers this one's CUDA operators with the CPU provider, on this stream."""
+        shim = gxx.load(gxx.built(Path(__file__).with_name("mock_provider.cc").read_text()))
+        shim.mock_provider(os.fsencode(library), ctypes.c_void_p(stream), self._listener)
+        return shim._name
 
     def listen(self, is_on):
         """When off, a launch is checked and does nothing, so that its cost is the caller's alone."""
@@ -76,6 +88,9 @@ class Driver:
 
     def _on_allocate(self, _, values, __):
         self.memory[values[0]] = values[1], np.zeros(values[1], np.uint8)
+
+    def _on_lend(self, _, values, __):
+        self.memory[values[0]] = values[1], np.ones(values[1], np.uint8)
 
     def _on_free(self, _, values, __):
         del self.memory[values[0]]
