@@ -4,9 +4,10 @@
 #include "pools.h"
 
 int main(void) {
-  float x[4 * 4], y[2 * 2];
+  const int64_t shape[POOL0_INPUT_RANK] = {1, 1, 4, 4};
+  float x[POOL0_INPUT_ELEMENTS], y[POOL0_OUTPUT_ELEMENTS];
   for (int i = 0; i < 16; ++i) x[i] = (float)i;
-  if (pool0(x, y, /* planes */ 1) != 0) return 1;
+  if (pool0_run(shape, x, y) != 0) return 1;
   printf("%g %g %g %g\n", y[0], y[1], y[2], y[3]);
   return 0;
 }

@@ -28,7 +28,8 @@ assert issubclass(TestMyEngine, PoolingSuite)
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_python_runs_and_links_lead_somewhere(page):
+def test_python_runs_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = (ROOT / page).read_text()
     assert text.startswith("# ")
     for code in snippets(page, "python"):

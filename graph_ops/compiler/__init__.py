@@ -89,10 +89,12 @@ class _Channel:
 _channels = _Channel(), _Channel()  # the second is the background's
 
 
-def stop() -> None:
-    _channels[0].stop()
+def _before_exit() -> None:
     if server := _channels[1].server:
         server.process.kill()  # its own thread may be using the pipes
+    background.stop()
+    for channel in _channels:
+        channel.stop()
 
 
 def _after_fork() -> None:
@@ -101,7 +103,7 @@ def _after_fork() -> None:
         channel.stop(is_ours=False)
 
 
-atexit.register(stop)
+atexit.register(_before_exit)
 os.register_at_fork(after_in_child=_after_fork)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import queue
@@ -17,7 +16,7 @@ _NAME = "graph_ops background"
 class _Builder:
     def __init__(self) -> None:
         self.jobs: queue.Queue[Callable[[], None]] = queue.Queue()
-        self.busy, self.starting = threading.Lock(), threading.Lock()
+        self.busy, self.starting = threading.RLock(), threading.Lock()
         self.thread: threading.Thread | None = None
 
     def serve(self) -> None:
@@ -57,8 +56,8 @@ def _after_fork() -> None:
     _builder = _Builder()
 
 
-def _before_exit() -> None:
-    """A compiler's library must not be unloaded while it runs."""
+def stop() -> None:
+    """Drops the jobs that have not begun, and waits for one that has: a compiler's library must not be unloaded while it runs."""
     with contextlib.suppress(queue.Empty):
         while True:
             _builder.jobs.get_nowait()
@@ -66,4 +65,3 @@ def _before_exit() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-atexit.register(_before_exit)

@@ -105,9 +105,8 @@ def among_convolutions(graph: Graph) -> list[Node]:
     laid_out, found = set[str](), []
     for node in graph.nodes:
         follows = not laid_out.isdisjoint(node.inputs)
-        keeps = (
-            node.op in (*_KEEPS_A_LAYOUT, "QuantizeLinear", "DequantizeLinear", *OPERATORS)
-            or "QLinear" in node.origin.op_type
+        keeps = node.op in (*_KEEPS_A_LAYOUT, "QuantizeLinear", "DequantizeLinear", *OPERATORS) or "QLinear" in str(
+            node.origin.op_type
         )
         if node.op in ("Conv", "QLinearConv") or (follows and keeps):
             laid_out.update(node.outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,4 +56,10 @@ def fill(tensor: onnx.TensorProto, raw: bytes) -> None:
 
 def without(message: Any, *fields: str) -> Any:
     """A copy of a protobuf message that lacks these fields."""
-    return type(message)(**{field.name: value for field, value in message.ListFields() if field.name not in fields})
+    try:
+        return type(message)(**{field.name: value for field, value in message.ListFields() if field.name not in fields})
+    except UnicodeDecodeError:  # text in another encoding can be copied, but not assigned
+        whole = copy.copy(message)
+        for name in fields:
+            whole.ClearField(name)
+        return whole

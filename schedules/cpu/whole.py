@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..analysis.windows import only_reduction
 from ..expressions import State
-from ..integers import Int, ceil_div, least
+from ..integers import Int, ceil_div, least, most
 from ..stage import Stage, require
 from ..window import Whole
 from .kernel import CpuKernel
@@ -43,7 +43,7 @@ def whole_planes(stage: Stage, vector_bytes: int) -> CpuKernel:
     builder, lanes = kernel.builder, Lanes(kernel, reduction.monoid, vector_bytes // lane_bytes(reduction.monoid))
     reader, writer = Reader(lanes, reduction), Writer(lanes, reduction, across_planes=True)
     # Large planes are items of their own, so that a few of them still spread over the threads.
-    group = least(1 + _SMALL_PLANE * lanes.count // size, lanes.count)
+    group = least(1 + _SMALL_PLANE * lanes.count // most(size, 1), lanes.count)
     with kernel.each_item(ceil_div(reduction.planes, group), _CHAINS * group) as item:
         first = builder.let("first", item * group)
         planes = builder.let("planes_here", least(reduction.planes - first, group))
