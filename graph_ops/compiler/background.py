@@ -57,7 +57,7 @@ def _after_fork() -> None:
 
 
 def stop() -> None:
-    """Drops the jobs that have not begun, and waits for one that has: a compiler's library must not be unloaded while it runs."""
+    """Drops the waiting jobs, and lets a running one end: NVRTC must not be unloaded under it."""
     with contextlib.suppress(queue.Empty):
         while True:
             _builder.jobs.get_nowait()

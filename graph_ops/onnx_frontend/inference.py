@@ -13,7 +13,7 @@ from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError
 from graph_ops.onnx_frontend.graph import Graph
 from graph_ops.onnx_frontend.nesting import subgraphs
-from graph_ops.onnx_frontend.sessions import Session, Settings
+from graph_ops.onnx_frontend.sessions import Settings, inferred_by_runtime
 from graph_ops.taskgraph.graph import TensorInfo
 from graph_ops.taskgraph.operators import PoolOperator
 
@@ -96,14 +96,8 @@ def _with_runtime_shapes(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProt
     foreign = [name for node in graph.nodes if node.origin.domain.startswith("com.microsoft") for name in node.outputs]
     if not foreign or not any(each.operators for each in graph.with_bodies()):
         return model
-    asked = onnx.ModelProto()
-    asked.CopyFrom(model)
-    asked.graph.output.extend(onnx.ValueInfoProto(name=name) for name in foreign)
     known = [value for value in model.graph.value_info if value.name not in foreign]
-    del asked.graph.value_info[:]
-    for output in Session(asked, graph.model.weights, Settings(optimises=False)).outputs:
-        element = getattr(onnx.TensorProto, output.type.removeprefix("tensor(").removesuffix(")").upper())
-        known.append(helper.make_tensor_value_info(output.name, element, output.shape or None))
+    known += inferred_by_runtime(model, graph.model.weights, Settings(), foreign)
     del model.graph.value_info[:]
     model.graph.value_info.extend(known)
     return shape_inference.infer_shapes(model, data_prop=True)

@@ -20,6 +20,7 @@ from onnx import helper
 from graph_ops._schedules.window import ceil_div
 from graph_ops.errors import GraphOpsError
 from graph_ops.onnx_frontend.graph import Graph
+from graph_ops.onnx_frontend.inference import info_of
 from graph_ops.onnx_frontend.loading import Loaded, load
 from graph_ops.onnx_frontend.placement import among_convolutions
 from graph_ops.onnx_frontend.program import Program
@@ -29,6 +30,7 @@ from graph_ops.onnx_frontend.sessions import (
     CUDA_PROVIDER,
     Session,
     Settings,
+    inferred_by_runtime,
     provider_names,
     save_optimised,
 )
@@ -53,7 +55,9 @@ def _block() -> int:
     return int(Session(model, Weights(), Settings()).run({"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1])
 
 
-def _in_its_layout(graph: Graph, node: Node, optimised: onnx.NodeProto) -> tuple[Descriptor, TensorInfo] | None:
+def _in_its_layout(
+    graph: Graph, node: Node, optimised: onnx.NodeProto, dtype: str | None
+) -> tuple[Descriptor, TensorInfo] | None:
     """The kernel for what a deferred pool has become, and its result as stored."""
     operator, source, result = graph.operators[node], graph.info(node.inputs[0]), graph.info(node.outputs[0])
     assert isinstance(operator, PoolOperator)
@@ -64,7 +68,6 @@ def _in_its_layout(graph: Graph, node: Node, optimised: onnx.NodeProto) -> tuple
         return describe(replace(step, block=_block()), [source]), TensorInfo(source.dtype, (batch, padded, *outs))
     if optimised.op_type != "NhwcMaxPool":
         return None
-    dtype = graph.info((graph.produced_by(node.inputs[0], "DequantizeLinear") or node).inputs[0]).dtype
     return describe(step, [TensorInfo(dtype, (batch, *sizes, channels))]), TensorInfo(dtype, (batch, *outs, channels))
 
 
@@ -96,10 +99,16 @@ class MixedModel:
         with tempfile.TemporaryDirectory(prefix="graph_ops-") as folder:
             save_optimised(given.model, given.weights, self._with_libraries(), path := Path(folder) / "model.onnx")
             loaded = load(path)
-        by_name = {node.name: node for node in loaded.model.graph.node}
+        by_name = {node.name.partition("_token_")[0]: node for node in loaded.model.graph.node}
         became = {node: by_name.get(name) or by_name.get(f"{node.outputs[0]}_nchwc") for node, name in names.items()}
+        # It may have turned int8 into uint8.
+        narrow = [now.output[0] for now in became.values() if now and now.op_type == "NhwcMaxPool"]
+        values = inferred_by_runtime(loaded.model, loaded.weights, self._with_libraries(), narrow) if narrow else []
+        dtypes = {value.name: info_of(value).dtype for value in values}
         swaps = {
-            node: (now, *found) for node, now in became.items() if now and (found := _in_its_layout(graph, node, now))
+            node: (now, *found)
+            for node, now in became.items()
+            if now and (found := _in_its_layout(graph, node, now, dtypes.get(now.output[0])))
         }
         if len(swaps) < len(names):
             return None, list(swaps)

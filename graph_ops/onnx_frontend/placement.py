@@ -105,12 +105,11 @@ def among_convolutions(graph: Graph) -> list[Node]:
     laid_out, found = set[str](), []
     for node in graph.nodes:
         follows = not laid_out.isdisjoint(node.inputs)
-        keeps = node.op in (*_KEEPS_A_LAYOUT, "QuantizeLinear", "DequantizeLinear", *OPERATORS) or "QLinear" in str(
-            node.origin.op_type
-        )
+        keeps = node.op in (*_KEEPS_A_LAYOUT, *OPERATORS) or str(node.origin.op_type).endswith("Linear")
+        keeps = keeps or str(node.origin.op_type).startswith("QLinear")
         if node.op in ("Conv", "QLinearConv") or (follows and keeps):
             laid_out.update(node.outputs)
-        is_plain = node.op.endswith(("MaxPool", "AveragePool")) and node in graph.operators and len(node.outputs) == 1
+        is_plain = node in graph.operators and node.op.endswith(("MaxPool", "AveragePool")) and len(node.outputs) == 1
         if follows and is_plain and graph.info(node.inputs[0]).rank == 4 and _runtime_understands(graph, node):
             has_type = graph.info(node.inputs[0]).dtype in ("float32", "int8", "uint8")
             is_alone = not any(reader.op in _BETTER_FUSED for reader in graph.readers[node.outputs[0]])

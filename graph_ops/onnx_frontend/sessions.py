@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from graph_ops.errors import ArgumentError, GraphOpsError, ToolError, one_line
 from graph_ops.onnx_frontend.graph import Graph, to_array
@@ -123,6 +124,20 @@ class Session:
             if self._gives_narrow_types:
                 return list(map(_as_array, self._session.run_with_ort_values(None, feeds)))
             return list(self._session.run(None, feeds))
+
+
+def inferred_by_runtime(
+    model: onnx.ModelProto, weights: Weights, settings: Settings, names: Sequence[str]
+) -> list[onnx.ValueInfoProto]:
+    asked = copy.copy(model)
+    del asked.graph.output[:], asked.graph.value_info[:]
+    asked.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return [
+        helper.make_tensor_value_info(
+            value.name, getattr(onnx.TensorProto, value.type[len("tensor(") : -1].upper()), value.shape or None
+        )
+        for value in Session(asked, weights, replace(settings, optimises=False)).outputs
+    ]
 
 
 def evaluate_constant(graph: Graph, name: str) -> Any:

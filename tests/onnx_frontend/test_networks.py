@@ -5,6 +5,7 @@ import runpy
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from helpers import ROOT, check_against_runtime, export, random_array, runtime_ops
 from onnxruntime import quantization
@@ -45,7 +46,8 @@ def test_a_float16_network():
     assert [program.graph.info(step.sources[0]).dtype for step in program.steps] == ["float16"] * 2
 
 
-def test_a_quantised_network_keeps_its_convolutions_quantised(tmp_path):
+@pytest.mark.parametrize("activations", ["QUInt8", "QInt8"])
+def test_a_quantised_network_keeps_its_convolutions_quantised(activations, tmp_path):
     class Samples(quantization.CalibrationDataReader):
         left = iter([{"x": random_array((1, 3, 224, 224))}])
 
@@ -54,7 +56,7 @@ def test_a_quantised_network_keeps_its_convolutions_quantised(tmp_path):
 
     model, inputs = exported("googlenet")
     onnx.save(model, tmp_path / "float.onnx")
-    types = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
+    types = {"activation_type": quantization.QuantType[activations], "reduce_range": True}
     quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Samples(), **types)
     model = onnx.load(tmp_path / "int8.onnx")
     (expected,) = NETWORKS["onnxruntime_runner"](model, 1)(inputs)
@@ -62,5 +64,9 @@ def test_a_quantised_network_keeps_its_convolutions_quantised(tmp_path):
     (result,) = (compiled := graph_ops.compile_onnx(model, "cpu")).run(inputs)
     np.testing.assert_allclose(result, expected, atol=1.01 * np.diff(np.unique(expected)).min())
     ops = collections.Counter(op for _, op in compiled._runner.nodes)
-    assert (ops["QLinearConv"], ops["Conv"]) == (57, 0)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "alone.onnx")
+    onnxruntime.InferenceSession(tmp_path / "int8.onnx", options)
+    alone = collections.Counter(node.op_type for node in onnx.load(tmp_path / "alone.onnx").graph.node)
+    assert (ops["QLinearConv"], ops["Conv"]) == (alone["QLinearConv"], alone["Conv"]) != (0, 57)
     assert not [op for op in ops if op.endswith("Pool")]

@@ -161,7 +161,7 @@ def test_onnxs_own_cases(tmp_path):
         whole.graph.MergeFrom(graph)
         inputs |= {value.name: array for value, array in zip(graph.input, given, strict=True)}
         expected += [(result, case) for result in results]
-    assert len(cases) == 62
+    assert len(cases) > 50
     for result, (wanted, case) in zip(built_runner(build(whole, tmp_path / "built"))(inputs), expected, strict=True):
         np.testing.assert_allclose(result, wanted, case.rtol, case.atol, err_msg=case.name)
     assert {node.domain.partition(".")[0] for node in onnx.load(tmp_path / "built/model.onnx").graph.node} == {

@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from helpers import ROOT, assert_same, check_against_runtime, parse, python, random_array, unoptimised
 from onnx import numpy_helper
@@ -162,9 +164,9 @@ static_assert(sizeof(CustomOp) == offsetof(OrtCustomOp, GetMayInplace));
         ["g++", "-std=c++17", "-fsyntax-only", "-I", include, "-x", "c++", "-"], input=source, text=True, check=True
     )
     command = ["g++", "-std=c++17", "-I", include, ROOT / "examples/run_built_model.cc", "-o", tmp_path / "main"]
-    subprocess.run(
-        [*command, "-L", tmp_path / "ort/lib", "-lonnxruntime", f"-Wl,-rpath,{tmp_path}/ort/lib"], check=True
-    )
+    (library,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
+    (tmp_path / "libonnxruntime.so.1").symlink_to(library)
+    subprocess.run([*command, library, f"-Wl,-rpath,{tmp_path}"], check=True)
     onnx.save(parse(ANY_SIZE.replace("N, 2", "N, 3")), tmp_path / "m.onnx")
     python("-m", "graph_ops", "build", tmp_path / "m.onnx", "--output", tmp_path / "built")
     assert (

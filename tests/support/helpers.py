@@ -167,5 +167,6 @@ def backend_cases():
         }
 
 
-# It counts taps beyond the padding in the divisor, against ONNX Runtime and PyTorch.
+# From onnx 1.24 it counts taps beyond the padding in the divisor, against ONNX Runtime and PyTorch.
 DISPUTED_CASE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+IS_DISPUTED = tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24)
