@@ -6,7 +6,7 @@ import unittest
 import numpy as np
 import onnx.backend.test
 import pytest
-from helpers import DISPUTED_CASE, IS_DISPUTED, ROOT, assert_same, backend_cases, random_array
+from helpers import DISPUTED_CASE, ROOT, assert_same, backend_cases, random_array
 from onnx import helper
 
 import graph_ops
@@ -24,10 +24,10 @@ def test_onnx_backend_runner(target):
     unittest.TestSuite(tests(f"{name}_cpu") for name in backend_cases()).run(result)
     assert (result.errors, result.skipped) == ([], [])
     assert result.testsRun > 50
-    assert [test.id().rpartition(".")[2] for test, _ in result.failures] == [f"{DISPUTED_CASE}_cpu"] * IS_DISPUTED
+    assert [test.id().rpartition(".")[2] for test, _ in result.failures] == [f"{DISPUTED_CASE}_cpu"]
 
 
-@pytest.mark.skipif(not IS_DISPUTED, reason="this onnx agrees with us")
+@pytest.mark.skipif("average" not in DISPUTED_CASE, reason="this onnx agrees with us")
 def test_the_disputed_case_is_a_fixed_divisor():
     case = backend_cases()[DISPUTED_CASE]
     (x,), (y,) = case.data_sets[0]

@@ -167,6 +167,10 @@ def backend_cases():
         }
 
 
-# From onnx 1.24 it counts taps beyond the padding in the divisor, against ONNX Runtime and PyTorch.
-DISPUTED_CASE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-IS_DISPUTED = tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24)
+# The first counts taps beyond the padding in the divisor, and the second lets indices address the default shape.
+# Each is against ONNX Runtime and PyTorch, and is only so in these versions.
+DISPUTED_CASE = (
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    if tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24)
+    else "test_maxunpool_export_with_output_shape"
+)
