@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from types import ModuleType
 
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import GraphOpsError
-from graph_ops.functional.indexed import max_roi_pool, max_unpool1d, max_unpool2d, max_unpool3d
+from graph_ops.functional.indexed import (
+    fractional_max_pool2d,
+    fractional_max_pool3d,
+    max_roi_pool,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
+)
 from graph_ops.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -47,6 +55,8 @@ __all__ = [
     "avg_pool3d",
     "compile_onnx",
     "compile_task",
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
     "lp_pool1d",
     "lp_pool2d",
     "lp_pool3d",
@@ -63,6 +73,9 @@ __all__ = [
     "pool",
     "register_with_hidet",
 ]
+
+if "torch" in sys.modules:  # so that saved programs find our operators
+    importlib.import_module("graph_ops.pytorch.functions")
 
 
 def __getattr__(name: str) -> ModuleType:

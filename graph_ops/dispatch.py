@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from graph_ops import memo
-from graph_ops.definitions.calls import Call, pool_of
-from graph_ops.definitions.dtypes import dtype_name
+from graph_ops.definitions.calls import Call, problem_of
+from graph_ops.definitions.dtypes import Array, dtype_name
 from graph_ops.definitions.specs import Problem
+from graph_ops.definitions.user_reducers import check_parameter, recorded
 from graph_ops.errors import ArgumentTypeError
 from graph_ops.runtime.device_arrays import run_on_cupy, run_plan_on_cupy
 from graph_ops.runtime.outputs import as_outputs, single_or_tuple
@@ -30,8 +32,9 @@ Describe = Callable[[Sequence[tuple[int, ...]], Sequence[str]], Problem]
 
 
 def is_torch(x: object) -> bool:
+    """Also what stands for a tensor while torch.fx traces."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(x, torch.Tensor)
+    return torch is not None and isinstance(x, (torch.Tensor, torch.fx.Proxy))
 
 
 def for_torch() -> Any:
@@ -40,21 +43,16 @@ def for_torch() -> Any:
     return graph_ops.pytorch.functions
 
 
-def _kind(x: object) -> str:
+def kind_of(x: object) -> str:
     for kind, module, name in _ARRAY_TYPES:
         if module in sys.modules and isinstance(x, getattr(sys.modules[module], name)):
             return kind
     raise ArgumentTypeError(f"an input is a {type(x).__name__}; it must be a NumPy, PyTorch, CuPy or hidet array")
 
 
-def checked_dtype(x: object) -> str:
-    _kind(x)
-    return dtype_name(x)
-
-
 def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None, tune: bool) -> Any:
     """Runs any problem on arrays of one kind, without autograd."""
-    kind, *others = [*map(_kind, arrays)] or ["NumPy"]
+    kind, *others = [*map(kind_of, arrays)] or ["NumPy"]
     if any(other != kind for other in others):
         raise ArgumentTypeError(f"the inputs are of the kinds {[kind, *others]}; use one")
     if kind == "hidet":
@@ -75,20 +73,58 @@ def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None,
     return single_or_tuple(results)
 
 
+@memo.remembered
+def _host_plan(problem: Problem, target: str | None, tune: bool) -> Plan:
+    return Plan(problem, resolve_target(target or "cpu", tune=tune))
+
+
 def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
     if type(x) is not np.ndarray:
-        if is_torch(x) and call.kind != "user":
+        if is_torch(x):
             return for_torch().pool(call, x, out, target, tune)
         if out is None and type(x) is getattr(sys.modules.get("cupy"), "ndarray", None):
             plan = memo.recall(
                 (call.key(), x.shape, x.dtype, x.device.id, target, tune),
-                lambda: plan_for(pool_of(call).problem(x.shape, x.dtype.name), target, x.device.id, tune),
+                lambda: plan_for(problem_of(call, x.shape, x.dtype.name), target, x.device.id, tune),
             )
             return single_or_tuple(run_plan_on_cupy(plan, x))
-        return run(lambda shapes, dtypes: pool_of(call).problem(shapes[0], dtypes[0]), [x], out, target, tune)
+        return run(lambda shapes, dtypes: problem_of(call, shapes[0], dtypes[0]), [x], out, target, tune)
     plan = memo.recall(
         (call.key(), x.shape, x.dtype, target, tune),
-        lambda: Plan(pool_of(call).problem(x.shape, x.dtype.name), resolve_target(target or "cpu", tune=tune)),
+        lambda: Plan(problem_of(call, x.shape, x.dtype.name), resolve_target(target or "cpu", tune=tune)),
     )
     results = plan.run((x,), None if out is None else as_outputs(out))
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def as_array_like(x: Any, values: Array) -> Any:
+    if kind_of(x) == "hidet":
+        raise ArgumentTypeError("the input is a hidet tensor, which cannot take a tensor parameter or random samples")
+    with x.device if kind_of(x) == "CuPy" else contextlib.nullcontext():
+        return sys.modules["cupy"].asarray(values) if kind_of(x) == "CuPy" else values
+
+
+def parameters_like(x: Any, parameters: Sequence[Any], problem: Problem) -> list[Any]:
+    """A reducer's tensors as the problem's other inputs."""
+    arrays = []
+    for tensor, shape, dtype in zip(parameters, problem.input_shapes[1:], problem.input_dtypes[1:], strict=True):
+        check_parameter(tensor, shape[-1])
+        values = tensor.detach().to("cpu", getattr(sys.modules["torch"], dtype)).numpy()
+        arrays.append(as_array_like(x, np.full(shape, values.ravel())))
+    return arrays
+
+
+def reduce(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
+    """The call's parameter is a user's reducer."""
+    if is_torch(x):
+        return for_torch().reduce(call, x, out, target, tune)
+    kind_of(x)
+    text, parameters = recorded(call.parameter, dtype := dtype_name(x))
+    call = call._replace(parameter=text)
+    if not parameters:
+        return pool(call, x, out, target, tune)
+    problem = memo.recall((call.key(), tuple(x.shape), dtype), lambda: problem_of(call, x.shape, dtype))
+    arrays = [x, *parameters_like(x, parameters, problem)]
+    if type(x) is np.ndarray:
+        return _host_plan(problem, target, tune).run(arrays, as_outputs(out))[0]
+    return run(lambda *_: problem, arrays, out, target, tune)

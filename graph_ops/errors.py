@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class GraphOpsError(Exception):
-    """The base of every error raised for bad input or a missing tool."""
+class GraphOpsError(RuntimeError):
+    """The base of every error raised for bad input or a missing tool. PyTorch's are RuntimeErrors too."""
 
 
 class ArgumentError(GraphOpsError, ValueError):
@@ -18,11 +18,11 @@ class ArgumentTypeError(GraphOpsError, TypeError):
     """An argument, or an array's elements, have the wrong type."""
 
 
-class ToolError(GraphOpsError, RuntimeError):
+class ToolError(GraphOpsError):
     """A compiler, the GPU or the cache is missing or has failed."""
 
 
-class KernelFaultError(GraphOpsError, RuntimeError):
+class KernelFaultError(GraphOpsError):
     """A kernel met an index out of range, or the simulator caught it misbehaving."""
 
 

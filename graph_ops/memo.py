@@ -20,6 +20,12 @@ def remembered(function: Function) -> Function:
     return cast(Function, cached)
 
 
+def table() -> dict[Any, Any]:
+    """For a caller that bounds it."""
+    _clearers.append((found := dict[Any, Any]()).clear)
+    return found
+
+
 def forget() -> None:
     for clear in _clearers:
         clear()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,10 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
 import graph_ops
 import graph_ops.pytorch.functions  # registers the operators now, not in the middle of a trace
+from graph_ops.definitions.dtypes import ALL, FLOATS, dtype_name
 from graph_ops.errors import ArgumentTypeError
 
 __all__ = [
@@ -25,6 +31,8 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "FractionalMaxPool2d",
+    "FractionalMaxPool3d",
     "LPPool1d",
     "LPPool2d",
     "LPPool3d",
@@ -37,51 +45,88 @@ __all__ = [
     "Replacements",
     "redirect_functional",
     "replace_pooling",
+    "restore_pooling",
 ]
 
 
-def _ours(module: Any, family: str) -> Any:
-    return getattr(graph_ops, f"{family}{module._rank}d")
+def _is_served(name: str, x: Any) -> bool:
+    """Other kinds of tensor go to PyTorch's own code."""
+    if not isinstance(x, Tensor):
+        return True
+    is_plain = (
+        type(x) in (Tensor, nn.Parameter)
+        or torch.compiler.is_compiling()
+        or isinstance(x, FakeTensor | FunctionalTensor)
+    )
+    dtypes = (
+        ALL if "max" in name and "fractional" not in name else (*FLOATS, "int64") if name.startswith("avg") else FLOATS
+    )
+    is_dense = x.layout == torch.strided and not x.is_nested
+    return is_plain and is_dense and x.device.type in ("cpu", "cuda", "meta") and dtype_name(x) in dtypes
 
 
-class _MaxPool:
-    def forward(self: Any, input: Tensor) -> Any:
-        return _ours(self, "max_pool")(
-            input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices
-        )
+class _Ours:
+    _family: str
+    _settings: tuple[str, ...]  # the attributes that the function takes after its tensors
+
+    def _run(self: Any, *tensors: Any, **more: Any) -> Any:
+        name, x = f"{self._family}{self._rank}d", tensors[0]
+        if isinstance(x, Proxy) and x.tracer.root is not self and not (self._forward_hooks or self._forward_pre_hooks):  # type: ignore[attr-defined]
+            # A leaf, as PyTorch's own modules are. Hooks would run twice, since they have just been traced.
+            return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), tensors, more)  # type: ignore[attr-defined]
+        if not _is_served(name, x):
+            return super().forward(*tensors, **more)  # type: ignore[misc]
+        return getattr(graph_ops, name)(*tensors, *[getattr(self, setting, None) for setting in self._settings], **more)
+
+    def forward(self, input: Tensor) -> Any:
+        return self._run(input)
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript cannot compile our Python, so it is given PyTorch's module."""
+        plain = copy.copy(self)
+        plain.__class__ = _ORIGINALS.get(type(self), type(self))
+        return plain
 
 
-class _AvgPool:
-    def forward(self: Any, input: Tensor) -> Any:
-        return _ours(self, "avg_pool")(
-            input,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.ceil_mode,
-            self.count_include_pad,
-            getattr(self, "divisor_override", None),
-        )
+class _MaxPool(_Ours):
+    _family, _settings = "max_pool", ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
 
 
-class _LPPool:
-    def forward(self: Any, input: Tensor) -> Any:
-        return _ours(self, "lp_pool")(input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
+class _AvgPool(_Ours):
+    _family = "avg_pool"
+    _settings = "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"
 
 
-class _AdaptiveAvgPool:
-    def forward(self: Any, input: Tensor) -> Any:
-        return _ours(self, "adaptive_avg_pool")(input, self.output_size)
+class _LPPool(_Ours):
+    _family, _settings = "lp_pool", ("norm_type", "kernel_size", "stride", "ceil_mode")
 
 
-class _AdaptiveMaxPool:
-    def forward(self: Any, input: Tensor) -> Any:
-        return _ours(self, "adaptive_max_pool")(input, self.output_size, self.return_indices)
+class _AdaptiveAvgPool(_Ours):
+    _family, _settings = "adaptive_avg_pool", ("output_size",)
 
 
-class _MaxUnpool:
-    def forward(self: Any, input: Tensor, indices: Tensor, output_size: list[int] | None = None) -> Any:
-        return _ours(self, "max_unpool")(input, indices, self.kernel_size, self.stride, self.padding, output_size)
+class _AdaptiveMaxPool(_Ours):
+    _family, _settings = "adaptive_max_pool", ("output_size", "return_indices")
+
+
+class _FractionalMaxPool(_Ours):
+    _family = "fractional_max_pool"
+    _settings = "kernel_size", "output_size", "output_ratio", "return_indices", "_random_samples"
+
+
+class _MaxUnpool(_Ours):
+    _family, _settings = "max_unpool", ("kernel_size", "stride", "padding")
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: list[int] | None = None) -> Any:  # type: ignore[override]
+        return self._run(input, indices, output_size=output_size)
+
+
+class FractionalMaxPool2d(_FractionalMaxPool, nn.FractionalMaxPool2d):
+    _rank = 2
+
+
+class FractionalMaxPool3d(_FractionalMaxPool, nn.FractionalMaxPool3d):
+    _rank = 3
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):
@@ -157,7 +202,7 @@ class MaxUnpool3d(_MaxUnpool, nn.MaxUnpool3d):
 
 
 _SWAPS = {getattr(nn, name): globals()[name] for name in __all__ if hasattr(nn, name)}
-_NOT_OFFERED = (nn.FractionalMaxPool2d, nn.FractionalMaxPool3d)
+_ORIGINALS = {ours: theirs for theirs, ours in _SWAPS.items()}
 
 
 @dataclass(frozen=True)
@@ -168,39 +213,52 @@ class Replacements:
     skipped: dict[str, str]
 
 
-def replace_pooling(model: nn.Module) -> Replacements:
-    """Swaps the model's pooling modules for ours, in place. Their hooks and settings stay."""
+def _modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    return list(model.named_modules())
+
+
+def restore_pooling(model: nn.Module) -> Replacements:
+    """Undoes `replace_pooling`: each of our modules becomes PyTorch's, in place."""
     report = Replacements([], {})
-    for name, module in model.named_modules():
+    for name, module in _modules_of(model):
+        if type(module) in _ORIGINALS:
+            module.__class__ = _ORIGINALS[type(module)]
+            report.replaced.append(name)
+        elif isinstance(module, _Ours):
+            report.skipped[name] = f"this {type(module).__name__} has its own class"
+    return report
+
+
+def replace_pooling(model: nn.Module) -> Replacements:
+    """Swaps the model's pooling modules for ours, in place. Their hooks and settings stay."""
+    report = Replacements([], {})
+    for name, module in _modules_of(model):
         kind = type(module)
         if kind in _SWAPS and "forward" not in vars(module):
             module.__class__ = _SWAPS[kind]
             report.replaced.append(name)
-        elif isinstance(module, _NOT_OFFERED):
-            report.skipped[name] = f"graph_ops has no {kind.__name__}"
         elif isinstance(module, tuple(_SWAPS)) and kind not in _SWAPS.values():
             report.skipped[name] = f"this {kind.__name__} has its own class or forward, so it may pool differently"
     return report
 
 
-def _with_indices(function: Callable[..., Any], position: int, *args: Any, **kwargs: Any) -> Any:
-    return function(*args[:position], **{**kwargs, "return_indices": True})
+def _with_indices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    return function(**{**given, "return_indices": True})
 
 
-def _redirects() -> dict[Any, Callable[..., Any]]:
-    table: dict[Any, Callable[..., Any]] = {}
+def _redirects() -> dict[Any, tuple[str, Callable[..., Any]]]:
+    table: dict[Any, tuple[str, Callable[..., Any]]] = {}
     for name in graph_ops.__all__:
         ours = getattr(graph_ops, name)
         if hasattr(nn.functional, name):
-            table[getattr(nn.functional, name)] = ours
+            table[getattr(nn.functional, name)] = name, ours
         if name.startswith("max_pool"):
-            table[getattr(torch, name)] = ours
+            table[getattr(torch, name)] = name, ours
         if hasattr(nn.functional, f"{name}_with_indices"):
-            table[getattr(nn.functional, f"{name}_with_indices")] = partial(
-                _with_indices, ours, 2 if "adaptive" in name else 6
-            )
+            table[getattr(nn.functional, f"{name}_with_indices")] = name, partial(_with_indices, ours)
     return table
 
 
@@ -211,7 +269,9 @@ class _Redirect(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _REDIRECTS.get(func, func)(*args, **(kwargs or {}))
+        name, ours = _REDIRECTS.get(func, ("", func))
+        is_ours = name and _is_served(name, args[0] if args else (kwargs or {}).get("input"))
+        return (ours if is_ours else func)(*args, **(kwargs or {}))
 
 
 def redirect_functional() -> TorchFunctionMode:

@@ -16,10 +16,10 @@ from graph_ops.definitions.scalars import (
     maximum,
     minimum,
     negate,
-    power,
     sqrt,
     where,
 )
+from graph_ops.definitions.tracing import power
 
 __all__ = [
     "Scalar", "absolute", "both", "cast", "either", "exp", "is_nan", "log", "log1p", "maximum", "minimum",

@@ -18,14 +18,14 @@ from .expressions import Expr, State, call, called, index_var, rewrite, substitu
 from .integers import Int
 from .ir import all_of, within
 from .monoid import Monoid
-from .window import Adaptive, Axis, Covering, Sliding, Whole
+from .window import Adaptive, Axis, Covering, Fractional, Sliding, Whole
 
 __all__ = [
     "Expr", "Monoid", "State", "all_of", "call", "cast", "fold", "grid", "in_plain_hidet", "index_var", "latest",
     "names", "select", "size_symbol", "substitute", "tap_count", "window", "within",
 ]  # fmt: skip
 
-_WINDOWS = {f"{kind.__name__.lower()}_window": kind for kind in (Sliding, Covering, Adaptive, Whole)}
+_WINDOWS = {f"{kind.__name__.lower()}_window": kind for kind in (Sliding, Covering, Fractional, Adaptive, Whole)}
 
 
 def size_symbol(name: str) -> Expr:
@@ -57,9 +57,17 @@ def in_plain_hidet(size: Int) -> Expr:
     return rewrite([expr.convert(size)], change)[0]
 
 
-def grid(name: str, shape: Sequence[Int], coords: Sequence[Expr], value: Expr, dtype: str | DataType) -> Expr:
+class KeptGrid(GridCompute):
+    """One that is put in a workspace, and never inlined."""
+
+
+def grid(
+    name: str, shape: Sequence[Int], coords: Sequence[Expr], value: Expr, dtype: str | DataType, is_kept: bool = False
+) -> Expr:
     """hidet's own `compute` would simplify `value`, and so change its float arithmetic."""
-    return GridCompute(name, [expr.convert(size) for size in shape], coords, cast(value, dtype))
+    return (KeptGrid if is_kept else GridCompute)(
+        name, [expr.convert(size) for size in shape], coords, cast(value, dtype)
+    )
 
 
 def window(axis: Axis, output: Int) -> Expr:

@@ -10,8 +10,8 @@ from typing import ClassVar, Self
 from .integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
 __all__ = [
-    "Adaptive", "Axis", "Channels", "Covering", "Int", "Sliding", "Whole", "ceil_div", "channel_count", "flatten",
-    "is_exactly", "least", "most", "product", "sliding", "spatial", "unflatten",
+    "Adaptive", "Axis", "Channels", "Covering", "Fractional", "Int", "Sliding", "Whole", "ceil_div", "channel_count",
+    "flatten", "is_exactly", "least", "most", "product", "sliding", "spatial", "unflatten",
 ]  # fmt: skip
 
 _ALWAYS_PADDED_EXTENT = 64  # up to here, visiting padding costs less than working around it
@@ -242,6 +242,34 @@ class Adaptive(Axis):
 
     def transposed(self) -> Axis:
         return Adaptive(self.out, self.size, widening=self.is_static and self.size > self.out)
+
+
+@dataclass(frozen=True)
+class Fractional(Adaptive):
+    """Windows that start about evenly apart, where random samples say. Only its transpose has a `reach`.
+
+    That gives, for each input, the outputs that might hold it. Starts are rounded to one part in `precision`.
+    """
+
+    kernel: int = 1
+    precision: int = 1
+
+    def _margin(self) -> Int:
+        return 2 + self.size // self.precision
+
+    def reach(self, index: Int) -> tuple[Int, Int]:
+        last, travel = self.size - 1, most(self.out - self.kernel, 1)
+        first = most(most(index - self.kernel, 0) * last // travel - self._margin(), 0)
+        return first, least((index + 1) * last // travel + 1 + self._margin(), self.size) - first
+
+    def max_taps(self) -> int | None:
+        return min(self.kernel + 3 + 2 * self._margin(), self.size) if self.is_static else None
+
+    def span(self, outputs: Int) -> None:
+        return None
+
+    def transposed(self) -> Axis:
+        return replace(self, size=self.out, out=self.size)
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,19 @@
-"""A reducer's methods, traced into terms."""
+"""A reducer's methods as terms."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from graph_ops.definitions.dtypes import ALL, require_dtype, widened
+from graph_ops.definitions.dtypes import ALL, widened
 from graph_ops.definitions.reducers import Context, Reducer
-from graph_ops.definitions.terms import Term
+from graph_ops.definitions.terms import Term, leaves
 from graph_ops.definitions.tracing import term_of, traced
-from graph_ops.errors import ArgumentError, ArgumentTypeError
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Its leaves are x, earlier, later, total, and the fields of `Context`."""
+    """Its leaves are x, earlier, later, total, parameter, source, operand, and the fields of `Context`."""
 
     state_dtypes: tuple[str, ...]
     identity: tuple[Term, ...]
@@ -24,54 +23,60 @@ class Arithmetic:
     commutative: bool
     idempotent: bool
 
+    @staticmethod
+    def of_sums(dtype: str, element: tuple[Term, ...], results: tuple[Term, ...]) -> Arithmetic:
+        count = len(element)
+        combined = tuple(
+            Term("Add", args=pair) for pair in zip(leaves("earlier", count), leaves("later", count), strict=True)
+        )
+        return Arithmetic((dtype,) * count, (Term.constant(0),) * count, element, combined, results, True, False)
+
+    @property
+    def kinds(self) -> tuple[str, ...] | None:
+        """ "Add", "Max" or "Min" for each part of the state, if each is just that."""
+        count, names = len(self.combined), {"add": "Add", "Add": "Add", "Max": "Max", "Min": "Min"}
+        parts = zip(self.combined, leaves("earlier", count), leaves("later", count), strict=True)
+        is_plain = all(term.op in names and set(term.args) == {a, b} for term, a, b in parts)
+        return tuple(names[term.op] for term in self.combined) if is_plain else None
+
 
 @dataclass(frozen=True)
 class TracedReducer(Reducer):
-    """A user's reducer for one type. It holds none of their code, and changes whenever what they compute does."""
+    """A reducer for one type. It holds no user's code, and changes whenever what they compute does."""
 
     arithmetic: Arithmetic
     count_padding: bool = False
+    parameters: tuple[str, ...] = ()  # the type of each, which has a value for every plane and channel
+    gives: tuple[str, ...] = ()  # the results' types
 
     dtypes = ALL
 
+    def __hash__(self) -> int:
+        return hash(self.arithmetic.results)
 
-def _terms(value: Any, method: str, components: int | None = None) -> tuple[Term, ...]:
-    parts = value if isinstance(value, tuple) else (value,)
-    if components not in (None, len(parts)) or not parts or any(part is None for part in parts):
-        raise ArgumentError(f"the reducer's {method} returned {value!r}; it must return {components or 1} value(s)")
-    return tuple(map(term_of, parts))
+
+def _terms(value: Any) -> tuple[Term, ...]:
+    return tuple(map(term_of, value if isinstance(value, tuple) else (value,)))
 
 
 def arithmetic_of(reducer: Reducer, dtype: str, rank: int = 0) -> Arithmetic:
+    """Of a built-in reducer, or one that has been traced."""
     if isinstance(reducer, TracedReducer):
         return reducer.arithmetic
     dtypes = reducer._state_dtypes(dtype)
 
     def state(leaf: str) -> Any:
-        parts = tuple(traced(Term(leaf, value=number)) for number in range(len(dtypes)))
+        parts = tuple(map(traced, leaves(leaf, len(dtypes))))
         return parts if len(parts) > 1 else parts[0]
 
-    plane_shape = [traced(Term("plane_shape", value=axis)) for axis in range(rank)]
+    plane_shape = list(map(traced, leaves("plane_shape", rank)))
     context = Context(traced(Term("position")), traced(Term("count")), traced(Term("plane")), plane_shape)
-    identity = _terms(reducer.identity(widened(dtype)), "identity", len(dtypes))
-    if any(term.op != "constant" for term in identity):
-        raise ArgumentError("the reducer's identity returned an expression; it must return Python numbers")
     return Arithmetic(
         dtypes,
-        identity,
-        _terms(reducer._enter(traced(Term("x")), context), "map", len(dtypes)),
-        _terms(reducer.combine(state("earlier"), state("later")), "combine", len(dtypes)),
-        _terms(reducer._leave(state("total"), context), "finish"),
-        bool(reducer.commutative),
-        bool(reducer.idempotent),
+        _terms(reducer.identity(widened(dtype))),
+        _terms(reducer._enter(traced(Term("x")), context)),
+        _terms(reducer.combine(state("earlier"), state("later"))),
+        _terms(reducer._leave(state("total"), context)),
+        reducer.commutative,
+        reducer.idempotent,
     )
-
-
-def traced_reducer(reducer: object, dtype: str) -> TracedReducer:
-    if not isinstance(reducer, Reducer):
-        raise ArgumentTypeError(f"reducer is {reducer!r}; it must be an instance of a graph_ops.Reducer subclass")
-    require_dtype(dtype, reducer.dtypes)
-    try:
-        return TracedReducer(arithmetic_of(reducer, "uint8" if dtype == "bool" else dtype), bool(reducer.count_padding))
-    except (NotImplementedError, TypeError) as error:
-        raise ArgumentError(f"reducer {type(reducer).__name__}: {error}") from error

@@ -5,8 +5,9 @@ from __future__ import annotations
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import Expr, size_symbol
 from graph_ops._schedules.window import Axis
+from graph_ops.definitions.chain_tasks import chain_gradient
 from graph_ops.definitions.index_tasks import DEFINITIONS
-from graph_ops.definitions.specs import IndexSpec, PoolSpec, Spec
+from graph_ops.definitions.specs import ChainSpec, IndexSpec, PoolSpec, Spec
 from graph_ops.definitions.tasks import pool_definition
 
 
@@ -23,5 +24,7 @@ def definition_of(spec: Spec) -> Definition:
     spec = spec.map_axes(with_symbols)
     if isinstance(spec, IndexSpec):
         return DEFINITIONS[spec.kind](spec, symbols)
+    if isinstance(spec, ChainSpec):
+        return chain_gradient(spec, symbols)
     assert isinstance(spec, PoolSpec)
     return pool_definition(spec, symbols)

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graph_ops.definitions.pools import Pool
+from graph_ops.definitions.recording import reducer_from
 from graph_ops.definitions.reducers import Average, Extreme, IndexedExtreme, Norm, Reducer
+from graph_ops.definitions.specs import Problem
 from graph_ops.definitions.windows import (
     AdaptiveWindow,
     Padding,
@@ -37,7 +39,7 @@ class Call(NamedTuple):
     ceil_mode: bool = False
     indices: bool = False
     count_include_pad: bool = False
-    parameter: Any = None  # divisor_override, norm_type or the user's reducer
+    parameter: Any = None  # divisor_override, norm_type or the text of a user's reducer
 
     def key(self) -> tuple[Any, ...]:
         """Equal only for calls that are checked alike: 2.0 equals 2, but is not a valid size."""
@@ -61,7 +63,12 @@ def _is_integer(value: object) -> bool:
     return (isinstance(value, numbers.Integral) or symbolic) and not isinstance(value, bool)
 
 
-def _per_axis(name: str, value: Any, rank: int) -> list[Any]:
+def _is_symbol(value: object) -> bool:
+    """torch.compile shows its symbols as ints."""
+    return type(value) is int or not isinstance(value, numbers.Integral)
+
+
+def per_axis(name: str, value: Any, rank: int) -> list[Any]:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     values = list(value) if isinstance(value, list | tuple) else [value]
     if len(values) not in (1, rank):
@@ -69,11 +76,11 @@ def _per_axis(name: str, value: Any, rank: int) -> list[Any]:
     return values * (rank // len(values))
 
 
-def integers(name: str, value: Any, rank: int, lowest: int = 1) -> tuple[int, ...]:
-    values = _per_axis(name, value, rank)
+def integers(name: str, value: Any, rank: int, lowest: int = 1, keeps_symbols: bool = False) -> tuple[int, ...]:
+    values = per_axis(name, value, rank)
     if not all(_is_integer(item) for item in values):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be an integer or a sequence of integers")
-    whole = tuple(int(item) for item in values)
+    whole = tuple(item if keeps_symbols and _is_symbol(item) else int(item) for item in values)
     check_range(name, whole, lowest)
     return whole
 
@@ -85,7 +92,7 @@ def paddings(value: Any, rank: int) -> tuple[Padding, ...]:
         return ("same_upper" if value == "same" else (0, 0),) * rank
     if rank == 1 and isinstance(value, list | tuple) and len(value) == 2:
         value = [value]
-    pairs = [integers("padding", item, 2, lowest=0) for item in _per_axis("padding", value, rank)]
+    pairs = [integers("padding", item, 2, lowest=0) for item in per_axis("padding", value, rank)]
     return tuple((begin, end) for begin, end in pairs)
 
 
@@ -104,8 +111,11 @@ def sliding_window(
 def window_of(call: Call) -> Window:
     if not call.adaptive:
         return sliding_window(call.rank, call.size, call.stride, call.padding, call.dilation, call.ceil_mode)
-    sizes = _per_axis("output_size", call.size, call.rank)
-    return AdaptiveWindow(tuple(None if size is None else integers("output_size", size, 1, 0)[0] for size in sizes))
+    check_rank(call.rank)
+    sizes = per_axis("output_size", call.size, call.rank)
+    return AdaptiveWindow(
+        tuple(None if size is None else integers("output_size", size, 1, 0, True)[0] for size in sizes)
+    )
 
 
 def checked_divisor(value: Any) -> int | None:
@@ -144,9 +154,23 @@ def pool_from(
     return Pool(window, reducer, channels_last, index_dtype=index_dtype or "int64")
 
 
+def problem_of(call: Call, shape: Sequence[int], dtype: str) -> Problem:
+    parameter = reducer_from(call.parameter, dtype) if call.kind == "user" else call.parameter
+    return pool_of(call._replace(parameter=parameter)).problem(shape, dtype)
+
+
 def pool_of(call: Call) -> Pool:
     flags = bool(call.channels_last), "int64" if call.indices else "", bool(call.count_include_pad)
     return pool_from(call.kind, window_of(call), *flags, call.parameter)
+
+
+def fractional_sizes(sizes: Sequence[int], output_size: Any, output_ratio: Any) -> tuple[int, ...]:
+    if output_size is not None:
+        return integers("output_size", output_size, len(sizes), keeps_symbols=True)
+    ratios = per_axis("output_ratio", output_ratio, len(sizes))
+    if not all(isinstance(ratio, numbers.Real) and 0 < float(ratio) <= 1 for ratio in ratios):
+        raise ArgumentError(f"output_ratio is {output_ratio!r}; give output_size, or ratios above 0 and up to 1")
+    return tuple(int(size * ratio) for size, ratio in zip(sizes, ratios, strict=True))
 
 
 def unpooled_sizes(window: SlidingWindow, sizes: Sequence[int], output_size: Any) -> tuple[int, ...]:

@@ -10,10 +10,9 @@ from hidet.ir import expr
 from hidet.ir.type import data_type
 
 from graph_ops._schedules.nodes import Expr, call, cast
-from graph_ops.definitions import scalars
 from graph_ops.definitions.dtypes import FLOATS, widened
-from graph_ops.definitions.terms import Term
-from graph_ops.definitions.tracing import BINARY_OPERATORS, COMPARISONS, term_of, traced
+from graph_ops.definitions.terms import Term, number_of
+from graph_ops.definitions.tracing import BINARY_OPERATORS, COMPARISONS, power, term_of, traced
 
 # Node classes rather than Python's operators, which would fold `x * 0` and lose a NaN.
 _OPERATORS: dict[str, Callable[..., Expr]] = {
@@ -48,11 +47,6 @@ def stored_as(dtype: str) -> str:
     return "uint8" if dtype == "bool" else dtype
 
 
-def number_of(constant: Term) -> float:
-    text = str(constant.value)
-    return text == "True" if text in ("True", "False") else int(text) if text.lstrip("-").isdecimal() else float(text)
-
-
 class Translation:
     """`leaves` gives the values of each kind of leaf."""
 
@@ -75,7 +69,7 @@ class Translation:
             value = expr.convert(self._leaves[term.op][int(term.value)])
             return cast(value, term.dtype) if term.op == "pooled" or term.dtype == "bool" else value
         if term.op == "Pow":
-            value = self(term_of(scalars.power(traced(term.args[0]), float(term.value))))
+            value = self(term_of(power(traced(term.args[0]), float(term.value))))
         else:
             value = _OPERATORS[term.op](*map(self, term.args))
         # Every step rounds to its own type, as it would unfused.

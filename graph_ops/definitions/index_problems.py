@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from graph_ops._schedules.window import Adaptive, Whole
-from graph_ops.definitions.dtypes import ALL, FLOATS, Array, numpy_dtype, require_dtype
+from graph_ops._schedules.window import Adaptive, Fractional, Whole
+from graph_ops.definitions.dtypes import ALL, FLOATS, Array, float_info, numpy_dtype, require_dtype
 from graph_ops.definitions.layouts import Layout, Shape
 from graph_ops.definitions.specs import IndexSpec, Problem
 from graph_ops.definitions.windows import check_size
@@ -62,6 +62,33 @@ def take_problem(layout: Layout, spatial: Shape, dtype: str, index_dtype: str) -
         (dtype,),
         (dtype, index_dtype),
     )
+
+
+def _fractional_axes(layout: Layout, kernel: Shape, pooled: Shape, dtype: str) -> tuple[Fractional, ...]:
+    require_dtype(dtype, FLOATS)
+    if any(not 1 <= out <= size - k + 1 for size, k, out in zip(layout.spatial, kernel, pooled, strict=True)):
+        raise ArgumentError(
+            f"output_size is {list(pooled)}; with kernel_size {list(kernel)} on the sizes {list(layout.spatial)}, "
+            "each must be from 1 to size - kernel + 1"
+        )
+    precision = min(2 ** (float_info(dtype).nmant - 1), 2**30)
+    return tuple(
+        Fractional(n, out, False, k, precision) for n, k, out in zip(layout.spatial, kernel, pooled, strict=True)
+    )
+
+
+def fractional_problem(shape: Shape, dtype: str, kernel: Shape, pooled: Shape) -> Problem:
+    """Its second input has a sample for each plane and axis, and always a batch."""
+    layout = Layout.of(shape, len(kernel), False)
+    spec = IndexSpec("fractional_max", dtype, dtype, _fractional_axes(layout, kernel, pooled, dtype))
+    inputs = tuple(shape), (*(1, *layout.planes)[-2:], len(kernel))
+    return Problem(spec, layout.counts, inputs, (layout.resized(pooled),) * 2, (dtype, "int64"), (dtype, dtype))
+
+
+def fractional_gradient_problem(shape: Shape, dtype: str, kernel: Shape, pooled: Shape) -> Problem:
+    layout = Layout.of(shape, len(kernel), False)
+    spec = IndexSpec("extreme_gradient", dtype, "int64", _fractional_axes(layout, kernel, pooled, dtype))
+    return Problem(spec, layout.counts, (layout.resized(pooled),) * 2, (tuple(shape),), (dtype,), (dtype, "int64"))
 
 
 def roi_problem(shape: Shape, dtype: str, roi_shape: Shape, roi_dtype: str, pooled: Shape, scale: float) -> Problem:

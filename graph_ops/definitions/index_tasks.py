@@ -21,14 +21,20 @@ from graph_ops._schedules.nodes import (
     size_symbol,
     within,
 )
-from graph_ops._schedules.window import ceil_div, channel_count, flatten, least, most, spatial
+from graph_ops._schedules.window import Fractional, ceil_div, channel_count, flatten, least, most, spatial
 from graph_ops.definitions.arithmetic import arithmetic_of
 from graph_ops.definitions.dtypes import widened
-from graph_ops.definitions.reducers import Average, Extreme
+from graph_ops.definitions.elementwise import Translation
+from graph_ops.definitions.reducers import Average, Extreme, IndexedExtreme
 from graph_ops.definitions.specs import IndexSpec
 from graph_ops.definitions.tasks import fold_window, monoid_of
 
 _FARTHEST_CORNER = 2.0**29  # keeps the arithmetic on any box, even an infinite one, inside int64
+
+
+def _whole_number(value: Expr) -> Expr:
+    near = call("maximum", call("minimum", value, _FARTHEST_CORNER), -_FARTHEST_CORNER)
+    return cast(select(value != value, -1, near), "int64")
 
 
 def unpool(spec: IndexSpec, sizes: list[Expr]) -> Definition:
@@ -71,24 +77,45 @@ def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     return Definition([gradient, indices], [output], [planes, *sizes])
 
 
+def fractional_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
+    """Starts are worked out in the samples' type, as on PyTorch's CPU. In two dimensions the width's is first."""
+    planes, axes, rank = size_symbol("planes"), spec.axes, len(spec.axes)
+    x = tensor_input("x", spec.dtype, [planes, *(axis.size for axis in axes)])
+    samples = tensor_input("samples", spec.index_dtype, [planes, rank])
+    plane, coords, taps, positions = index_var("plane"), [index_var("at") for _ in axes], {}, []
+
+    def rounded(value: Expr) -> Expr:
+        return cast(value, spec.index_dtype)
+
+    for number, (axis, coord) in enumerate(zip(axes, coords, strict=True)):
+        assert isinstance(axis, Fractional)
+        sample, last = samples[plane, 1 - number if rank == 2 else number], axis.size - axis.kernel
+        pitch = rounded(rounded(last) / rounded(most(axis.out - 1, 1)))
+        reached, first = (_whole_number(rounded(at * pitch)) for at in (rounded(rounded(coord) + sample), sample))
+        taps[tap := index_var("tap")] = axis.kernel
+        positions.append(select(coord == axis.out - 1, last, least(most(reached - first, 0), last)) + tap)
+    arithmetic = arithmetic_of(IndexedExtreme(rank_dtype="int64"), spec.dtype)
+    element = Translation({"x": [x[(plane, *positions)]], "position": [flatten(positions, [a.size for a in axes])]})
+    total = fold(monoid_of(arithmetic), taps, list(map(element, arithmetic.element)))
+    results = zip(map(Translation({"total": total}), arithmetic.results), (spec.dtype, "int64"), strict=True)
+    outputs = [grid("result", [planes, *(a.out for a in axes)], [plane, *coords], *result) for result in results]
+    return Definition([x, samples], outputs, [planes, *sizes])
+
+
 def roi_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     boxes, batch, channels = map(size_symbol, ("boxes", "batch", "channels"))
     image = tensor_input("image", spec.dtype, [batch, channels, *(axis.size for axis in spec.axes)])
     rois = tensor_input("rois", spec.index_dtype, [boxes, 5])
     box, channel, *coords = map(index_var, ("box", "channel", "row", "column"))
 
-    def whole_number(value: Expr) -> Expr:
-        near = call("maximum", call("minimum", value, _FARTHEST_CORNER), -_FARTHEST_CORNER)
-        return cast(select(value != value, -1, near), "int64")
-
     bins: list[tuple[Expr, Expr]] = []
     for axis, coord, field in zip(spec.axes, coords, (2, 1), strict=True):
-        start, stop = (whole_number(call("round", rois[box, at] * spec.scale)) for at in (field, field + 2))
+        start, stop = (_whole_number(call("round", rois[box, at] * spec.scale)) for at in (field, field + 2))
         length = most(stop - start + 1, 1)
         edges = start + coord * length // axis.out, start + ceil_div((coord + 1) * length, axis.out)
         low, high = (least(most(edge, 0), axis.size) for edge in edges)
         bins.append((low, high - low))
-    item, largest = whole_number(rois[box, 0]), monoid_of(arithmetic_of(Extreme(), spec.dtype))
+    item, largest = _whole_number(rois[box, 0]), monoid_of(arithmetic_of(Extreme(), spec.dtype))
     row, column = index_var("row"), index_var("column")
     element = image[item, channel, bins[0][0] + row, bins[1][0] + column]
     (value,) = fold(largest, {row: bins[0][1], column: bins[1][1]}, [element])
@@ -98,5 +125,5 @@ def roi_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
 
 
 DEFINITIONS: dict[str, Callable[[IndexSpec, list[Expr]], Definition]] = {
-    definition.__name__: definition for definition in (unpool, take, extreme_gradient, roi_max)
+    definition.__name__: definition for definition in (unpool, take, extreme_gradient, fractional_max, roi_max)
 }

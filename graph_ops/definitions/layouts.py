@@ -37,5 +37,10 @@ class Layout:
         return (*axes, *(Channels(count, count) for count in self.channels if not is_exactly(count, 1)))
 
     @property
+    def unpooled(self) -> Shape:
+        """A parameter's shape."""
+        return (*self.planes, *self.channels)
+
+    @property
     def counts(self) -> tuple[int, ...]:
         return (math.prod(self.planes),)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graph_ops._schedules.window import Int
+from graph_ops.definitions.arithmetic import TracedReducer
 from graph_ops.definitions.dtypes import FLOATS, numpy_dtype, require_dtype
 from graph_ops.definitions.layouts import Layout, Shape
 from graph_ops.definitions.reducers import IndexedExtreme, Reducer
@@ -15,7 +16,7 @@ from graph_ops.definitions.terms import Term
 from graph_ops.definitions.windows import SlidingWindow, Window, check_size, is_symbolic
 from graph_ops.errors import ArgumentError
 
-_INT32_PLANE = 2**30
+INT32_PLANE = 2**30
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,11 @@ class Pool:
         element = Term("Abs", dtype, (element,)) if self.absolute else element
         element = element.cast("uint8") if dtype == "bool" else element
         results = [Term("pooled", element.dtype).cast(dtype)]
+        if isinstance(reducer, TracedReducer):
+            results = [Term("pooled", given, value=number) for number, given in enumerate(reducer.gives)]
         may_flatten, plane = True, math.prod(layout.spatial)
         if isinstance(reducer, IndexedExtreme):
-            wide = numpy_dtype(dtype).itemsize == 8 or is_symbolic(plane) or plane > _INT32_PLANE
+            wide = numpy_dtype(dtype).itemsize == 8 or is_symbolic(plane) or plane > INT32_PLANE
             reducer, may_flatten = replace(reducer, rank_dtype="int64" if wide else "int32"), not reducer.column_major
             results.append(Term("pooled", self.index_dtype, value=1))
         counts_volume = dtype not in FLOATS and reducer.count_padding and isinstance(self.window, SlidingWindow)
@@ -59,6 +62,9 @@ class Pool:
         branch = self.branch(shape, Term("source", dtype))
         dtypes = tuple(result.dtype for result in branch.results)
         shapes = (self.output_shape(shape),) * len(dtypes)
-        return Problem(
-            PoolSpec((dtype,), (branch,)), self.layout(shape).counts, (tuple(shape),), shapes, dtypes, (dtype,)
+        layout, parameters = self.layout(shape), getattr(self.reducer, "parameters", ())
+        spec, inputs = (
+            PoolSpec((dtype,), (branch,), parameters=parameters),
+            (tuple(shape), *[layout.unpooled] * len(parameters)),
         )
+        return Problem(spec, layout.counts, inputs, shapes, dtypes, (dtype, *parameters))

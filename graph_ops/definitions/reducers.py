@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from graph_ops.definitions import scalars
 from graph_ops.definitions.dtypes import ALL, FLOATS, limits, widened
 from graph_ops.definitions.scalars import Scalar
-from graph_ops.definitions.tracing import apply
+from graph_ops.definitions.tracing import apply, power
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class Reducer:
     idempotent: ClassVar[bool] = False  # combine(a, a) == a
     dtypes: ClassVar[tuple[str, ...]] = FLOATS
     count_padding: bool = False  # whether `count` includes taps in the padding
+    result_dtype: ClassVar[str | None] = None  # by default, the input's
 
     def identity(self, dtype: str) -> Any:
-        """The state of an empty window, as Python numbers. `dtype` is the state's type."""
+        """The state of an empty window, as Python numbers. `dtype` is the type of the state's first part."""
         raise NotImplementedError(f"{type(self).__name__} must define identity(dtype)")
 
     def map(self, x: Scalar) -> Any:
@@ -49,8 +50,7 @@ class Reducer:
         return state
 
     def _state_dtypes(self, dtype: str) -> tuple[str, ...]:
-        identity = self.identity(widened(dtype))
-        return (widened(dtype),) * (len(identity) if isinstance(identity, tuple) else 1)
+        return (widened(dtype),)
 
     def _enter(self, x: Scalar, context: Context) -> Any:
         return self.map(x)
@@ -145,17 +145,6 @@ class Average(_Sum):
 
 
 @dataclass(frozen=True)
-class AverageGradient(Average):
-    """Over transposed windows: each window that holds an element gives it an equal share."""
-
-    def _enter(self, x: Scalar, context: Context) -> Any:
-        return x / (context.count if self.divisor is None else self.divisor)
-
-    def finish(self, state: Any, count: Scalar) -> Any:
-        return _without_negative_zero(state)
-
-
-@dataclass(frozen=True)
 class Norm(_Sum):
     """ONNX's Lp norm. With a `volume` it is PyTorch's: no absolute value, and clipped windows scaled up."""
 
@@ -163,8 +152,8 @@ class Norm(_Sum):
     volume: int | None = None
 
     def map(self, x: Scalar) -> Any:
-        return scalars.power(scalars.absolute(x) if self.volume is None and self.p % 2 else x, self.p)
+        return power(scalars.absolute(x) if self.volume is None and self.p % 2 else x, self.p)
 
     def finish(self, state: Any, count: Scalar) -> Any:
         total = _without_negative_zero(state)
-        return scalars.power(total if self.volume is None else total * (self.volume / count), 1 / self.p)
+        return power(total if self.volume is None else total * (self.volume / count), 1 / self.p)

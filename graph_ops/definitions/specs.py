@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from graph_ops._schedules.window import Axis, Channels, Int, Sliding
+from graph_ops.definitions.arithmetic import TracedReducer
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.terms import Term
 
@@ -36,32 +37,49 @@ class Branch:
 
 @dataclass(frozen=True)
 class PoolSpec:
-    """Inputs are the sources, shaped as the pool's input, then the operands, shaped as its output."""
+    """Inputs are the sources, shaped as the pool's input, then the operands, shaped as its output.
+
+    Then come the parameters, which have a value for each plane and channel.
+    """
 
     sources: tuple[str, ...]
     branches: tuple[Branch, ...]
     operands: tuple[str, ...] = ()
     concatenated: bool = False  # along the channels, into one output
+    parameters: tuple[str, ...] = ()
 
     def map_axes(self, change: Callable[[Axis], Axis]) -> PoolSpec:
         branches = tuple(
             Branch(tuple(map(change, b.axes)), b.reducer, b.element, b.results, tuple(map(change, b.counted)))
             for b in self.branches
         )
-        return PoolSpec(self.sources, branches, self.operands, self.concatenated)
+        return replace(self, branches=branches)
 
 
 @dataclass(frozen=True)
 class IndexSpec:
     """An operator that reads an index or box tensor beside its values."""
 
-    kind: str  # "unpool", "take", "extreme_gradient" or "roi_max"
+    kind: str  # "unpool", "take", "extreme_gradient", "fractional_max" or "roi_max"
     dtype: str
     index_dtype: str
     axes: tuple[Axis, ...]
     scale: float = 1.0
 
     def map_axes(self, change: Callable[[Axis], Axis]) -> IndexSpec:
+        return replace(self, axes=tuple(map(change, self.axes)))
+
+
+@dataclass(frozen=True)
+class ChainSpec:
+    """The input's gradient for any reducer, from the result's, the input and the parameters."""
+
+    dtype: str
+    axes: tuple[Axis, ...]
+    taps: tuple[int, ...]  # a bound for each pooled axis
+    reducer: TracedReducer
+
+    def map_axes(self, change: Callable[[Axis], Axis]) -> ChainSpec:
         return replace(self, axes=tuple(map(change, self.axes)))
 
 
@@ -76,7 +94,7 @@ class SourceSpec:
         return self
 
 
-Spec: TypeAlias = PoolSpec | IndexSpec | SourceSpec
+Spec: TypeAlias = PoolSpec | IndexSpec | ChainSpec | SourceSpec
 
 
 def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[Int, ...]]:

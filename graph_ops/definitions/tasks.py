@@ -27,8 +27,9 @@ from graph_ops._schedules.nodes import (
 from graph_ops._schedules.window import Axis, Int, flatten, product, spatial
 from graph_ops.definitions.arithmetic import Arithmetic, arithmetic_of
 from graph_ops.definitions.dtypes import FLOATS, widened
-from graph_ops.definitions.elementwise import Translation, number_of, stored_as
+from graph_ops.definitions.elementwise import Translation, stored_as
 from graph_ops.definitions.specs import Branch, PoolSpec
+from graph_ops.definitions.terms import number_of
 
 
 def monoid_of(arithmetic: Arithmetic) -> Monoid:
@@ -48,10 +49,8 @@ def fold_window(
     return fold(monoid, windows, element([*windows, *coords[len(windows) :]]))
 
 
-def _count(branch: Branch, coords: Sequence[Int]) -> Expr:
-    dtype = widened(branch.element.dtype) if branch.element.dtype in FLOATS else "int64"
-    axes = spatial(branch.counted or branch.axes)
-    factors = [tap_count(axis, coord, branch.reducer.count_padding) for axis, coord in zip(axes, coords, strict=False)]
+def window_count(axes: Sequence[Axis], coords: Sequence[Int], padding: bool, dtype: str) -> Expr:
+    factors = [tap_count(axis, coord, padding) for axis, coord in zip(spatial(axes), coords, strict=False)]
     constant = product(factor for factor in factors if isinstance(factor, int))
     count = expr.Constant(float(constant) if dtype in FLOATS else constant, data_type(dtype))
     for factor in factors:
@@ -59,23 +58,49 @@ def _count(branch: Branch, coords: Sequence[Int]) -> Expr:
     return count
 
 
+def _count(branch: Branch, coords: Sequence[Int]) -> Expr:
+    dtype = widened(branch.element.dtype) if branch.element.dtype in FLOATS else "int64"
+    return window_count(branch.counted or branch.axes, coords, branch.reducer.count_padding, dtype)
+
+
+def parameter_inputs(dtypes: Sequence[str], planes: Sequence[Int], axes: Sequence[Axis]) -> list[Expr]:
+    channels = [axis.size for axis in axes[len(spatial(axes)) :]]
+    return [tensor_input("parameter", dtype, [*planes, *channels]) for dtype in dtypes]
+
+
+def parameters_at(
+    parameters: Sequence[Expr], plane: Sequence[Int], at: Sequence[Int], axes: Sequence[Axis]
+) -> list[Expr]:
+    return [parameter[(*plane, *at[len(spatial(axes)) :])] for parameter in parameters]
+
+
 def _pooled(
-    branch: Branch, sources: Sequence[Expr], operands: Sequence[Expr], plane: Sequence[Expr], coords: Sequence[Expr]
+    branch: Branch,
+    sources: Sequence[Expr],
+    operands: Sequence[Expr],
+    parameters: Sequence[Expr],
+    plane: Sequence[Expr],
+    coords: Sequence[Expr],
 ) -> State:
     """The definition of every pooling operator."""
     sizes = [axis.size for axis in spatial(branch.axes)]
     arithmetic = arithmetic_of(branch.reducer, branch.element.dtype, len(sizes))
-    position_dtype = "int32" if arithmetic.state_dtypes[-1] == "int32" else "int64"
+    position_dtype = "int32" if {"int32", "int64"} & {*arithmetic.state_dtypes} == {"int32"} else "int64"
 
     def element(positions: list[Expr]) -> list[Expr]:
-        x = Translation({"source": [source[(*plane, *positions)] for source in sources]})(branch.element)
+        read = {"source": [source[(*plane, *positions)] for source in sources]}
+        read["parameter"], x = (
+            parameters_at(parameters, plane, positions, branch.axes),
+            Translation(read)(branch.element),
+        )
         position = cast(flatten(positions[: len(sizes)], sizes), position_dtype)
         leaves = {"x": [x], "position": [position], "count": [_count(branch, positions)]}
-        return list(map(Translation(leaves), arithmetic.element))
+        return list(map(Translation(read | leaves), arithmetic.element))
 
     total = fold_window(monoid_of(arithmetic), branch.axes, coords, element)
-    finish = Translation({"total": total, "count": [_count(branch, coords)], "plane": plane, "plane_shape": sizes})
     beside = [operand[(*plane, *coords)] for operand in operands]
+    known = {"total": total, "count": [_count(branch, coords)], "plane": plane, "plane_shape": sizes, "operand": beside}
+    finish = Translation(known | {"parameter": parameters_at(parameters, plane, coords, branch.axes)})
     return tuple(map(Translation({"pooled": list(map(finish, arithmetic.results)), "operand": beside}), branch.results))
 
 
@@ -94,7 +119,8 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
     outs, plane, coords = [a.out for a in axes], [index_var("plane") for _ in leading], [index_var("at") for _ in axes]
     sources = [tensor_input("source", stored_as(dtype), [*leading, *(a.size for a in axes)]) for dtype in spec.sources]
     operands = [tensor_input("operand", stored_as(dtype), [*leading, *outs]) for dtype in spec.operands]
-    values = [value for branch in branches for value in _pooled(branch, sources, operands, plane, coords)]
+    parameters = parameter_inputs(spec.parameters, leading, axes)
+    values = [value for branch in branches for value in _pooled(branch, sources, operands, parameters, plane, coords)]
     dtypes = [stored_as(term.dtype) for branch in branches for term in branch.results]
     if spec.concatenated:
         part, joined = index_var("part"), values[-1]
@@ -106,4 +132,4 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
         outputs = [
             grid("result", [*leading, *outs], [*plane, *coords], v, d) for v, d in zip(values, dtypes, strict=True)
         ]
-    return Definition([*sources, *operands], outputs, [*counts, *sizes])
+    return Definition([*sources, *operands, *parameters], outputs, [*counts, *sizes])

@@ -1,16 +1,19 @@
-"""The values that a reducer's methods are called with. They record what is done to them, and need no hidet."""
+"""The values that a reducer's methods are called with. They record what is done to them, and need no hidet.
+
+torch.compile follows all of this, and so guards the constants that a reducer reads. Keep it plain Python.
+"""
 
 from __future__ import annotations
 
 import functools
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from graph_ops.definitions.terms import Term
+from graph_ops.definitions.terms import Term, from_table
 
 # Python's operators, which keep hidet's habit of folding `x * 0` and `x + 0`.
 BINARY_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
@@ -20,6 +23,7 @@ _HIDET_BINARY = {
     "LessEqual": "LessOrEqual", "NotEqual": "Xor", "LogicalAnd": "And", "LogicalOr": "Or", "BitwiseAnd": "and",
     "BitwiseOr": "or", "BitwiseXor": "xor", "LeftShift": "lshift", "RightShift": "rshift",
 }  # fmt: skip
+_LARGEST_MULTIPLIED_POWER = 64
 _HIDET_UNARY = {"Neg": "Neg", "LogicalNot": "Not", "BitwiseNot": "BitwiseNot"}
 
 
@@ -27,17 +31,30 @@ class Traced:
     __array_ufunc__ = None  # so that NumPy's scalars leave `2 * x` to us
     __hash__ = object.__hash__
 
-    def __init__(self, term: Term) -> None:
-        self.term = term
+    def __init__(self, op: str, dtype: str = "", value: Any = 0, args: Sequence[Traced] = ()) -> None:
+        self.node = op, dtype, value, args
+        self.place: tuple[Table, int] | None = None
 
     def __repr__(self) -> str:
-        return f"<traced {self.term.op}>"
+        return f"<traced {self.node[0]}>"
 
     def __bool__(self) -> bool:
         raise TypeError("Python's if, and, or, max and min cannot see a traced value; use those of graph_ops.scalar")
 
     def __neg__(self) -> Any:
         return apply("Neg", self)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return apply("Abs", self)
+
+    def __pow__(self, exponent: Any) -> Any:
+        return power(self, exponent)
+
+    def __rpow__(self, base: Any) -> Any:
+        return power(base, self)
 
 
 def _method(op: str, reflected: bool = False) -> Callable[[Traced, Any], Any]:
@@ -56,35 +73,95 @@ def _also_a_hidet_variable(expr: Any) -> type[Traced]:
     return type("Traced", (Traced, expr.Var), {"hint": "x", "name": None, "type": sys.modules["hidet.ir"].float32})
 
 
-def traced(term: Term) -> Any:
+def traced_class() -> type[Traced]:
     expr = sys.modules.get("hidet.ir.expr")
-    return (_also_a_hidet_variable(expr) if expr else Traced)(term)
+    return _also_a_hidet_variable(expr) if expr else Traced
 
 
-def _from_hidet(node: Any) -> Term:
+def traced(term: Term) -> Any:
+    return Traced("term", value=term)
+
+
+def is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _from_hidet(node: Any) -> Any:
     kind = type(node).__name__
     if kind == "Constant":
-        return Term.constant(node.value, "" if node.type.name in ("int32", "float32", "bool") else node.type.name)
+        return Traced("constant", "" if node.type.name in ("int32", "float32", "bool") else node.type.name, node.value)
     if kind == "Cast":
-        return term_of(node.expr).cast(node.target_type.name)
+        return apply("Cast", node.expr, dtype=node.target_type.name)
     if kind == "IfThenElse":
-        return Term("Where", args=tuple(map(term_of, (node.cond, node.then_expr, node.else_expr))))
+        return apply("Where", node.cond, node.then_expr, node.else_expr)
     if kind in _HIDET_BINARY:
-        return Term(_HIDET_BINARY[kind], args=(term_of(node.a), term_of(node.b)))
+        return apply(_HIDET_BINARY[kind], node.a, node.b)
     if kind in _HIDET_UNARY:
-        return Term(_HIDET_UNARY[kind], args=(term_of(node.a),))
+        return apply(_HIDET_UNARY[kind], node.a)
     raise TypeError(f"hidet's {node.func_var.name if kind == 'Call' else kind} cannot be used; see graph_ops.scalar")
 
 
-def term_of(value: Any) -> Term:
+def _as_traced(value: Any) -> Any:
     if isinstance(value, Traced):
-        return value.term
+        return value
+    if isinstance(value, (int, float)):
+        return Traced(
+            "constant",
+            value=value if type(value) in (bool, int, float) else value + 0 if isinstance(value, int) else float(value),
+        )
+    if is_tensor(value):
+        return Traced("parameter", value=value)
     if isinstance(value, numbers.Real | np.bool_):
-        return Term.constant(value.item() if isinstance(value, np.generic) else value)  # type: ignore[arg-type]
+        return Traced("constant", value=value.item() if isinstance(value, np.generic) else float(value))
     if type(value).__module__.startswith("hidet."):
         return _from_hidet(value)
     raise TypeError(f"{value!r} is neither a number nor a traced value")
 
 
-def apply(op: str, *args: Any) -> Any:
-    return traced(Term(op, args=tuple(map(term_of, args))))
+def apply(op: str, *args: Any, dtype: str = "") -> Any:
+    parts = [_as_traced(arg) for arg in args]
+    kinds = [type(part) for part in parts if type(part) is not Traced]
+    return (kinds[0] if kinds else Traced)(op, dtype, 0, parts)
+
+
+def power(x: Any, exponent: Any) -> Any:
+    """`x ** exponent`. Small whole exponents become multiplications."""
+    if isinstance(exponent, Traced) or is_tensor(exponent):
+        return apply("pow", x, exponent)
+    if exponent == 0.5:
+        return apply("Sqrt", x)
+    if not 0 < abs(exponent) <= _LARGEST_MULTIPLIED_POWER or exponent != int(exponent):
+        return apply("pow", x, float(exponent)) if exponent else apply("Where", True, 1.0, x)
+    if exponent < 0:
+        return 1.0 / power(x, -exponent)
+    if exponent == 1:
+        return x
+    half = power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+class Table:
+    """What was recorded, as rows for `from_table`. The tensors that were met are its `parameters`."""
+
+    def __init__(self, number: Callable[[Any], Any] = lambda value: value) -> None:
+        self.rows: list[tuple[Any, ...]] = []
+        self.parameters: list[Any] = []
+        self._number = number
+
+    def add(self, given: Any) -> int:
+        value = _as_traced(given)
+        if value.place is None or value.place[0] is not self:
+            op, dtype, held, args = value.node
+            if op == "parameter":
+                known = [number for number, tensor in enumerate(self.parameters) if tensor is held]
+                self.parameters += [] if known else [held]
+                held = known[0] if known else len(self.parameters) - 1
+            numbers = tuple([self.add(arg) for arg in args])
+            self.rows.append((op, dtype, self._number(held) if op == "constant" else held, numbers))
+            value.place = self, len(self.rows) - 1
+        return int(value.place[1])
+
+
+def term_of(value: Any) -> Term:
+    root = (table := Table()).add(value)
+    return from_table(table.rows)[root]

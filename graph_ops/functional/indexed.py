@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from graph_ops import dispatch
-from graph_ops.definitions.calls import integers, sliding_window, unpooled_sizes
-from graph_ops.definitions.index_problems import check_rois, check_unpool_indices, roi_problem, unpool_problem
+from graph_ops.definitions.calls import Call, fractional_sizes, integers, sliding_window, unpooled_sizes
+from graph_ops.definitions.dtypes import dtype_name
+from graph_ops.definitions.index_problems import (
+    check_rois,
+    check_unpool_indices,
+    fractional_problem,
+    roi_problem,
+    unpool_problem,
+)
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import Problem
 from graph_ops.definitions.windows import is_symbolic
-from graph_ops.errors import ArgumentTypeError, KernelFaultError
+from graph_ops.errors import ArgumentError, ArgumentTypeError, KernelFaultError
 from graph_ops.functional.pooling import Pads, Sizes, named
 
 
@@ -33,11 +40,12 @@ def _max_unpool(rank: int) -> Callable[..., Any]:
         tune: bool = False,
     ) -> Any:
         """Puts each value where its index says, in a plane of zeros. Of equal indices the last wins."""
-        window = sliding_window(rank, kernel_size, stride, padding, 1, False)
-        if channels_last and isinstance(output_size, list | tuple) and len(output_size) == rank + 2:
+        if channels_last and isinstance(output_size, (list, tuple)) and len(output_size) == rank + 2:
             output_size = output_size[1:-1]
         if dispatch.is_torch(input):
-            return dispatch.for_torch().unpool(input, indices, window, output_size, channels_last, out, target)
+            call = Call("unpool", rank, channels_last, kernel_size, False, stride, padding)
+            return dispatch.for_torch().unpool(call, input, indices, output_size, out, target)
+        window = sliding_window(rank, kernel_size, stride, padding, 1, False)
 
         def sizes_for(shape: Sequence[int]) -> tuple[Layout, tuple[int, ...]]:
             layout = Layout.of(shape, rank, bool(channels_last))
@@ -62,6 +70,38 @@ def _max_unpool(rank: int) -> Callable[..., Any]:
 
 
 max_unpool1d, max_unpool2d, max_unpool3d = (_max_unpool(rank) for rank in (1, 2, 3))
+
+
+def _fractional_max_pool(rank: int) -> Callable[..., Any]:
+    def function(
+        input: Any,
+        kernel_size: Sizes,
+        output_size: Sizes | None = None,
+        output_ratio: float | Sequence[float] | None = None,
+        return_indices: bool = False,
+        _random_samples: Any = None,
+        *,
+        target: str | None = None,
+    ) -> Any:
+        """The maximum of windows that start at random. `_random_samples` has one in [0, 1) for each plane and axis."""
+        if dispatch.is_torch(input):
+            arguments = input, kernel_size, output_size, output_ratio, return_indices, _random_samples
+            return dispatch.for_torch().fractional(rank, *arguments, target)
+        dispatch.kind_of(input)
+        pooled = fractional_sizes(Layout.of(input.shape, rank, False).spatial, output_size, output_ratio)
+        problem = fractional_problem(input.shape, dtype_name(input), integers("kernel_size", kernel_size, rank), pooled)
+        samples, wanted = _random_samples, (problem.input_shapes[1], dtype_name(input))
+        if samples is None:
+            samples = dispatch.as_array_like(input, np.random.random(wanted[0]).astype(input.dtype))
+        if (given := (getattr(samples, "shape", None), hasattr(samples, "dtype") and dtype_name(samples))) != wanted:
+            raise ArgumentError(f"_random_samples has the shape and type {given}; they must be {wanted}")
+        results = dispatch.run(lambda *_: problem, [input, samples], None, target, False)
+        return results if return_indices else results[0]
+
+    return named(function, f"fractional_max_pool{rank}d")
+
+
+fractional_max_pool2d, fractional_max_pool3d = (_fractional_max_pool(rank) for rank in (2, 3))
 
 
 def max_roi_pool(

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from graph_ops import dispatch
-from graph_ops.definitions.arithmetic import traced_reducer
 from graph_ops.definitions.calls import Call
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import ArgumentError
@@ -133,29 +132,31 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
 def pool(
     input: Any,
     reducer: Reducer,
-    kernel_size: Sequence[int],
+    kernel_size: Sizes | None = None,
     stride: Sizes | None = None,
     padding: Pads = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     *,
+    output_size: OutputSizes | None = None,
     out: Any = None,
     channels_last: bool = False,
     target: str | None = None,
     tune: bool = False,
 ) -> Any:
-    """Pools with your own reducer, over as many axes as `kernel_size` has values."""
-    if not isinstance(kernel_size, list | tuple):
-        raise ArgumentError(f"kernel_size is {kernel_size!r}; it must have one value for each pooled axis")
-    window = (kernel_size, False, stride, padding, dilation, ceil_mode)
-    call = Call(
-        "user",
-        len(kernel_size),
-        channels_last,
-        *window,
-        parameter=traced_reducer(reducer, dispatch.checked_dtype(input)),
-    )
-    return dispatch.pool(call, input, out, target, tune)
+    """Pools with your own reducer, over sliding windows or into `output_size` bins.
+
+    There is an axis for each value of that size. One number serves every axis after the batch and the channels.
+    """
+    is_adaptive = output_size is not None
+    if is_adaptive == (kernel_size is not None):
+        raise ArgumentError(f"kernel_size is {kernel_size!r} and output_size is {output_size!r}; give exactly one")
+    if is_adaptive and (stride is not None or padding != 0 or dilation != 1 or ceil_mode):
+        raise ArgumentError("output_size is given, so stride, padding, dilation and ceil_mode have no meaning")
+    size = output_size if is_adaptive else kernel_size
+    rank = len(size) if isinstance(size, (list, tuple)) else getattr(input, "ndim", 3) - 2
+    window = (size, is_adaptive, stride, padding, dilation, ceil_mode)
+    return dispatch.reduce(Call("user", rank, channels_last, *window, parameter=reducer), input, out, target, tune)
 
 
 max_pool1d, max_pool2d, max_pool3d = (_extreme_pool("max", rank) for rank in (1, 2, 3))

@@ -2,7 +2,8 @@
 
 
 def register_with_hidet() -> None:
-    """Makes hidet's `from_onnx` convert pooling nodes with graph_ops."""
-    from graph_ops.hidet_plugin.converters import register
+    """Makes hidet's `from_onnx` convert pooling nodes with graph_ops, and its torch.compile backend take our pools."""
+    from graph_ops.hidet_plugin import converters, dynamo
 
-    register()
+    converters.register()
+    dynamo.register()

@@ -11,6 +11,19 @@ from torch import Tensor
 from graph_ops.pytorch.settings import Settings
 
 
+def pool(x: Tensor, settings: Settings) -> Any:
+    """An adaptive pool's size may be a symbol, which only the newer operators take."""
+    return (torch.ops.graph_ops.pool if settings.stride else torch.ops.graph_ops.adaptive_pool)(x, *settings)
+
+
+def pool_backward(
+    gradient: Tensor, first: Tensor | None, second: Tensor | None, shape: Sequence[int], settings: Settings
+) -> Tensor:
+    operator = torch.ops.graph_ops.pool_backward if settings.stride else torch.ops.graph_ops.adaptive_pool_backward
+    found: Tensor = operator(gradient, first, second, shape, *settings)
+    return found
+
+
 def save(ctx: Any, settings: Settings, x: Tensor, results: Sequence[Tensor], permuted: bool = False) -> None:
     """`permuted` tensors have their channels second, and are pooled with them moved last."""
     ctx.settings, ctx.permuted = settings, permuted
@@ -32,6 +45,7 @@ def input_gradient(
     gradient, *saved = (tensor.movedim(1, -1) if ctx.permuted else tensor for tensor in (gradient, *saved))
     if settings.kind in ("max", "min") and not settings.index_dtype:  # traced while nothing required grad
         settings = settings._replace(index_dtype="int64")
-        saved = [torch.ops.graph_ops.pool(saved[1].detach(), *settings)[1]]
-    found: Tensor = torch.ops.graph_ops.pool_backward(gradient, *[*saved, None, None][:2], ctx.shape, *settings)
+        saved = [pool(saved[1].detach(), settings)[1]]
+    first, second = [*saved, None, None][:2]
+    found = pool_backward(gradient, first, second, ctx.shape, settings)
     return found.movedim(-1, 1) if ctx.permuted else found

@@ -22,12 +22,13 @@ from graph_ops.pytorch import autograd
 from graph_ops.pytorch.settings import Settings
 from graph_ops.pytorch.tensors import has_memory, launcher, plan_on
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def is_ordinary(x: Tensor) -> bool:
     return (
-        type(x) is Tensor
+        type(x) in _PLAIN
         and (x.is_cpu or x.is_cuda)
         and x.layout == torch.strided
         and not (x.is_neg() or x.is_nested or torch._C._is_torch_function_mode_enabled())
@@ -37,32 +38,32 @@ def is_ordinary(x: Tensor) -> bool:
     )
 
 
-def _strides(shape: Shape, channels_last: bool) -> tuple[int, ...]:
-    memory_format = _CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
-    return torch.empty(shape, device="meta", memory_format=memory_format).stride()
+class Kernel:
+    """`permuted` tensors are stored channels-last, but for those with no spatial axes."""
 
+    def __init__(self, problem: Problem, settings: Settings, device: torch.device, permuted: bool) -> None:
+        self._launch, self._device = launcher(plan_on(problem, device, settings.target, settings.tune), device), device
 
-class _Kernel:
-    def __init__(self, problem: Problem, call: PreparedCall) -> None:
-        plan = plan_on(problem, call.device, call.settings.target, call.settings.tune)
-        self._launch, self._device = launcher(plan, call.device), call.device
+        def forms(shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[tuple[Shape, torch.dtype, Any]]:
+            formats = [_CHANNELS_LAST.get(len(shape) * permuted, torch.contiguous_format) for shape in shapes]
+            shapes = [(s[0], s[-1], *s[1:-1]) if permuted else tuple(s) for s in shapes]
+            return list(zip(shapes, (getattr(torch, dtype) for dtype in dtypes), formats, strict=True))
 
-        def forms(shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[tuple[Shape, torch.dtype]]:
-            shapes = [(s[0], s[-1], *s[1:-1]) if call.permuted else s for s in shapes]
-            return [(shape, getattr(torch, dtype)) for shape, dtype in zip(shapes, dtypes, strict=True)]
-
-        self._inputs = [(*form, call.device) for form in forms(problem.input_shapes, problem.input_dtypes)]
+        inputs = forms(problem.input_shapes, problem.input_dtypes)
+        self.inputs, self._formats = (
+            [(shape, dtype, device) for shape, dtype, _ in inputs],
+            [form[2] for form in inputs],
+        )
         self._outputs = [
-            (tuple(shape), _strides(shape, call.permuted), dtype)
-            for shape, dtype in forms(problem.output_shapes, problem.output_dtypes)
+            (shape, torch.empty(shape, device="meta", memory_format=memory_format).stride(), dtype)
+            for shape, dtype, memory_format in forms(problem.output_shapes, problem.output_dtypes)
         ]
-        self._memory_format = call.memory_format
 
     def takes(self, *tensors: Tensor) -> bool:
-        return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] == self._inputs
+        return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] == self.inputs
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        arrays = [tensor.contiguous(memory_format=self._memory_format) for tensor in tensors]
+        arrays = [tensor.contiguous(memory_format=own) for tensor, own in zip(tensors, self._formats, strict=True)]
         for shape, strides, dtype in self._outputs:
             arrays.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
         self._launch(arrays)
@@ -74,13 +75,12 @@ class PreparedCall:
 
     def __init__(self, x: Tensor, pool: Pool, settings: Settings, permuted: bool) -> None:
         self._pool, self.settings, self.permuted, self.device = pool, settings, permuted, x.device
-        self.memory_format = _CHANNELS_LAST[x.dim()] if permuted else torch.contiguous_format
         self._shape, self._dtype = tuple((x.movedim(1, -1) if permuted else x).shape), dtype_name(x)
-        self.forward = _Kernel(pool.problem(self._shape, self._dtype), self)
+        self.forward = Kernel(pool.problem(self._shape, self._dtype), settings, self.device, permuted)
 
     @functools.cached_property
-    def _backward(self) -> _Kernel:
-        return _Kernel(gradient_problem(self._pool, self._shape, self._dtype), self)
+    def _backward(self) -> Kernel:
+        return Kernel(gradient_problem(self._pool, self._shape, self._dtype), self.settings, self.device, self.permuted)
 
     def backward(self, gradient: Tensor, *saved: Tensor) -> Tensor | None:
         if not gradient.numel() or torch.is_grad_enabled() or not all(map(is_ordinary, (gradient, *saved))):

@@ -3,110 +3,281 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.fx import Proxy
+from torch.overrides import TorchFunctionMode
 
 import graph_ops.pytorch.operators  # noqa: F401  (registers them)
 from graph_ops import memo
-from graph_ops.definitions import calls
+from graph_ops.definitions import calls, recording
 from graph_ops.definitions.calls import Call
-from graph_ops.definitions.dtypes import dtype_name
+from graph_ops.definitions.dtypes import FLOATS, dtype_name
 from graph_ops.definitions.index_problems import check_unpool_indices, unpool_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.pools import Pool
+from graph_ops.definitions.tracing import Traced
+from graph_ops.definitions.user_reducers import check_parameter, check_reducer, recorded
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.pytorch import export
+from graph_ops.pytorch import autograd, conventions, export
+from graph_ops.pytorch.conventions import autocast, holds_tensors, is_stored_channels_last
 from graph_ops.pytorch.eager import PreparedCall, is_ordinary
-from graph_ops.pytorch.settings import Settings, settings_of
+from graph_ops.pytorch.reducers import PreparedReduction, spread
+from graph_ops.pytorch.settings import Settings, geometry_of, settings_of
 from graph_ops.pytorch.tensors import run_problem
 from graph_ops.runtime.outputs import as_outputs, single_or_tuple
 
 _INT32_ELEMENTS = 2**30
+_DTYPE_NAMES = {getattr(torch, name): name for name in FLOATS}
+
+# As `torch.compiler.assume_constant_result` does, which would import the whole compiler.
+for _function in (recording.first_state_dtype, recording.as_text):
+    vars(_function)["_dynamo_marked_constant"] = True
 
 
-def _is_stored_channels_last(x: Tensor, rank: int) -> bool:
-    return rank in (2, 3) and x.dim() == rank + 2 and x.stride(1) == 1 and not x.is_contiguous()
+def _in_fx(function: Callable[..., Any], x: Proxy, *arguments: Any) -> Any:
+    """One node, which calls `function` when the graph runs."""
+    return x.tracer.create_proxy("call_function", function, (x, *arguments), {})
 
 
-def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:
-    """PyTorch's own operators run in float32 in these cases, so ours return the same type."""
-    if x.dtype not in (torch.float16, torch.bfloat16):
-        return x
-    widens = on_cpu if x.device.type == "cpu" else on_cuda and x.device.type == "cuda"
-    return x.float() if widens and torch.is_autocast_enabled(x.device.type) else x
+def pool_node(x: Tensor, call: Sequence[Any], out: Any, target: str | None, tune: bool) -> Any:
+    return pool(Call(*call), x, out, target, tune)
 
 
-def _refuse_forward_mode(x: Tensor) -> None:
-    if forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
-        raise ArgumentError("the input has a tangent, and graph_ops has no forward-mode derivative")
+def unpool_node(x: Tensor, call: Sequence[Any], *rest: Any) -> Any:
+    return unpool(Call(*call), x, *rest)
+
+
+def fractional_node(x: Tensor, rank: int, *rest: Any) -> Any:
+    return fractional(rank, x, *rest)
+
+
+def _check_target(target: object) -> None:
+    if target is not None and not isinstance(target, str):
+        raise ArgumentTypeError(f"target is {target!r}; it must be a string")
 
 
 def _resolved(call: Call, x: Tensor, target: str | None, tune: bool) -> tuple[Pool, Settings, bool]:
     """Also whether `x` is to be pooled with its channels moved last, where they are stored."""
-    permuted, index_dtype = not call.channels_last and _is_stored_channels_last(x, call.rank), _index_dtype(call, x)
+    permuted, index_dtype = _is_permuted(call, x), _index_dtype(call, x)
     layout = permuted or bool(call.channels_last), index_dtype
     pool = calls.pool_from(call.kind, calls.window_of(call), *layout, bool(call.count_include_pad), call.parameter)
     return pool, settings_of(call.kind, pool, target, bool(tune)), permuted
 
 
+def _is_permuted(call: Call, x: Tensor) -> bool:
+    with conventions.untraced():
+        return not call.channels_last and is_stored_channels_last(x, call.rank)
+
+
 def _index_dtype(call: Call, x: Tensor) -> str:
+    """A trace must be the same with gradients on and off, so there the backward pass finds the indices again."""
     if call.indices:
         return "int64"
-    if call.kind in ("max", "min") and x.requires_grad and torch.is_grad_enabled():
+    if call.kind in ("max", "min") and x.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return "int32" if x.numel() < _INT32_ELEMENTS else "int64"  # only the gradient sees them
     return ""
 
 
-def _prepared(call: Call, x: Tensor, needs_gradient: bool, target: str | None, tune: bool) -> PreparedCall:
-    key = (call.key(), x.shape, x.stride(), x.dtype, x.get_device(), needs_gradient, target, tune)
-    return memo.recall(key, lambda: PreparedCall(x, *_resolved(call, x, target, tune)))
+def _norm_by_tensor(call: Call, x: Tensor, target: str | None, tune: bool) -> Any:
+    """As PyTorch composes it, so that the exponent gets a gradient."""
+    mean = pool(call._replace(kind="avg", parameter=None), x.pow(call.parameter), None, target, tune)
+    volume = math.prod(calls.per_axis("kernel_size", call.size, call.rank))
+    return (mean.sign() * mean.abs().relu() * volume).pow(1.0 / call.parameter)
 
 
 def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
-    if target is not None and not isinstance(target, str):
-        raise ArgumentTypeError(f"target is {target!r}; it must be a string")
+    if isinstance(x, Proxy):
+        return _in_fx(pool_node, x, tuple(call), out, target, tune)
+    _check_target(target)
     if out is not None:
-        problem = calls.pool_of(call).problem(tuple(x.shape), dtype_name(x))
+        problem = calls.problem_of(_with_numbers(call), tuple(x.shape), dtype_name(x))
         return single_or_tuple(run_problem(problem, [x], target, tune, as_outputs(out)))
+    if call.kind == "lp" and isinstance(call.parameter, Tensor):
+        return _norm_by_tensor(call, x, target, tune)
     is_eager = not torch.compiler.is_compiling() and is_ordinary(x)
     if not is_eager and torch.onnx.is_in_onnx_export():
         return export.pool(call, x)
-    x = _autocast(x, on_cpu=call.rank == 3, on_cuda=call.kind == "lp")
+    x = autocast(x, call.rank == 3 and (call.adaptive or not call.indices), on_cuda=call.kind == "lp")
     if call.kind == "lp" and math.isinf(calls.checked_norm(call.parameter)):
         x, call = x.abs(), Call("max" if call.parameter > 0 else "min", *call[1:-1])
     if is_eager:
         needs_gradient = x.requires_grad and torch.is_grad_enabled()
-        results = _prepared(call, x, needs_gradient, target, tune)(x, needs_gradient)
+        key = (call.key(), x.shape, x.stride(), x.dtype, x.get_device(), needs_gradient, target, tune)
+        prepared = memo.recall(
+            key, lambda: not holds_tensors(call) and PreparedCall(x, *_resolved(call, x, target, tune))
+        )
+        if not prepared:  # a tensor's value can change
+            return pool(_with_numbers(call), x, None, target, tune)
+        results = prepared(x, needs_gradient)
         return tuple(results) if call.indices else results[0]
-    _refuse_forward_mode(x)
-    _, settings, permuted = _resolved(call, x, target, tune)
-    values, indices = torch.ops.graph_ops.pool(x.movedim(1, -1) if permuted else x, *settings)
-    values = values.movedim(-1, 1) if permuted else values
-    return (values, indices.movedim(-1, 1) if permuted else indices) if call.indices else values
+    has_tensors = holds_tensors(call)
+    _, settings, permuted = _resolved(_with_numbers(call) if has_tensors else call, x, target, tune)
+    x = x.movedim(1, -1) if permuted else x
+    if has_tensors and torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        values, indices = torch.ops.graph_ops.traced_pool(x, conventions.traced_geometry(call, settings), *settings)
+    else:
+        values, indices = autograd.pool(x, settings)
+    values = conventions.channels_second(values) if permuted else values
+    return (values, conventions.channels_second(indices) if permuted else indices) if call.indices else values
 
 
-def unpool(
-    x: Tensor, indices: Any, window: SlidingWindow, output_size: Any, channels_last: bool, out: Any, target: str | None
-) -> Any:
+def _with_numbers(call: Call) -> Call:
+    return Call(*map(conventions.as_numbers, call))
+
+
+class _KeepingGradients(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.item, Tensor.tolist, Tensor.__float__) and args[0].requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                "it turns a tensor that requires grad into a number; compute with the tensor, or detach it"
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def reduce(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
+    """The call's parameter is a user's reducer."""
+    reducer = call.parameter
+    if isinstance(x, Proxy):
+        raise ArgumentError("torch.fx does not know the input's type, so make the module that calls pool a leaf")
+    _check_target(target)
+    if torch.compiler.is_dynamo_compiling():
+        check_reducer(reducer, dtype_name(x))
+        traced = recording.with_traced_attributes(reducer, Traced)
+        text, parameters = recording.record(
+            traced, dtype_name(x), Traced, torch.fx.experimental.symbolic_shapes.guard_scalar
+        )
+    else:
+        text, parameters = recorded(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x), _KeepingGradients)
+    call = Call(*call[:-1], text)
+    if out is not None:
+        problem = calls.problem_of(call, tuple(x.shape), dtype_name(x))
+        return run_problem(problem, [x, *_spread_all(call, x, parameters)], target, tune, as_outputs(out))[0]
+    if (
+        torch.compiler.is_compiling()
+        or not is_ordinary(x)
+        or not all(type(p) in (Tensor, torch.nn.Parameter) for p in parameters)
+    ):
+        return _reduce_by_operator(call, x, parameters, target, tune)
+    is_on = torch.is_grad_enabled()
+    needs = tuple([is_on and tensor.requires_grad for tensor in (x, *parameters)])
+    key = (
+        call.key(),
+        x.shape,
+        x.stride(),
+        x.dtype,
+        x.get_device(),
+        needs,
+        target,
+        tune,
+        *[p.shape for p in parameters],
+    )
+
+    def prepare() -> PreparedReduction:
+        is_real = recording.reducer_from(text, dtype_name(x)).gives[0] in FLOATS
+        return PreparedReduction(
+            x, parameters, *_user_settings(call, x, target, tune), tuple(need and is_real for need in needs)
+        )
+
+    return memo.recall(key, prepare)(x, parameters)
+
+
+def _user_settings(call: Call, x: Tensor, target: str | None, tune: bool) -> tuple[Settings, bool]:
+    permuted, geometry = _is_permuted(call, x), geometry_of(calls.window_of(call))
+    return Settings.of(
+        (call.parameter, *geometry, False, None, None, permuted or bool(call.channels_last), "", target, bool(tune))
+    ), permuted
+
+
+def _spread_all(call: Call, x: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    shape, dtypes = (
+        Layout.of(x.shape, call.rank, bool(call.channels_last)).unpooled,
+        [dtype_name(p) for p in parameters],
+    )
+    with conventions.untraced():
+        for parameter in parameters:
+            check_parameter(parameter, x.shape[-1 if call.channels_last else -1 - call.rank])
+    dtypes = list(recording.parameter_dtypes(dtype_name(x), dtypes))
+    return [spread(p, shape, getattr(torch, dtype), x.device) for p, dtype in zip(parameters, dtypes, strict=True)]
+
+
+def _reduce_by_operator(call: Call, x: Tensor, parameters: Sequence[Tensor], target: str | None, tune: bool) -> Any:
+    if torch.onnx.is_in_onnx_export():
+        raise ArgumentError("ONNX has no operator for your own reducer, so this model cannot be exported")
+    if torch.jit.is_tracing() and holds_tensors(call):  # type: ignore[attr-defined,no-untyped-call]
+        raise ArgumentError("a trace cannot follow the window's sizes here; pass numbers, or use output_size")
+    settings, permuted = _user_settings(call, x, target, tune)
+    y = torch.ops.graph_ops.reduce(x.movedim(1, -1) if permuted else x, _spread_all(call, x, parameters), *settings)
+    return conventions.channels_second(y) if permuted else y
+
+
+def unpool(call: Call, x: Tensor, indices: Any, output_size: Any, out: Any, target: str | None) -> Any:
+    if isinstance(x, Proxy):
+        return _in_fx(unpool_node, x, tuple(call), indices, output_size, out, target)
     if not isinstance(indices, Tensor):
         raise ArgumentTypeError(f"indices is a {type(indices).__name__}; with a torch input it must be a tensor")
-    if indices.shape != x.shape:
-        raise ArgumentError(f"indices has shape {tuple(indices.shape)}, but the input has shape {tuple(x.shape)}")
-    layout = Layout.of(x.shape, window.rank, bool(channels_last))
-    size = calls.unpooled_sizes(window, layout.spatial, output_size)
+    window = calls.window_of(_with_numbers(call) if holds_tensors(call) else call)
+    assert isinstance(window, SlidingWindow)
+    with conventions.untraced():
+        if indices.shape != x.shape:
+            raise ArgumentError(f"indices has shape {tuple(indices.shape)}, but the input has shape {tuple(x.shape)}")
+        layout = Layout.of(x.shape, call.rank, bool(call.channels_last))
+        size = calls.unpooled_sizes(window, layout.spatial, conventions.as_numbers(output_size))
     if out is not None:
         problem = unpool_problem(layout, size, dtype_name(x), tuple(indices.shape), dtype_name(indices))
         if indices.device.type == "cpu":
             check_unpool_indices(indices.numpy(), math.prod(size))
         return run_problem(problem, [x, indices], target, False, as_outputs(out))[0]
     if torch.onnx.is_in_onnx_export():
-        return export.unpool(x, indices, window, size, channels_last)
-    _refuse_forward_mode(x)
-    x = _autocast(x, on_cpu=True, on_cuda=False)
-    if not channels_last and _is_stored_channels_last(x, window.rank):
-        return torch.ops.graph_ops.unpool(x.movedim(1, -1), indices.movedim(1, -1), size, True, target).movedim(-1, 1)
-    return torch.ops.graph_ops.unpool(x, indices, size, bool(channels_last), target)
+        return export.unpool(x, indices, window, size, call.channels_last)
+    x, permuted = autocast(x, on_cpu=True, on_cuda=False), call.rank == 2 and _is_permuted(call, x)
+    x, indices = (tensor.movedim(1, -1) if permuted else tensor for tensor in (x, indices))
+    rest = permuted or bool(call.channels_last), target
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        asked = None if output_size is None else conventions.stacked(output_size)
+        y = torch.ops.graph_ops.traced_unpool(x, indices, asked, *geometry_of(window)[:3], *rest)
+    else:
+        y = torch.ops.graph_ops.unpool(x, indices, size, *rest)
+    return conventions.channels_second(y) if permuted else y
+
+
+def fractional(
+    rank: int,
+    x: Tensor,
+    kernel_size: Any,
+    output_size: Any,
+    output_ratio: Any,
+    return_indices: bool,
+    samples: Any,
+    target: str | None,
+) -> Any:
+    if isinstance(x, Proxy):
+        return _in_fx(fractional_node, x, rank, kernel_size, output_size, output_ratio, return_indices, samples, target)
+    if torch.onnx.is_in_onnx_export():
+        raise ArgumentError("ONNX has no fractional max pooling, so this model cannot be exported")
+    layout = Layout.of(x.shape, rank, False)
+    with conventions.untraced():
+        kernel = calls.integers("kernel_size", conventions.as_numbers(kernel_size), rank)
+        size = calls.fractional_sizes(x.shape[-rank:], conventions.as_numbers(output_size), output_ratio)
+    wanted = (*(1, *layout.planes)[-2:], rank)
+    if samples is None:  # drawn as PyTorch draws them, so that a seed gives the same windows
+        samples = torch.rand(wanted, dtype=x.dtype, device=x.device)
+    with conventions.untraced():
+        batch = x.shape[0] if x.dim() == rank + 2 else 1
+        if (
+            not isinstance(samples, Tensor)
+            or samples.dim() != 3
+            or samples.shape[0] < batch
+            or samples.shape[1:] != (x.shape[-1 - rank], rank)
+        ):
+            raise ArgumentError(
+                f"_random_samples is {getattr(samples, 'shape', samples)}; it must be a tensor of shape {wanted}"
+            )
+    samples = samples[: wanted[0]] if x.dim() == rank + 2 else samples[0]
+    x, samples = (autocast(tensor, on_cpu=True, on_cuda=False) for tensor in (x, samples))
+    results = torch.ops.graph_ops.fractional_pool(x, samples.detach(), kernel, size, target)
+    return results if return_indices else results[0]

@@ -1,4 +1,4 @@
-"""The torch.library operators, with their shapes for fake tensors and their gradients."""
+"""The built-in pools and their gradients as torch.library operators."""
 
 from __future__ import annotations
 
@@ -8,28 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from graph_ops import memo
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.gradients import gradient_problem
-from graph_ops.definitions.index_problems import check_unpool_indices, take_problem, unpool_problem
-from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import Problem
-from graph_ops.errors import ArgumentError, GraphOpsError, KernelFaultError
 from graph_ops.pytorch import autograd
-from graph_ops.pytorch.settings import Settings, pool_of
+from graph_ops.pytorch.registration import LIBRARY, Operator, linear, register
+from graph_ops.pytorch.routing import taken
+from graph_ops.pytorch.settings import SCHEMA, Settings, pool_of, pooled_shape
 from graph_ops.pytorch.tensors import execute
-
-_SETTINGS = (
-    "str kind, int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode, bool count_include_pad, "
-    "int? divisor, float? norm, bool channels_last, str index_dtype, str? target, bool tune"
-)
-_ROUTING = "Tensor input, Tensor indices, SymInt[] size, bool channels_last, str? target"
 
 
 @memo.remembered
 def _problem(settings: Settings, shape: tuple[int, ...], dtype: str, gradient: bool) -> Problem:
-    return gradient_problem(pool_of(settings), shape, dtype) if gradient else pool_of(settings).problem(shape, dtype)
+    pool = pool_of(settings, dtype)
+    return gradient_problem(pool, shape, dtype) if gradient else pool.problem(shape, dtype)
 
 
 def _pool(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -40,10 +35,32 @@ def _pool(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _fake_pool(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     settings = Settings.of(arguments)
-    shape = pool_of(settings).output_shape(x.shape)
-    return x.new_empty(shape), x.new_empty(
-        shape if settings.index_dtype else 0, dtype=getattr(torch, settings.index_dtype or "int64")
-    )
+    shape, index_dtype = pooled_shape(settings, x.shape), getattr(torch, settings.index_dtype or "int64")
+    return x.new_empty(shape), x.new_empty(shape if settings.index_dtype else 0, dtype=index_dtype)
+
+
+def _as_sum(settings: Settings) -> Settings:
+    """The average that a norm is the root of, but for the kernel's volume."""
+    return settings._replace(kind="avg", norm=None, count_include_pad=False)
+
+
+def _norm_slope(y: Tensor, settings: Settings) -> Tensor:
+    """The derivative of a norm by that average, over the power. It is 0 where the norm is, as in PyTorch."""
+    assert settings.norm
+    return torch.where(y == 0, 0, math.prod(settings.size) * torch.where(y == 0, 1, y) ** (1 - settings.norm))
+
+
+def _pool_with_tangents(dual: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    settings, (x, tangent) = Settings.of(arguments), forward_ad.unpack_dual(dual)  # type: ignore[no-untyped-call]
+    is_extreme = settings.kind in ("max", "min")
+    y, indices = autograd.pool(x, settings._replace(index_dtype=settings.index_dtype or "int64" * is_extreme))
+    if is_extreme:
+        moved = taken(tangent, indices, len(settings.size), settings.channels_last, settings.target)
+    elif settings.norm:
+        moved = _norm_slope(y, settings) * autograd.pool(x ** (settings.norm - 1) * tangent, _as_sum(settings))[0]
+    else:
+        moved = autograd.pool(tangent, settings)[0]
+    return forward_ad.make_dual(y, moved), indices if settings.index_dtype else indices.new_empty(0)  # type: ignore[no-untyped-call]
 
 
 def _pool_backward(
@@ -56,97 +73,69 @@ def _pool_backward(
     return execute(problem, tensors, settings.target, settings.tune)[0]
 
 
-def _fake_pool_backward(
-    gradient: Tensor, first: Tensor | None, second: Tensor | None, shape: Sequence[int], *arguments: Any
-) -> Tensor:
-    _require_one_device(gradient, first, second)
-    return gradient.new_empty(shape)
+def _norm_gradient(gradient: Tensor, y: Tensor, x: Tensor, settings: Settings) -> Tensor:
+    """What the kernel computes, in steps that can be differentiated."""
+    assert settings.norm
+    shares = autograd.pool_backward(gradient * _norm_slope(y, settings), None, None, x.shape, _as_sum(settings))
+    return shares * x ** (settings.norm - 1)
 
 
-def _require_one_device(*tensors: Tensor | None) -> None:
-    """One meta tensor sends a call to the fake kernel, whose empty result would pass for real."""
-    if len(devices := {str(tensor.device) for tensor in tensors if tensor is not None}) > 1:
-        raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}; all must share a device")
-
-
-def _save_pool(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    autograd.save(ctx, Settings(*inputs[1:]), inputs[0], output)
-
-
-def _pool_gradient(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    return autograd.input_gradient(ctx, gradient), *[None] * len(ctx.settings)
-
-
-def _save_pool_backward(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.settings = Settings(*inputs[4:])
-    ctx.save_for_backward(inputs[1])
-
-
-def _pool_second_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    settings, (indices,) = ctx.settings, ctx.saved_tensors
+def _backward_with_tangents(gradient: Tensor, first: Any, second: Any, shape: Sequence[int], *arguments: Any) -> Any:
+    settings = Settings.of(arguments)
     if settings.kind == "lp":
-        raise GraphOpsError("Lp pooling has no second derivative in graph_ops")
+        return _norm_gradient(gradient, first, second, settings)
+    return linear(autograd.pool_backward)(gradient, first, second, shape, settings)
+
+
+def _save_backward(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.settings = Settings.of(inputs[4:])
+    ctx.save_for_backward(*(inputs[:3] if ctx.settings.kind == "lp" else inputs[1:2]))
+
+
+def _second_gradient(ctx: Any, gradient: Tensor) -> Sequence[Tensor | None]:
+    settings, saved = ctx.settings, ctx.saved_tensors
     if settings.kind == "avg":
-        result = torch.ops.graph_ops.pool(gradient, *settings)[0]
-    else:
-        size = Layout.of(indices.shape, len(settings.size), settings.channels_last).spatial
-        result = torch.ops.graph_ops.take(gradient, indices, size, settings.channels_last, settings.target)
-    return result, *[None] * (3 + len(settings))
+        return [autograd.pool(gradient, settings)[0]]
+    if settings.kind == "lp":
+        found: Sequence[Tensor] = torch.func.vjp(lambda g, y, x: _norm_gradient(g, y, x, settings), *saved)[1](gradient)
+        return found
+    return taken(gradient, saved[0], len(settings.size), settings.channels_last, settings.target), None
 
 
-def _unpool(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
-    layout = Layout.of(tuple(x.shape), len(size), channels_last)
-    problem = unpool_problem(layout, tuple(size), dtype_name(x), tuple(indices.shape), dtype_name(indices))
-    if indices.device.type == "cpu" and target not in (None, "cpu"):
-        check_unpool_indices(indices.numpy(), math.prod(size))
-    try:
-        return execute(problem, [x, indices], target, False)[0]
-    except KernelFaultError:
-        check_unpool_indices(indices.numpy(), math.prod(size))
-        raise
+def _pool_of_traced_sizes(x: Tensor, geometry: Tensor, *arguments: Any) -> Any:
+    """torch.jit.trace follows sizes only as tensors."""
+    settings, numbers = Settings.of(arguments), iter(geometry.tolist())
+    fields: dict[str, Any] = {
+        n: [next(numbers) for _ in getattr(settings, n)] for n in ("size", "stride", "padding", "dilation")
+    }
+    return autograd.pool(x, settings._replace(**fields))
 
 
-def _take(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
-    layout = Layout.of(tuple(x.shape), len(size), channels_last)
-    problem = take_problem(layout, tuple(size), dtype_name(x), dtype_name(indices))
-    return execute(problem, [x, indices], target, False)[0]
-
-
-def _fake_routed(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
-    _require_one_device(x, indices)
-    return x.new_empty(Layout.of(x.shape, len(size), channels_last).resized(size))
-
-
-def _save_unpool(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    x, indices, size, ctx.channels_last, ctx.target = inputs
-    ctx.size = Layout.of(x.shape, len(size), ctx.channels_last).spatial
-    ctx.save_for_backward(indices)
-
-
-def _unpool_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return torch.ops.graph_ops.take(gradient, *ctx.saved_tensors, ctx.size, ctx.channels_last, ctx.target), *[None] * 4
-
-
-def _no_gradient(ctx: Any, gradient: Tensor) -> None:
-    raise GraphOpsError("graph_ops has no second derivative of unpooling, or third of max pooling")
-
-
-def _register(name: str, schema: str, run: Any, fake: Any, gradient: Any, save: Any) -> None:
-    qualified = f"graph_ops::{name}"
-    torch.library.define(qualified, schema, tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.register_kernel(qualified, ("cpu", "cuda"), run)
-    torch.library.register_fake(qualified, fake)
-    torch.library.register_autograd(qualified, gradient, setup_context=save)
-
-
-_register("pool", f"(Tensor input, {_SETTINGS}) -> (Tensor, Tensor)", _pool, _fake_pool, _pool_gradient, _save_pool)
-_register(
-    "pool_backward",
-    f"(Tensor gradient, Tensor? first, Tensor? second, SymInt[] shape, {_SETTINGS}) -> Tensor",
-    _pool_backward,
-    _fake_pool_backward,
-    _pool_second_gradient,
-    _save_pool_backward,
-)
-_register("unpool", f"({_ROUTING}) -> Tensor", _unpool, _fake_routed, _unpool_gradient, _save_unpool)
-_register("take", f"({_ROUTING}) -> Tensor", _take, _fake_routed, _no_gradient, None)
+for _name, _schema in (("pool", SCHEMA), ("adaptive_pool", SCHEMA.replace("int[] size", "SymInt[] size"))):
+    register(
+        _name,
+        Operator(
+            f"(Tensor input, {_schema}) -> (Tensor, Tensor)",
+            _pool,
+            _fake_pool,
+            lambda x, kind, size, *_: len(size),
+            lambda ctx, inputs, output: autograd.save(ctx, Settings.of(inputs[1:]), inputs[0], output),
+            lambda ctx, gradient, _: [autograd.input_gradient(ctx, gradient)],
+            _pool_with_tangents,
+        ),
+    )
+    register(
+        f"{_name}_backward",
+        Operator(
+            f"(Tensor gradient, Tensor? first, Tensor? second, SymInt[] shape, {_schema}) -> Tensor",
+            _pool_backward,
+            lambda gradient, first, second, shape, *_: gradient.new_empty(shape),
+            lambda gradient, first, second, shape, kind, size, *_: len(size),
+            _save_backward,
+            _second_gradient,
+            _backward_with_tangents,
+            shape_at=3,
+        ),
+    )
+LIBRARY.define(f"traced_pool(Tensor input, Tensor geometry, {SCHEMA}) -> (Tensor, Tensor)")  # type: ignore[no-untyped-call]
+LIBRARY.impl("traced_pool", _pool_of_traced_sizes, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]

@@ -90,7 +90,7 @@ def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) 
                 f"a tensor is on {tensor.device} and the input on {device}; all must share a CPU or GPU"
             )
         if tensor.requires_grad and torch.is_grad_enabled():
-            raise ArgumentError("a tensor requires grad, but out=, RoI pooling and your own reducers have no gradient")
+            raise ArgumentError("a tensor requires grad, but out= and RoI pooling have no gradient")
     if out is not None:
         for tensor in out:
             _require_memory(tensor, "out")

@@ -11,7 +11,7 @@ from hidet.ir.compute import GridCompute
 from ..expressions import Expr, Interner, index_var, reads, rewrite, substitute, uses, walk, without_casts
 from ..integers import Int, is_exactly
 from ..ir import is_half
-from ..nodes import as_int, components, folds, is_fold, with_states
+from ..nodes import KeptGrid, as_int, components, folds, is_fold, with_states
 from ..stage import Program, Stage, Store, Tensor, with_values, workspace
 from .polynomial import Polynomial
 from .ranges import Ranges
@@ -91,7 +91,7 @@ class _Cutting:
 
     def _value_of(self, grid: Expr, once: bool) -> Expr | None:
         """What a read of the grid may be replaced by. Unless each element is read `once`, it holds no reduction."""
-        if not once and folds([grid.value]):
+        if isinstance(grid, KeptGrid) or (not once and folds([grid.value])):
             return None
         if (grid, once) not in self._values:
             self._values[grid, once] = self._inlined(grid.value, grid.axes, _sizes(grid._shape), once)

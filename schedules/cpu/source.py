@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from typing import Any
 
 from hidet.ir import dtypes, expr
@@ -108,8 +109,10 @@ class CpuSource:
         preamble = _PREAMBLE.format(
             target=target, vector_bytes=vector_bytes, checkpoint_steps=STEPS_BETWEEN_CHECKPOINTS
         )
-        kernels = itertools.starmap(self._kernel, enumerate(self._kernels))
-        headers = header_text("scalars.h"), header_text("cpu/vectors.h")
+        kernels = list(itertools.starmap(self._kernel, enumerate(self._kernels)))
+        headers = [header_text("scalars.h"), header_text("cpu/vectors.h")]
+        if any(re.search(r"math_(exp|log|log1p|pow)\(", kernel) for kernel in kernels):
+            headers.append(header_text("cpu/exponentials.h"))
         return "\n".join([preamble, *headers, *kernels, *self._dispatching(), *private, "}  // namespace\n"])
 
     def library(self) -> str:

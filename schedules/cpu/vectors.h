@@ -114,6 +114,9 @@ template <class V> HELPER V absolute(V value) {
     return x;                                                                                     \
   }
 MATH_FUNCTIONS(LANEWISE, PAIRWISE)
+#if POOL_VECTOR_BYTES == 64
+HELPER Vec<float, 16> math_sqrt(Vec<float, 16> x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
+#endif
 HELPER Vec<float, 4> math_sqrt(Vec<float, 4> x) { return __builtin_ia32_sqrtps(x); }
 #if POOL_VECTOR_BYTES >= 32
 HELPER Vec<float, 8> math_sqrt(Vec<float, 8> x) { return __builtin_ia32_sqrtps256(x); }

@@ -1,4 +1,6 @@
 import math
+import os
+import types
 
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import graph_ops
 from graph_ops import compiler, scalar
-from graph_ops.definitions.arithmetic import traced_reducer
 from graph_ops.definitions.calls import sliding_window
 from graph_ops.definitions.pools import Pool
+from graph_ops.definitions.recording import reducer_from
+from graph_ops.definitions.user_reducers import recorded
 from graph_ops.runtime import cpu, cuda
 
 
@@ -53,7 +56,7 @@ def test_a_new_reducer_gets_the_fast_rules_and_cuda_source(target):
     expected = np.log(np.exp(sliding_window_view(x, (3, 3), (2, 3))).sum(axis=(4, 5)))
     assert_same(graph_ops.pool(x, LogSumExp(), (3, 3), 1, target=target), expected)
     spec = (
-        Pool(sliding_window(2, 3, 1, 0, 1, False), traced_reducer(LogSumExp(), "float32"))
+        Pool(sliding_window(2, 3, 1, 0, 1, False), reducer_from(recorded(LogSumExp(), "float32")[0], "float32"))
         .problem(x.shape, "float32")
         .spec
     )
@@ -109,3 +112,88 @@ def test_a_reducer_written_with_hidets_own_expressions(target):
     x = random_array((2, 40))
     expected = 2 * ((x > 0) & (x < 1)).reshape(2, 10, 4).sum(axis=2, dtype="float32")
     assert_same(graph_ops.pool(x, CountInRange(), [4], target=target), expected)
+
+
+class NarrowMean(graph_ops.Reducer):
+    dtypes = ("uint8",)
+
+    def identity(self, dtype):
+        assert dtype in ("uint8", "int32")
+        return 0, 0
+
+    def map(self, x):
+        return scalar.cast(x, "int32"), 1
+
+    def combine(self, earlier, later):
+        return earlier[0] + later[0], earlier[1] + later[1]
+
+    def finish(self, state, count):
+        return (state[0] + 0.5 * state[1]) / state[1]
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(None, 200), ("float64", 200.5)])
+def test_the_state_follows_map_and_the_result_is_chosen(dtype, expected, target):
+    (reducer := NarrowMean()).result_dtype = dtype
+    result = graph_ops.pool(np.full((1, 1, 300), 200, np.uint8), reducer, output_size=1, target=target)
+    assert (result.item(), result.dtype) == (expected, dtype or "uint8")
+
+
+TRACES, SETTINGS = [], types.SimpleNamespace(table={"gain": [1.0]})
+OFFSET = 0.0
+
+
+def helper(x, extra=0.0):
+    return x + OFFSET + extra
+
+
+def test_a_reducer_is_traced_once_and_again_after_any_change(monkeypatch):
+    bias = 0.0
+
+    class Reading(LogSumExp):
+        shift = 0.0
+
+        def __init__(self):
+            self.own, self.array = 0.0, np.zeros(1)
+
+        def map(self, x):
+            TRACES.append(1)
+            return helper(x) * SETTINGS.table["gain"][0] + bias + self.shift + self.own + self.array[0]
+
+        def finish(self, state, count):
+            return state
+
+    reducer, x = Reading(), np.ones((1, 1), np.float32)
+
+    def check(expected):
+        before = len(TRACES)
+        assert [graph_ops.pool(x, reducer, [1]).item() for _ in range(3)] == [expected] * 3
+        assert len(TRACES) == before + 1
+
+    check(1)
+    changes = (
+        lambda: monkeypatch.setitem(globals(), "OFFSET", 1.0),
+        lambda: monkeypatch.setattr(helper, "__defaults__", (1.0,)),
+        lambda: setattr(Reading, "shift", 1.0),
+        lambda: setattr(reducer, "shift", 2.0),
+        lambda: setattr(reducer, "own", 1.0),
+        lambda: reducer.array.fill(1),
+    )
+    for expected, change in enumerate(changes, 2):
+        change()
+        check(expected)
+    bias = 1.0
+    check(8)
+    SETTINGS.table["gain"][0] = 2.0
+    check(11)
+    Reading.finish = lambda self, state, count: -state
+    check(-11)
+
+
+def test_a_reducer_that_reads_the_outside_world_is_never_stale(monkeypatch):
+    class Configured(LogSumExp):
+        def finish(self, state, count):
+            return state * float(os.environ["SCALE"])
+
+    for scale in (2, 3):
+        monkeypatch.setenv("SCALE", str(scale))
+        assert graph_ops.pool(np.zeros((1, 1), np.float32), Configured(), [1]).item() == scale

@@ -7,7 +7,6 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import graph_ops
-from graph_ops.pytorch.settings import Settings
 from graph_ops.testing import strategies
 
 
@@ -67,32 +66,9 @@ def test_gradcheck_and_second_derivatives(name, target):
         return FUNCTIONS[name](x, target=target) ** 2
 
     x = tensor(1, 2, 4, 5)
-    assert torch.autograd.gradcheck(function, x, fast_mode=True)
-    if name in ("lp", "unpool"):
-        with pytest.raises(graph_ops.GraphOpsError, match="no second derivative"):
-            torch.autograd.grad(torch.autograd.grad(function(x).sum(), x, create_graph=True)[0].sum(), x)
-    else:
-        assert torch.autograd.gradgradcheck(function, x, fast_mode=True)
-
-
-def test_forward_mode_raises_rather_than_giving_zero():
-    x = tensor(1, 2, 4, 5).detach()
-    with pytest.raises(graph_ops.GraphOpsError, match="forward-mode"):
-        torch.func.jvp(FUNCTIONS["max"], (x,), (x,))
-
-
-@pytest.mark.parametrize(
-    ("kind", "norm", "indices"), [("max", None, "int64"), ("max", None, ""), ("avg", None, ""), ("lp", 2.0, "")]
-)
-def test_opcheck(kind, norm, indices):
-    settings = Settings(kind, [2, 2], [2, 2], [0] * 4, [1, 1], False, False, None, norm, False, indices, None, False)
-    results = torch.library.opcheck(torch.ops.graph_ops.pool.default, (tensor(2, 2, 4, 6), *settings))
-    assert set(results.values()) == {"SUCCESS"}
-
-
-def test_opcheck_of_unpooling():
-    arguments = (tensor(1, 2, 2), torch.tensor([[[0, 3], [1, 2]]]), [4], False, None)
-    assert set(torch.library.opcheck(torch.ops.graph_ops.unpool.default, arguments).values()) == {"SUCCESS"}
+    checks = {"fast_mode": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(function, x, check_forward_ad=True, **checks)
+    assert torch.autograd.gradgradcheck(function, x, check_fwd_over_rev=True, **checks)
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,9 @@ def test_swapped_models_pickle_copy_and_load_their_old_state():
 
 
 def test_subclasses_are_skipped_and_reported():
-    model = nn.Sequential(MaxPool2dSame(3, 2), nn.FractionalMaxPool2d(2, 2), graph_ops.nn.AvgPool1d(2))
+    model = nn.Sequential(MaxPool2dSame(3, 2), graph_ops.nn.AvgPool1d(2))
     report = graph_ops.nn.replace_pooling(model)
-    assert (report.replaced, list(report.skipped)) == ([], ["0", "1"])
+    assert (report.replaced, list(report.skipped)) == ([], ["0"])
 
 
 def test_unpooling_and_adaptive_modules():

@@ -1,0 +1,79 @@
+// exp, log and pow on vectors, within a few units in the last place. There is no fused multiply-add, so that every
+// instruction set gives the same bits.
+
+template <class V> struct Floats {
+  typedef Element<V> T;
+  typedef decltype(V{} < V{}) Bits;
+  static constexpr bool is_double = sizeof(T) == 8;
+  static constexpr int fraction = is_double ? 52 : 23, bias = is_double ? 1023 : 127;
+  static constexpr T whole = T(int64_t(1) << fraction), rounder = 1.5 * whole;  // adding it rounds to an integer
+  static constexpr T ln2 = 0.693147180559945309, log2e = 1.44269504088896341, endless = __builtin_inf();
+  static constexpr T ln2_high = 0.693359375, ln2_low = -2.12194440054690583e-4;  // the first has few bits
+
+  HELPER V all(T value) { return splat<V>(value); }
+  HELPER V rounded(V x) { return (x + rounder) - rounder; }
+  HELPER V clamped(V x, T limit) { return x = pick(x > limit, all(limit), x), pick(x < -limit, all(-limit), x); }
+
+  // 2^n * e^rest, for a whole n and a rest within 0.36. Two factors let it overflow and underflow as it should.
+  HELPER V scaled_exp(V n, V rest) {
+    constexpr int degree = is_double ? 13 : 7;
+    T coefficients[degree + 1] = {1};
+#pragma GCC unroll 16
+    for (int power = 1; power <= degree; ++power) coefficients[power] = coefficients[power - 1] / power;
+    const V square = rest * rest;
+    V even = all(coefficients[degree - 1]), odd = all(coefficients[degree]);
+#pragma GCC unroll 16
+    for (int power = degree - 3; power > 0; power -= 2) even = even * square + coefficients[power], odd = odd * square + coefficients[power + 1];
+    const Bits both = (Bits)(n + rounder) - (Bits)all(rounder), first = both >> 1;
+    return ((rest + square * (even + odd * rest)) + 1) * (V)((first + bias) << fraction) * (V)((both - first + bias) << fraction);
+  }
+
+  // log(x) is exponent * ln2 + rest, for a finite x above 0.
+  struct Logarithm { V exponent, rest; };
+  HELPER Logarithm logarithm(V x) {
+    const Bits is_tiny = x < (is_double ? (T)__DBL_MIN__ : (T)__FLT_MIN__), bits = (Bits)pick(is_tiny, x * whole, x);
+    const Bits exponent = (bits - (Bits)all(0.707106781186547524)) >> fraction;
+    const V near = (V)(bits - (exponent << fraction)) - 1, s = near / (near + 2), square = s * s;
+    constexpr int terms = is_double ? 10 : 4;
+    V series = all(T(2) / (2 * terms + 1));
+#pragma GCC unroll 16
+    for (int term = terms - 1; term > 0; --term) series = series * square + T(2) / (2 * term + 1);
+    return {(V)(exponent + (Bits)all(rounder)) - pick(is_tiny, all(rounder + fraction), all(rounder)), near - s * (near - series * square)};
+  }
+
+  HELPER V exp(V x) {
+    const V near = clamped(x, 1.5 * bias * ln2), n = rounded(near * log2e);
+    return scaled_exp(n, (near - n * ln2_high) - n * ln2_low);
+  }
+  HELPER V log(V x) {
+    const Logarithm parts = logarithm(absolute(x));  // as pow does, so that the two share it
+    const V usual = parts.exponent * ln2_high + (parts.rest + parts.exponent * ln2_low);
+    return pick(x > 0, pick(x < endless, usual, x), pick(x == 0, all(-endless), all(not_a_number())));
+  }
+  HELPER V log1p(V x) {
+    const V sum = x + 1, corrected = log(sum) + (x - (sum - 1)) / sum;
+    return pick((sum == 1) | (x == endless), x, pick(sum == 0, all(-endless), corrected));
+  }
+  HELPER V pow(V x, V y) {
+    const V size = absolute(x), bounded = clamped(y, 4096 * whole), half = y * T(0.5);
+    const Logarithm parts = logarithm(size);
+    // The exponent times the upper half of y's bits is exact.
+    const V high = (V)((Bits)bounded & -(1 << (is_double ? 26 : 12))), exact = high * parts.exponent;
+    const V small = (bounded - high) * parts.exponent * ln2 + bounded * parts.rest;
+    const V n = rounded(clamped(exact + small * log2e, 1.5 * bias)), left = exact - n;
+    V result = scaled_exp(n, clamped((left * ln2_high + small) + left * ln2_low, 1));
+    result = pick((size > 0) & (size < endless), result, pick((size == 0) == (y < 0), all(endless), all(0)));
+    const auto is_whole = [](V value) { return (absolute(value) >= whole) | ((absolute(value) + whole) - whole == absolute(value)); };
+    result = (V)((Bits)result | ((Bits)x & (is_whole(y) & ~is_whole(half) & (Bits)-V{})));
+    result = pick((x != x) | (y != y) | ((x < 0) & (x > -endless) & ~is_whole(y)), all(not_a_number()), result);
+    return pick((y == 0) | (x == 1), all(1), result);
+  }
+};
+
+#define EXPONENTIALS(T, lanes)                                                                       \
+  HELPER Vec<T, lanes> math_exp(Vec<T, lanes> x) { return Floats<Vec<T, lanes>>::exp(x); }           \
+  HELPER Vec<T, lanes> math_log(Vec<T, lanes> x) { return Floats<Vec<T, lanes>>::log(x); }           \
+  HELPER Vec<T, lanes> math_log1p(Vec<T, lanes> x) { return Floats<Vec<T, lanes>>::log1p(x); }       \
+  HELPER Vec<T, lanes> math_pow(Vec<T, lanes> x, Vec<T, lanes> y) { return Floats<Vec<T, lanes>>::pow(x, y); }
+EXPONENTIALS(float, 2) EXPONENTIALS(float, 4) EXPONENTIALS(float, 8) EXPONENTIALS(float, 16)
+EXPONENTIALS(double, 2) EXPONENTIALS(double, 4) EXPONENTIALS(double, 8)
