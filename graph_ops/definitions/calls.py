@@ -59,8 +59,9 @@ def _exact(value: Any) -> Any:
 
 def _is_integer(value: object) -> bool:
     """torch's symbolic integers count. Tensors do not: they can change after a plan is remembered."""
-    symbolic = hasattr(value, "__index__") and not hasattr(value, "shape")
-    return (isinstance(value, numbers.Integral) or symbolic) and not isinstance(value, bool)
+    if isinstance(value, (int, numbers.Integral)):
+        return not isinstance(value, bool)
+    return hasattr(value, "__index__") and not hasattr(value, "shape")
 
 
 def _is_symbol(value: object) -> bool:
@@ -177,10 +178,7 @@ def unpooled_sizes(window: SlidingWindow, sizes: Sequence[int], output_size: Any
     """The default size, or the one asked for if pooling it would give the input's."""
     if any(isinstance(padding, str) for padding in window.padding):
         raise ArgumentError("padding is 'same', which unpooling cannot invert; give the pads as numbers")
-    default = [
-        (size - 1) * window.stride[axis] + window.kernel[axis] - sum(window.pads(axis, size))
-        for axis, size in enumerate(sizes)
-    ]
+    default = window.unpooled_sizes(sizes)
     if output_size is not None:
         if not isinstance(output_size, list | tuple) or len(output_size) not in (window.rank, window.rank + 2):
             raise ArgumentError(

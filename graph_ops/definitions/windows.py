@@ -87,6 +87,9 @@ class SlidingWindow:
         begin = total // 2 if padding == "same_upper" else total - total // 2
         return begin, total - begin
 
+    def unpooled_sizes(self, sizes: Sequence[Int]) -> list[Int]:
+        return [(n - 1) * self.stride[a] + self.kernel[a] - sum(self.pads(a, n)) for a, n in enumerate(sizes)]
+
     def axes(self, sizes: Sequence[Int], may_flatten: bool = True) -> tuple[Axis, ...]:
         """A window that is exactly the plane becomes one global axis, if it `may_flatten`."""
         axes = [

@@ -23,7 +23,6 @@ from graph_ops.pytorch.settings import Settings
 from graph_ops.pytorch.tensors import has_memory, launcher, plan_on
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def is_ordinary(x: Tensor) -> bool:
@@ -39,31 +38,31 @@ def is_ordinary(x: Tensor) -> bool:
 
 
 class Kernel:
-    """`permuted` tensors are stored channels-last, but for those with no spatial axes."""
+    """`permuted` tensors are stored channels-last."""
 
     def __init__(self, problem: Problem, settings: Settings, device: torch.device, permuted: bool) -> None:
         self._launch, self._device = launcher(plan_on(problem, device, settings.target, settings.tune), device), device
 
-        def forms(shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[tuple[Shape, torch.dtype, Any]]:
-            formats = [_CHANNELS_LAST.get(len(shape) * permuted, torch.contiguous_format) for shape in shapes]
-            shapes = [(s[0], s[-1], *s[1:-1]) if permuted else tuple(s) for s in shapes]
-            return list(zip(shapes, (getattr(torch, dtype) for dtype in dtypes), formats, strict=True))
+        def forms(shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[tuple[Shape, tuple[int, ...], torch.dtype]]:
+            stored = (torch.empty(shape, device="meta") for shape in shapes)
+            seen = (x.movedim(-1, 1) if permuted else x for x in stored)
+            return [(tuple(x.shape), x.stride(), getattr(torch, dtype)) for x, dtype in zip(seen, dtypes, strict=True)]
 
-        inputs = forms(problem.input_shapes, problem.input_dtypes)
-        self.inputs, self._formats = (
-            [(shape, dtype, device) for shape, dtype, _ in inputs],
-            [form[2] for form in inputs],
+        inputs, self._permuted = forms(problem.input_shapes, problem.input_dtypes), permuted
+        self.inputs, self._strides = (
+            [(shape, dtype, device) for shape, _, dtype in inputs],
+            [form[1] for form in inputs],
         )
-        self._outputs = [
-            (shape, torch.empty(shape, device="meta", memory_format=memory_format).stride(), dtype)
-            for shape, dtype, memory_format in forms(problem.output_shapes, problem.output_dtypes)
-        ]
+        self._outputs = forms(problem.output_shapes, problem.output_dtypes)
 
     def takes(self, *tensors: Tensor) -> bool:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] == self.inputs
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        arrays = [tensor.contiguous(memory_format=own) for tensor, own in zip(tensors, self._formats, strict=True)]
+        arrays = [
+            x if x.stride() == strides else (x.movedim(1, -1) if self._permuted else x).contiguous()
+            for x, strides in zip(tensors, self._strides, strict=True)
+        ]
         for shape, strides, dtype in self._outputs:
             arrays.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
         self._launch(arrays)

@@ -6,12 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from graph_ops.definitions.calls import Call, window_of
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError
+
+
+def is_under_way() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export()
 
 
 def _sliding(call: Call, window: SlidingWindow, x: Tensor) -> Any:

@@ -24,8 +24,17 @@ from graph_ops.definitions.user_reducers import check_parameter, check_reducer, 
 from graph_ops.definitions.windows import SlidingWindow
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.pytorch import autograd, conventions, export
-from graph_ops.pytorch.conventions import autocast, holds_tensors, is_stored_channels_last
+from graph_ops.pytorch.conventions import autocast, is_stored_channels_last
 from graph_ops.pytorch.eager import PreparedCall, is_ordinary
+from graph_ops.pytorch.jit_sizes import (
+    as_numbers,
+    holds_tensors,
+    is_tracing,
+    scripted,
+    stacked,
+    traced_settings,
+    untraced,
+)
 from graph_ops.pytorch.reducers import PreparedReduction, spread
 from graph_ops.pytorch.settings import Settings, geometry_of, settings_of
 from graph_ops.pytorch.tensors import run_problem
@@ -70,7 +79,7 @@ def _resolved(call: Call, x: Tensor, target: str | None, tune: bool) -> tuple[Po
 
 
 def _is_permuted(call: Call, x: Tensor) -> bool:
-    with conventions.untraced():
+    with untraced():
         return not call.channels_last and is_stored_channels_last(x, call.rank)
 
 
@@ -78,7 +87,7 @@ def _index_dtype(call: Call, x: Tensor) -> str:
     """A trace must be the same with gradients on and off, so there the backward pass finds the indices again."""
     if call.indices:
         return "int64"
-    if call.kind in ("max", "min") and x.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if call.kind in ("max", "min") and x.requires_grad and torch.is_grad_enabled() and not is_tracing():
         return "int32" if x.numel() < _INT32_ELEMENTS else "int64"  # only the gradient sees them
     return ""
 
@@ -100,11 +109,15 @@ def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any
     if call.kind == "lp" and isinstance(call.parameter, Tensor):
         return _norm_by_tensor(call, x, target, tune)
     is_eager = not torch.compiler.is_compiling() and is_ordinary(x)
-    if not is_eager and torch.onnx.is_in_onnx_export():
+    if not is_eager and export.is_under_way():
         return export.pool(call, x)
     x = autocast(x, call.rank == 3 and (call.adaptive or not call.indices), on_cuda=call.kind == "lp")
     if call.kind == "lp" and math.isinf(calls.checked_norm(call.parameter)):
         x, call = x.abs(), Call("max" if call.parameter > 0 else "min", *call[1:-1])
+    if call.rank != 2 and conventions.gives_contiguous(call, x) and _is_permuted(call, x):
+        results = pool(call._replace(channels_last=True), x.movedim(1, -1), None, target, tune)
+        moved = [conventions.channels_second(y).contiguous() for y in (results if call.indices else [results])]
+        return tuple(moved) if call.indices else moved[0]
     if is_eager:
         needs_gradient = x.requires_grad and torch.is_grad_enabled()
         key = (call.key(), x.shape, x.stride(), x.dtype, x.get_device(), needs_gradient, target, tune)
@@ -118,8 +131,8 @@ def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any
     has_tensors = holds_tensors(call)
     _, settings, permuted = _resolved(_with_numbers(call) if has_tensors else call, x, target, tune)
     x = x.movedim(1, -1) if permuted else x
-    if has_tensors and torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        values, indices = torch.ops.graph_ops.traced_pool(x, conventions.traced_geometry(call, settings), *settings)
+    if has_tensors and is_tracing():
+        values, indices = scripted().pool(x, *traced_settings(call, settings))
     else:
         values, indices = autograd.pool(x, settings)
     values = conventions.channels_second(values) if permuted else values
@@ -127,7 +140,7 @@ def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any
 
 
 def _with_numbers(call: Call) -> Call:
-    return Call(*map(conventions.as_numbers, call))
+    return Call(*map(as_numbers, call))
 
 
 class _KeepingGradients(TorchFunctionMode):
@@ -183,7 +196,8 @@ def reduce(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> A
             x, parameters, *_user_settings(call, x, target, tune), tuple(need and is_real for need in needs)
         )
 
-    return memo.recall(key, prepare)(x, parameters)
+    prepared = memo.recall(key, lambda: not holds_tensors(call) and prepare())
+    return prepared(x, parameters) if prepared else _reduce_by_operator(call, x, parameters, target, tune)
 
 
 def _user_settings(call: Call, x: Tensor, target: str | None, tune: bool) -> tuple[Settings, bool]:
@@ -198,7 +212,7 @@ def _spread_all(call: Call, x: Tensor, parameters: Sequence[Tensor]) -> list[Ten
         Layout.of(x.shape, call.rank, bool(call.channels_last)).unpooled,
         [dtype_name(p) for p in parameters],
     )
-    with conventions.untraced():
+    with untraced():
         for parameter in parameters:
             check_parameter(parameter, x.shape[-1 if call.channels_last else -1 - call.rank])
     dtypes = list(recording.parameter_dtypes(dtype_name(x), dtypes))
@@ -206,12 +220,15 @@ def _spread_all(call: Call, x: Tensor, parameters: Sequence[Tensor]) -> list[Ten
 
 
 def _reduce_by_operator(call: Call, x: Tensor, parameters: Sequence[Tensor], target: str | None, tune: bool) -> Any:
-    if torch.onnx.is_in_onnx_export():
+    if export.is_under_way():
         raise ArgumentError("ONNX has no operator for your own reducer, so this model cannot be exported")
-    if torch.jit.is_tracing() and holds_tensors(call):  # type: ignore[attr-defined,no-untyped-call]
-        raise ArgumentError("a trace cannot follow the window's sizes here; pass numbers, or use output_size")
-    settings, permuted = _user_settings(call, x, target, tune)
-    y = torch.ops.graph_ops.reduce(x.movedim(1, -1) if permuted else x, _spread_all(call, x, parameters), *settings)
+    has_tensors = holds_tensors(call)
+    settings, permuted = _user_settings(_with_numbers(call) if has_tensors else call, x, target, tune)
+    tensors = x.movedim(1, -1) if permuted else x, _spread_all(call, x, parameters)
+    if has_tensors and is_tracing():
+        y = scripted().reduce(*tensors, *traced_settings(call, settings))
+    else:
+        y = torch.ops.graph_ops.reduce(*tensors, *settings)
     return conventions.channels_second(y) if permuted else y
 
 
@@ -222,24 +239,25 @@ def unpool(call: Call, x: Tensor, indices: Any, output_size: Any, out: Any, targ
         raise ArgumentTypeError(f"indices is a {type(indices).__name__}; with a torch input it must be a tensor")
     window = calls.window_of(_with_numbers(call) if holds_tensors(call) else call)
     assert isinstance(window, SlidingWindow)
-    with conventions.untraced():
+    with untraced():
         if indices.shape != x.shape:
             raise ArgumentError(f"indices has shape {tuple(indices.shape)}, but the input has shape {tuple(x.shape)}")
         layout = Layout.of(x.shape, call.rank, bool(call.channels_last))
-        size = calls.unpooled_sizes(window, layout.spatial, conventions.as_numbers(output_size))
+        size = calls.unpooled_sizes(window, layout.spatial, as_numbers(output_size))
     if out is not None:
         problem = unpool_problem(layout, size, dtype_name(x), tuple(indices.shape), dtype_name(indices))
         if indices.device.type == "cpu":
             check_unpool_indices(indices.numpy(), math.prod(size))
         return run_problem(problem, [x, indices], target, False, as_outputs(out))[0]
-    if torch.onnx.is_in_onnx_export():
+    if export.is_under_way():
         return export.unpool(x, indices, window, size, call.channels_last)
-    x, permuted = autocast(x, on_cpu=True, on_cuda=False), call.rank == 2 and _is_permuted(call, x)
+    x, permuted = autocast(x, on_cpu=True, on_cuda=False), call.rank < 3 and _is_permuted(call, x)
     x, indices = (tensor.movedim(1, -1) if permuted else tensor for tensor in (x, indices))
     rest = permuted or bool(call.channels_last), target
-    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        asked = None if output_size is None else conventions.stacked(output_size)
-        y = torch.ops.graph_ops.traced_unpool(x, indices, asked, *geometry_of(window)[:3], *rest)
+    if is_tracing():
+        spatial = Layout.of(x.shape, call.rank, rest[0]).spatial
+        sizes = window.unpooled_sizes(spatial) if output_size is None else output_size[-call.rank :]
+        y = scripted().unpool(x, indices, stacked(sizes), *rest)
     else:
         y = torch.ops.graph_ops.unpool(x, indices, size, *rest)
     return conventions.channels_second(y) if permuted else y
@@ -257,16 +275,16 @@ def fractional(
 ) -> Any:
     if isinstance(x, Proxy):
         return _in_fx(fractional_node, x, rank, kernel_size, output_size, output_ratio, return_indices, samples, target)
-    if torch.onnx.is_in_onnx_export():
+    if export.is_under_way():
         raise ArgumentError("ONNX has no fractional max pooling, so this model cannot be exported")
     layout = Layout.of(x.shape, rank, False)
-    with conventions.untraced():
-        kernel = calls.integers("kernel_size", conventions.as_numbers(kernel_size), rank)
-        size = calls.fractional_sizes(x.shape[-rank:], conventions.as_numbers(output_size), output_ratio)
+    with untraced():
+        kernel = calls.integers("kernel_size", as_numbers(kernel_size), rank)
+        size = calls.fractional_sizes(x.shape[-rank:], as_numbers(output_size), output_ratio)
     wanted = (*(1, *layout.planes)[-2:], rank)
     if samples is None:  # drawn as PyTorch draws them, so that a seed gives the same windows
         samples = torch.rand(wanted, dtype=x.dtype, device=x.device)
-    with conventions.untraced():
+    with untraced():
         batch = x.shape[0] if x.dim() == rank + 2 else 1
         if (
             not isinstance(samples, Tensor)
@@ -279,5 +297,9 @@ def fractional(
             )
     samples = samples[: wanted[0]] if x.dim() == rank + 2 else samples[0]
     x, samples = (autocast(tensor, on_cpu=True, on_cuda=False) for tensor in (x, samples))
-    results = torch.ops.graph_ops.fractional_pool(x, samples.detach(), kernel, size, target)
+    if is_tracing() and holds_tensors(output_size):
+        sizes = stacked(calls.per_axis("output_size", output_size, rank))
+        results = scripted().fractional_pool(x, samples.detach(), list(kernel), sizes, target)
+    else:
+        results = torch.ops.graph_ops.fractional_pool(x, samples.detach(), kernel, size, target)
     return results if return_indices else results[0]

@@ -15,7 +15,7 @@ from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.gradients import gradient_problem
 from graph_ops.definitions.specs import Problem
 from graph_ops.pytorch import autograd
-from graph_ops.pytorch.registration import LIBRARY, Operator, linear, register
+from graph_ops.pytorch.registration import Operator, linear, register
 from graph_ops.pytorch.routing import taken
 from graph_ops.pytorch.settings import SCHEMA, Settings, pool_of, pooled_shape
 from graph_ops.pytorch.tensors import execute
@@ -52,12 +52,15 @@ def _norm_slope(y: Tensor, settings: Settings) -> Tensor:
 
 def _pool_with_tangents(dual: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     settings, (x, tangent) = Settings.of(arguments), forward_ad.unpack_dual(dual)  # type: ignore[no-untyped-call]
+    if settings.norm:  # composed, so that a backward pass through it sees the tangents too
+        powers = dual.to(torch.promote_types(x.dtype, torch.float32)) ** settings.norm
+        mean, none = autograd.pool(powers, _as_sum(settings))
+        root = (math.prod(settings.size) * torch.where(mean == 0, 1, mean)) ** (1 / settings.norm)
+        return torch.where(mean == 0, 0 if settings.norm > 0 else math.inf, root).to(x.dtype), none
     is_extreme = settings.kind in ("max", "min")
     y, indices = autograd.pool(x, settings._replace(index_dtype=settings.index_dtype or "int64" * is_extreme))
     if is_extreme:
         moved = taken(tangent, indices, len(settings.size), settings.channels_last, settings.target)
-    elif settings.norm:
-        moved = _norm_slope(y, settings) * autograd.pool(x ** (settings.norm - 1) * tangent, _as_sum(settings))[0]
     else:
         moved = autograd.pool(tangent, settings)[0]
     return forward_ad.make_dual(y, moved), indices if settings.index_dtype else indices.new_empty(0)  # type: ignore[no-untyped-call]
@@ -102,15 +105,6 @@ def _second_gradient(ctx: Any, gradient: Tensor) -> Sequence[Tensor | None]:
     return taken(gradient, saved[0], len(settings.size), settings.channels_last, settings.target), None
 
 
-def _pool_of_traced_sizes(x: Tensor, geometry: Tensor, *arguments: Any) -> Any:
-    """torch.jit.trace follows sizes only as tensors."""
-    settings, numbers = Settings.of(arguments), iter(geometry.tolist())
-    fields: dict[str, Any] = {
-        n: [next(numbers) for _ in getattr(settings, n)] for n in ("size", "stride", "padding", "dilation")
-    }
-    return autograd.pool(x, settings._replace(**fields))
-
-
 for _name, _schema in (("pool", SCHEMA), ("adaptive_pool", SCHEMA.replace("int[] size", "SymInt[] size"))):
     register(
         _name,
@@ -137,5 +131,3 @@ for _name, _schema in (("pool", SCHEMA), ("adaptive_pool", SCHEMA.replace("int[]
             shape_at=3,
         ),
     )
-LIBRARY.define(f"traced_pool(Tensor input, Tensor geometry, {SCHEMA}) -> (Tensor, Tensor)")  # type: ignore[no-untyped-call]
-LIBRARY.impl("traced_pool", _pool_of_traced_sizes, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]

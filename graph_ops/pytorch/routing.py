@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from graph_ops.definitions import calls, index_problems
+from graph_ops.definitions import index_problems
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.index_problems import check_unpool_indices, take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.errors import KernelFaultError
-from graph_ops.pytorch.registration import LIBRARY, Operator, linear, register
+from graph_ops.pytorch.registration import Operator, linear, register
 from graph_ops.pytorch.tensors import execute
 
 _OPERATORS = torch.ops.graph_ops
@@ -65,30 +65,11 @@ def _take_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
     """Any number of indices may be equal, with no window to bound them."""
     layout, (indices,) = ctx.layout, ctx.saved_tensors
     axis, size = len(layout.planes), math.prod(layout.spatial)
-    gradient, indices = (x.flatten(axis, axis + len(layout.spatial) - 1) for x in (gradient, indices.long()))
+    flat = (*layout.planes, math.prod(indices.shape[axis : axis + len(layout.spatial)]), *layout.channels)
+    gradient, indices = gradient.reshape(flat), indices.long().reshape(flat)
     is_real, zeros = (indices >= 0) & (indices < size), gradient.new_zeros((*layout.planes, size, *layout.channels))
-    return zeros.scatter_add(axis, indices * is_real, torch.where(is_real, gradient, 0)).unflatten(
-        axis, layout.spatial
-    ), None
-
-
-def _unpool_of_traced_sizes(
-    x: Tensor,
-    indices: Tensor,
-    output_size: Tensor | None,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    channels_last: bool,
-    target: str | None,
-) -> Any:
-    """torch.jit.trace follows sizes only as tensors."""
-    window = calls.sliding_window(
-        len(kernel), kernel, stride, list(zip(padding[::2], padding[1::2], strict=True)), 1, False
-    )
-    asked = None if output_size is None else output_size.tolist()
-    size = calls.unpooled_sizes(window, Layout.of(x.shape, window.rank, channels_last).spatial, asked)
-    return _OPERATORS.unpool(x, indices, size, channels_last, target)
+    added = zeros.scatter_add(axis, indices * is_real, torch.where(is_real, gradient, 0))
+    return added.reshape(layout.resized(layout.spatial)), None
 
 
 def _fractional(x: Tensor, samples: Tensor, kernel: Sequence[int], size: Sequence[int], target: str | None) -> Any:
@@ -153,8 +134,3 @@ register(
         shape_at=2,
     ),
 )
-LIBRARY.define(  # type: ignore[no-untyped-call]
-    "traced_unpool(Tensor input, Tensor indices, Tensor? output_size, int[] kernel, int[] stride, int[] padding, "
-    "bool channels_last, str? target) -> Tensor"
-)
-LIBRARY.impl("traced_unpool", _unpool_of_traced_sizes, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]

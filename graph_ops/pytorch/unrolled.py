@@ -83,10 +83,13 @@ def _reduced(state: State, dimension: int, axis: Axis, combine: Callable[[State,
 
 
 def unrolled(settings: Settings, x: Tensor, *parameters: Tensor) -> Tensor:
-    pool, rank = pool_of(settings, dtype_name(x)), len(settings.size)
+    pool, rank = pool_of(settings._replace(size=[*map(int, settings.size)]), dtype_name(x)), len(settings.size)
     reducer = pool.reducer
     assert isinstance(reducer, TracedReducer)
-    arithmetic, axes = reducer.arithmetic, pool.window.axes(pool.layout(x.shape).spatial, may_flatten=False)
+    arithmetic, axes = (
+        reducer.arithmetic,
+        pool.window.axes([*map(int, pool.layout(x.shape).spatial)], may_flatten=False),
+    )
     x = (x.movedim(-1, -1 - rank) if settings.channels_last else x).to(getattr(torch, widened(dtype_name(x))))
     spread = [parameter[(..., *[None] * rank)] for parameter in parameters]
 

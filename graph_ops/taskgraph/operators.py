@@ -47,9 +47,7 @@ class UnpoolOperator:
         window = self.window
         if len(shape) != window.rank + 2:
             raise ArgumentError(f"the input has shape {tuple(shape)}, but kernel_shape has {window.rank} values")
-        sizes = [
-            (n - 1) * window.stride[a] + window.kernel[a] - sum(window.pads(a, n)) for a, n in enumerate(shape[2:])
-        ]
+        sizes = window.unpooled_sizes(shape[2:])
         if dtypes[2:]:
             require_dtype(dtypes[2], ("int64",), "output_shape")
         result = [*shape[:2], *(requested[2:] if dtypes[2:] else sizes)]

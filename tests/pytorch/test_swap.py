@@ -27,7 +27,9 @@ CALLS = {
     "lp": lambda F, x: F.lp_pool2d(x, 2, 2),
     "adaptive max": lambda F, x: F.adaptive_max_pool2d(x, (3, 4)),
     "adaptive avg": lambda F, x: F.adaptive_avg_pool2d(x, (3, 4)),
-    "unpool": lambda F, x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape[-2:]),
+    "unpool": lambda F, x: F.max_unpool2d(
+        (p := F.max_pool2d(x, 2, return_indices=True))[0], p[1], 2, output_size=x.shape[-2:]
+    ),
     "fractional": lambda F, x: F.fractional_max_pool2d(x, 2, (2, 3), _random_samples=SAMPLES.to(x).expand(3, 2, 2)),
 }
 
@@ -77,8 +79,6 @@ def operators_and_arguments():
         ("fractional_pool_backward", (y, indices, x.shape, [2, 2], None)),
         ("reduce", (x, [p], *user)),
         ("reduce_backward", (y, x, [p], [True, True], *user)),
-        ("traced_pool", (x, torch.tensor([2, 3]), *settings("avg", adaptive=True))),
-        ("traced_unpool", (y, indices, None, [2, 2], [2, 2], [0] * 4, False, None)),
     ]
 
 
@@ -138,7 +138,7 @@ def test_other_kinds_of_tensor_go_to_pytorch():
     assert_close(torch.jit.script(swapped(model))(X), model(X))
 
 
-@pytest.mark.parametrize("name", [*CALLS, "max 3d", "avg 3d", "adaptive 3d", "global"])
+@pytest.mark.parametrize("name", [*CALLS, "max 3d", "avg 3d", "adaptive 3d", "global", "max 1d", "avg 1d"])
 def test_output_layouts(name):
     call = (
         CALLS.get(name)
@@ -146,10 +146,12 @@ def test_output_layouts(name):
             "max 3d": lambda F, x: F.max_pool3d(x, 2),
             "avg 3d": lambda F, x: F.avg_pool3d(x, 2),
             "adaptive 3d": lambda F, x: F.adaptive_avg_pool3d(x, 2),
+            "max 1d": lambda F, x: F.max_pool1d(x, 2),
+            "avg 1d": lambda F, x: F.avg_pool1d(x, 2),
             "global": lambda F, x: F.adaptive_avg_pool2d(x, 1),
         }[name]
     )
-    shape = (3, 4, 4, 6, 4)[: 4 + ("3d" in name)]
+    shape = (3, 4, 4, 6, 4)[: 4 + ("3d" in name) - ("1d" in name)]
     for order in list(itertools.permutations(range(len(shape))))[:: 1 + 2 * ("3d" in name)]:
         x = torch.randn([shape[axis] for axis in order]).permute([order.index(axis) for axis in range(len(shape))])
         for view in (x[:, ::2], x[:, :2].clone(), x[:1, :2]):
@@ -195,14 +197,16 @@ def test_fractional_modules_ratios_and_arrays():
 
 
 @pytest.mark.slow
-def test_hidets_backend(tmp_path):
+def test_hidets_backend(tmp_path, monkeypatch):
     import hidet
 
+    # On its first run it times each kernel, and asks for a CUDA stream even on the CPU.
+    monkeypatch.setattr(hidet.runtime.CompiledFunction, "profile", lambda *_, **__: [1.0])
     hidet.option.cache_dir(str(tmp_path))
     graph_ops.register_with_hidet()
     model = nn.Sequential(nn.MaxPool2d(3, 1, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(3))
     with torch.no_grad():
-        assert_close(torch.compile(swapped(model), backend="hidet")(X.float()), model(X.float()))
+        assert_close(torch.compile(swapped(model), backend="hidet", fullgraph=True)(X.float()), model(X.float()))
 
 
 def test_a_saved_program_loads_after_importing_graph_ops():
