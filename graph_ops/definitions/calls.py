@@ -41,20 +41,26 @@ class Call(NamedTuple):
     count_include_pad: bool = False
     parameter: Any = None  # divisor_override, norm_type or the text of a user's reducer
 
-    def key(self) -> tuple[Any, ...]:
+    def window_key(self) -> tuple[Any, ...]:
         """Equal only for calls that are checked alike: 2.0 equals 2, but is not a valid size."""
-        kind, rank, last, size, adaptive, stride, padding, dilation, ceil, indices, counted, parameter = self
-        numbers = [
-            v if type(v) is int or v is None else _exact(v) for v in (size, stride, padding, dilation, parameter)
-        ]
-        return kind, rank, last, adaptive, ceil, indices, counted, *numbers
+        _, rank, last, size, adaptive, stride, padding, dilation, ceil, _, _, _ = self
+        return (
+            *(rank, last, adaptive, ceil),
+            size if type(size) is int else _exact(size),
+            stride if stride is None or type(stride) is int else _exact(stride),
+            padding if type(padding) is int else _exact(padding),
+            dilation if type(dilation) is int else _exact(dilation),
+        )
+
+    def key(self) -> tuple[Any, ...]:
+        parameter = None if self.parameter is None else _exact(self.parameter)
+        return self.window_key(), self.kind, self.indices, self.count_include_pad, parameter
 
 
 def _exact(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (tuple, list)):
         return tuple([item if type(item) is int else _exact(item) for item in value])
-    return type(value), value
+    return _exact(value.tolist()) if isinstance(value, np.ndarray) else (type(value), value)
 
 
 def _is_integer(value: object) -> bool:

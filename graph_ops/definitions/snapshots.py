@@ -128,8 +128,9 @@ class Snapshot:
         if isinstance(value, types.FunctionType):
             self._names.update(_names_in(value.__code__))
             self._spaces += [value.__globals__] * all(space is not value.__globals__ for space in self._spaces)
+            defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(value, name)]
             cells = [held for cell in value.__closure__ or () for held in self._watched(cell, "cell_contents")]
-            return [*cells, *self._watched(value, "__code__", "__defaults__", "__kwdefaults__")[1:]]
+            return [*cells, *self._watched(value, "__code__", *defaults)[1:]]
         if isinstance(value, type):
             self._spaces.append(vars(value))
             return value.__bases__
@@ -153,4 +154,4 @@ class Snapshot:
         for collection, items in self._collections:
             if len(collection) != len(items) or not all(map(operator.is_, collection, items)):
                 return False
-        return all(array.tobytes() == content for array, content in self._arrays)
+        return not self._arrays or all(array.tobytes() == content for array, content in self._arrays)

@@ -46,12 +46,22 @@ def _fingerprint(value: Any, held: list[object]) -> Any:
 
 
 def _key(reducer: Reducer, dtype: str, held: list[object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    own, tensors = reducer.__dict__, tensor_attributes(reducer)
+    own = reducer.__dict__
+    tensor_type: Any = getattr(sys.modules.get("torch"), "Tensor", ())
     if "_modules" in own:
-        own = {name: own[name] for name in own.keys() - _module_records()} | own["_modules"]
-    values = [(name, _fingerprint(value, held)) for name, value in own.items() if name not in tensors]
-    objects = list(map(id, tensors.values()))  # two names for one tensor are one parameter
-    return (type(reducer), dtype, *values, *[(n, t.dtype, objects.index(id(t))) for n, t in tensors.items()]), tensors
+        own = (
+            {name: own[name] for name in own.keys() - _module_records()} | own["_modules"] | tensor_attributes(reducer)
+        )
+    key: list[Any] = [type(reducer), dtype, *own]
+    tensors: dict[str, Any] = {}
+    for name, value in own.items():
+        if isinstance(value, tensor_type):
+            # Two names for one tensor are one parameter.
+            key.append((value.dtype, *[other is value for other in tensors.values()]) if tensors else value.dtype)
+            tensors[name] = value
+        else:
+            key.append(_fingerprint(value, held))
+    return tuple(key), tensors
 
 
 def recorded(reducer: Any, dtype: str, watching: Callable[[], Any] = contextlib.nullcontext) -> tuple[str, list[Any]]:

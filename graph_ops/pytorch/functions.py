@@ -166,38 +166,29 @@ def reduce(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> A
         )
     else:
         text, parameters = recorded(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x), _KeepingGradients)
+    if out is None and not torch.compiler.is_compiling() and is_ordinary(x):
+        is_on = torch.is_grad_enabled()
+        key = [text, call.window_key(), x.stride(), x.dtype, x.get_device(), target, tune]
+        for tensor in (x, *parameters):
+            key.append((type(tensor), tensor.shape, is_on and tensor.requires_grad))
+        if prepared := memo.recall(
+            tuple(key), lambda: _prepared_reduction(Call(*call[:-1], text), x, parameters, target, tune)
+        ):
+            return prepared(x, parameters)
     call = Call(*call[:-1], text)
-    if out is not None:
-        problem = calls.problem_of(call, tuple(x.shape), dtype_name(x))
-        return run_problem(problem, [x, *_spread_all(call, x, parameters)], target, tune, as_outputs(out))[0]
-    if (
-        torch.compiler.is_compiling()
-        or not is_ordinary(x)
-        or not all(type(p) in (Tensor, torch.nn.Parameter) for p in parameters)
-    ):
+    if out is None:
         return _reduce_by_operator(call, x, parameters, target, tune)
-    is_on = torch.is_grad_enabled()
-    needs = tuple([is_on and tensor.requires_grad for tensor in (x, *parameters)])
-    key = (
-        call.key(),
-        x.shape,
-        x.stride(),
-        x.dtype,
-        x.get_device(),
-        needs,
-        target,
-        tune,
-        *[p.shape for p in parameters],
-    )
+    problem = calls.problem_of(call, tuple(x.shape), dtype_name(x))
+    return run_problem(problem, [x, *_spread_all(call, x, parameters)], target, tune, as_outputs(out))[0]
 
-    def prepare() -> PreparedReduction:
-        is_real = recording.reducer_from(text, dtype_name(x)).gives[0] in FLOATS
-        return PreparedReduction(
-            x, parameters, *_user_settings(call, x, target, tune), tuple(need and is_real for need in needs)
-        )
 
-    prepared = memo.recall(key, lambda: not holds_tensors(call) and prepare())
-    return prepared(x, parameters) if prepared else _reduce_by_operator(call, x, parameters, target, tune)
+def _prepared_reduction(call: Call, x: Tensor, parameters: Sequence[Tensor], target: str | None, tune: bool) -> Any:
+    """False for a call that has to go through the operator."""
+    if holds_tensors(call) or not all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in parameters):
+        return False
+    is_on = torch.is_grad_enabled() and recording.reducer_from(call.parameter, dtype_name(x)).gives[0] in FLOATS
+    needs = tuple(is_on and tensor.requires_grad for tensor in (x, *parameters))
+    return PreparedReduction(x, parameters, *_user_settings(call, x, target, tune), needs)
 
 
 def _user_settings(call: Call, x: Tensor, target: str | None, tune: bool) -> tuple[Settings, bool]:

@@ -207,7 +207,7 @@ class PreparedReduction:
     def __call__(self, x: Tensor, parameters: Sequence[Tensor]) -> Any:
         if True in self.needs:
             return _Reduce.apply(self, x, *parameters)
-        return self.forward(x, *[p.detach() if p.requires_grad else p for p in parameters])[0]
+        return (self.forward(x, *parameters) if parameters else self._forward(x))[0]
 
 
 class _Reduce(torch.autograd.Function):
