@@ -10,7 +10,7 @@ from hidet.ir import expr
 
 from .analysis.ranges import Ranges
 from .expressions import Expr, State, called, index_var, reads, substitute, walk
-from .integers import Int, unflatten
+from .integers import Int, product, unflatten
 from .monoid import Monoid
 from .nodes import fold, window
 from .stage import Stage, Store, Tensor, with_values, workspace
@@ -77,10 +77,24 @@ class Reduction:
         *outer, axis, channels = self.axes
         assert isinstance(axis, Sliding)
         scaled = axis.with_sizes(size * channels.size for size in axis.sizes())
-        axes, moved = (*outer, replace(scaled, dilation=axis.dilation * channels.size)), dict[Expr, Int]()
-        taps, coords = ((*own[:-2], index_var("column")) for own in (self.taps, self.coords))
-        for old, new in ((self.taps, taps), (self.coords, coords)):
-            moved |= dict(zip(old[-2:], unflatten(new[-1], [0, channels.size]), strict=True))
+        return self._with_last_axis(replace(scaled, dilation=axis.dilation * channels.size), len(outer))
+
+    def flattened(self) -> Reduction:
+        """A plane as one row, for reading elements and writing results. It has no window."""
+        return self._with_last_axis(Axis(product(self.sizes), product(self.outs)), 0)
+
+    def element_as(self, sibling: Reduction) -> State:
+        """The element, of that sibling's variables."""
+        theirs = {tensor.pointer: variable for variable, tensor in sibling.sources.items()}
+        moved = dict(zip((self.plane, *self.taps), (sibling.plane, *sibling.taps), strict=True))
+        return substitute(self.element, moved | {own: theirs[tensor.pointer] for own, tensor in self.sources.items()})
+
+    def _with_last_axis(self, last: Axis, kept: int) -> Reduction:
+        """The axes after the first `kept` become one."""
+        axes, moved = (*self.axes[:kept], last), dict[Expr, Int]()
+        taps, coords = ((*own[:kept], index_var("column")) for own in (self.taps, self.coords))
+        for old, new, lengths in ((self.taps, taps, self.sizes), (self.coords, coords, self.outs)):
+            moved |= dict(zip(old[kept:], unflatten(new[-1], lengths[kept:]), strict=True))
         sizes = [self.planes, *(a.size for a in axes), *(a.out for a in axes)]
         ranges = Ranges().counting([self.plane, *taps, *coords], sizes)
         offsets = ranges.normalised(substitute([store.offset for store in self.stores], moved))

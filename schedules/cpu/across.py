@@ -14,17 +14,28 @@ from ..integers import Int, ceil_div, least, replaced
 from ..ir import Condition, within
 from ..monoid import LONGEST_FLOAT32_RUN
 from ..scan import Line, Slots, scan_block, scan_in_registers
+from ..splitting import has_many_visits
+from ..stage import require
 from ..window import Axis, Sliding, Whole
-from .buffer import Buffer
+from .buffer import Buffer, buffered
 from .lanes import Lanes, Row
 from .tile import Rows, Tile
 
+FOLD = "fold"  # the name of a pass that combines its taps one after another
+VISITS_EVERY_TAP = "the window is long, and each output would visit every tap"
 MAX_UNROLLED_TAPS = 7
 MIN_SCANNED_KERNEL = 5  # a scan takes two loads and three combines an output, whatever the kernel
 MAX_REGISTER_SCAN = 15  # x86-64 has 16 vector registers
 _MAX_UNROLLED_ROWS = 32
 _ROWS_PER_SWEEP = 4
+_MAX_INLINED_LOADS = 9
+_MOST_LOADS = 64  # for one vector of a pass that is not buffered
 _LONGEST_GLOBAL_RUN = 4 * LONGEST_FLOAT32_RUN  # it stands for all the axes, and so may round as much as they would
+
+
+def overlap(axis: Axis) -> int:
+    """The inputs that neighbouring outputs share."""
+    return max(axis.extent - axis.stride, 0) if isinstance(axis, Sliding) and not axis.oversized else 0
 
 
 def scan_length(axis: Axis) -> int:
@@ -231,3 +242,22 @@ def scanned_in_registers(tile: Tile, index: int, source: Rows, gap: int) -> Rows
             with builder.loop("block", ceil_div(outputs.length, size)) as block:
                 own.scan_columns(coords, axis, builder.let("first", outputs.start + block * size))
     return own.buffer.as_rows()
+
+
+def best_pass(tile: Tile, index: int, rows: Rows, gap: int, aligned: bool) -> Rows:
+    """Unless tiles are `aligned` to whole blocks of a scan, a scan's order of combining depends on the tile."""
+    axis, lanes = tile.axes[index], tile.lanes
+    loads = rows.loads * (axis.max_taps() or 0)
+    if rows.loads > 1 and loads > (_MAX_INLINED_LOADS if overlap(axis) or not lanes.unrolled else _MOST_LOADS):
+        rows = buffered(tile, rows)
+    bounded = all(span.bound is not None for at, span in enumerate(tile.ranges) if at != index + 1)
+    if bounded and scan_length(axis) > 1 and (aligned or lanes.monoid.idempotent):
+        lanes.kernel.passes.append("scan")
+        in_registers = lanes.unrolled and scan_length(axis) <= MAX_REGISTER_SCAN
+        return (scanned_in_registers if in_registers else scanned)(tile, index, rows, gap)
+    require(not has_many_visits(axis), VISITS_EVERY_TAP)
+    lanes.kernel.passes.append(FOLD)
+    if is_unrolled(axis) and rows.loads * (axis.max_taps() or 0) <= _MOST_LOADS:
+        return unrolled(tile, index, rows)
+    require(bounded or rows.loads < _MOST_LOADS, "loops of unknown length would nest too deeply")
+    return swept(tile, index, rows, gap) if bounded else looped(tile, index, rows)

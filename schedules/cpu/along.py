@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from hidet.ir import expr
 
 from ..expressions import Expr, State, call
 from ..integers import Int, ceil_div, least
 from ..ir import all_of, negated
+from ..monoid import Monoid
 from ..window import Adaptive, Axis, Covering, Sliding
 from .buffer import Buffer
 from .lanes import Lanes, Row
 from .tile import Rows, Tile
 
+LEVELS = "levels"  # the name of a pass that combines by a tree of partial runs
 MAX_SHUFFLED_STRIDE = 4
 _LONGEST_SHUFFLED_KERNEL = 1024  # each level is another pass, and beyond this a scan by blocks is faster
 _LONGEST_SHUFFLED_EXTENT = 1 << 14  # the buffered row is several times as long
@@ -45,6 +48,10 @@ def padding_gap(axis: Axis) -> int:
     return int(max(axis.begin, axis.span(axis.out) - axis.begin - axis.size, 0))
 
 
+def _may_overlap(monoid: Monoid) -> bool:
+    return monoid.idempotent and monoid.commutative
+
+
 def _pieces(kernel: int, radices: Sequence[int], may_overlap: bool) -> list[tuple[int, int]]:
     """(level, first tap) of the runs that make up a window. Level n holds runs of prod(radices[:n])."""
     pieces, tap = [], 0
@@ -58,16 +65,22 @@ def _pieces(kernel: int, radices: Sequence[int], may_overlap: bool) -> list[tupl
     return pieces
 
 
+def _cost(axis: Sliding, may_overlap: bool, radices: Sequence[int]) -> float:
+    levels = sum(radix - 1 + _LEVEL_COST for radix in radices) * axis.stride
+    return levels + len(_pieces(axis.kernel, radices, may_overlap))
+
+
+def shuffled_cost(axis: Sliding, monoid: Monoid) -> float:
+    """In combines, for each vector of outputs."""
+    return _cost(axis, _may_overlap(monoid), plan_levels(axis, _may_overlap(monoid)))
+
+
 def plan_levels(axis: Sliding, may_overlap: bool) -> tuple[int, ...]:
     """The cheapest tree of partial runs; its cost grows with the logarithm of the window."""
-
-    def cost(radices: Sequence[int]) -> float:
-        levels = sum(radix - 1 + _LEVEL_COST for radix in radices) * axis.stride
-        return levels + len(_pieces(axis.kernel, radices, may_overlap))
-
     depths = range(axis.kernel.bit_length() // 2 + 2)
     trees = (tree for depth in depths for tree in itertools.combinations_with_replacement((2, 3, 4, 5), depth))
-    return min((tree for tree in trees if math.prod(tree) <= axis.kernel <= math.prod(tree) * _MOST_PIECES), key=cost)
+    fitting = (tree for tree in trees if math.prod(tree) <= axis.kernel <= math.prod(tree) * _MOST_PIECES)
+    return min(fitting, key=functools.partial(_cost, axis, may_overlap))
 
 
 def _level_rows(tile: Tile, axis: Sliding, buffer: Buffer, radices: Sequence[int]) -> Rows:
@@ -106,7 +119,7 @@ def shuffled(tile: Tile, source: Rows) -> Rows:
     """Each tap is a shifted load, thinned by shuffles when there is a stride."""
     axis, lanes = tile.axes[-1], tile.lanes
     assert isinstance(axis, Sliding)
-    may_overlap = lanes.monoid.idempotent and lanes.monoid.commutative
+    may_overlap = _may_overlap(lanes.monoid)
     radices = plan_levels(axis, may_overlap)
     recomputes = axis.kernel > axis.stride and (source.loads > 1 or axis.kernel > 4)
     if source.scratch is None and (radices or recomputes or padding_gap(axis)):
@@ -139,6 +152,26 @@ def shuffled(tile: Tile, source: Rows) -> Rows:
 
     tile.reduced(len(tile.axes) - 1)
     return Rows(row, source.loads * axis.kernel, overruns)
+
+
+def in_registers(lanes: Lanes, axis: Sliding, read: Callable[[int], State]) -> Iterator[State]:
+    """The windows of a short row whose every column is a vector, combined as `shuffled` combines them."""
+    may_overlap = _may_overlap(lanes.monoid)
+    radices, padding = plan_levels(axis, may_overlap), lanes.identity()
+
+    @functools.cache
+    def run(level: int, column: int) -> State:
+        if level == 0:
+            return read(column) if 0 <= column < axis.size else padding
+        distance = math.prod(radices[: level - 1]) * axis.dilation
+        return combined([run(level - 1, column + part * distance) for part in range(radices[level - 1])])
+
+    def combined(states: Sequence[State]) -> State:
+        return padding if all(state is padding for state in states) else lanes.combine_all(states)
+
+    pieces = _pieces(axis.kernel, radices, may_overlap)
+    for output in range(axis.out):
+        yield combined([run(level, axis.origin(output) + tap * axis.dilation) for level, tap in pieces])
 
 
 def folded(tile: Tile, source: Rows) -> Rows:

@@ -78,3 +78,7 @@ class Buffer:
             return lambda column, may_overrun: self.lanes.load_state(self.parts, start + column)
 
         return Rows(row, scratch=self)
+
+
+def buffered(tile: Tile, rows: Rows) -> Rows:
+    return Buffer(tile).fill(rows) if rows.scratch is None and tile.fits_scratch else rows

@@ -16,6 +16,7 @@ from ..ir import Builder, pointer
 from ..stage import Stage, Tensor
 
 CACHE_LINE = 64
+MOST_STATEMENTS = 4000  # which g++ builds in about two seconds
 _OUTPUTS_PER_ITEM = 256
 
 
@@ -28,7 +29,7 @@ class CpuKernel:
         self.buffers: dict[int, int] = {}  # each one's offset in scratch, and its bytes
         self.items: Int = 0
         self.workspaces: list[Tensor] = []
-        self.passes: list[str] = []  # kernels of one rule with the same passes give the same bits
+        self.passes: list[str] = []  # kernels with the same passes give the same bits
 
     def allocate(self, hint: str, dtype: DataType, length: int) -> Expr:
         buffer = pointer(hint, dtype)

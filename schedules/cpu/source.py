@@ -19,6 +19,7 @@ from ..rules import Schedule
 from ..stage import Program, Stage
 from .kernel import CACHE_LINE, CpuKernel, each_output
 from .long import long_axis
+from .planes import small_planes
 from .scatter import scatter
 from .separable import separable
 from .whole import whole_planes
@@ -52,7 +53,7 @@ def general(stage: Stage, vector_bytes: int) -> CpuKernel:
     return each_output(stage)
 
 
-RULES = (whole_planes, separable, scatter, *splitting.RULES, long_axis, general)
+RULES = (whole_planes, small_planes, separable, scatter, *splitting.RULES, long_axis, general)
 
 
 class CpuSource:
@@ -65,7 +66,7 @@ class CpuSource:
 
     def details(self) -> dict[str, Any]:
         return {
-            "order": [[step.rule, *step.kernel.passes] for step in self.schedule.steps],
+            "order": [step.kernel.passes or [step.rule] for step in self.schedule.steps],
             "buffers": [list(kernel.buffers.items()) for kernel in self._kernels],
             "scratch_bytes": max((kernel.scratch_bytes for kernel in self._kernels), default=0),
         }

@@ -8,6 +8,7 @@ from ..integers import ceil_div, product, round_up
 from ..reduction import Reduction
 from ..window import Axis, Sliding
 from . import across, along
+from .across import overlap
 from .lanes import SHUFFLE_GROUP_BYTES, lane_bytes
 
 TILE_BYTES = 8 << 10  # a quarter of a typical L1 cache, leaving room for the rows streaming through
@@ -25,11 +26,6 @@ class Tiling:
     extents: list[int]  # outputs: planes, then each axis
     size: int  # in bytes, after the first pass
     repeats: float  # how many tiles do the first pass's work on each element
-
-
-def overlap(axis: Axis) -> int:
-    """The inputs that neighbouring outputs share."""
-    return max(axis.extent - axis.stride, 0) if isinstance(axis, Sliding) and not axis.oversized else 0
 
 
 def _reads(axis: Axis, outputs: int) -> int:

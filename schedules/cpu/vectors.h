@@ -182,6 +182,28 @@ template <class T, class V> HELPER void store_first(T* to, V value, int64_t coun
   if (count == Lanes<V>::count) store_raw(to, stored);
   else store_raw_first((Element<decltype(stored)>*)to, stored, count);
 }
+// Swaps the off-diagonal blocks of every pair of rows `Step` apart, then those of their halves, and so on.
+template <int Step, class V, int... Lane> HELPER void swap_blocks(V* rows, Numbers<Lane...> lanes) {
+  constexpr int count = sizeof...(Lane);
+  if constexpr (Step > 0) {
+#pragma GCC unroll 64
+    for (int row = 0; row < count; ++row) {
+      if (row & Step) continue;
+      const V a = rows[row], b = rows[row + Step];
+      rows[row] = shuffle<(Lane & Step ? count + Lane - Step : Lane)...>(a, b);
+      rows[row + Step] = shuffle<(Lane & Step ? count + Lane : Lane + Step)...>(a, b);
+    }
+    swap_blocks<Step / 2>(rows, lanes);
+  }
+}
+template <int N, class T> static __attribute__((noinline)) void transpose(T* square) {
+  Vec<T, N> rows[N];
+#pragma GCC unroll 64
+  for (int row = 0; row < N; ++row) rows[row] = load<N>(square + row * N);
+  swap_blocks<N / 2>(rows, Numbers<__integer_pack(N)...>{});
+#pragma GCC unroll 64
+  for (int row = 0; row < N; ++row) store_raw(square + row * N, rows[row]);
+}
 HELPER void prefetch(const void* address, int64_t bytes_ahead) {
   __builtin_prefetch((const void*)((uintptr_t)address + bytes_ahead));
 }

@@ -4,6 +4,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from graph_ops._schedules.cpu import planes
 from helpers import assert_same, awkward_array, random_array, run_kernel
 from layers import LAYERS, Layer
 
@@ -42,6 +43,27 @@ def test_the_other_instruction_sets(name, isa, monkeypatch):
         source = re.sub(r"(?<=#define POOL_VECTOR_BYTES )\d+", "16", source)
         monkeypatch.setattr(compiler, "generate", lambda *arguments: (source, details))
     assert_same(run_kernel(problem, [x], "cpu", variant=isa)[0], expected, LAYERS[name].looseness)
+
+
+@pytest.mark.parametrize(
+    ("layer", "isa"),
+    [
+        (Layer("max", (3, 13, 19, 19), (13, 13), 1, 6), -1),
+        (Layer("avg", (1, 21, 9, 10), (5, 7), 1, 2, dtype="float16"), -1),
+        (Layer("argmax", (2, 9, 7, 12), (3, 4), (2, 3), 1), 1),
+        (Layer("max", (1, 19, 3, 5, 6), (2, 3, 3), 1, 1, dtype="uint8"), 0),
+        (Layer("avg", (5, 3, 31), (9,), 2, 4, 2, dtype="float64"), -1),
+    ],
+)
+def test_planes_in_lanes_give_the_bits_of_rows(layer, isa, monkeypatch):
+    monkeypatch.setattr(planes, "_TRANSPOSITION_COST", 0)
+    problem, x, expected = layer.make()
+    (in_lanes, kernel), (in_rows, other) = (
+        run_kernel(problem, [x], "cpu", rule, variant=cpu.host_instruction_sets()[isa])
+        for rule in ("small_planes", "separable")
+    )
+    assert_same(in_lanes, expected, layer.looseness)
+    assert kernel.order == other.order and [a.tobytes() for a in in_lanes] == [a.tobytes() for a in in_rows]
 
 
 def test_a_nan_in_any_place_survives_the_optimistic_maximum():

@@ -41,6 +41,7 @@ def two_windows():
 CASES = {
     "whole_planes": lambda: pooling(LAYERS["global"]),
     "register_tiles": lambda: pooling(LAYERS["stride 2"]),
+    "small_planes": lambda: pooling(LAYERS["planes in lanes"]),
     "separable": lambda: pooling(LAYERS["scan in memory"]),
     "bins": lambda: pooling(Layer("avg", (1, 2, 500), (7,), None)),
     "scatter": unpooling,

@@ -1,0 +1,163 @@
+"""The CPU rule for small planes: each lane is a plane, so that short rows waste no lanes and taps need no shuffles.
+
+It combines in the separable rule's order, so either may take the other's place without changing a bit.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ..analysis.windows import reductions_of
+from ..expressions import Expr, Interner, State
+from ..integers import Int, ceil_div, flatten, least, product, round_up
+from ..ir import Condition, TooLongError
+from ..monoid import Monoid
+from ..reduction import Reduction
+from ..stage import Declined, Stage, require
+from ..window import Channels, Sliding
+from . import across, along
+from .formulas import Range
+from .kernel import MOST_STATEMENTS, CpuKernel
+from .lanes import Lanes, lane_bytes
+from .optimistic import Attempts
+from .tile import Rows, Tile
+from .transfer import Reader, Writer
+
+_SQUARES_AHEAD = 2  # prefetched, since the hardware does not follow so many short streams
+_TRANSPOSITION_COST = 6  # in combines, with its trips through scratch
+_LONGEST_ROW = 32  # a row is straight-line code
+_MOST_BYTES = 32 << 10  # of a group's planes, which then stay in the first cache
+
+
+class _Group:
+    """As many planes as there are lanes. Scratch holds a vector for each position."""
+
+    def __init__(self, lanes: Lanes, reduction: Reduction, first: Int, count: Int, is_first: Condition) -> None:
+        self.lanes, self.builder, self.reduction, self.flat = lanes, lanes.builder, reduction, reduction.flattened()
+        self.first, self.count, self.is_first = first, count, is_first
+
+    def _allocate(self, hint: str, positions: int) -> list[Expr]:
+        return self.lanes.allocate_state(hint, round_up(positions, self.lanes.count) * self.lanes.count)
+
+    def _reader(self) -> Reader:
+        size = self.flat.axes[0].size
+        return Reader(self.lanes, self.flat, Range(0, size, size), self.is_first)
+
+    def _writer(self) -> Writer:
+        size = self.flat.axes[0].out
+        return Writer(self.lanes, self.flat, Range(0, size, size), self.is_first)
+
+    def copy(self) -> None:
+        reader, writer = self._reader(), self._writer()
+        with self.builder.loop("plane", self.count) as plane:
+            at = [self.first + plane]
+            writer.write_row(at, reader.row(at), 0, self.flat.axes[0].out)
+
+    def read(self) -> list[Expr]:
+        lanes, builder, size, reader = self.lanes, self.builder, self.flat.axes[0].size, self._reader()
+        parts = self._allocate("elements", size)
+
+        def square(at: Int, left: Int | None) -> None:
+            with builder.loop("plane", lanes.count) as plane:
+                row = reader.row([self.first + least(plane, self.count - 1)], _SQUARES_AHEAD * lanes.count)
+                lanes.store_state(parts, (at + plane) * lanes.count, row(at, left is not None))
+            self._transpose(parts, at)
+
+        lanes.each_vector(size, square)
+        return parts
+
+    def _transpose(self, parts: Sequence[Expr], position: Int) -> None:
+        for part in parts:
+            self.builder.do(f"transpose<{self.lanes.count}>", part + position * self.lanes.count)
+
+    def _along(self, tile: Tile, source: Rows) -> list[Expr]:
+        lanes, axis = self.lanes, self.reduction.axes[-1]
+        assert isinstance(axis, Sliding)
+        totals = self._allocate("totals", self.flat.axes[0].out)
+        with tile.each_row(skip_axis=len(self.reduction.axes) - 1) as (_, *outer, _):
+            start = self.builder.let("row_start", flatten([*outer, 0], self.reduction.outs) * lanes.count)
+            windows = along.in_registers(lanes, axis, lambda column: source.row([0, *outer, column])(0, False))
+            for column, total in enumerate(windows):
+                lanes.store_state(totals, start + column * lanes.count, total)
+        return totals
+
+    def reduce(self, planes: Sequence[Expr], aligned: bool) -> list[Expr]:
+        lanes, reduction = self.lanes, self.reduction
+        axes = (*reduction.axes, Channels(lanes.count, lanes.count))
+        ranges = [Range(0, length, length) for length in (1, *(axis.out for axis in axes))]
+        tile = Tile(lanes, replace(reduction, axes=axes), ranges, False)
+
+        def row(coords: Sequence[Int]) -> Callable[[Int, bool], State]:
+            start = flatten(coords[1:], reduction.sizes) * lanes.count
+            return lambda column, may_overrun: lanes.load_state(planes, start)
+
+        rows = Rows(row)
+        for index in range(len(reduction.axes) - 1):
+            rows = across.best_pass(tile, index, rows, 0, aligned)
+        lanes.kernel.passes.append(along.LEVELS)
+        return self._along(tile, rows)
+
+    def write(self, totals: Sequence[Expr]) -> None:
+        lanes, size, writer = self.lanes, self.flat.axes[0].out, self._writer()
+
+        def square(at: Int, left: Int | None) -> None:
+            self._transpose(totals, at)
+            with self.builder.loop("plane", self.count) as plane:
+                total = lanes.load_state(totals, (at + plane) * lanes.count)
+                writer.write_row([self.first + plane], lambda column, may_overrun: total, at, left or lanes.count)
+
+        lanes.each_vector(size, square)
+
+
+def _build(siblings: Sequence[Reduction], count: int) -> CpuKernel:
+    kernel, planes = CpuKernel(MOST_STATEMENTS), siblings[0].planes
+    builder = kernel.builder
+    attempts, same, first_sibling = Attempts(kernel, siblings), Interner(), siblings[0]
+
+    def compute(monoids: Sequence[Monoid], first: Int, here: Int, is_first: Condition) -> None:
+        loaded: dict[tuple[object, ...], list[Expr]] = {}
+        for reduction, monoid in zip(siblings, monoids, strict=True):
+            group = _Group(Lanes(kernel, monoid, count), reduction, first, here, is_first)
+            if all(axis.is_identity for axis in reduction.axes):
+                kernel.passes += [across.FOLD] * (len(reduction.axes) - 1) + [along.LEVELS]
+                group.copy()
+                continue
+            key = (*map(id, same(reduction.element_as(first_sibling))), *monoid.types)
+            loaded[key] = loaded.get(key) or group.read()
+            group.write(group.reduce(loaded[key], aligned=len(siblings) == 1))
+
+    with kernel.each_item(ceil_div(planes, count), len(siblings) * product(siblings[0].sizes)) as item:
+        first = builder.let("first", item * count)
+        here = builder.let("planes_here", least(planes - first, count))
+        attempts.run(functools.partial(compute, first=first, here=here, is_first=item == kernel.begin))
+    return kernel
+
+
+def _is_worth_transposing(siblings: Sequence[Reduction], count: int) -> bool:
+    """Siblings share the transposition of the input."""
+    windows = [(r.axes[-1], r.monoid) for r in siblings if not all(axis.is_identity for axis in r.axes)]
+    sizes, outs = siblings[0].sizes, siblings[0].outs
+    per_vector = sum(along.shuffled_cost(axis, monoid) for axis, monoid in windows if isinstance(axis, Sliding))
+    in_rows = per_vector * math.prod(outs[:-1]) * round_up(outs[-1], count)
+    return bool(in_rows > _TRANSPOSITION_COST * (math.prod(sizes) + len(windows) * math.prod(outs)))
+
+
+def small_planes(stage: Stage, vector_bytes: int) -> CpuKernel:
+    siblings = reductions_of(stage)
+    first, count = siblings[0], vector_bytes // max(lane_bytes(reduction.monoid) for reduction in siblings)
+    axes = [axis for reduction in siblings for axis in reduction.axes]
+    require(all(type(axis) is Sliding and not axis.oversized for axis in axes), "the windows do not slide over planes")
+    require(all(axis.is_static for axis in axes), "the planes' size is known only at run time")
+    require(all(along.is_shuffled(reduction.axes[-1]) for reduction in siblings), "the stride is long")
+    require(all(reduction.monoid.commutative for reduction in siblings), "the reducer does not commute")
+    largest = max(math.prod(first.sizes), math.prod(first.outs)) * count * first.monoid.state_bytes
+    require(max(first.sizes[-1], first.outs[-1]) <= _LONGEST_ROW and largest <= _MOST_BYTES, "the planes are large")
+    require(not isinstance(first.planes, int) or first.planes >= count, "there are few planes")
+    require(_is_worth_transposing(siblings, count), "transposing would cost more than the rows' passes")
+    try:
+        return _build(siblings, count)
+    except TooLongError:
+        raise Declined("one kernel would take too long to build") from None
