@@ -37,6 +37,7 @@ def test_python_runs_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     assert not [link for link in re.findall(r"\]\(([^)#]+)", text) if not ((ROOT / page).parent / link).exists()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line", [line for page in PAGES for code in snippets(page, "sh") for line in code.splitlines()]
 )

@@ -80,6 +80,7 @@ def test_the_cuda_object_builds(tmp_path):
     assert task.symbol.encode() in Path(path).read_bytes()
 
 
+@pytest.mark.slow
 def test_importing_and_pooling_change_nothing_in_hidet():
     script = """from hidet.graph.frontend.onnx.onnx import dispatch_table
 before = dict(dispatch_table)

@@ -21,6 +21,7 @@ EXPORTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [(), (0, 2, 3)], ids=["static", "dynamic"])
 @pytest.mark.parametrize("dynamo", [False, True], ids=["legacy", "dynamo"])
 @pytest.mark.parametrize("name", EXPORTED)

@@ -71,9 +71,8 @@ def test_gradcheck_and_second_derivatives(name, target):
     assert torch.autograd.gradgradcheck(function, x, check_fwd_over_rev=True, **checks)
 
 
-@pytest.mark.parametrize(
-    ("backend", "dynamic"), [pytest.param("inductor", False, marks=pytest.mark.slow), ("aot_eager", True)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
 def test_torch_compile_with_one_graph(backend, dynamic):
     def network(x):
         return sum(function(x).sum() for function in FUNCTIONS.values())

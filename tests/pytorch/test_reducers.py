@@ -168,6 +168,7 @@ class Layer(torch.nn.Module):
         return graph_ops.pool(graph_ops.pool(x, self.kept, 2), GeM(self.p), output_size=1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("way", ["compile", "dynamic", "export", "trace"])
 def test_captured_programs(way):
@@ -193,6 +194,7 @@ def test_captured_programs(way):
 OFFSET = 1.0
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_follows_the_reducers_constants(monkeypatch):
     class Shifted(Sums):
         def map(self, x):
@@ -205,6 +207,7 @@ def test_a_compiled_graph_follows_the_reducers_constants(monkeypatch):
         assert compiled(torch.ones(1, 1, 2)).item() == 2 * (reducer.scale + offset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx_export_says_that_it_cannot(dynamo):
     with pytest.raises(

@@ -209,6 +209,7 @@ def test_hidets_backend(tmp_path, monkeypatch):
         assert_close(torch.compile(swapped(model), backend="hidet", fullgraph=True)(X.float()), model(X.float()))
 
 
+@pytest.mark.slow
 def test_a_saved_program_loads_after_importing_graph_ops():
     python(
         "-c", "import sys, torch, graph_ops; torch.export.load(sys.argv[1])", ROOT / "tests/data/format1/exported.pt2"

@@ -21,6 +21,7 @@ def on_a_machine(version, architectures, script):
     return python("-c", f"{start}\nx = numpy.float32([[1, 5, 3, 2, 0, 7]])\n{script}", PYTHONPATH=SUPPORT)
 
 
+@pytest.mark.slow
 def test_the_launch_path():
     assert "skipped" not in on_the_mock("tests/runtime/on_mock_driver.py")
 

@@ -42,6 +42,7 @@ with open(f"/proc/{compiler._channels[0].server.process.pid}/maps") as libraries
     assert printed == "[[5.0, 3.0]] [[3.0]] True set() mine\n"
 
 
+@pytest.mark.slow
 def test_a_call_works_after_ctrl_c_at_any_point_of_the_first(script):
     printed = script(
         """
@@ -59,6 +60,7 @@ print(pool(), pool(4))
     assert printed == "[[5.0, 3.0]] [[5.0]]\n"
 
 
+@pytest.mark.slow
 def test_a_killed_compiler_restarts_and_a_forked_child_gets_its_own(script):
     printed = script("""
 pool()

@@ -30,6 +30,7 @@ def test_the_general_rule(name):
     assert_same(run_kernel(problem, [x], "cpu", "general")[0], expected, LAYERS[name].looseness)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa != cpu.host_instruction_sets()[-1]])
 def test_the_other_instruction_sets(name, isa, monkeypatch):
@@ -134,6 +135,7 @@ def run_sanitised(problem, arrays, any_size, folder, shorten=0, shorten_buffers=
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "name"), list(enumerate(LAYERS)))
 def test_under_address_sanitizer(number, name, tmp_path):
     problem, x, expected = LAYERS[name].make()
@@ -141,6 +143,7 @@ def test_under_address_sanitizer(number, name, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stride 11", "global", "bins", "stride 3, indices"])
 def test_gradients_under_address_sanitizer(name, tmp_path):
     _, x, pooled = LAYERS[name].make()
@@ -148,6 +151,7 @@ def test_gradients_under_address_sanitizer(name, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [{"shorten": 64}, {"shorten_buffers": 1024}])
 def test_address_sanitizer_sees_a_short_buffer(fault, tmp_path):
     problem, _, expected = LAYERS["small planes"].make()

@@ -72,6 +72,7 @@ def test_a_grid_over_the_limit_is_refused():
         grids.grids_of(details, [2**40])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

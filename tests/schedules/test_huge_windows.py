@@ -44,6 +44,7 @@ def test_against_scipy(name, any_size, target):
     assert_same(result, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -91,6 +92,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(target):
     assert np.flatnonzero(result != 1).tolist() == list(range(2001, 4001))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(65, 65), (11, 11, 11), (121, 121, 121), (8001,), (1_000_000,), (7, 7, 7, 7)])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_no_stride_1_window_reaches_the_general_rule(size, channels_last):
