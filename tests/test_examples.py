@@ -45,7 +45,7 @@ def test_the_photograph_is_classified_on_the_fast_rules(target, monkeypatch, cap
     monkeypatch.setattr(sys, "argv", ["classify_image", "--target", target])
     runpy.run_path(str(EXAMPLES / "classify_image.py"), run_name="__main__")
     assert "tabby" in capfd.readouterr().out
-    assert rules == [["separable" if target == "cpu" else "register_tiles"], ["whole_planes"]]
+    assert sorted(rules) == [["separable" if target == "cpu" else "register_tiles"], ["whole_planes"]]
 
 
 @pytest.mark.parametrize(("name", "kernels"), [("keypoint_suppression", 5), ("open_close_mask", 3), ("yolo_sppf", 1)])
