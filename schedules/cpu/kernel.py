@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from hidet.ir import dtypes, expr
@@ -34,10 +34,19 @@ class CpuKernel:
     def allocate(self, hint: str, dtype: DataType, length: int) -> Expr:
         buffer = pointer(hint, dtype)
         start = expr.Cast(self.scratch + self.scratch_bytes, buffer.type)
-        self.buffers[self.scratch_bytes] = length * dtype.nbytes
+        self.buffers[self.scratch_bytes] = max(length * dtype.nbytes, self.buffers.get(self.scratch_bytes, 0))
         # The spare line lets a sanitizer see one buffer run into the next.
         self.scratch_bytes += round_up(length * dtype.nbytes, CACHE_LINE) + CACHE_LINE
         return self.builder.var(hint, buffer.type, start)
+
+    def one_after_another(self, parts: Iterable[Callable[[], None]]) -> None:
+        """They share the scratch that they allocate, so each finds it in cache and must expect nothing in it."""
+        start = end = self.scratch_bytes
+        for part in parts:
+            self.scratch_bytes = start
+            part()
+            end = max(end, self.scratch_bytes)
+        self.scratch_bytes = end
 
     @contextmanager
     def each_item(self, items: Int, work: Int) -> Iterator[Expr]:

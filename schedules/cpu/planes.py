@@ -36,28 +36,23 @@ class _Group:
     """As many planes as there are lanes. Scratch holds a vector for each position."""
 
     def __init__(self, lanes: Lanes, reduction: Reduction, first: Int, count: Int, is_first: Condition) -> None:
-        self.lanes, self.builder, self.reduction, self.flat = lanes, lanes.builder, reduction, reduction.flattened()
-        self.first, self.count, self.is_first = first, count, is_first
+        self.lanes, self.builder, self.reduction = lanes, lanes.builder, reduction
+        flat = reduction.flattened()
+        self.first, self.count, (self.size,), (self.out,) = first, count, flat.sizes, flat.outs
+        self.reader = Reader(lanes, flat, Range(0, self.size, self.size), is_first)
+        self.writer = Writer(lanes, flat, Range(0, self.out, self.out), is_first)
 
     def _allocate(self, hint: str, positions: int) -> list[Expr]:
         return self.lanes.allocate_state(hint, round_up(positions, self.lanes.count) * self.lanes.count)
 
-    def _reader(self) -> Reader:
-        size = self.flat.axes[0].size
-        return Reader(self.lanes, self.flat, Range(0, size, size), self.is_first)
-
-    def _writer(self) -> Writer:
-        size = self.flat.axes[0].out
-        return Writer(self.lanes, self.flat, Range(0, size, size), self.is_first)
-
-    def copy(self) -> None:
-        reader, writer = self._reader(), self._writer()
+    def _copy(self) -> None:
+        self.lanes.kernel.passes += [across.FOLD] * (len(self.reduction.axes) - 1) + [along.LEVELS]
         with self.builder.loop("plane", self.count) as plane:
             at = [self.first + plane]
-            writer.write_row(at, reader.row(at), 0, self.flat.axes[0].out)
+            self.writer.write_row(at, self.reader.row(at), 0, self.out)
 
     def read(self) -> list[Expr]:
-        lanes, builder, size, reader = self.lanes, self.builder, self.flat.axes[0].size, self._reader()
+        lanes, builder, size, reader = self.lanes, self.builder, self.size, self.reader
         parts = self._allocate("elements", size)
 
         def square(at: Int, left: Int | None) -> None:
@@ -76,7 +71,7 @@ class _Group:
     def _along(self, tile: Tile, source: Rows) -> list[Expr]:
         lanes, axis = self.lanes, self.reduction.axes[-1]
         assert isinstance(axis, Sliding)
-        totals = self._allocate("totals", self.flat.axes[0].out)
+        totals = self._allocate("totals", self.out)
         with tile.each_row(skip_axis=len(self.reduction.axes) - 1) as (_, *outer, _):
             start = self.builder.let("row_start", flatten([*outer, 0], self.reduction.outs) * lanes.count)
             windows = along.in_registers(lanes, axis, lambda column: source.row([0, *outer, column])(0, False))
@@ -84,7 +79,7 @@ class _Group:
                 lanes.store_state(totals, start + column * lanes.count, total)
         return totals
 
-    def reduce(self, planes: Sequence[Expr], aligned: bool) -> list[Expr]:
+    def _reduce(self, planes: Sequence[Expr], aligned: bool) -> list[Expr]:
         lanes, reduction = self.lanes, self.reduction
         axes = (*reduction.axes, Channels(lanes.count, lanes.count))
         ranges = [Range(0, length, length) for length in (1, *(axis.out for axis in axes))]
@@ -100,16 +95,24 @@ class _Group:
         lanes.kernel.passes.append(along.LEVELS)
         return self._along(tile, rows)
 
-    def write(self, totals: Sequence[Expr]) -> None:
-        lanes, size, writer = self.lanes, self.flat.axes[0].out, self._writer()
+    def _write(self, totals: Sequence[Expr]) -> None:
+        lanes, size, writer = self.lanes, self.out, self.writer
+        with self.builder.loop("square", ceil_div(size, lanes.count)) as square:
+            self._transpose(totals, square * lanes.count)
+        with self.builder.loop("plane", self.count) as plane:
+            writer.write_row(
+                [self.first + plane],
+                lambda column, may_overrun: lanes.load_state(totals, (column + plane) * lanes.count),
+                0,
+                size,
+            )
 
-        def square(at: Int, left: Int | None) -> None:
-            self._transpose(totals, at)
-            with self.builder.loop("plane", self.count) as plane:
-                total = lanes.load_state(totals, (at + plane) * lanes.count)
-                writer.write_row([self.first + plane], lambda column, may_overrun: total, at, left or lanes.count)
+    def pool(self, elements: Sequence[Expr] | None, aligned: bool) -> None:
+        return self._copy() if elements is None else self._write(self._reduce(elements, aligned))
 
-        lanes.each_vector(size, square)
+
+def _is_copy(reduction: Reduction) -> bool:
+    return all(axis.is_identity for axis in reduction.axes)
 
 
 def _build(siblings: Sequence[Reduction], count: int) -> CpuKernel:
@@ -119,15 +122,14 @@ def _build(siblings: Sequence[Reduction], count: int) -> CpuKernel:
 
     def compute(monoids: Sequence[Monoid], first: Int, here: Int, is_first: Condition) -> None:
         loaded: dict[tuple[object, ...], list[Expr]] = {}
+        parts = []
         for reduction, monoid in zip(siblings, monoids, strict=True):
-            group = _Group(Lanes(kernel, monoid, count), reduction, first, here, is_first)
-            if all(axis.is_identity for axis in reduction.axes):
-                kernel.passes += [across.FOLD] * (len(reduction.axes) - 1) + [along.LEVELS]
-                group.copy()
-                continue
-            key = (*map(id, same(reduction.element_as(first_sibling))), *monoid.types)
-            loaded[key] = loaded.get(key) or group.read()
-            group.write(group.reduce(loaded[key], aligned=len(siblings) == 1))
+            group, elements = _Group(Lanes(kernel, monoid, count), reduction, first, here, is_first), None
+            if not _is_copy(reduction):
+                key = (*map(id, same(reduction.element_as(first_sibling))), *monoid.types)
+                elements = loaded[key] = loaded.get(key) or group.read()
+            parts.append(functools.partial(group.pool, elements, aligned=len(siblings) == 1))
+        kernel.one_after_another(parts)
 
     with kernel.each_item(ceil_div(planes, count), len(siblings) * product(siblings[0].sizes)) as item:
         first = builder.let("first", item * count)
@@ -138,7 +140,7 @@ def _build(siblings: Sequence[Reduction], count: int) -> CpuKernel:
 
 def _is_worth_transposing(siblings: Sequence[Reduction], count: int) -> bool:
     """Siblings share the transposition of the input."""
-    windows = [(r.axes[-1], r.monoid) for r in siblings if not all(axis.is_identity for axis in r.axes)]
+    windows = [(r.axes[-1], r.monoid) for r in siblings if not _is_copy(r)]
     sizes, outs = siblings[0].sizes, siblings[0].outs
     per_vector = sum(along.shuffled_cost(axis, monoid) for axis, monoid in windows if isinstance(axis, Sliding))
     in_rows = per_vector * math.prod(outs[:-1]) * round_up(outs[-1], count)
