@@ -70,7 +70,7 @@ def run_pytest(is_real, path, keywords, tool=None):
         "-rf",
         "--tb=short",
         "-m",
-        "not slow",
+        "" if is_real and not tool else "not slow",
         "-k",
         keywords,
         f"tests/{path}",

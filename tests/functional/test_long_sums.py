@@ -26,6 +26,7 @@ def assert_level(result, value=VALUE):
     np.testing.assert_allclose(result, np.full(np.shape(result), value, np.float64), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["fixed", "any size", "general"])
 @pytest.mark.parametrize("name", LONG)
 def test_every_rule(name, way, target):

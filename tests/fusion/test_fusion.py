@@ -45,6 +45,7 @@ def graphs(draw):
         <float zero = {{0.0}}, float half = {{0.5}}> {{ {"  ".join(lines)} }}""")
 
 
+@pytest.mark.slow
 @settings(max_examples=2 * settings.default.max_examples)
 @given(graphs())
 def test_fused_and_unfused_graphs_agree(target, model):

@@ -27,6 +27,7 @@ def test_onnx_backend_runner(target):
     assert [test.id().rpartition(".")[2] for test, _ in result.failures] == [f"{DISPUTED_CASE}_cpu"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("average" not in DISPUTED_CASE, reason="this onnx agrees with us")
 def test_the_disputed_case_is_a_fixed_divisor():
     case = backend_cases()[DISPUTED_CASE]

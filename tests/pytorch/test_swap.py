@@ -82,6 +82,7 @@ def operators_and_arguments():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"), operators_and_arguments(), ids=lambda v: v if isinstance(v, str) else ""
 )
@@ -112,6 +113,7 @@ SIZED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["trace", "fx", "compile", "export"])
 @pytest.mark.parametrize("name", SIZED)
 def test_sizes_taken_from_a_shape_follow_the_input(name, way):
@@ -138,6 +140,7 @@ def test_other_kinds_of_tensor_go_to_pytorch():
     assert_close(torch.jit.script(swapped(model))(X), model(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CALLS, "max 3d", "avg 3d", "adaptive 3d", "global", "max 1d", "avg 1d"])
 def test_output_layouts(name):
     call = (

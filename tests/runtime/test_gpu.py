@@ -44,6 +44,7 @@ def test_without_a_driver_cuda_says_what_to_do_and_auto_quietly_uses_the_cpu(rec
     assert not recwarn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "architectures", "reason"),
     [

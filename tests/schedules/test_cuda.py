@@ -112,6 +112,7 @@ def other_kinds_of_kernel():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", other_kinds_of_kernel())
 def test_nvrtc_builds_every_other_kind_of_kernel(name):
     spec = other_kinds_of_kernel()[name].spec

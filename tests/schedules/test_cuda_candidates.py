@@ -75,6 +75,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_each_kind_of_candidate_gives_the_same_bits(name, force):
     layer, pattern = KINDS[name]

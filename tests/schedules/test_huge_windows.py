@@ -28,6 +28,7 @@ HUGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("any_size", [False, True])
 @pytest.mark.parametrize("name", HUGE)
 def test_against_scipy(name, any_size, target):

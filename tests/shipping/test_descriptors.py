@@ -11,6 +11,7 @@ from graph_ops.runtime import kernels
 from graph_ops.testing.interpreter import Interpreter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(hypothesis.settings().max_examples))
 def test_any_window_at_any_size(seed, target, monkeypatch):
     monkeypatch.setattr(kernels, "CALLS_BEFORE_SPECIALISING", 2)

@@ -21,6 +21,7 @@ def check(case, target, symbolic):
     return compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
 @pytest.mark.parametrize("name", FAST)
 def test_windows_get_the_fast_rules(name, symbolic, target):
