@@ -3,18 +3,46 @@
 from __future__ import annotations
 
 import math
+import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from graph_ops.definitions.dtypes import Array
 from graph_ops.onnx_frontend.graph import to_array
 from graph_ops.onnx_frontend.program import Program
 from graph_ops.runtime import gpu
 from graph_ops.runtime.plan import plain
 from graph_ops.runtime.targets import Target
 from graph_ops.shipping.kernels import StepKernel
+
+_MOST_SPARES = 4
+_LARGEST_SPARE_BYTES = 16 << 20
+
+
+class _Spares(threading.local):
+    """Values between steps, kept for the next run. Freed together, their pages would go back to the system."""
+
+    def __init__(self) -> None:
+        self._arrays: deque[Array] = deque(maxlen=_MOST_SPARES)
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        for _ in range(len(self._arrays)):
+            array = self._arrays.popleft()
+            if array.shape == shape and array.dtype == dtype:
+                return array
+            self._arrays.append(array)
+        return np.empty(shape, dtype)
+
+    def give(self, value: Any) -> None:
+        if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_SPARE_BYTES:
+            self._arrays.append(value)
+
+
+_spares = _Spares()
 
 
 @dataclass(frozen=True)
@@ -32,7 +60,10 @@ def _on_host(queue: gpu.Queue, value: Any) -> Any:
 
 
 def _run_on_host(kernel: StepKernel, inputs: Sequence[Any], _: None) -> list[Any]:
-    return kernel.checked_plan(inputs).run(inputs[: len(kernel.descriptor.input_dtypes)])
+    plan = kernel.checked_plan(inputs)
+    outputs = [_spares.take(shape, dtype) for shape, dtype in plan.allocations]
+    plan.run_into([*map(plain, inputs[: len(kernel.descriptor.input_dtypes)])], outputs)
+    return outputs
 
 
 def _run_on_device(kernel: StepKernel, inputs: Sequence[Any], queue: gpu.Queue) -> list[Any]:
@@ -59,7 +90,8 @@ class DirectModel:
             name: to_array(program.weights.inlined(graph.initializers[name])) for name in read & graph.optional
         }
         self._passed_through = [name for name in graph.outputs if name in self._stored or name in graph.inputs]
-        last_reader = {name: step for step in program.steps for name in step.inputs if name not in graph.outputs}
+        between = {name for step in program.steps for name in step.outputs} - {*graph.outputs}
+        last_reader = {name: step for step in program.steps for name in step.inputs if name in between}
         self._schedule = [
             (
                 StepKernel(descriptor, target, threads),
@@ -77,7 +109,7 @@ class DirectModel:
         for kernel, reads, writes, finished in self._schedule:
             values.update(zip(writes, run(kernel, [values[name] for name in reads], queue), strict=True))
             for name in finished:
-                del values[name]
+                _spares.give(values.pop(name))
         return [values[name] for name in self._outputs]
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:

@@ -141,3 +141,12 @@ def test_whatever_placement_may_leave_onnx_runtime_gets_right(feature):
         graph = Program(case.model()).graph
         outcome = judge(engine_for("onnxruntime"), case)
         assert outcome.verdict == "right" or not runtime_can_run(graph, graph.nodes[0]), outcome
+
+
+def test_later_runs_leave_inputs_and_earlier_results_alone():
+    pool = "AveragePool<kernel_shape = [3], pads = [1, 1]>"
+    model = parse(f"g (float[1, 2, 9] x) => (y) {{ a = {pool}(x)  b = {pool}(a)  y = {pool}(b) }}")
+    compiled = graph_ops.compile_onnx(model, "cpu")
+    inputs = [np.full((1, 2, 9), value, np.float32) for value in (1, 2, 4, 8)]
+    results = [compiled.run({"x": x})[0] for x in inputs]
+    assert [np.unique(array).tolist() for array in inputs + results] == [[1], [2], [4], [8]] * 2
