@@ -6,6 +6,7 @@ import importlib
 import sys
 from types import ModuleType
 
+from graph_ops.arrays import coarsen, rolling
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import GraphOpsError
 from graph_ops.functional.indexed import (
@@ -53,6 +54,7 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "coarsen",
     "compile_onnx",
     "compile_task",
     "fractional_max_pool2d",
@@ -72,6 +74,7 @@ __all__ = [
     "min_pool3d",
     "pool",
     "register_with_hidet",
+    "rolling",
 ]
 
 if "torch" in sys.modules:  # so that saved programs find our operators

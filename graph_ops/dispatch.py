@@ -16,8 +16,10 @@ from graph_ops.definitions.specs import Problem
 from graph_ops.definitions.user_reducers import check_parameter, recorded
 from graph_ops.errors import ArgumentTypeError
 from graph_ops.runtime.device_arrays import run_on_cupy, run_plan_on_cupy
+from graph_ops.runtime.host_arrays import run_on_host
 from graph_ops.runtime.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.plan import Plan, plan_for
+from graph_ops.runtime.strided import SMALL_BYTES
 from graph_ops.runtime.targets import resolve_target
 
 _ARRAY_TYPES = (
@@ -63,7 +65,7 @@ def run(describe: Describe, arrays: Sequence[Any], out: Any, target: str | None,
     if kind == "NumPy":
         if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
             raise ArgumentTypeError("the input is a masked array, whose mask would be lost; pass its .filled(value)")
-        results = Plan(problem, resolve_target(target or "cpu", tune=tune)).run(arrays, as_outputs(out))
+        results = run_on_host(Plan(problem, resolve_target(target or "cpu", tune=tune)), arrays, as_outputs(out))
     elif kind == "PyTorch":
         from graph_ops.pytorch.tensors import run_problem
 
@@ -82,7 +84,7 @@ def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
     if type(x) is not np.ndarray:
         if is_torch(x):
             return for_torch().pool(call, x, out, target, tune)
-        if out is None and type(x) is getattr(sys.modules.get("cupy"), "ndarray", None):
+        if out is None and type(x) is getattr(sys.modules.get("cupy"), "ndarray", None) and x.flags.c_contiguous:
             plan = memo.recall(
                 (call.key(), x.shape, x.dtype, x.device.id, target, tune),
                 lambda: plan_for(problem_of(call, x.shape, x.dtype.name), target, x.device.id, tune),
@@ -93,7 +95,7 @@ def pool(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
         (call.key(), x.shape, x.dtype, target, tune),
         lambda: Plan(problem_of(call, x.shape, x.dtype.name), resolve_target(target or "cpu", tune=tune)),
     )
-    results = plan.run((x,), None if out is None else as_outputs(out))
+    results = plan.run((x,)) if out is None and x.nbytes < SMALL_BYTES else run_on_host(plan, (x,), as_outputs(out))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -126,5 +128,5 @@ def reduce(call: Call, x: Any, out: Any, target: str | None, tune: bool) -> Any:
     problem = memo.recall((call.key(), tuple(x.shape), dtype), lambda: problem_of(call, x.shape, dtype))
     arrays = [x, *parameters_like(x, parameters, problem)]
     if type(x) is np.ndarray:
-        return _host_plan(problem, target, tune).run(arrays, as_outputs(out))[0]
+        return run_on_host(_host_plan(problem, target, tune), arrays, as_outputs(out))[0]
     return run(lambda *_: problem, arrays, out, target, tune)

@@ -15,6 +15,7 @@ from graph_ops import compiler, dispatch, memo
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import Problem, SourceSpec
 from graph_ops.errors import ArgumentError, ArgumentTypeError, KernelFaultError, naming
+from graph_ops.runtime.host_arrays import run_on_host
 from graph_ops.runtime.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.plan import Plan
 from graph_ops.runtime.targets import generation_target, resolve_target
@@ -58,7 +59,7 @@ class CompiledTask:
         try:
             inputs = [(array.shape, array.dtype) for array in arrays if type(array) is np.ndarray]
             if len(inputs) == len(arrays) == len(self._signature.names):
-                return single_or_tuple(self._plan(*inputs).run(arrays, as_outputs(out)))
+                return single_or_tuple(run_on_host(self._plan(*inputs), arrays, as_outputs(out)))
             return self._call_with_any_arrays(arrays, out)
         except KernelFaultError as error:
             raise KernelFaultError(f"{self._title} reads outside a tensor: {error}") from None

@@ -16,10 +16,21 @@ from .ir import Builder, Condition, carrier, is_half, stored_type
 from .monoid import Folding
 from .nodes import counted
 from .reduction import Reduction
+from .stage import Tensor
+from .views import is_stored, offset_in
 
 
 def load(builder: Builder, buffer: Expr, offset: Int) -> Expr:
     return builder.var("x", carrier(stored_type(buffer)), call("load<1>", expr.Add(buffer, expr.convert(offset))))
+
+
+def load_element(builder: Builder, tensor: Tensor, indices: Sequence[Int]) -> Expr:
+    if not tensor.view:
+        return load(builder, tensor.pointer, flatten(indices, tensor.sizes))
+    value = builder.var("x", carrier(tensor.dtype), expr.convert(tensor.fill))
+    with builder.when(is_stored(tensor.view, indices)):
+        builder.assign(value, load(builder, tensor.pointer, offset_in(tensor.view, indices)))
+    return value
 
 
 def store(builder: Builder, buffer: Expr, offset: Int, value: Expr) -> None:
@@ -88,9 +99,6 @@ class Access(Folding):
         self.sources = [tensor.pointer for tensor in reduction.sources.values()]
         self.outputs = [stored.tensor.pointer for stored in reduction.stores]
 
-    def source_offset(self, plane: Int, taps: Sequence[Int]) -> Int:
-        return flatten([plane, *taps], [1, *self.reduction.sizes])
-
     def _at_output(self, plane: Int, coords: Sequence[Int]) -> dict[Expr, Int]:
         return dict(zip((self.reduction.plane, *self.reduction.coords), (plane, *coords), strict=True))
 
@@ -120,7 +128,9 @@ class Access(Folding):
         return tuple(self.builder.var("x", a.type, expr.IfThenElse(is_real, a, b)) for a, b in pairs)
 
     def read(self, plane: Int, taps: Sequence[Int]) -> State:
-        return self.element(plane, taps, lambda source: load(self.builder, source, self.source_offset(plane, taps)))
+        sizes = [self.reduction.planes, *self.reduction.sizes]
+        tensors = {tensor.pointer: tensor.viewed(sizes, tensor.view) for tensor in self.reduction.sources.values()}
+        return self.element(plane, taps, lambda source: load_element(self.builder, tensors[source], [plane, *taps]))
 
     def results(self, plane: Int, coords: Sequence[Int], total: State, may_stray: bool = False) -> State:
         """A half is left unrounded, since storing it rounds."""

@@ -10,7 +10,7 @@ from hidet.ir import dtypes, expr
 from hidet.ir.dtypes import promote_type
 from hidet.ir.type import DataType, data_type
 
-from .expressions import Expr, State, UnsupportedError, call
+from .expressions import Expr, State, UnsupportedError, call, called
 from .ir import Builder, Vector, c_type, carrier, is_half, value_type
 
 _COMPARISONS = (expr.LessThan, expr.LessEqual, expr.Equal, expr.NotEqual)
@@ -80,6 +80,8 @@ class Evaluator:
             operand = self.cast(operand, dtypes.boolean if isinstance(node, expr.LogicalNot) else dtype_of(operand))
             kind = expr.BitwiseNot if isinstance(node, expr.LogicalNot) and self.lanes > 1 else type(node)
             return self.builder.var("t", operand.type, kind(operand))
+        if called(node) == "divide_to_even":
+            return self._quotient(*node.args)
         if isinstance(node, expr.Call):
             return self._function(node.func_var.name, [self(arg) for arg in node.args])
         raise UnsupportedError(f"a {type(node).__name__} cannot be lowered")
@@ -137,6 +139,13 @@ class Evaluator:
             return self.cast(self.select(mask, self.cast(a, dtypes.int32), self.cast(b, dtypes.int32)), dtype)
         chosen = call("pick", self._mask_as(mask, self._mask_type(dtype)), self.cast(a, dtype), self.cast(b, dtype))
         return self.builder.var("t", value_type(dtype, self.lanes), chosen)
+
+    def _quotient(self, total: Expr, usual: Expr, *count: Expr) -> Expr:
+        """Of unsigned numbers, rounded. The divisor is the constant `usual`, unless there is a `count`."""
+        dtype = dtype_of(self(total))
+        helper = f"divide_{'to_even' if count else 'by_constant'}<{int(usual)}, {c_type(dtype)}>"
+        operands = [self.cast(self(operand), dtype) for operand in (total, *count)]
+        return self.builder.var("t", value_type(dtype, self.lanes), call(helper, *operands))
 
     def _function(self, name: str, args: list[Expr]) -> Expr:
         dtype = common_type(args)

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from hidet.ir import dtypes, expr
 
-from .access import Scalars, load, store
+from .access import Scalars, load_element, store
 from .analysis.domains import with_taps
 from .analysis.ranges import Ranges
 from .analysis.stages import ranges_of
 from .expressions import Expr, State, called, index_at, reads
 from .formula import common_type
-from .integers import Int, flatten
+from .integers import Int
 from .ir import Builder, all_of, carrier, negated, within
 from .monoid import LONGEST_FLOAT32_RUN, Folding
 from .nodes import is_fold, select, window_parts
@@ -55,7 +55,7 @@ class _Lowering(Scalars):
         )
         value = builder.var("x", carrier(tensor.dtype), expr.convert(0))
         with builder.when(inside):
-            builder.assign(value, load(builder, tensor.pointer, flatten(indices, tensor.sizes)))
+            builder.assign(value, load_element(builder, tensor, indices))
         with builder.when(negated(inside)):
             builder.do("READ_OUT_OF_RANGE")
         return value

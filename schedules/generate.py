@@ -10,9 +10,10 @@ from .cpu.source import CpuSource
 from .cuda.source import CudaSource
 from .explanation import explanation
 from .expressions import UnsupportedError, as_data
-from .stage import Declined
+from .stage import Declined, Tensor
+from .views import Placement
 
-__all__ = ["Declined", "Definition", "Foreign", "Generated", "UnsupportedError", "as_data"]
+__all__ = ["Declined", "Definition", "Foreign", "Generated", "Placement", "Tensor", "UnsupportedError", "as_data"]
 
 
 class Generated:

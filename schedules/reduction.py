@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 
 from hidet.ir import expr
 
-from .analysis.ranges import Ranges
+from .analysis.ranges import Ranges, is_dense
 from .expressions import Expr, State, called, index_var, reads, substitute, walk
 from .integers import Int, product, unflatten
 from .monoid import Monoid
 from .nodes import fold, window
 from .stage import Stage, Store, Tensor, with_values, workspace
-from .window import Axis, Sliding, spatial
+from .views import Placement
+from .window import Axis, Channels, Sliding, spatial
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,17 @@ class Reduction:
     def element_bytes(self) -> int:
         return int(max(tensor.dtype.nbytes for tensor in self.sources.values()))
 
+    @property
+    def view(self) -> tuple[Placement, ...]:
+        """Of the planes and each axis, if a source has one. All that do have the same."""
+        return next((tensor.view for tensor in self.sources.values() if tensor.view), ())
+
+    @property
+    def has_channels_in_rows(self) -> bool:
+        """Whether the last pooled axis and a fixed number of channels lie in memory as one row."""
+        last = self.axes[-1]
+        return isinstance(last, Channels) and last.is_static and (not self.view or is_dense(*self.view[-2:]))
+
     @functools.cached_property
     def is_chosen_by_index(self) -> bool:
         """Whether an index says which window a tap counts for. Elements then depend on the coordinates too."""
@@ -77,7 +89,12 @@ class Reduction:
         *outer, axis, channels = self.axes
         assert isinstance(axis, Sliding)
         scaled = axis.with_sizes(size * channels.size for size in axis.sizes())
-        return self._with_last_axis(replace(scaled, dilation=axis.dilation * channels.size), len(outer))
+        joined = self._with_last_axis(replace(scaled, dilation=axis.dilation * channels.size), len(outer))
+        sources = {
+            variable: t.viewed([self.planes, *joined.sizes], t.view and (*t.view[:-2], t.view[-2].joined(t.view[-1])))
+            for variable, t in self.sources.items()
+        }
+        return replace(joined, sources=sources)
 
     def flattened(self) -> Reduction:
         """A plane as one row, for reading elements and writing results. It has no window."""
@@ -106,7 +123,7 @@ class Reduction:
     def as_stage(self) -> Stage:
         places = list(zip(self.axes, self.taps, self.coords, strict=True))
         values = {
-            variable: tensor.viewed([self.planes, *self.sizes]).at([self.plane, *self.taps])
+            variable: tensor.viewed([self.planes, *self.sizes], tensor.view).at([self.plane, *self.taps])
             for variable, tensor in self.sources.items()
         }
         carried = {tap: coord for axis, tap, coord in places if axis.is_identity}

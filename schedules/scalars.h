@@ -46,6 +46,41 @@ template <class A, class B> HELPER auto floor_divide(A a, B b) -> decltype(a + b
   return ((b != zero) & (quotient * b != a) & ((a < zero) != (b < zero))) ? quotient - 1 : quotient;
 }
 
+// The nearest whole number to total / Count, ties to even. `total + Count / 2` must not overflow.
+template <uint64_t Count, class E, class T> HELPER T divide_by_constant(T total) {
+  const E count = Count, half = Count / 2, one = 1;
+  if constexpr (Count % 2) return (T)(total + half) / count;
+  else if constexpr (!(Count & (Count - 1))) return (T)(total + (E)(half - 1) + (total / count & one)) / count;
+  else {
+    const T quotient = (T)(total + half) / count;
+    return (T)(quotient * count) == (T)(total + half) ? (T)(quotient & (E)~one) : quotient;
+  }
+}
+template <class T> HELPER T divide_by_variable(T total, T count) {
+  const T quotient = divide(total, count), rest = total - quotient * count;
+  return rest + (quotient & 1) > count - rest ? quotient + 1 : quotient;
+}
+
+// The stored element that stands for position `at`, as in scipy.ndimage. `Group` elements move as one.
+enum class Border { constant, nearest, reflect, mirror, wrap };
+template <class I> HELPER I wrapped(I at, I period) {
+  if (at < 0) at += period;
+  return at >= 0 && at < period ? at : (at % period + period) % period;
+}
+template <Border Mode, int Group, class A, class B> HELPER auto bordered(A given, B length) -> decltype(given + length) {
+  typedef decltype(given + length) I;
+  const I at = given, size = length;
+  if constexpr (Group > 1) {
+    const I member = (at % Group + Group) % Group;
+    return bordered<Mode, 1>((at - member) / Group, size / Group) * Group + member;
+  } else if constexpr (Mode == Border::nearest) return least(most(at, 0), size - 1);
+  else if constexpr (Mode == Border::wrap) return wrapped(at < size ? at : at - size, size);
+  else {
+    const I repeated = Mode == Border::reflect, period = most(2 * (size - 1 + repeated), 1), phase = wrapped(at, period);
+    return phase < size ? phase : period - repeated - phase;
+  }
+}
+
 #define MATH_FUNCTIONS(one_argument, two_arguments) \
   one_argument(sqrt) one_argument(exp) one_argument(exp2) one_argument(expm1) one_argument(log) one_argument(log2) \
   one_argument(log10) one_argument(log1p) one_argument(erf) one_argument(floor) one_argument(ceil) \

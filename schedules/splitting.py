@@ -49,9 +49,13 @@ def axis_by_axis(stage: Stage, target: object) -> Split:
     axes = reduction.axes
     require(len(spatial(axes)) > 1, "there is one axis")
     pooled = [index for index in reduction.pass_order() if not axes[index].is_identity]
-    if len(pooled) <= 1:
+    if len(pooled) > 1:
+        chosen = max(pooled, key=lambda index: _shrinkage(axes[index])) if reduction.monoid.commutative else pooled[0]
+    elif reduction.view and len(only_reduction(reduction.as_stage()).axes) == len(axes):
+        require(pooled, "the stage is a copy")
+        chosen = -1  # none: the other axes of a crop act as one only in a dense copy
+    else:
         return Split([reduction.as_stage()])
-    chosen = max(pooled, key=lambda index: _shrinkage(axes[index])) if reduction.monoid.commutative else pooled[0]
     first, kept = reduction.keeping_totals([a if n == chosen else Sliding(a.size, a.size) for n, a in enumerate(axes)])
     rest = reduction.over_totals(kept, [Sliding(a.out, a.out) if n == chosen else a for n, a in enumerate(axes)])
     return Split([first.as_stage(), rest.as_stage()])

@@ -13,23 +13,31 @@ from hidet.ir.type import DataType, tensor_type
 from .expressions import Expr, State
 from .integers import Int, flatten, product
 from .ir import pointer
+from .views import Placement, end_of
 
 
 class Tensor(TensorInput):
-    """Dense and row-major. A workspace lasts for one call."""
+    """Dense and row-major, unless it has a `view`. A workspace lasts for one call."""
 
     def __init__(
-        self, name: str, dtype: DataType, sizes: Sequence[Int], role: Literal["input", "output", "workspace"]
+        self,
+        name: str,
+        dtype: DataType,
+        sizes: Sequence[Int],
+        role: Literal["input", "output", "workspace"],
+        view: Sequence[Placement] = (),
+        fill: Expr = 0,
     ) -> None:
         super().__init__(name, tensor_type(dtype, list(sizes)))
-        self.dtype, self.sizes, self.role = dtype, tuple(sizes), role
+        self.dtype, self.sizes, self.role, self.view, self.fill = dtype, tuple(sizes), role, tuple(view), fill
         self.pointer = pointer(name, dtype, read_only=role == "input")
-        self.length = product(sizes)
+        self.length = end_of(view) if view else product(sizes)
 
-    def viewed(self, sizes: Sequence[Int]) -> Tensor:
-        view = Tensor(self.name, self.dtype, sizes, self.role)
-        view.pointer = self.pointer
-        return view
+    def viewed(self, sizes: Sequence[Int], view: Sequence[Placement] = ()) -> Tensor:
+        """The same memory, in other dimensions."""
+        other = Tensor(self.name, self.dtype, sizes, self.role, view, self.fill)
+        other.pointer = self.pointer
+        return other
 
     def at(self, indices: Sequence[Int]) -> Expr:
         return expr.TensorElement(self, tuple(map(expr.convert, indices)))

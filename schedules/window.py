@@ -10,15 +10,32 @@ from typing import ClassVar, Self
 from .integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
 __all__ = [
-    "Adaptive", "Axis", "Channels", "Covering", "Fractional", "Int", "Sliding", "Whole", "ceil_div", "channel_count",
-    "flatten", "is_exactly", "least", "most", "product", "sliding", "spatial", "unflatten",
+    "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Sized", "Sliding", "Whole",
+    "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "product", "sliding", "spatial", "unflatten",
 ]  # fmt: skip
 
 _ALWAYS_PADDED_EXTENT = 64  # up to here, visiting padding costs less than working around it
 
 
 @dataclass(frozen=True)
-class Axis:
+class Sized:
+    """A record with fields that a run-time-size kernel takes as arguments."""
+
+    size_fields: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in self.sizes())
+
+    def sizes(self) -> tuple[Int, ...]:
+        return tuple(getattr(self, name) for name in self.size_fields)
+
+    def with_sizes(self, values: Iterable[Int]) -> Self:
+        return replace(self, **dict(zip(self.size_fields, values, strict=False)))
+
+
+@dataclass(frozen=True)
+class Axis(Sized):
     """Maps `size` inputs to `out` outputs. The real taps of an output are `step` apart."""
 
     size: Int
@@ -29,10 +46,6 @@ class Axis:
     @property
     def step(self) -> int:
         return 1
-
-    @property
-    def is_static(self) -> bool:
-        return all(isinstance(size, int) for size in self.sizes())
 
     @property
     def is_identity(self) -> bool:
@@ -66,13 +79,6 @@ class Axis:
     def transposed(self) -> Axis:
         """The axis that gives, for each input, the outputs that read it."""
         raise NotImplementedError
-
-    def sizes(self) -> tuple[Int, ...]:
-        """The fields that a run-time-size kernel takes as arguments."""
-        return tuple(getattr(self, name) for name in self.size_fields)
-
-    def with_sizes(self, values: Iterable[Int]) -> Self:
-        return replace(self, **dict(zip(self.size_fields, values, strict=False)))
 
 
 @dataclass(frozen=True)
@@ -294,8 +300,8 @@ class Whole(Axis):
 
 
 @dataclass(frozen=True)
-class Channels(Sliding):
-    """The trailing axis of a channels-last tensor, which is carried through unpooled."""
+class Carried(Sliding):
+    """An axis that is not pooled, at any size."""
 
     size_fields: ClassVar[tuple[str, ...]] = ("size",)
 
@@ -308,6 +314,16 @@ class Channels(Sliding):
 
     def transposed(self) -> Axis:
         return self
+
+
+@dataclass(frozen=True)
+class Channels(Carried):
+    """The trailing axis of a channels-last tensor."""
+
+
+@dataclass(frozen=True)
+class Columns(Channels):
+    """The same for a table or a grid, whose width differs from call to call."""
 
 
 def spatial(axes: Sequence[Axis]) -> tuple[Axis, ...]:

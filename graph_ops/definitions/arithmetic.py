@@ -10,6 +10,8 @@ from graph_ops.definitions.reducers import Context, Reducer
 from graph_ops.definitions.terms import Term, leaves
 from graph_ops.definitions.tracing import term_of, traced
 
+COUNT_AS_STATE = Term("count", value=1)  # a window's real taps, in the type of the state's first part
+
 
 @dataclass(frozen=True)
 class Arithmetic:

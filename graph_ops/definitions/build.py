@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import Expr, size_symbol
-from graph_ops._schedules.window import Axis
+from graph_ops._schedules.window import Sized
 from graph_ops.definitions.chain_tasks import chain_gradient
 from graph_ops.definitions.index_tasks import DEFINITIONS
 from graph_ops.definitions.specs import ChainSpec, IndexSpec, PoolSpec, Spec
@@ -15,7 +15,7 @@ def definition_of(spec: Spec) -> Definition:
     """Sizes that `erase_sizes` took out become the kernel's last arguments, in the same order."""
     symbols: list[Expr] = []
 
-    def with_symbols(axis: Axis) -> Axis:
+    def with_symbols(axis: Sized) -> Sized:
         if axis.is_static:
             return axis
         symbols.extend([size_symbol(f"{field}{len(symbols)}") for field in axis.size_fields])

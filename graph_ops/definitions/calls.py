@@ -46,24 +46,24 @@ class Call(NamedTuple):
         _, rank, last, size, adaptive, stride, padding, dilation, ceil, _, _, _ = self
         return (
             *(rank, last, adaptive, ceil),
-            size if type(size) is int else _exact(size),
-            stride if stride is None or type(stride) is int else _exact(stride),
-            padding if type(padding) is int else _exact(padding),
-            dilation if type(dilation) is int else _exact(dilation),
+            size if type(size) is int else exact(size),
+            stride if stride is None or type(stride) is int else exact(stride),
+            padding if type(padding) is int else exact(padding),
+            dilation if type(dilation) is int else exact(dilation),
         )
 
     def key(self) -> tuple[Any, ...]:
-        parameter = None if self.parameter is None else _exact(self.parameter)
+        parameter = None if self.parameter is None else exact(self.parameter)
         return self.window_key(), self.kind, self.indices, self.count_include_pad, parameter
 
 
-def _exact(value: Any) -> Any:
+def exact(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
-        return tuple([item if type(item) is int else _exact(item) for item in value])
-    return _exact(value.tolist()) if isinstance(value, np.ndarray) else (type(value), value)
+        return tuple([item if type(item) is int else exact(item) for item in value])
+    return exact(value.tolist()) if isinstance(value, np.ndarray) else (type(value), value)
 
 
-def _is_integer(value: object) -> bool:
+def is_integer(value: object) -> bool:
     """torch's symbolic integers count. Tensors do not: they can change after a plan is remembered."""
     if isinstance(value, (int, numbers.Integral)):
         return not isinstance(value, bool)
@@ -85,7 +85,7 @@ def per_axis(name: str, value: Any, rank: int) -> list[Any]:
 
 def integers(name: str, value: Any, rank: int, lowest: int = 1, keeps_symbols: bool = False) -> tuple[int, ...]:
     values = per_axis(name, value, rank)
-    if not all(_is_integer(item) for item in values):
+    if not all(is_integer(item) for item in values):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be an integer or a sequence of integers")
     whole = tuple(item if keeps_symbols and _is_symbol(item) else int(item) for item in values)
     check_range(name, whole, lowest)
@@ -126,7 +126,7 @@ def window_of(call: Call) -> Window:
 
 
 def checked_divisor(value: Any) -> int | None:
-    if value is not None and not _is_integer(value):
+    if value is not None and not is_integer(value):
         raise ArgumentTypeError(f"divisor_override is {value!r}; it must be an integer or None")
     if value is not None and not 0 < abs(value) < 2**63:
         raise ArgumentError(f"divisor_override is {value}; it must be a 64-bit integer other than zero")

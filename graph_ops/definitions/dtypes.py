@@ -38,6 +38,11 @@ def widened(name: str) -> str:
     return "float32" if name in HALVES else name
 
 
+def count_dtype(name: str) -> str:
+    """Of the `count` that a reducer is given."""
+    return widened(name) if name in FLOATS else "int64"
+
+
 def float_info(name: str) -> Any:
     import ml_dtypes
 

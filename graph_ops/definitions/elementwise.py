@@ -38,7 +38,7 @@ _OPERATORS: dict[str, Callable[..., Expr]] = {
     "BitwiseNot": expr.BitwiseNot,
     "Where": expr.IfThenElse,
     "Cast": lambda x: x,
-    **{name: partial(call, name) for name in ("exp", "log", "log1p", "pow")},
+    **{name: partial(call, name) for name in ("exp", "log", "log1p", "pow", "divide_to_even")},
     **{name: getattr(operator, f"__{name}__") for name in (*BINARY_OPERATORS, *COMPARISONS)},
 }
 

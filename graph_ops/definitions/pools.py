@@ -10,11 +10,11 @@ from graph_ops._schedules.window import Int
 from graph_ops.definitions.arithmetic import TracedReducer
 from graph_ops.definitions.dtypes import FLOATS, numpy_dtype, require_dtype
 from graph_ops.definitions.layouts import Layout, Shape
-from graph_ops.definitions.reducers import IndexedExtreme, Reducer
+from graph_ops.definitions.reducers import Average, IndexedExtreme, Reducer
 from graph_ops.definitions.specs import Branch, PoolSpec, Problem
 from graph_ops.definitions.terms import Term
 from graph_ops.definitions.windows import SlidingWindow, Window, check_size, is_symbolic
-from graph_ops.errors import ArgumentError
+from graph_ops.errors import ArgumentError, ArgumentTypeError
 
 INT32_PLANE = 2**30
 
@@ -36,8 +36,13 @@ class Pool:
         layout = self.layout(shape)
         return layout.resized(self.window.output_sizes(layout.spatial))
 
-    def branch(self, shape: Sequence[Int], element: Term, has_siblings: bool = False) -> Branch:
+    def branch(self, shape: Sequence[Int], element: Term, keeps_axes: bool = False) -> Branch:
         """Its results are the pooled value, and the index if the reducer has one."""
+        if isinstance(self.reducer, Average) and element.dtype not in self.reducer.dtypes:
+            raise ArgumentTypeError(
+                f"input has type {element.dtype}; this operator takes {', '.join(self.reducer.dtypes)}. "
+                "graph_ops.rolling and graph_ops.coarsen give exact means of any integers"
+            )
         require_dtype(element.dtype, self.reducer.dtypes)
         check_size("the input", shape)
         check_size("the output", self.output_shape(shape))
@@ -55,7 +60,7 @@ class Pool:
         counts_volume = dtype not in FLOATS and reducer.count_padding and isinstance(self.window, SlidingWindow)
         if counts_volume and math.prod(kernel := getattr(self.window, "kernel", ())) >= 2**63:
             raise ArgumentError(f"kernel_size is {list(kernel)}, whose volume does not fit the type {dtype}")
-        axes = layout.with_channels(self.window.axes(layout.spatial, may_flatten and not has_siblings))
+        axes = layout.with_channels(self.window.axes(layout.spatial, may_flatten and not keeps_axes))
         return Branch.of(axes, reducer, element, tuple(results))
 
     def problem(self, shape: Sequence[Int], dtype: str) -> Problem:

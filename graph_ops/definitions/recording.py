@@ -12,7 +12,7 @@ from graph_ops.definitions.arithmetic import Arithmetic, TracedReducer
 from graph_ops.definitions.dtypes import ALL, FLOATS, limits, widened
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.state_types import state_dtypes
-from graph_ops.definitions.terms import Term, from_table, leaves, parts_of, substituted
+from graph_ops.definitions.terms import Term, from_table, leaves, number_of, parts_of, substituted
 from graph_ops.definitions.tracing import Table, Traced, is_tensor
 from graph_ops.errors import ArgumentError, one_line
 
@@ -90,6 +90,19 @@ def record(
     flags = bool(reducer.commutative), bool(reducer.idempotent), bool(reducer.count_padding)
     methods = identity, element, combined, results
     return as_text(tuple(table.rows), methods, flags, parameters, reducer.result_dtype), table.parameters
+
+
+def text_of(reducer: TracedReducer) -> str:
+    """The same text, for a reducer that was put together from terms."""
+    own = reducer.arithmetic
+    methods = own.identity, own.element, own.combined, own.results
+    numbers = {term: number for number, term in enumerate(parts_of(term for method in methods for term in method))}
+    rows = [
+        (t.op, t.dtype, number_of(t) if t.op == "constant" else t.value, [numbers[arg] for arg in t.args])
+        for t in numbers
+    ]
+    flags = own.commutative, own.idempotent, reducer.count_padding
+    return as_text(rows, [[numbers[term] for term in m] for m in methods], flags, reducer.parameters, *reducer.gives)
 
 
 def _fitted(identity: Term, dtype: str) -> Term:

@@ -118,7 +118,7 @@ class IndexedExtreme(Extreme):
         return value, scalars.where(rank == limits(self.rank_dtype)[1], -1, index)
 
 
-class _Sum(Reducer):
+class Sum(Reducer):
     commutative = True
 
     def identity(self, dtype: str) -> Any:
@@ -128,24 +128,24 @@ class _Sum(Reducer):
         return earlier + later
 
 
-def _without_negative_zero(total: Scalar) -> Scalar:
+def without_negative_zero(total: Scalar) -> Scalar:
     """Whether a sum of -0.0 keeps its sign would otherwise depend on how a schedule pads."""
     return apply("Add", total, 0)
 
 
 @dataclass(frozen=True)
-class Average(_Sum):
+class Average(Sum):
     count_padding: bool = False
     divisor: int | None = None
 
     dtypes = (*FLOATS, "int64")
 
     def finish(self, state: Any, count: Scalar) -> Any:
-        return _without_negative_zero(state) / (count if self.divisor is None else self.divisor)
+        return without_negative_zero(state) / (count if self.divisor is None else self.divisor)
 
 
 @dataclass(frozen=True)
-class Norm(_Sum):
+class Norm(Sum):
     """ONNX's Lp norm. With a `volume` it is PyTorch's: no absolute value, and clipped windows scaled up."""
 
     p: float
@@ -155,5 +155,5 @@ class Norm(_Sum):
         return power(scalars.absolute(x) if self.volume is None and self.p % 2 else x, self.p)
 
     def finish(self, state: Any, count: Scalar) -> Any:
-        total = _without_negative_zero(state)
+        total = without_negative_zero(state)
         return power(total if self.volume is None else total * (self.volume / count), 1 / self.p)

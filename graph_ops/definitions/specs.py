@@ -4,12 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
-from graph_ops._schedules.window import Axis, Channels, Int, Sliding
+from graph_ops._schedules.window import Axis, Channels, Int, Sized, Sliding
 from graph_ops.definitions.arithmetic import TracedReducer
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.terms import Term
+
+Resize: TypeAlias = Callable[[Any], Any]  # from a Sized record to one of its own kind
+
+
+@dataclass(frozen=True)
+class Border(Sized):
+    """An axis has only `size` stored elements, from position `begin`. The rest follow scipy.ndimage's `mode`."""
+
+    size: Int
+    begin: Int
+    mode: str
+
+    size_fields: ClassVar[tuple[str, ...]] = ("size", "begin")
+
+
+@dataclass(frozen=True)
+class Pitch(Sized):
+    elements: Int
+
+    size_fields: ClassVar[tuple[str, ...]] = ("elements",)
 
 
 @dataclass(frozen=True)
@@ -47,13 +67,18 @@ class PoolSpec:
     operands: tuple[str, ...] = ()
     concatenated: bool = False  # along the channels, into one output
     parameters: tuple[str, ...] = ()
+    borders: tuple[Border | None, ...] = ()  # of the sources, on each axis
+    fill: Term | None = None  # the first source's value in a constant border. The others' is 0
+    pitches: tuple[Pitch | None, ...] = ()  # of the sources' planes, and of each axis, where they are not dense
 
-    def map_axes(self, change: Callable[[Axis], Axis]) -> PoolSpec:
+    def map_axes(self, change: Resize) -> PoolSpec:
         branches = tuple(
             Branch(tuple(map(change, b.axes)), b.reducer, b.element, b.results, tuple(map(change, b.counted)))
             for b in self.branches
         )
-        return replace(self, branches=branches)
+        borders = tuple(border and change(border) for border in self.borders)
+        pitches = tuple(pitch and change(pitch) for pitch in self.pitches)
+        return replace(self, branches=branches, borders=borders, pitches=pitches)
 
 
 @dataclass(frozen=True)
@@ -66,7 +91,7 @@ class IndexSpec:
     axes: tuple[Axis, ...]
     scale: float = 1.0
 
-    def map_axes(self, change: Callable[[Axis], Axis]) -> IndexSpec:
+    def map_axes(self, change: Resize) -> IndexSpec:
         return replace(self, axes=tuple(map(change, self.axes)))
 
 
@@ -79,7 +104,7 @@ class ChainSpec:
     taps: tuple[int, ...]  # a bound for each pooled axis
     reducer: TracedReducer
 
-    def map_axes(self, change: Callable[[Axis], Axis]) -> ChainSpec:
+    def map_axes(self, change: Resize) -> ChainSpec:
         return replace(self, axes=tuple(map(change, self.axes)))
 
 
@@ -90,7 +115,7 @@ class SourceSpec:
     source: str
     details: dict[str, Any] = field(hash=False)
 
-    def map_axes(self, change: Callable[[Axis], Axis]) -> SourceSpec:
+    def map_axes(self, change: Resize) -> SourceSpec:
         return self
 
 
@@ -101,8 +126,8 @@ def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[In
     """The spec of the kernel that takes its sizes at run time, and the sizes to give it. Channels seldom vary."""
     sizes: list[Int] = []
 
-    def erase(axis: Axis) -> Axis:
-        if axis.is_static and (only_symbolic or isinstance(axis, Channels)):
+    def erase(axis: Sized) -> Sized:
+        if axis.is_static and (only_symbolic or type(axis) is Channels):
             return axis
         sizes.extend(axis.sizes())
         return axis.with_sizes([None] * len(axis.size_fields))

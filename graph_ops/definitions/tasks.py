@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from hidet.ir import expr
 from hidet.ir.compute import tensor_input
 from hidet.ir.type import data_type
 
-from graph_ops._schedules.generate import Definition
+from graph_ops._schedules.generate import Definition, Placement, Tensor
 from graph_ops._schedules.nodes import (
     Expr,
     Monoid,
@@ -25,11 +26,11 @@ from graph_ops._schedules.nodes import (
     window,
 )
 from graph_ops._schedules.window import Axis, Int, flatten, product, spatial
-from graph_ops.definitions.arithmetic import Arithmetic, arithmetic_of
-from graph_ops.definitions.dtypes import FLOATS, widened
+from graph_ops.definitions.arithmetic import COUNT_AS_STATE, Arithmetic, arithmetic_of
+from graph_ops.definitions.dtypes import FLOATS, count_dtype
 from graph_ops.definitions.elementwise import Translation, stored_as
 from graph_ops.definitions.specs import Branch, PoolSpec
-from graph_ops.definitions.terms import number_of
+from graph_ops.definitions.terms import number_of, parts_of
 
 
 def monoid_of(arithmetic: Arithmetic) -> Monoid:
@@ -59,7 +60,7 @@ def window_count(axes: Sequence[Axis], coords: Sequence[Int], padding: bool, dty
 
 
 def _count(branch: Branch, coords: Sequence[Int]) -> Expr:
-    dtype = widened(branch.element.dtype) if branch.element.dtype in FLOATS else "int64"
+    dtype = count_dtype(branch.element.dtype)
     return window_count(branch.counted or branch.axes, coords, branch.reducer.count_padding, dtype)
 
 
@@ -99,7 +100,10 @@ def _pooled(
 
     total = fold_window(monoid_of(arithmetic), branch.axes, coords, element)
     beside = [operand[(*plane, *coords)] for operand in operands]
-    known = {"total": total, "count": [_count(branch, coords)], "plane": plane, "plane_shape": sizes, "operand": beside}
+    counts = [_count(branch, coords)]
+    if COUNT_AS_STATE in parts_of(arithmetic.results):
+        counts.append(window_count(branch.counted or branch.axes, coords, False, arithmetic.state_dtypes[0]))
+    known = {"total": total, "count": counts, "plane": plane, "plane_shape": sizes, "operand": beside}
     finish = Translation(known | {"parameter": parameters_at(parameters, plane, coords, branch.axes)})
     return tuple(map(Translation({"pooled": list(map(finish, arithmetic.results)), "operand": beside}), branch.results))
 
@@ -110,6 +114,18 @@ def _over_one_input(branches: Sequence[Branch]) -> list[Branch]:
     return [replace(b, axes=tuple(replace(a, **s) for a, s in zip(b.axes, shapes, strict=True))) for b in branches]
 
 
+def _sources(spec: PoolSpec, planes: Sequence[Int], axes: Sequence[Axis]) -> list[Expr]:
+    shape, types = [*planes, *(axis.size for axis in axes)], [data_type(stored_as(dtype)) for dtype in spec.sources]
+    if not any((*spec.borders, *spec.pitches)):
+        return [tensor_input("source", dtype, shape) for dtype in types]
+    view: list[Placement] = []
+    for size, border, given in reversed([*itertools.zip_longest(shape, (None, *spec.borders), spec.pitches)]):
+        pitch = given.elements if given else view[0].size * view[0].pitch if view else 1
+        view.insert(0, Placement(border.size, pitch, border.begin, border.mode) if border else Placement(size, pitch))
+    fills = [Translation({})(spec.fill) if spec.fill else 0, *[0] * len(types)]
+    return [Tensor("source", dtype, shape, "input", view, fill) for dtype, fill in zip(types, fills, strict=False)]
+
+
 def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
     branches, counts = _over_one_input(spec.branches), [size_symbol("planes")]
     axes, leading = branches[0].axes, list(counts)
@@ -117,7 +133,7 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
         counts.append(size_symbol("channels"))
         leading = [call("floor_divide", *counts), counts[1]]
     outs, plane, coords = [a.out for a in axes], [index_var("plane") for _ in leading], [index_var("at") for _ in axes]
-    sources = [tensor_input("source", stored_as(dtype), [*leading, *(a.size for a in axes)]) for dtype in spec.sources]
+    sources = _sources(spec, leading, axes)
     operands = [tensor_input("operand", stored_as(dtype), [*leading, *outs]) for dtype in spec.operands]
     parameters = parameter_inputs(spec.parameters, leading, axes)
     values = [value for branch in branches for value in _pooled(branch, sources, operands, parameters, plane, coords)]

@@ -72,5 +72,6 @@ def _with_prologue(tasks: TaskGraph[Dataflow], meanings: Meanings, step: Step) -
 
 def fuse_prologues(tasks: TaskGraph[Dataflow], meanings: Meanings) -> None:
     for step in tasks.steps():
-        if step.pool or step.concatenated:
+        has_fill = step.pool and step.pool.bordering and step.pool.bordering.fill  # which must not pass through them
+        if (step.pool and not has_fill) or step.concatenated:
             tasks.claim(_with_prologue(tasks, meanings, step))

@@ -15,17 +15,17 @@ _MAX_SIBLINGS = 6
 _LONGEST_UNCHAINED = 3  # as in SPPF. Each link makes a wider window, and so another kernel to build
 
 
-def _keeps_size(pool: PoolOperator | None) -> bool:
-    return pool is not None and pool.window is not None and pool.window.keeps_size
-
-
 def _composed(first: PoolOperator, second: PoolOperator) -> PoolOperator | None:
     """An idempotent pool of a like pool is one pool, over the union of the windows."""
     a, b = first.window, second.window
-    alike = (
-        replace(first, window=b) == second and first.reducer.idempotent and _keeps_size(first) and _keeps_size(second)
-    )
-    if not alike or a is None or b is None or a.rank != b.rank or {*a.dilation, *b.dilation} != {1}:
+    alike = replace(first, window=b) == second and first.reducer.idempotent and first.keeps_size
+    if (
+        not (alike and second.keeps_size)
+        or a is None
+        or b is None
+        or a.rank != b.rank
+        or {*a.dilation, *b.dilation} != {1}
+    ):
         return None
     pads = [(a.pads(axis, 1), b.pads(axis, 1)) for axis in range(a.rank)]
     padding = tuple((p[0] + q[0], p[1] + q[1]) for p, q in pads)
@@ -45,7 +45,7 @@ def unchain(tasks: TaskGraph[Dataflow]) -> None:
 
 def fuse_concats(tasks: TaskGraph[Dataflow], meanings: Meanings) -> None:
     """A Concat along the channels, of pools of one tensor and perhaps the tensor itself."""
-    pools = {name: (step, pool) for step, pool, name in tasks.plain_pools() if _keeps_size(pool)}
+    pools = {name: (step, pool) for step, pool, name in tasks.plain_pools() if pool.keeps_size}
     for node in tasks.graph.nodes:
         axis = meanings.concatenation_axis(node)
         found = [] if axis is None else [pools[name] for name in node.inputs if name in pools]
@@ -72,7 +72,15 @@ def merge_siblings(tasks: TaskGraph[Dataflow]) -> None:
         if pool is None or pool.window is None or step.parts[0].indices or not set(step.operands) <= set(step.sources):
             continue
         geometry = pool.window.rank if pool.window.keeps_size else pool.window
-        key = (*step.inputs, len(step.sources), step.element, geometry, pool.channels_last, pool.batched)
+        key = (
+            *step.inputs,
+            len(step.sources),
+            step.element,
+            geometry,
+            pool.bordering,
+            pool.channels_last,
+            pool.batched,
+        )
         if key in groups and len(groups[key].parts) < _MAX_SIBLINGS:
             covers = list(dict.fromkeys([*groups[key].covers, *step.covers]))
             step = replace(step, parts=[*groups[key].parts, *step.parts], covers=covers)

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import FLOATS, limits
+from graph_ops.definitions.borders import Bordering
+from graph_ops.definitions.dtypes import FLOATS, limits, numpy_dtype
 from graph_ops.definitions.reducers import Average, Extreme, Norm
+from graph_ops.definitions.terms import Term
 from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_RANK
 from graph_ops.onnx_frontend.converters import OPERATORS
 from graph_ops.onnx_frontend.graph import Graph, argument, attribute
@@ -17,6 +19,7 @@ from graph_ops.taskgraph.operators import PoolOperator
 from graph_ops.taskgraph.steps import Part, Step, TaskGraph
 
 _KEEPS_A_FEATURE_MAP = ("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "BatchNormalization", "Add", "Mul")
+_PAD_MODES = {b"constant": "constant", b"reflect": "mirror", b"edge": "nearest", b"wrap": "wrap"}
 
 
 def _follows_convolution(graph: Graph, name: str) -> bool:
@@ -49,23 +52,26 @@ def _global_reductions(tasks: TaskGraph[Graph]) -> None:
             tasks.claim(Step([part], node.inputs[:1], [node], drops_axes=not attribute(node, "keepdims", 1)))
 
 
-def _constant_padding(graph: Graph, pad: Node, rank: int) -> tuple[list[tuple[int, int]], float] | None:
-    """(begin, end) for each spatial axis, and the value."""
+def _padding(graph: Graph, pad: Node, rank: int) -> tuple[str, list[tuple[int, int]], float] | None:
+    """The mode, (begin, end) for each spatial axis, and a constant's value."""
     pads = graph.integers(pad, "pads" if graph.opset > 1 else "paddings", 1)
     axes = graph.integers(pad, "axes", 3) if argument(pad, 3) else list(range(rank + 2))
-    value = graph.constant(argument(pad, 2)) if argument(pad, 2) else np.asarray(attribute(pad, "value", 0.0))
-    if attribute(pad, "mode", b"constant") != b"constant" or pads is None or axes is None or value is None:
+    mode = _PAD_MODES.get(attribute(pad, "mode", b"constant"))
+    has_value = argument(pad, 2) and mode == "constant"
+    value = graph.constant(argument(pad, 2)) if has_value else np.asarray(attribute(pad, "value", 0.0))
+    if mode is None or pads is None or axes is None or value is None:
         return None
     if len(pads) != 2 * len(axes) or value.size != 1 or not all(0 <= size < MAX_ATTRIBUTE // 2 for size in pads):
         return None
     by_axis = {axis % (rank + 2): (pads[n], pads[n + len(axes)]) for n, axis in enumerate(axes)}
     sides = [by_axis.get(axis, (0, 0)) for axis in range(rank + 2)]
-    return (sides[2:], value.item()) if sides[:2] == [(0, 0)] * 2 else None
+    return (mode, sides[2:], value.item()) if sides[:2] == [(0, 0)] * 2 else None
 
 
 def _with_padding(
     pool: PoolOperator, added: list[tuple[int, int]], value: float, dtype: str | None
 ) -> PoolOperator | None:
+    """The same pool with longer pads of its own, where those mean the same."""
     assert pool.window is not None
     own, reducer = [pads for pads in pool.window.padding if not isinstance(pads, str)], pool.reducer
     # ceil_mode drops a last window that starts in the padding, but not one that starts in a Pad's output.
@@ -83,12 +89,24 @@ def _with_padding(
     return replace(pool, window=replace(pool.window, padding=padding), reducer=reducer, empty_axes=padded)
 
 
+def _with_border(
+    pool: PoolOperator, mode: str, added: list[tuple[int, int]], value: float, dtype: str | None
+) -> PoolOperator | None:
+    if mode != "constant":
+        return replace(pool, bordering=Bordering(mode, tuple(added)))
+    folded, padded = _with_padding(pool, added, value, dtype), tuple(n for n, sides in enumerate(added) if any(sides))
+    if folded or dtype is None:
+        return folded
+    fill = Term.constant(float(np.array(value).astype(numpy_dtype(dtype))) if dtype in FLOATS else int(value), dtype)
+    return replace(pool, bordering=Bordering(mode, tuple(added), fill), empty_axes=padded)
+
+
 def _pads(tasks: TaskGraph[Graph]) -> None:
     graph = tasks.graph
     for step, pool, name in tasks.plain_pools():
         pad = graph.produced_by(step.sources[0], "Pad")
-        found = pad and pool.window and _constant_padding(graph, pad, pool.window.rank)
-        if pad and found and (folded := _with_padding(pool, *found, graph.info(argument(pad, 0)).dtype)):
+        found = pad and pool.window and _padding(graph, pad, pool.window.rank)
+        if pad and found and (folded := _with_border(pool, *found, graph.info(argument(pad, 0)).dtype)):
             tasks.claim(Step(step.replacing_pool(folded, name), [argument(pad, 0)], [pad, *step.covers]))
 
 
@@ -118,6 +136,8 @@ def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
         or len(numbers) < 4
         or any(s is None or s.dtype != np.float32 for s in scales)
     ):
+        return None
+    if pool.bordering and pool.bordering.fill:  # the constant is not quantised
         return None
     same = numbers[0] == numbers[1] and numbers[2] == numbers[3] and dtype == graph.info(after.outputs[0]).dtype
     return pool if same and 1e-30 < numbers[0] < 1e30 and dtype in ("int8", "uint8", "int16", "uint16") else None

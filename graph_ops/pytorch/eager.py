@@ -20,7 +20,8 @@ from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.specs import Problem
 from graph_ops.pytorch import autograd
 from graph_ops.pytorch.settings import Settings
-from graph_ops.pytorch.tensors import has_memory, launcher, plan_on
+from graph_ops.pytorch.tensors import TorchMemory, has_memory, launcher, plan_on
+from graph_ops.runtime import strided
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -42,6 +43,7 @@ class Kernel:
 
     def __init__(self, problem: Problem, settings: Settings, device: torch.device, permuted: bool) -> None:
         self._launch, self._device = launcher(plan_on(problem, device, settings.target, settings.tune), device), device
+        self._problem, self._memory = problem, TorchMemory(device, settings.target, settings.tune)
 
         def forms(shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[tuple[Shape, tuple[int, ...], torch.dtype]]:
             stored = (torch.empty(shape, device="meta") for shape in shapes)
@@ -59,14 +61,19 @@ class Kernel:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] == self.inputs
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        arrays = [
-            x if x.stride() == strides else (x.movedim(1, -1) if self._permuted else x).contiguous()
-            for x, strides in zip(tensors, self._strides, strict=True)
+        outputs = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            for shape, strides, dtype in self._outputs
         ]
-        for shape, strides, dtype in self._outputs:
-            arrays.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
-        self._launch(arrays)
-        return arrays[len(tensors) :]
+        if [x.stride() for x in tensors] == self._strides:
+            self._launch((*tensors, *outputs))
+            return outputs
+        read, written = ([x.movedim(1, -1) if self._permuted else x for x in own] for own in (tensors, outputs))
+        if read[0].is_contiguous() or not strided.takes(self._problem, read[0]):
+            self._launch([*(x.contiguous() for x in read), *outputs])
+        else:
+            strided.run(self._memory, self._problem, [x.detach() for x in read], written)
+        return outputs
 
 
 class PreparedCall:

@@ -143,7 +143,7 @@ def _with_numbers(call: Call) -> Call:
     return Call(*map(as_numbers, call))
 
 
-class _KeepingGradients(TorchFunctionMode):
+class KeepingGradients(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.item, Tensor.tolist, Tensor.__float__) and args[0].requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
@@ -165,7 +165,13 @@ def reduce(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> A
             traced, dtype_name(x), Traced, torch.fx.experimental.symbolic_shapes.guard_scalar
         )
     else:
-        text, parameters = recorded(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x), _KeepingGradients)
+        text, parameters = recorded(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x), KeepingGradients)
+    return reduce_recorded(call, text, parameters, x, out, target, tune)
+
+
+def reduce_recorded(
+    call: Call, text: str, parameters: Sequence[Tensor], x: Tensor, out: Any, target: str | None, tune: bool
+) -> Any:
     if out is None and not torch.compiler.is_compiling() and is_ordinary(x):
         is_on = torch.is_grad_enabled()
         key = [text, call.window_key(), x.stride(), x.dtype, x.get_device(), target, tune]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,21 +11,29 @@ import torch
 from graph_ops.definitions.dtypes import Array, dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.runtime import strided
 from graph_ops.runtime.outputs import Footprint, check_out
 from graph_ops.runtime.plan import Plan, plan_for
 
 
-def plan_on(problem: Problem, device: torch.device, target: str | None, tune: bool) -> Plan:
-    return plan_for(problem, target, device.index if device.type == "cuda" else None, tune)
+def plan_on(problem: Problem, device: torch.device, target: str | None, tune: bool, any_size: bool = False) -> Plan:
+    return plan_for(problem, target, device.index if device.type == "cuda" else None, tune, any_size)
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """In elements, from the first to the last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _as_array(tensor: torch.Tensor) -> Array:
-    in_memory_order = tensor.detach().as_strided([tensor.numel()], [1])
+    in_memory_order = tensor.detach().as_strided([_span(tensor)], [1])
     return in_memory_order.view(torch.uint8).numpy().view(numpy_dtype(dtype_name(tensor)))
 
 
 def launcher(plan: Plan, device: torch.device) -> Callable[[Sequence[torch.Tensor]], None]:
-    """It takes the inputs, then the outputs, each on `device` and dense in the order that the kernel reads."""
+    """It takes the inputs, then the outputs, each on `device` and laid out as the kernel expects."""
     address, number = torch.Tensor.data_ptr, device.index
 
     def allocate(size: int) -> tuple[Any, int]:
@@ -45,15 +54,39 @@ def launcher(plan: Plan, device: torch.device) -> Callable[[Sequence[torch.Tenso
     return on_gpu if device.type == "cuda" else on_cpu if plan.target.name == "cpu" else through_numpy
 
 
+@dataclass
+class TorchMemory:
+    device: torch.device
+    target: str | None
+    tune: bool = False
+
+    def __post_init__(self) -> None:
+        self.piece_bytes = strided.DEVICE_PIECE_BYTES if self.device.type == "cuda" else strided.HOST_PIECE_BYTES
+
+    def strides(self, array: torch.Tensor) -> Sequence[int]:
+        return [stride * array.itemsize for stride in array.stride()]
+
+    def is_native(self, array: torch.Tensor) -> bool:
+        """Only dense tensors cross to a card."""
+        return not array.is_neg() and (array.is_cuda or self.target != "cuda" or array.is_contiguous())
+
+    def dense(self, array: torch.Tensor) -> torch.Tensor:
+        return array.resolve_neg().contiguous()
+
+    def empty(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
+        return torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
+
+    def run(self, problem: Problem, inputs: Sequence[Any], outputs: Sequence[Any], any_size: bool) -> None:
+        launcher(plan_on(problem, self.device, self.target, self.tune, any_size), self.device)([*inputs, *outputs])
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     """Autograd's zeros have none, nor has a tensor whose storage was freed, as sharded training does."""
     if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
         return False
-    if not (elements := tensor.numel()):
+    if not tensor.numel():
         return True
-    if not tensor.is_contiguous():
-        elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (int(tensor.storage_offset()) + elements) * tensor.element_size()
+    needed = (int(tensor.storage_offset()) + _span(tensor)) * tensor.element_size()
     return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
 
 
@@ -70,7 +103,7 @@ def _readable(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.T
     if given != wanted:
         raise ArgumentError(f"the tensors are {given}, but must be {wanted}")
     filled = [torch.zeros(t.shape, dtype=t.dtype, device=t.device) if t._is_zerotensor() else t for t in tensors]
-    return [_require_memory(tensor, "an input").resolve_neg().contiguous() for tensor in filled]
+    return [_require_memory(tensor, "an input") for tensor in filled]
 
 
 def _footprint(tensor: torch.Tensor) -> Footprint:
@@ -78,7 +111,7 @@ def _footprint(tensor: torch.Tensor) -> Footprint:
     return Footprint(tensor.data_ptr(), tuple(tensor.shape), tuple(size * stride for stride in tensor.stride()), size)
 
 
-def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) -> None:
+def check_tensors(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) -> None:
     device = tensors[0].device
     for tensor in (*tensors, *(out or ())):
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
@@ -100,14 +133,13 @@ def _check(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) 
 def execute(
     problem: Problem, tensors: Sequence[torch.Tensor], target: str | None, tune: bool, out: Sequence[Any] | None = None
 ) -> list[torch.Tensor]:
-    device, inputs = tensors[0].device, _readable(problem, tensors)
-    outputs = [
-        out[n]
-        if out and out[n].is_contiguous() and not out[n].is_neg()
-        else torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-        for n, (shape, dtype) in enumerate(zip(problem.output_shapes, problem.output_dtypes, strict=True))
-    ]
-    launcher(plan_on(problem, device, target, tune), device)([*inputs, *outputs])
+    memory, inputs = TorchMemory(tensors[0].device, target, tune), _readable(problem, tensors)
+    wanted = list(out or map(memory.empty, problem.output_shapes, problem.output_dtypes))
+    if not all(tensor.is_contiguous() for tensor in (inputs[0], *wanted)) and strided.takes(problem, inputs[0]):
+        strided.run(memory, problem, inputs, wanted)
+        return wanted
+    outputs = [*map(memory.dense, wanted)]
+    memory.run(problem, [*map(memory.dense, inputs)], outputs, False)
     return outputs
 
 
@@ -115,7 +147,7 @@ def run_problem(
     problem: Problem, tensors: Sequence[Any], target: str | None, tune: bool, out: Sequence[Any] | None
 ) -> list[Any]:
     """Outside autograd."""
-    _check(problem, tensors, out)
+    check_tensors(problem, tensors, out)
     outputs = execute(problem, tensors, target, tune, out)
     for given, result in zip(out or (), outputs, strict=False):
         if given is result:

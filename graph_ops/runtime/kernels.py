@@ -59,10 +59,10 @@ def _specialises() -> bool:
 class SizedKernel:
     """A `general` kernel with its sizes. If they recur, a kernel for them alone is built in the background."""
 
-    def __init__(self, general: Spec, sizes: tuple[int, ...], target: Target) -> None:
+    def __init__(self, general: Spec, sizes: tuple[int, ...], target: Target, specialises: bool) -> None:
         self._general, self._target, self._calls = general, target, 0
         self._current = kernel_for(general, target), sizes
-        self.is_final = not sizes or _gains_nothing(general) or not _specialises()
+        self.is_final = not sizes or _gains_nothing(general) or not (specialises and _specialises())
 
     def _specialise(self) -> None:
         try:
@@ -94,6 +94,6 @@ def kernel_for_a_call(spec: Spec, target: Target) -> SizedKernel:
     operator.first_sizes = operator.first_sizes or sizes
     is_first = sizes == operator.first_sizes and not _is_cached(erased, target)
     if not (_gains_nothing(spec) or operator.is_general) and (is_first or _is_cached(spec, target)):
-        return sized_kernel(spec, (), target)
+        return sized_kernel(spec, (), target, True)
     operator.is_general = True
-    return sized_kernel(erased, sizes, target)
+    return sized_kernel(erased, sizes, target, True)

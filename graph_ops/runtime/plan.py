@@ -13,11 +13,10 @@ import numpy as np
 
 from graph_ops import memo
 from graph_ops.definitions.dtypes import Array, numpy_dtype
-from graph_ops.definitions.specs import Problem, Spec
+from graph_ops.definitions.specs import Problem, Spec, erase_sizes
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cuda
 from graph_ops.runtime.kernels import SizedKernel, kernel_for_a_call, sized_kernel
-from graph_ops.runtime.outputs import check_out, host_footprint
 from graph_ops.runtime.targets import Target, resolve_target
 
 _ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
@@ -34,12 +33,14 @@ def default_threads() -> int:
     return int(text)
 
 
-def plain(array: Array) -> Array:
-    """The same values, in the one layout that kernels read."""
+def is_plain(array: Array) -> bool:
     flags = array.flags
-    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
-        return array
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
+def plain(array: Array) -> Array:
+    """The same values, dense and in the machine's byte order."""
+    return array if is_plain(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
 def address_of(array: Array) -> int:
@@ -56,8 +57,9 @@ class Plan:
         target: Target,
         threads: int | None = None,
         general: tuple[Spec, tuple[int, ...]] | None = None,
+        specialises: bool = True,
     ) -> None:
-        self.problem, self.target = problem, target
+        self.problem, self.target, self._specialises = problem, target, specialises
         self._general = (problem.spec, ()) if target.tune else general
         self._prepared: tuple[Any, cuda.Launch] | None = None
         # Queues the kernel on device memory, without waiting.
@@ -72,7 +74,7 @@ class Plan:
     def kernel(self) -> SizedKernel:
         """It is built on first use, after every check has passed."""
         if self._general:
-            return sized_kernel(*self._general, self.target)
+            return sized_kernel(*self._general, self.target, self._specialises)
         return kernel_for_a_call(self.problem.spec, self.target)
 
     def next_call(self) -> tuple[Any, tuple[int, ...]]:
@@ -86,7 +88,7 @@ class Plan:
             kernel.run(addresses, sizes, min(threads, self._useful_threads), openmp=True)
 
     def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Every array is plain, and has the problem's shape and type."""
+        """Every array has the problem's shape, type and layout."""
         if self._is_empty:
             return
         if self.target.name == "cuda":
@@ -108,30 +110,24 @@ class Plan:
             self.launch = prepared[1]
         prepared[1](addresses, stream, allocate)
 
-    def run(self, inputs: Sequence[Array], out: Sequence[Any] | None = None) -> list[Array]:
-        if out is not None:
-            return self._run_into_given(inputs, out)
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
         outputs = [np.empty(shape, dtype) for shape, dtype in self.allocations]
         self.run_into([*map(plain, inputs)], outputs)
         return outputs
 
-    def _run_into_given(self, inputs: Sequence[Array], out: Sequence[Any]) -> list[Array]:
-        check_out(self.problem, inputs, out, np.ndarray, host_footprint)
-        if not all(array.flags.writeable for array in out):
-            raise ArgumentError("out is read-only")
-        outputs = [plain(array) for array in out]
-        self.run_into([plain(array) for array in inputs], outputs)
-        for array, result in zip(out, outputs, strict=True):
-            if result is not array:
-                array[...] = result
-        return list(out)
+
+@memo.remembered
+def shared_plan(problem: Problem, target: Target, any_size: bool = False, is_worker: bool = False) -> Plan:
+    """One of a scheduler's workers has one thread, and builds no kernels in the background."""
+    general = erase_sizes(problem.spec) if any_size else None
+    return Plan(problem, target, 1 if is_worker else None, general, specialises=not is_worker)
 
 
 @memo.remembered
-def plan_for(problem: Problem, target: str | None, device: int | None, tune: bool) -> Plan:
+def plan_for(problem: Problem, target: str | None, device: int | None, tune: bool, any_size: bool = False) -> Plan:
     """For arrays that stay where they are: on this GPU, or with None on the host."""
     if device is None:
-        return Plan(problem, resolve_target("cpu" if target in (None, "auto") else target, tune=tune))
+        return shared_plan(problem, resolve_target("cpu" if target in (None, "auto") else target, tune=tune), any_size)
     if target not in (None, "auto", "cuda"):
         raise ArgumentError(f"target is {target!r}, but the input is on a GPU; move it, or leave target out")
-    return Plan(problem, resolve_target("cuda", device, tune))
+    return shared_plan(problem, resolve_target("cuda", device, tune), any_size)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from graph_ops import compiler, memo
 from graph_ops.definitions.dtypes import Array
@@ -108,9 +109,11 @@ class SimulatedKernel:
         writable = [*outputs, *(np.empty(size, np.uint8) for size in workspace_bytes)]
         written = [np.zeros(array.nbytes, np.uint8) for array in writable]
         marks = [0] * len(inputs) + [array.ctypes.data for array in written]
-        buffers = [(a.ctypes.data, a.nbytes, mark) for a, mark in zip([*inputs, *writable], marks, strict=True)]
+        arrays = [*inputs, *writable]
+        bounds = [byte_bounds(array) if array.size else (array.ctypes.data,) * 2 for array in arrays]
+        buffers = [(low, high - low, mark) for (low, high), mark in zip(bounds, marks, strict=True)]
         for number, blocks, threads, integers in grids:
-            arguments = [*(address for address, _, _ in buffers), *integers]
+            arguments = [*(array.ctypes.data for array in arrays), *integers]
             wanted = range(max(blocks - (last_blocks or blocks), 0), blocks)
             run_launch(self._source, number, arguments, buffers, wanted, threads, reverse, counts)
         return written[: len(outputs)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from graph_ops.definitions.borders import Bordering
 from graph_ops.definitions.dtypes import FLOATS, require_dtype
 from graph_ops.definitions.index_problems import roi_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout, Shape
@@ -23,6 +24,11 @@ class PoolOperator:
     channels_last: bool = False
     batched: bool = True
     empty_axes: tuple[int, ...] = ()  # spatial axes that may have no elements, since it stands for a Pad or a reduction
+    bordering: Bordering | None = None
+
+    @property
+    def keeps_size(self) -> bool:
+        return self.window is not None and self.window.keeps_size and not self.bordering
 
     def bind(self, shape: Sequence[int], dtype: str) -> Pool:
         rank = len(shape) - 1 - self.batched

@@ -84,16 +84,21 @@ class Step:
             inner = replace(self, block=0).problem(stored, dtypes)
             return replace(inner, input_shapes=(shape,), output_shapes=((*shape[:2], *inner.output_shapes[0][1:-1]),))
         element, branches = self.element or Term("source", dtypes[0]), []
+        first, bordering = self.parts[0].operator, self.parts[0].operator.bordering
+        layout = first.bind(shape, element.dtype).layout(shape)
+        padded = layout.resized(bordering.sizes(layout.spatial)) if bordering else shape
         for part in self.parts:
             assert isinstance(part.operator, PoolOperator)
             pool = part.operator.bind(shape, element.dtype)
-            branch = pool.branch(shape, element, has_siblings=len(self.parts) > 1)
+            branch = pool.branch(padded, element, keeps_axes=len(self.parts) > 1 or bordering is not None)
             results = [term or branch.results[0] for term in part.values.values()]
             branches.append(replace(branch, results=(*results, *branch.results[1:])))
-        pooled, count = pool.output_shape(shape)[: 2 if self.drops_axes else None], len(self.sources)
+        pooled, count = pool.output_shape(padded)[: 2 if self.drops_axes else None], len(self.sources)
         shapes = (shape,) * count + (pooled,) * len(self.operands)
         spec = PoolSpec(tuple(dtypes[:count]), tuple(branches), tuple(dtypes[count:]), bool(self.concatenated))
-        counts, types = pool.layout(shape).counts, tuple(term.dtype for branch in branches for term in branch.results)
+        if bordering:
+            spec = replace(spec, borders=bordering.borders(layout.spatial), fill=bordering.fill)
+        counts, types = layout.counts, tuple(term.dtype for branch in branches for term in branch.results)
         if self.concatenated:
             counts, types, pooled = (*counts, shape[1]), types[:1], (pooled[0], pooled[1] * len(branches), *pooled[2:])
         return Problem(spec, counts, shapes, (pooled,) * len(types), types, tuple(dtypes))

@@ -59,5 +59,5 @@ def proved_inside(read: Expr, ranges: Ranges) -> Expr:
     """The read as one that needs no check."""
     indices = [ranges.polynomial(index) for index in read.indices]
     inside = all(map(ranges.is_within, indices, map(ranges.size, read.base.sizes)))
-    require(inside, "a read beside the window is not provably inside its tensor")
+    require(inside and not read.base.view, "a read beside the window is not provably inside its tensor")
     return read.base.at_checked_offset(flatten(read.indices, read.base.sizes))

@@ -44,10 +44,18 @@ def _position(dimension: int) -> Expr:
     return index_var("position")
 
 
+def _dimensions_that_matter(read: Expr, ranges: Ranges) -> list[int]:
+    tensor = read.base
+    return [
+        number
+        for number, (size, index) in enumerate(zip(tensor.sizes, read.indices, strict=True))
+        if not is_exactly(size, 1) or ranges.polynomial(index) != 0 or (tensor.view and tensor.view[number].mode)
+    ]
+
+
 def _layout(read: Expr, ranges: Ranges) -> _Layout:
-    indices = [index for index in map(ranges.polynomial, read.indices) if index is not None]
-    require(len(indices) == len(read.indices), "an index depends on the data")
-    return [(n, index) for n, index in zip(read.base.sizes, indices, strict=True) if not is_exactly(n, 1) or index != 0]
+    require(all(ranges.polynomial(index) is not None for index in read.indices), "an index depends on the data")
+    return [(read.base.sizes[n], ranges.size(read.indices[n])) for n in _dimensions_that_matter(read, ranges)]
 
 
 def sources_of(domain: Domain) -> list[Expr]:
@@ -99,7 +107,8 @@ class _Lifting:
                 return names(rewritten(node.args[0]), node.args[1])
             if isinstance(node, expr.TensorElement) and not node.protected:
                 if self._is_source(node):
-                    return node.base.viewed([size for size, _ in self.layout]).at(self.positions)
+                    view = node.base.view and [node.base.view[n] for n in _dimensions_that_matter(node, self.ranges)]
+                    return node.base.viewed([size for size, _ in self.layout], view).at(self.positions)
                 return proved_inside(node.base.at([*map(rewritten, node.indices)]), plane)
             index = None if isinstance(node, expr.Constant) else self.inside.polynomial(node)
             if index is None:

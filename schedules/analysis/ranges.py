@@ -11,6 +11,7 @@ from hidet.ir import expr
 
 from ..expressions import Expr, State, called, children, rewrite, walk
 from ..integers import Int
+from ..views import Placement
 from .polynomial import Atom, Polynomial
 
 Interval: TypeAlias = tuple[Polynomial | None, Polynomial | None]  # inclusive; None for no bound
@@ -184,3 +185,8 @@ def slope(node: Expr, variable: Expr, others: Iterable[Expr]) -> int | None:
     """What one step of `variable` adds to an index, whatever the `others` are."""
     index = Ranges(dict.fromkeys([*others, variable], (None, None))).polynomial(node)
     return None if index is None else index.slope(variable)
+
+
+def is_dense(outer: Placement, inner: Placement) -> bool:
+    """Whether the inner dimension has no border, and exactly fills the outer one's pitch."""
+    return not inner.mode and Ranges().size(outer.pitch) == Ranges().size(inner.size * inner.pitch)

@@ -41,15 +41,17 @@ def _sizes(shape: Sequence[Expr]) -> tuple[Int, ...]:
     return tuple(map(as_int, Ranges().normalised(shape)))
 
 
+def _input(node: Expr) -> Tensor:
+    return node if isinstance(node, Tensor) else Tensor(node.name, node.type.dtype, _sizes(node.shape), "input")
+
+
 def ranges_of(stage: Stage) -> Ranges:
     return Ranges().counting(stage.coords, stage.shape)
 
 
 class _Cutting:
     def __init__(self, definition: Definition) -> None:
-        self.stored = {
-            node: Tensor(node.name, node.type.dtype, _sizes(node.shape), "input") for node in definition.inputs
-        }
+        self.stored = {node: _input(node) for node in definition.inputs}
         self.inputs = list(self.stored.values())
         self.stages: list[Stage] = []
         self._values: dict[tuple[Expr, bool], Expr] = {}

@@ -9,19 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 
 from hidet.ir import expr
 
-from ..expressions import Expr, Interner, State, index_var, rewrite, substitute
+from ..expressions import Expr, Interner, State, index_var, reads, rewrite, substitute
 from ..integers import Int, is_exactly, product, unflatten
 from ..ir import carrier
 from ..monoid import Monoid
 from ..nodes import folds, with_states
 from ..reduction import Reduction
 from ..stage import Declined, Stage, Store, Tensor, require
+from ..views import Placement
 from ..window import Axis, Channels, Sliding, Whole
 from .domains import domain_of
 from .geometry import Dimension
 from .guards import proved_inside
 from .lifting import Lifted, lift
-from .ranges import Ranges
+from .ranges import Ranges, is_dense
 from .stages import ranges_of
 
 MOST_SIBLINGS = 6  # windows in one kernel, or folds over one window; each adds to the time that it takes to build
@@ -38,16 +39,26 @@ def _geometry(lifted: Lifted) -> tuple[object, ...]:
     return tuple((type(d.axis), _key(fields(d.axis)), id(d.coord), d.is_flipped) for d in lifted.dimensions)
 
 
-def _runs(dimensions: Sequence[Dimension]) -> list[list[Dimension]]:
-    """The planes' dimensions, then each axis's. Neighbours that are both carried, or both whole, act as one."""
-
-    def kind(dimension: Dimension) -> object:
-        return "carried" if dimension.is_carried else "whole" if isinstance(dimension.axis, Whole) else id(dimension)
-
-    runs = [list(run) for _, run in itertools.groupby(dimensions, kind)]
-    if all(dimension.is_carried for dimension in dimensions):
+def _runs(dimensions: Sequence[Dimension], views: Sequence[Sequence[Placement]]) -> list[list[Dimension]]:
+    """The planes' dimensions, then each axis's. Dense neighbours that are both carried, or both whole, act as one."""
+    runs = [[dimensions[0]]]
+    for number, pair in enumerate(itertools.pairwise(dimensions)):
+        alike = all(d.is_carried for d in pair) or all(isinstance(d.axis, Whole) for d in pair)
+        if alike and all(not view[number].mode and is_dense(*view[number : number + 2]) for view in views):
+            runs[-1].append(pair[1])
+        else:
+            runs.append([pair[1]])
+    if len(runs) == 1 and dimensions[0].is_carried:
         return [runs[0][:-1], runs[0][-1:]]
     return runs if dimensions[0].is_carried else [[], *runs]
+
+
+def _in_runs(tensor: Tensor, runs: Sequence[Sequence[Dimension]]) -> Tensor:
+    if not tensor.view:
+        return tensor
+    places = iter(tensor.view)
+    view = [functools.reduce(Placement.joined, [next(places) for _ in run] or [Placement(1, 0)]) for run in runs]
+    return tensor.viewed([product(dimension.axis.size for dimension in run) for run in runs], view)
 
 
 def _axis(run: Sequence[Dimension], may_be_channels: bool) -> Axis:
@@ -65,7 +76,8 @@ def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Sto
     """The folds share a window, and become one whose state holds all of theirs."""
     parts = list(lifted.values())
     monoid = parts[0].monoid if len(parts) == 1 else Monoid.side_by_side([part.monoid for part in parts])
-    runs, plane = _runs(parts[0].dimensions), index_var("plane")
+    views = [read.base.view for part in parts for read in reads(part.element) if read.base.view]
+    runs, plane = _runs(parts[0].dimensions, views), index_var("plane")
     axes = tuple(_axis(run, len(runs) > 2 and run is runs[-1]) for run in runs[1:])
     taps, coords = (tuple(index_var(hint) for _ in axes) for hint in ("tap", "at"))
     planes, moved = product(dimension.axis.size for dimension in runs[0]), dict[Expr, Int]()
@@ -80,7 +92,9 @@ def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Sto
 
     def as_variable(read: Expr) -> Expr:
         variable = expr.Var("x", carrier(read.base.dtype))
-        return read if read.protected else sources.setdefault(read.base.pointer, (variable, read.base))[0]
+        return (
+            read if read.protected else sources.setdefault(read.base.pointer, (variable, _in_runs(read.base, runs)))[0]
+        )
 
     element = ranges.normalised(
         substitute(_with_reads([e for part in parts for e in part.element], as_variable), moved)

@@ -153,6 +153,7 @@ def small_planes(stage: Stage, vector_bytes: int) -> CpuKernel:
     axes = [axis for reduction in siblings for axis in reduction.axes]
     require(all(type(axis) is Sliding and not axis.oversized for axis in axes), "the windows do not slide over planes")
     require(all(axis.is_static for axis in axes), "the planes' size is known only at run time")
+    require(not first.view, "the planes are not dense")
     require(all(along.is_shuffled(reduction.axes[-1]) for reduction in siblings), "the stride is long")
     require(all(reduction.monoid.commutative for reduction in siblings), "the reducer does not commute")
     largest = max(math.prod(first.sizes), math.prod(first.outs)) * count * first.monoid.state_bytes

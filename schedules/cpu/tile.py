@@ -48,8 +48,10 @@ class Tile:
     def _prefetch_distance(self, element_bytes: int) -> int:
         """Whole steps of an outer axis, so that it lands on a row that will be read, even under a stride."""
         for index, axis in enumerate(self.axes[:-1]):
-            step = getattr(axis, "stride", 1) * product(inner.size for inner in self.axes[index + 1 :])
-            if isinstance(step, int) and step * element_bytes <= FARTHEST_PREFETCH_BYTES:
+            view = self.reduction.view
+            pitch = view[index + 1].pitch if view else product(inner.size for inner in self.axes[index + 1 :])
+            step = getattr(axis, "stride", 1) * pitch
+            if isinstance(step, int) and 0 < step * element_bytes <= FARTHEST_PREFETCH_BYTES:
                 return int(round_up(PREFETCH_BYTES // element_bytes, step))
             if isinstance(step, int) and isinstance(axis, Sliding) and min(axis.kernel, axis.stride) > 1:
                 return 0  # several distant streams keep the hardware's prefetcher busy, and ours gets in its way

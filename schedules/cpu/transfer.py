@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..access import store
 from ..analysis.ranges import slope
-from ..expressions import State, call, index_at
+from ..expressions import Expr, State, call, index_at
 from ..integers import Int, flatten
-from ..ir import Condition
+from ..ir import Condition, choose, value_type
 from ..reduction import Reduction
+from ..stage import Tensor
+from ..views import Placement, is_stored, offset_in
 from .formulas import Range, RowFormulas
 from .lanes import Lanes, Row
 
@@ -27,18 +30,33 @@ class Reader:
         self._formulas = RowFormulas(lanes, reduction.element, row, column, list(reduction.sources), columns)
         self._formulas.fill_tables(new_columns)
 
+    def _loader(self, tensor: Tensor, coords: Sequence[Int], ahead: int) -> Callable[[Int, bool], Expr]:
+        lanes, builder, sizes = self.lanes, self.lanes.builder, self.reduction.sizes
+        *outer, last = tensor.view or [Placement(sizes[-1], 1)]
+        offset = builder.let("input", offset_in(outer, coords) if outer else flatten([*coords, 0], [1, *sizes]))
+        if (is_real := is_stored(outer, coords)) is not True:
+            last = replace(last, size=builder.let("stored", choose(is_real, last.size, 0)), mode="constant")
+
+        def load(column: Int, may_overrun: bool) -> Expr:
+            if ahead:
+                builder.do("prefetch", tensor.pointer + (offset + column), ahead * tensor.dtype.nbytes)
+            if not last.mode:
+                return lanes.load_tensor(tensor, offset + column, may_overrun)
+            row = tensor.pointer + offset, column - last.begin, last.size, sizes[-1] - last.begin, tensor.fill
+            loaded = call(f"load_bordered<{lanes.count}, {last.template_arguments}>", *row)
+            return builder.var("x", value_type(tensor.dtype, lanes.count), loaded)
+
+        return load
+
     def row(self, coords: Sequence[Int], ahead: int = 0) -> Row:
         """It prefetches `ahead` elements on."""
-        lanes, sources = self.lanes, self.reduction.sources
-        offset = lanes.builder.let("input", flatten([*coords, 0], [1, *self.reduction.sizes]))
+        loaders = {name: self._loader(tensor, coords, ahead) for name, tensor in self.reduction.sources.items()}
         element = self._formulas.row(coords)
 
         def read(column: Int, may_overrun: bool) -> State:
-            for tensor in sources.values() if ahead else ():
-                lanes.builder.do("prefetch", tensor.pointer + (offset + column), ahead * tensor.dtype.nbytes)
-            loaded = {name: lanes.load_tensor(tensor, offset + column, may_overrun) for name, tensor in sources.items()}
+            loaded = {name: load(column, may_overrun) for name, load in loaders.items()}
             # Callers know where the sources end, but not the tensors beside them.
-            return element(column, True, loaded, lanes.monoid.types)
+            return element(column, True, loaded, self.lanes.monoid.types)
 
         return read
 

@@ -182,6 +182,26 @@ template <class T, class V> HELPER void store_first(T* to, V value, int64_t coun
   if (count == Lanes<V>::count) store_raw(to, stored);
   else store_raw_first((Element<decltype(stored)>*)to, stored, count);
 }
+// Fills `lanes[N]` to `lanes[2 * N]` for a vector that is not all stored. Positions from `stop` on do not matter.
+template <int N, Border Mode, int Group, class T>
+static __attribute__((noinline)) void copy_edge(T* lanes, const T* row, int64_t at, int64_t size, int64_t stop, T fill) {
+  for (int lane = 0; lane < N; ++lane) lanes[N + lane] = fill;
+  const int64_t low = least(most(-at, 0), N), high = most(least(size - at, N), low), nearest = at < 0 ? 0 : size - N;
+  if (size < N) copy_few(lanes + N + low, row + at + low, high - low);
+  else if (low < high) memcpy(lanes + N + nearest - at, row + nearest, N * sizeof(T));
+  if constexpr (Mode != Border::constant) {
+    for (int64_t lane = 0; lane < low; ++lane) lanes[N + lane] = row[bordered<Mode, Group>(at + lane, size)];
+    for (int64_t lane = high; lane < least(stop - at, N); ++lane) lanes[N + lane] = row[bordered<Mode, Group>(at + lane, size)];
+  }
+}
+template <int N, Border Mode, int Group, class T, class F>
+HELPER auto load_bordered(const T* row, int64_t at, int64_t size, int64_t stop, F fill) {
+  if (__builtin_expect((uint64_t)at < (uint64_t)most(size - (N - 1), 0), 1)) return load<N>(row + at);
+  T lanes[3 * N];
+  store(lanes, (decltype(load<1>(row)))fill);
+  copy_edge<N, Mode, Group>(lanes, row, at, size, stop, lanes[0]);
+  return load<N>(lanes + N);
+}
 // Swaps the off-diagonal blocks of every pair of rows `Step` apart, then those of their halves, and so on.
 template <int Step, class V, int... Lane> HELPER void swap_blocks(V* rows, Numbers<Lane...> lanes) {
   constexpr int count = sizeof...(Lane);
@@ -218,6 +238,30 @@ template <class V, int... Lane> HELPER auto joined(V low, V high, Numbers<Lane..
 template <class V> HELPER auto joined(V low, V high) { return joined(low, high, Numbers<__integer_pack(Lanes<V>::count)...>{}); }
 template <class V> HELPER V lane_of(V value, int lane) { return splat<V>(value[lane]); }
 template <class V> HELPER Element<V> lane_at(V value, int64_t lane) { return value[lane]; }
+
+template <class V> HELPER bool is_zero(V value) {
+  if constexpr (sizeof(V) > (POOL_VECTOR_BYTES == 16 ? 8 : 32)) return is_zero(half<0>(value) | half<1>(value));
+#if POOL_VECTOR_BYTES >= 32
+  else if constexpr (sizeof(V) == 32) return __builtin_ia32_ptestz256((Vec<long long, 4>)value, (Vec<long long, 4>)value);
+#endif
+  else if constexpr (Lanes<V>::count == 1) return !value;
+  else if constexpr (sizeof(V) == 8) return !bit_cast<uint64_t>(value);
+  else return is_zero(half<0>(value) | half<1>(value));
+}
+float divisible_as(uint8_t), divisible_as(uint16_t);
+double divisible_as(uint32_t);
+// A float with twice the total's bits holds its quotient well enough to round as the exact one does.
+template <class V> static __attribute__((noinline)) V divide_in_floats(V total, V count) {
+  typedef Like<V, decltype(divisible_as(Element<V>{}))> F;
+  const Element<F> whole = holds<F, float> ? 0x1p23 : 0x1p52;
+  const F quotient = convert<F>(total) / convert<F>(maximum(count, splat<V>(1))) + whole;
+  return convert<V>(bit_cast<decltype(quotient < quotient)>(quotient));
+}
+template <uint64_t Usual, class E, class V> HELPER V divide_to_even(V total, V count) {
+  if (__builtin_expect(is_zero(count ^ (E)Usual), 1)) return divide_by_constant<Usual, E>(total);
+  if constexpr (sizeof(E) == 8 || Lanes<V>::count == 1) return divide_by_variable(total, count);
+  else return divide_in_floats(total, count);
+}
 
 // A kernel's outcomes other than 0. A kernel has `budget` and `is_interrupted` in scope.
 constexpr int out_of_range = 1, out_of_memory = 2, interrupted = 3;

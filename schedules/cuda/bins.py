@@ -15,7 +15,8 @@ from .cost import LINE_BYTES, WARP, Block, Card
 from .estimates import nominal, plane_bytes
 from .kernel import THREADS, Candidate, CudaKernel, Estimate, Offer
 from .lanes import LOADS_IN_A_STEP, UNROLLED_STEPS, LanesKernel, Shape, Sharing
-from .runs import RUN_BYTES, run_length
+from .placed import row_run, row_shift
+from .runs import RUN_BYTES
 from .traits import traits_of
 
 _MOST_VALUES = 16  # parts of states that a thread holds
@@ -54,7 +55,9 @@ def _estimate(reduction: Reduction, shape: Shape) -> Estimate:
 
 def _offer(reduction: Reduction) -> Offer:
     sharing, parts = Sharing(reduction.axes, reduction), len(reduction.monoid.types)
-    longest = min(run_length(channel_count(reduction.axes)), RUN_BYTES // reduction.element_bytes)
+    longest = min(
+        row_run(reduction, channel_count(reduction.axes), row_shift(reduction)), RUN_BYTES // reduction.element_bytes
+    )
     may_be_block = not isinstance(sharing.group, int) or sharing.group == THREADS
     shapes = [
         Shape(planes, channels, threads)

@@ -15,7 +15,8 @@ from ..integers import Int, ceil_div, product, replaced
 from ..ir import Condition, all_of, c_type, stored_type
 from ..reduction import Reduction
 from .lines import Line, early_outputs, first_origin, line_of
-from .runs import Taps, element_of, per_access, pointer_into, run_length, run_type, store_run
+from .placed import PlacedTaps, row_run, row_shift
+from .runs import Taps, element_of, per_access, pointer_into, run_type, store_run
 from .traits import traits_of
 
 Offsets = tuple[int, ...]
@@ -54,8 +55,7 @@ class BoxShape:
 
     def load_run(self, *multiples: Int) -> int:
         """From the tensors themselves."""
-        last = self.reduction.axes[-1]
-        return run_length(last.size, self.steps[-1], *multiples) if last.is_static else 1
+        return row_run(self.reduction, self.steps[-1], *multiples)
 
     def boxes(self) -> list[Int]:
         """How many cover a plane's outputs, along each axis."""
@@ -90,8 +90,12 @@ def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]],
     """`planes` gives each source's buffer, and its plane there. Only sides that some thread can cross are checked."""
     builder, sizes = access.builder, [access.builder.let("size", axis.size) for axis in access.axes]
 
+    reduction, fills = access.reduction, traits_of(access.reduction).fills
+
     @functools.cache
     def is_inside(index: int, offset: int) -> Condition:
+        if reduction.view and reduction.view[index + 1].mode and not getattr(access.axes[index], "is_padded", True):
+            return True  # a border goes on for ever, and no output that is kept has a tap beyond its axis
         (low, high), size, position = place.origins[index], sizes[index], place.origin[index] + offset
         after_start = (isinstance(low, int) and low + offset >= 0) or position >= 0
         before_end = (isinstance(high, int) and isinstance(size, int) and high + offset < size) or position < size
@@ -101,13 +105,17 @@ def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]],
             inside = call("is_below", position, size)
         return inside if isinstance(inside, bool) else builder.var("inside", dtypes.boolean, inside)
 
+    def is_real(offsets: Offsets) -> Condition:
+        return all_of(*map(is_inside, itertools.count(), offsets))
+
+    skew = (place.origins[-1][0] - row_shift(reduction)) % run if run > 1 else 0
+    if reduction.view:
+        return PlacedTaps(builder, reduction, place.plane, place.origin, run, skew, is_real, fills)
     pitches = [builder.let("pitch", pitch) for pitch in pitches_of(sizes)]
     offset = builder.let("offset", sum(at * pitch for at, pitch in zip(place.origin, pitches, strict=True)))
     length = builder.let("length", product(sizes))
     starts = [pointer_into(builder, buffer, plane * length + offset) for buffer, plane in planes]
-    skew = place.origins[-1][0] % run if run > 1 else 0
-    fills = traits_of(access.reduction).fills
-    return Taps(builder, starts, pitches, run, skew, lambda at: all_of(*map(is_inside, itertools.count(), at)), fills)
+    return Taps(builder, starts, pitches, run, skew, is_real, fills)
 
 
 class Box:
@@ -132,7 +140,8 @@ class Box:
         is_real, sources = self._taps.is_real(offsets), dict(zip(self.access.sources, values, strict=True))
         positions = [at + offset for at, offset in zip(place.origin, offsets, strict=True)]
         coords = [at + offset for at, offset in zip(place.corner, outputs, strict=False)]
-        state = self.access.element(place.plane, positions, sources.__getitem__, is_real is not True, coords)
+        may_stray = is_real is not True or bool(self.shape.reduction.view)
+        state = self.access.element(place.plane, positions, sources.__getitem__, may_stray, coords)
         return state if self._traits.fills else self.access.or_identity(is_real, state)
 
     def _combined_pairs(self, a: State, b: State) -> State:

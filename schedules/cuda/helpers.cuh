@@ -40,6 +40,10 @@ HELPER float divide_by_count(float total, float count) {
   return fmaf(-fminf(fmaf(quotient, count, -total), 3e38f), inverse, quotient);
 }
 
+template <uint64_t Usual, class E> HELPER E divide_to_even(E total, E count) {
+  return count == Usual ? divide_by_constant<Usual, E>(total) : divide_by_variable(total, count);
+}
+
 // `reciprocal` is (2^64 - 1) / divisor, rounded down. Exact for any dividend below 2^32 - 1.
 HELPER uint32_t divide_by(uint32_t dividend, uint64_t reciprocal) {
   const uint32_t next = dividend + 1, low = (uint64_t)next * (uint32_t)reciprocal >> 32;

@@ -94,6 +94,7 @@ def largest_index(reductions: Sequence[Reduction]) -> Int:
         axes = reduction.axes
         reaches = [most(axis.size, axis.span(axis.out)) if isinstance(axis, Sliding) else axis.size for axis in axes]
         bound += product(reaches) + product(reduction.outs)
+        bound += sum(most(place.pitch, 0 - place.pitch) * (place.size + 1) for place in reduction.view[1:])
         bound += sum(axis.begin + axis.kernel * axis.dilation for axis in axes if isinstance(axis, Sliding | Covering))
         bound += sum(axis.size * (axis.out + 1) for axis in axes if isinstance(axis, Adaptive))
     return bound

@@ -9,20 +9,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hidet.ir import dtypes, expr
 
 from ..access import Access, load_state, store_state
 from ..expressions import Expr, State
 from ..integers import Int, ceil_div, flatten, is_exactly, least, most, product
-from ..ir import Condition, all_of, choose, stored_type
+from ..ir import Condition, all_of, choose, negated, stored_type
 from ..monoid import Folding, Monoid
 from ..reduction import Reduction
 from ..window import Axis, Whole, channel_count, spatial
 from .cost import WARP
 from .kernel import THREADS, CudaKernel, largest_index
-from .runs import LONGEST_RUN, RUN_BYTES, element_of, load_run, per_access, pointer_into, run_length, store_run
+from .placed import placed_runs
+from .runs import LONGEST_RUN, RUN_BYTES, element_of, per_access, run_length, store_run
 from .traits import traits_of
 from .warps import fold_group, lanes_for
 
@@ -85,16 +86,15 @@ class LanesKernel:
         self.partials = [kernel.workspace(dtype, kept) for dtype in reduction.monoid.types if self.has_parts]
 
     def _loaded(
-        self, access: Access, plane: Int, offset: Int, length: int, is_real: Condition
+        self, access: Access, plane: Int, taps: Sequence[Int], length: int, is_real: Condition
     ) -> list[dict[Expr, Expr]]:
         """Neighbouring elements of each source."""
         found: list[dict[Expr, Expr]] = [{} for _ in range(length)]
-        fills = self.traits.fills or itertools.repeat(0)
-        for source, start, fill in zip(access.sources, self.starts[plane], fills, strict=False):
+        for source, runs in zip(access.sources, self.runs[plane], strict=True):
             dtype = stored_type(source)
             step = self.kernel.run(per_access(dtype, length))
             for first in range(0, length, step):
-                run = load_run(access.builder, start, offset + first, step, is_real, fill)
+                run = runs.load([*taps[:-1], taps[-1] + first], step, is_real)
                 for lane in range(step):
                     found[first + lane][source] = element_of(access.builder, run, dtype, lane)
         return found
@@ -109,9 +109,9 @@ class LanesKernel:
         length: int,
     ) -> list[State]:
         """Of `length` neighbours, for each plane."""
-        offset, states = access.builder.let("offset", flatten(taps, self.sizes)), []
+        states = []
         for plane in planes:
-            for number, values in enumerate(self._loaded(access, plane, offset, length, is_real)):
+            for number, values in enumerate(self._loaded(access, plane, taps, length, is_real)):
                 at = [*taps[:-1], taps[-1] + number]
                 state = access.element(plane, at, values.__getitem__, is_real is not True, coords)
                 states.append(state if self.traits.fills else access.or_identity(is_real, state))
@@ -225,14 +225,13 @@ class LanesKernel:
         # Spare threads repeat the last plane, since every lane must reach the shuffles.
         first = let("first", number * shape.planes, dtypes.int64)
         planes = [let("plane", least(first + n, reduction.planes - 1), dtypes.int64) for n in range(shape.planes)]
-        pitch = product(reduction.sizes)
-        self.starts = {plane: [pointer_into(builder, s, plane * pitch) for s in access.sources] for plane in planes}
+        sized = replace(reduction, axes=tuple(self.axes))
+        self.runs = {plane: placed_runs(builder, sized, plane, self.traits.fills) for plane in planes}
         wide = Folding(builder, Monoid.side_by_side([reduction.monoid] * len(self.slots)))
-        total, size = wide.accumulator(), self.sizes[0]
+        total, lengths = wide.accumulator(), [self.sizes[0], *(place.pitch for place in reduction.view[:1])]
+        is_even = all_of(*(length % sharing.run == 0 for length in lengths))
         for whole_runs in (True, False) if sharing.is_whole_row else (True,):
-            with builder.when(
-                not sharing.is_whole_row or (size % sharing.run == 0 if whole_runs else size % sharing.run != 0)
-            ):
+            with builder.when(not sharing.is_whole_row or (is_even if whole_runs else negated(is_even))):
                 builder.assign_state(total, self._fold(access, wide, planes, coords, part, members, whole_runs))
         fold_group(wide, total, expr.convert(members[-1]), product(self.lanes), sharing.is_whole_row)
         width = len(reduction.monoid.types)

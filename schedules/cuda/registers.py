@@ -9,7 +9,7 @@ from __future__ import annotations
 from ..analysis.windows import reductions_of
 from ..reduction import Reduction
 from ..stage import Stage, require
-from ..window import Channels, Sliding
+from ..window import Sliding
 from . import direct, staged, tiled
 from .cost import Card
 from .kernel import Offer
@@ -22,7 +22,7 @@ _MOST_AXES = 4
 def _has_few_channels(reduction: Reduction) -> bool:
     """Too few to fill an access, as in a colour image, beside a window that can take them into its rows."""
     *pooled, channels = reduction.axes
-    is_few = isinstance(channels, Channels) and channels.is_static and channels.size < 8 and channels.size % 4 != 0
+    is_few = reduction.has_channels_in_rows and channels.size < 8 and channels.size % 4 != 0
     return is_few and isinstance(pooled[-1], Sliding) and pooled[-1].stride == 1 and not reduction.is_chosen_by_index
 
 

@@ -84,6 +84,7 @@ def candidates(siblings: Sequence[Reduction]) -> Iterator[Candidate]:
     reduction = siblings[0]
     if (
         len(siblings) > 1
+        or reduction.view
         or not all(axis.is_static for axis in reduction.axes)
         or not traits_of(reduction).stores_densely
     ):

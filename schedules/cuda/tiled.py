@@ -20,6 +20,7 @@ from .estimates import BoxCost, Side, bytes_read, input_side, nominal, output_si
 from .kernel import SHARED_BYTES, Candidate, Estimate
 from .lines import Line, first_origin, line_of
 from .passes import Pass, Tiling, build
+from .placed import row_run, row_shift
 from .runs import LONGEST_RUN, RUN_BYTES, run_length
 from .traits import traits_of
 
@@ -44,7 +45,7 @@ def _structures(reduction: Reduction) -> list[_Orders]:
         splits += [[tuple(pooled[:cut]), tuple(pooled[cut:])] for cut in range(1, len(pooled))]
         splits += [[(index,) for index in pooled]] * (len(pooled) > 2)
     # Neighbouring threads would read too far apart, or unaligned rows many times over.
-    is_awkward = lines[last].advance > 4 or (lines[last].kernel > 4 and run_length(axes[last].size) < 4)
+    is_awkward = lines[last].advance > 4 or (lines[last].kernel > 4 and row_run(reduction) < 4)
     if is_awkward and not reduction.is_chosen_by_index:
         splits += [[(), *split] for split in splits if last in split[0]]
     if traits_of(reduction).store_run * reduction.element_bytes < RUN_BYTES and last in pooled:
@@ -107,8 +108,7 @@ class _Chain:
         self.last = len(self.axes) - 1
         self.last_line = line_of(reduction.axes[-1], reduction.monoid)
         # Until its own pass, the last axis starts at an aligned column.
-        self.row_run = run_length(reduction.axes[-1].size) if reduction.axes[-1].is_static else 1
-        self.row_run = min(self.row_run, RUN_BYTES // reduction.element_bytes)
+        self.row_run = min(row_run(reduction), RUN_BYTES // reduction.element_bytes)
         self.options = [self._options(number) for number in range(len(orders))]
 
     def _options(self, number: int) -> list[BoxCost]:
@@ -155,7 +155,7 @@ class _Chain:
         for number in reversed(range(len(self.orders))):
             skew = 0
             if number and self.last in self.orders[number] and self.row_run > 1:
-                skew = first_origin(self.reduction.axes[-1]) % min(self.row_run, aligned)
+                skew = (first_origin(self.reduction.axes[-1]) - row_shift(self.reduction)) % min(self.row_run, aligned)
             options: list[tuple[Any, ...]] = []
             for cost in self.options[number]:
                 box = cost.shape.extents

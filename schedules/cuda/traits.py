@@ -63,6 +63,8 @@ class Traits:
             self.fills = monoid.identity
         elif monoid.is_sum and identity == 0 and _is_zero(reduction.element[0], list(reduction.sources)):
             self.fills = [0] * len(reduction.sources)
+        if any(place.mode == "constant" for place in reduction.view):  # the border's value is loaded instead
+            self.fills = ()
         # The function that combines two halves at a time.
         self.packed = ""
         if is_plain and self.fills and is_half(dtype) and called(combined) in _PACKED_FUNCTIONS:

@@ -1,0 +1,89 @@
+"""`rolling` and `coarsen`: windows over any axes of any array."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graph_ops import dispatch, memo
+from graph_ops.arrays import blocks
+from graph_ops.arrays.jobs import Request, job_of
+from graph_ops.definitions.reducers import Reducer
+from graph_ops.errors import ArgumentTypeError
+
+Sizes: TypeAlias = int | Sequence[int] | Mapping[Hashable, int]
+Axes: TypeAlias = Hashable | Sequence[Hashable] | None
+
+
+def rolling(
+    x: Any,
+    how: str | Reducer,
+    size: Sizes,
+    *,
+    axes: Axes = None,
+    mode: str = "shrink",
+    cval: float = 0,
+    align: str = "center",
+    skipna: bool = False,
+    min_count: int = 1,
+    dtype: Any = None,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """The "max", "min", "sum", "mean", "var" or "std" of a window that moves over `axes`. The shape is kept.
+
+    `mode` is "shrink", which uses only real elements, or one of scipy.ndimage's: "reflect", "mirror", "nearest",
+    "wrap" or "constant". `align` is "center" or "trailing".
+    """
+    return _pool(Request(False, how, size, axes, mode, cval, align, skipna, min_count, dtype), x, out, target)
+
+
+def coarsen(
+    x: Any,
+    how: str | Reducer,
+    factors: Sizes,
+    *,
+    axes: Axes = None,
+    boundary: str = "keep",
+    skipna: bool = False,
+    min_count: int = 1,
+    dtype: Any = None,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """The "max", "min", "sum", "mean", "var" or "std" of each block of `factors` elements along `axes`.
+
+    `boundary` is "keep", which reduces a ragged last block over its real elements, or "trim", which drops it.
+    """
+    return _pool(Request(True, how, factors, axes, boundary, 0, "center", skipna, min_count, dtype), x, out, target)
+
+
+def _is(x: object, module: str, name: str) -> bool:
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+
+
+def _pool(request: Request, x: Any, out: Any, target: str | None) -> Any:
+    if type(x) is np.ndarray and type(request.how) is str:
+        key = request.key(), x.shape, x.strides, x.dtype, target
+        return memo.recall(key, lambda: blocks.PreparedCall(job_of(request, x), x, target))(x, out)
+    if _is(x, "xarray", "DataArray"):
+        from graph_ops.arrays.labelled import pool_labelled
+
+        return pool_labelled(request, x, out, partial(_pool, target=target))
+    if _is(x, "dask.array", "Array"):
+        from graph_ops.arrays.lazy import pool_lazily
+
+        return pool_lazily(request, x, out, target)
+    if dispatch.is_torch(x):
+        from graph_ops.arrays.tensors import pool_tensor
+
+        return pool_tensor(request, x, out, target)
+    if not isinstance(x, np.ndarray) and not _is(x, "cupy", "ndarray"):
+        raise ArgumentTypeError(
+            f"x is a {type(x).__name__}; it must be a NumPy, PyTorch, CuPy or Dask array, or an xarray DataArray"
+        )
+    return blocks.pool_array(job_of(request, x), x, out, target)
