@@ -4,7 +4,10 @@ import socket
 import sys
 
 import hidet
+import numpy as np
 import pytest
+import zarr
+from dask.distributed import LocalCluster
 from helpers import ROOT, check_against_runtime, python
 
 from graph_ops import compiler
@@ -60,3 +63,17 @@ def test_training_as_two_ranks_that_share_a_cold_cache(tmp_path):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     result = python(*launch, EXAMPLES / "train_with_pooling.py", GRAPH_OPS_CACHE=str(tmp_path), GLOO_SOCKET_IFNAME="lo")
     assert result.stdout.count("matching PyTorch's") == 2
+
+
+def test_the_pyramid_on_a_cluster_of_its_own_and_on_a_given_one(tmp_path):
+    script = EXAMPLES / "zarr_pyramid.py"
+    assert "100% Completed" in python(script, "--levels", 2, cwd=tmp_path).stdout
+    assert (tmp_path / "pyramid.png").read_bytes().startswith(b"\x89PNG")
+    x = np.random.default_rng(0).integers(0, 256, (301, 8, 36), np.uint8)
+    zarr.create_array(tmp_path / "odd é.zarr", data=x, chunks=(75, 3, 36))
+    with LocalCluster(processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None) as cluster:
+        given = script, "odd é.zarr", "--scheduler", cluster.scheduler_address, "--levels", 1
+        assert "exists" in python(*given, cwd=tmp_path, check=False).stderr
+        python(*given, "--output", "other.zarr", cwd=tmp_path)
+    blocks = np.concatenate([x, x[-1:]]).reshape(151, 2, 4, 2, 18, 2)
+    np.testing.assert_array_equal(zarr.open(tmp_path / "other.zarr")["1"], np.rint(blocks.mean((1, 3, 5))))

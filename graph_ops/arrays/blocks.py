@@ -78,6 +78,10 @@ def _problem(job: Job, shape: Sequence[int], order: Sequence[int], groups: Seque
     return Problem(spec, (math.prod(planes),), inputs, outputs, reducer.gives, (*sources, *reducer.parameters))
 
 
+def dense_problem(job: Job, shape: Sequence[int]) -> Problem:
+    return _problem(job, shape, range(len(shape)), dimension_groups(job.reaches, [True] * len(shape)))
+
+
 def as_one_result(job: Job, x: Any) -> Problem:
     """What `out` is checked against."""
     shapes = (tuple(x.shape),), (job.output_shape(x.shape),)
@@ -164,8 +168,7 @@ class PreparedCall:
     def __init__(self, job: Job, x: Array, target: str | None) -> None:
         self._job, self._target, self._shape, self._plan = job, target, job.output_shape(x.shape), None
         if is_plain(x) and not job.may_misfit and x.ndim and 0 not in self._shape:
-            problem = _problem(job, x.shape, range(x.ndim), dimension_groups(job.reaches, [True] * x.ndim))
-            self._plan = Plan(problem, resolve_target(target or "cpu"))
+            self._plan = Plan(dense_problem(job, x.shape), resolve_target(target or "cpu"))
 
     def __call__(self, x: Array, out: Any) -> Any:
         if self._plan is None or out is not None or not x.flags.aligned:

@@ -13,8 +13,9 @@ import onnx
 
 import graph_ops
 from graph_ops.bench import timing
+from graph_ops.bench.images import ImageWorkload, peers_for
 from graph_ops.bench.workloads import Workload
-from graph_ops.definitions.dtypes import Array
+from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.errors import GraphOpsError
 from graph_ops.testing import peers
 from graph_ops.testing.comparison import difference, rounding_bound
@@ -37,28 +38,63 @@ class Result:
         others = [seconds for engine, seconds in self.seconds.items() if engine not in (OURS, COPY)]
         return min(others) / self.seconds[OURS] if others else None
 
+    @property
+    def copies(self) -> float | None:
+        """Our time, as a multiple of the copy's."""
+        return self.seconds[OURS] / self.seconds[COPY] if COPY in self.seconds else None
+
+
+def by_group(results: Sequence[Result]) -> dict[str, list[Result]]:
+    """Those that have a peer."""
+    compared = [result for result in results if result.speedup]
+    return {group: [r for r in compared if r.group == group] for group in dict.fromkeys(r.group for r in compared)}
+
 
 def geometric_means(results: Sequence[Result]) -> dict[str, float]:
-    groups = dict.fromkeys(result.group for result in results if result.speedup)
-    return {g: statistics.geometric_mean(r.speedup for r in results if r.group == g and r.speedup) for g in groups}
+    return {group: statistics.geometric_mean(r.speedup or 1 for r in own) for group, own in by_group(results).items()}
 
 
 def applies(workload: Workload, mode: str) -> bool:
+    if workload.group == "training":
+        return mode == "forward"
     if mode == "channels-last":
         return workload.rank > 1
     return workload.op == "MaxPool" if mode == "indices" else mode == "forward" or workload.op != "MaxUnpool"
 
 
+def _as_array(part: Any) -> Array:
+    if str(getattr(part, "dtype", "")) == "torch.bfloat16":
+        return np.asarray(part.float()).astype(numpy_dtype("bfloat16"))
+    return np.asarray(part)
+
+
 def _as_arrays(result: Any) -> list[Array]:
-    return [np.asarray(part) for part in (result if isinstance(result, list | tuple) else [result])]
+    return [*map(_as_array, result if isinstance(result, list | tuple) else [result])]
+
+
+def copy_of(moved_bytes: int, threads: int) -> Callable[[], Any]:
+    """Reads half of them and writes half, into a new array, on PyTorch's threads."""
+    import torch
+
+    torch.set_num_threads(threads)
+    source = torch.from_numpy(np.ones(moved_bytes // 8, np.float32))
+    return lambda: torch.from_numpy(np.empty(len(source), np.float32)).copy_(source)
 
 
 def _measure(
-    name: str, group: str, calls: _Calls, expected: Sequence[Array], allowed: Sequence[Any], rounds: int
+    name: str,
+    group: str,
+    calls: _Calls,
+    expected: Sequence[Array],
+    allowed: Sequence[Any],
+    rounds: int,
+    leniency: Any = 0,
 ) -> Result:
+    """Peers may be off by `leniency` more, so that one which rounds less carefully is still timed."""
     left_out = {}
     for engine, call in calls.items():
-        if engine != COPY and (cause := difference(_as_arrays(call()), expected, allowed)):
+        bounds = allowed if engine == OURS else [allowed[0] + leniency, *allowed[1:]]
+        if engine != COPY and (cause := difference(_as_arrays(call()), expected, bounds)):
             if engine == OURS:
                 raise GraphOpsError(f"{name}: our result is wrong: {cause}")
             left_out[engine] = f"wrong: {cause}"
@@ -88,10 +124,50 @@ def _with_backward(call: Callable[..., Any], x: Any, gradient: Any) -> Any:
     return torch.autograd.grad(call(x), x, gradient)[0]
 
 
+def _time_training(workload: Workload, threads: int, rounds: int) -> Result:
+    """Checked against PyTorch in float64."""
+    import torch
+
+    layout = (torch.channels_last, torch.channels_last_3d)[workload.rank == 3]
+    layout, random = layout if workload.channels_last else torch.contiguous_format, torch.Generator().manual_seed(0)
+
+    def tensor(shape: Sequence[int]) -> Any:
+        return torch.randn(shape, generator=random).to(getattr(torch, workload.dtype), memory_format=layout)
+
+    pools = {OURS: workload.call(graph_ops), "pytorch": workload.call(torch.nn.functional)}
+    x = tensor(workload.shape)
+    y, given = pools["pytorch"](x), [x]
+    if workload.backward:
+        pools = {engine: partial(_with_backward, pool) for engine, pool in pools.items()}
+        given = [x.requires_grad_(), tensor(y.shape)]
+    exact, magnitudes = (
+        pools["pytorch"](*(t.double() for t in (*given[:-1], last))) for last in (given[-1], given[-1].abs())
+    )
+    expected, sizes = (_as_array(result.to(x.dtype)) for result in (exact, magnitudes))
+    calls: _Calls = {engine: partial(pool, *given) for engine, pool in pools.items()}
+    calls[COPY] = copy_of((x.nbytes + y.nbytes) * len(given), threads)
+    bound = rounding_bound(sizes)
+    return _measure(workload.name, workload.group, calls, [expected], [bound], rounds, 10 * bound)
+
+
+def time_image(workload: ImageWorkload, threads: int, rounds: int = timing.ROUNDS) -> Result:
+    x = workload.input()
+    exact, is_exact = workload.expected(x), workload.how in ("max", "min")
+    calls = {OURS: workload.call(x), **peers_for(workload, x, threads)}
+    calls[COPY] = copy_of(x.nbytes + exact.size * x.itemsize, threads)
+    if x.dtype.kind == "f":
+        expected, allowed, leniency = exact.astype(x.dtype), 1e-5, 1e-4
+    else:  # the reference's own rounding may tip a tie, and SciPy truncates after each axis
+        expected, allowed, leniency = np.rint(exact).astype(x.dtype), abs(exact % 1 - 0.5) < 1e-6, x.ndim
+    return _measure(workload.name, workload.group, calls, [expected], [allowed * (not is_exact)], rounds, leniency)
+
+
 def time_workload(workload: Workload, mode: str, threads: int, rounds: int = timing.ROUNDS) -> Result:
     import torch
 
     torch.set_num_threads(threads)
+    if workload.group == "training":
+        return _time_training(workload, threads, rounds)
     inputs, refused = workload.inputs(), dict[str, str]()
     tensors, expected = list(map(torch.from_numpy, inputs)), [workload.expected(inputs)]
     extras = {"return_indices": True} if mode == "indices" else {}
@@ -111,12 +187,13 @@ def time_workload(workload: Workload, mode: str, threads: int, rounds: int = tim
             given = workload.onnx_inputs(inputs)
             others, refused = _onnx_peers(node_model(*form, given, opset=19), feeds(given), threads)
             calls |= others
-        calls[COPY] = np.ones((sum(array.nbytes for array in (*inputs, *expected))) // 2, np.uint8).copy
+        calls |= workload.array_peers(inputs[0], threads) if workload.group == "wide" else {}
+        calls[COPY] = copy_of(sum(array.nbytes for array in (*inputs, *expected)), threads)
     magnitudes = workload.expected([abs(inputs[0]), *inputs[1:]])
     allowed = [0 if "Max" in workload.op else rounding_bound(magnitudes), 0]
     if mode == "backward":  # against PyTorch, which rounds too
         allowed = [10 * rounding_bound(abs(expected[0]) + abs(expected[0]).mean())]
-    result = _measure(workload.name, workload.group, calls, expected, allowed, rounds)
+    result = _measure(workload.name, workload.group, calls, expected, allowed, rounds, 10 * allowed[0])
     result.left_out |= refused
     return result
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import Array
+from graph_ops.bench.images import ImageWorkload, peers_for
+from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.testing import reference
 
 
@@ -22,6 +24,8 @@ class Workload:
     shape: Sequence[int]
     attrs: dict[str, Any]
     dtype: str = "float32"
+    channels_last: bool = False
+    backward: bool = False  # as well as forward
 
     @property
     def rank(self) -> int:
@@ -29,7 +33,7 @@ class Workload:
 
     def inputs(self) -> list[Array]:
         random = np.random.default_rng(0)
-        x = random.standard_normal(self.shape, np.float32).astype(self.dtype)
+        x = random.standard_normal(self.shape, np.float32).astype(numpy_dtype(self.dtype))
         if self.op != "MaxUnpool":
             return [x]
         sizes = [
@@ -80,7 +84,51 @@ class Workload:
             return "GlobalAveragePool", {}
         return None if any(remainders) else ("AveragePool", {"kernel_shape": bins, "strides": bins})
 
+    def array_peers(self, x: Array, threads: int) -> dict[str, Callable[[], Any]]:
+        """OpenCV and bottleneck, for a window of stride 1 that is centred or has no padding."""
+        attrs, kernel = self.attrs, self.attrs.get("kernel_shape", [])
+        pads = attrs.get("pads", [0] * 2 * self.rank)
+        if self.op not in ("MaxPool", "AveragePool") or {*attrs.get("strides", ()), *attrs.get("dilations", ())} - {1}:
+            return {}
+        how = "max" if self.op == "MaxPool" else "mean"
+        like = partial(ImageWorkload, self.name, self.group, how, self.shape, self.dtype, [1, 1, *kernel])
+        if not any(pads):
+            centred, trailing = (
+                (
+                    ...,
+                    *(
+                        slice(k // 2 + (k - 1) // 2 * late, n - (k - 1) // 2 * (1 - late))
+                        for k, n in zip(kernel, x.shape[2:], strict=True)
+                    ),
+                )
+                for late in (0, 1)
+            )
+            found = (
+                peers_for(like("constant"), x, threads, ["opencv"]),
+                peers_for(like("trailing"), x, threads, ["bottleneck"]),
+            )
+            return {
+                name: partial(_cropped, call, crop)
+                for own, crop in zip(found, (centred, trailing), strict=True)
+                for name, call in own.items()
+            }
+        is_centred = pads == [k // 2 for k in kernel] * 2 and all(k % 2 for k in kernel)
+        is_alike = is_centred and (how == "max" or attrs.get("count_include_pad"))
+        return peers_for(like("constant"), x, threads, ["opencv"]) if is_alike else {}
+
+
+def _cropped(call: Callable[[], Any], crop: Any) -> Any:
+    return call()[crop]
+
+
+def _entries(groups: Sequence[str]) -> list[dict[str, Any]]:
+    entries = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    return [entry for entry in entries if entry["group"] in groups]
+
 
 def workloads(*groups: str) -> list[Workload]:
-    entries = json.loads(Path(__file__).with_name("workloads.json").read_text())
-    return [Workload(**entry) for entry in entries if entry["group"] in groups]
+    return [Workload(**entry) for entry in _entries(groups) if "op" in entry]
+
+
+def image_workloads(*groups: str) -> list[ImageWorkload]:
+    return [ImageWorkload(**entry) for entry in _entries(groups) if "op" not in entry]

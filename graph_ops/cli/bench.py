@@ -10,7 +10,7 @@ from functools import partial
 from tqdm import tqdm
 
 from graph_ops.bench import report, suites
-from graph_ops.bench.workloads import workloads
+from graph_ops.bench.workloads import image_workloads, workloads
 from graph_ops.cli import files
 from graph_ops.errors import ArgumentError
 from graph_ops.onnx_frontend.program import Program
@@ -24,14 +24,14 @@ def _jobs(arguments: Namespace) -> list[Callable[[], suites.Result]]:
         program = Program(arguments.model, shapes=dict(arguments.shape))
         model = arguments.model.name, program.whole_model(), files.with_random_inputs(program.graph, {})
         return [partial(suites.time_model, *model, threads, arguments.placement, rounds)]
-    chosen = [
-        w
-        for w in workloads(*arguments.group or ("cnn", "wide"))
-        if arguments.only in w.name and suites.applies(w, mode)
-    ]
-    if not chosen:
+    groups, jobs = arguments.group or ("cnn", "wide"), dict[str, Callable[[], suites.Result]]()
+    for layer in (layer for layer in workloads(*groups) if suites.applies(layer, mode)):
+        jobs[layer.name] = partial(suites.time_workload, layer, mode, threads, rounds)
+    for image in image_workloads(*groups) if mode == "forward" else ():
+        jobs[image.name] = partial(suites.time_image, image, threads, rounds)
+    if not (chosen := [job for name, job in jobs.items() if arguments.only in name]):
         raise ArgumentError(f"no workload matches --only {arguments.only!r} in mode {mode}")
-    return [partial(suites.time_workload, workload, mode, threads, rounds) for workload in chosen]
+    return chosen
 
 
 def main(arguments: Namespace) -> int:

@@ -3,6 +3,7 @@ import pytest
 import torch
 from helpers import as_module, check_against_runtime, export, parse, random_array, runtime_ops
 from torch.nn import functional
+from windows_by_numpy import seeds
 
 import graph_ops
 from graph_ops.onnx_frontend.program import Program
@@ -53,25 +54,40 @@ def test_a_normalisation_is_not_a_pool(normalise):
 @pytest.mark.parametrize(
     ("value", "pads", "pool", "folds"),
     [
-        (0.0, "0, 1, 0, 1", "MaxPool<kernel_shape = [2]>", False),
-        (1.0, "0, 1, 0, 1", "AveragePool<kernel_shape = [2]>", False),
-        (0.0, "0, 1, 0, 1", "AveragePool<kernel_shape = [3], pads = [1, 1]>", False),
+        (0.0, "0, 1, 0, 1", "MaxPool<kernel_shape = [2]>", True),
+        (1.0, "0, 1, 0, 1", "AveragePool<kernel_shape = [2]>", True),
+        (0.0, "0, 1, 0, 1", "AveragePool<kernel_shape = [3], pads = [1, 1]>", True),
         (0.0, "0, 1, 0, 1", "AveragePool<kernel_shape = [3], pads = [1, 1], count_include_pad = 1>", True),
-        (0.0, "0, 0, 0, 2", "AveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1>", False),
+        (0.0, "0, 0, 0, 2", "AveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1>", True),
         (0.0, "0, 2, 0, 0", "AveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1>", True),
-        (0.0, "0, 1, 0, 1", 'AveragePool<kernel_shape = [3], auto_pad = "SAME_UPPER">', False),
+        (0.0, "0, 1, 0, 1", 'AveragePool<kernel_shape = [3], auto_pad = "SAME_UPPER">', True),
         (0.0, "1, 1, 0, 1", "AveragePool<kernel_shape = [2]>", False),
         (0.0, "0, -1, 0, 1", "AveragePool<kernel_shape = [2]>", False),
         (0.0, "0, 1, 0, 1", "LpPool<kernel_shape = [2]>", True),
     ],
 )
-def test_a_pad_folds_only_where_results_stay_the_same(value, pads, pool, folds):
+def test_a_constant_pad_of_the_spatial_axes_is_part_of_the_window(value, pads, pool, folds):
     model = parse(f"""g (float[1, 2, 7] x) => (y)
         <int64[4] p = {{{pads}}}, float v = {{{value}}}, int64[2] axes = {{1, -1}}>
         {{ a = Pad(x, p, v, axes)  y = {pool}(a) }}""")
     compiled, inputs = graph_ops.compile_onnx(model, "cpu"), {"x": -abs(random_array((1, 2, 7)))}
     assert runtime_ops(Program(model)) == ([] if folds else ["Pad"])
     np.testing.assert_allclose(compiled.run(inputs)[0], Interpreter(model).run(inputs)[0], rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_a_pad_in_any_mode_fuses_with_its_neighbours(seed, target):
+    random, mode = np.random.default_rng(seed), ("reflect", "edge", "wrap", "constant")[seed % 4]
+    top, left, bottom, right = random.integers(0, 5, 4)
+    window = f"kernel_shape = {random.integers(2, 5, 2).tolist()}, strides = {random.integers(1, 3, 2).tolist()}"
+    window += f", pads = {(random.integers(0, 2, 4) * (seed % 3 > 0)).tolist()}"
+    shape = "N, 3, H, W" if random.random() < 0.4 else "2, 3, 12, 40"
+    model = parse(f"""g (float[{shape}] x) => (y, z)
+        <int64[8] p = {{0, 0, {top}, {left}, 0, 0, {bottom}, {right}}}, float v = {{-0.5}}> {{
+        a = Abs(x)  b = Pad<mode = "{mode}">(a, p, v)
+        c = AveragePool<{window}>(b)  y = Neg(c)  z = MaxPool<{window}>(b) }}""")
+    program = check_against_runtime(model, {"x": random_array((2, 3, 12, 40))}, target)
+    assert "Pad" not in runtime_ops(program)
 
 
 @pytest.mark.parametrize(

@@ -46,12 +46,18 @@ def cupy(driver, monkeypatch):
     class DeviceArray:
         device = Device()
 
-        def __init__(self, array):
+        def __init__(self, array, is_view=False):
             self.array, self.data = array, types.SimpleNamespace(ptr=array.ctypes.data)
-            driver.lend(array)
+            if not is_view:
+                driver.lend(array)
 
         def __getattr__(self, name):
+            if name in ("reshape", "transpose"):
+                return lambda *arguments: DeviceArray(getattr(self.array, name)(*arguments), is_view=True)
             return getattr(self.array, name)
+
+        def __getitem__(self, index):
+            return DeviceArray(self.array[index], is_view=True)
 
     with gpu.queue(1):
         stream = types.SimpleNamespace(ptr=int(driver_call("cuStreamCreate", 0)))
@@ -87,6 +93,13 @@ def test_device_arrays_stay_on_their_device_and_stream(offset, driver, cupy):
     assert int(driver_call("cuCtxGetCurrent")) == 0
     with pytest.raises(ValueError, match="the input is on a GPU"):
         graph_ops.max_pool2d(x, 3, 2, 1, target="cpu")
+
+
+def test_a_crop_of_a_device_array_is_rolled_in_place(driver, cupy):
+    x = random_array((150, 160))
+    crop, options = cupy.ndarray(x)[2:-2, 4:-4], {"mode": "wrap", "how": "max", "size": 3}
+    assert_same(graph_ops.rolling(crop, **options).array, graph_ops.rolling(x[2:-2, 4:-4], **options))
+    assert driver.log == [("launch", 1, cupy.stream)]
 
 
 def test_a_warm_call_prepares_nothing(driver, cupy, monkeypatch):

@@ -1,0 +1,145 @@
+"""The `image` workloads, which go through `rolling` and `coarsen`, and the peers that compute the same."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import graph_ops
+from graph_ops.definitions.dtypes import Array
+
+Call = Callable[[], Any]
+_OPENCV_BORDERS = {"mirror": "REFLECT_101", "reflect": "REFLECT", "nearest": "REPLICATE", "constant": "CONSTANT"}
+
+
+@dataclass(frozen=True)
+class ImageWorkload:
+    name: str
+    group: str
+    how: str
+    shape: Sequence[int]
+    dtype: str
+    size: Sequence[int]  # on every axis
+    mode: str = "shrink"  # or "blocks", which coarsens; or "trailing", as for a series
+    has_gaps: bool = False  # NaN, which is skipped
+
+    def input(self) -> Array:
+        random = np.random.default_rng(0)
+        if "int" in self.dtype:
+            return random.integers(0, np.iinfo(self.dtype).max, self.shape, self.dtype, endpoint=True)
+        x = random.standard_normal(self.shape).astype(self.dtype)
+        x[random.random(self.shape) < 0.02 * self.has_gaps] = np.nan
+        return x
+
+    def call(self, x: Array) -> Call:
+        if self.mode == "blocks":
+            return partial(graph_ops.coarsen, x, self.how, tuple(self.size), skipna=self.has_gaps)
+        edges = {"align": "trailing"} if self.mode == "trailing" else {"mode": self.mode}
+        return partial(graph_ops.rolling, x, self.how, tuple(self.size), skipna=self.has_gaps, **edges)  # type: ignore[arg-type]
+
+    def expected(self, x: Array) -> Array:
+        """In float64, and not rounded."""
+        from scipy import ndimage
+
+        if self.mode == "blocks":
+            blocks = x.reshape([part for n, k in zip(x.shape, self.size, strict=True) for part in (n // k, k)])
+            reduce = getattr(np, f"nan{self.how}")
+            return np.asarray(reduce(blocks.astype(np.float64), tuple(range(1, blocks.ndim, 2))))
+        origin = [(k - 1) // 2 * (self.mode == "trailing") for k in self.size]
+        mode = "constant" if self.mode in ("shrink", "trailing") else self.mode
+        if self.how in ("max", "min"):
+            extreme, never = getattr(ndimage, f"{self.how}imum_filter"), -math.inf if self.how == "max" else math.inf
+            return np.asarray(extreme(x.astype(np.float64), self.size, mode=mode, cval=never, origin=origin))
+        mean = partial(ndimage.uniform_filter, size=self.size, mode=mode, origin=origin)
+        values, share = np.nan_to_num(x.astype(np.float64)), mean(1.0 - np.isnan(x))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            first = np.where(share > 1e-9, mean(values) / share, np.nan)
+            return first if self.how == "mean" else np.sqrt(np.maximum(mean(values**2) / share - first**2, 0))
+
+
+def _opencv(cv2: Any, workload: ImageWorkload, x: Array) -> Call | None:
+    """A series is one row, and leading axes that are not pooled go a plane at a time."""
+    size, how, mode = [1] * (2 - x.ndim) + list(workload.size), workload.how, workload.mode
+    has_channels = len(size) == 3 and size[2] == 1
+    *planes, height, width = size[: len(size) - has_channels]
+    shape = (1, *x.shape)[-2 - has_channels :]
+    if set(planes) - {1} or workload.has_gaps:
+        return None
+    anchor = (width - 1, height - 1) if mode == "trailing" else (-1, -1)
+    if mode == "blocks" and how == "mean":
+        function = partial(cv2.resize, dsize=(shape[1] // width, shape[0] // height), interpolation=cv2.INTER_AREA)
+    elif mode != "blocks" and how in ("max", "min"):
+        function = partial(
+            cv2.dilate if how == "max" else cv2.erode, kernel=np.ones((height, width), np.uint8), anchor=anchor
+        )
+    elif how == "mean" and mode in _OPENCV_BORDERS:
+        function = partial(cv2.blur, ksize=(width, height), borderType=getattr(cv2, f"BORDER_{_OPENCV_BORDERS[mode]}"))
+    else:
+        return None
+    if not planes:
+        return partial(function, x) if x.ndim > 1 else lambda: function(x[None])[0]
+
+    def by_planes() -> Array:
+        result = np.empty_like(x)
+        for plane, filtered in zip(x.reshape(-1, *shape), result.reshape(-1, *shape), strict=True):
+            function(plane, dst=filtered)
+        return result
+
+    if height == 1 and not has_channels and mode != "blocks":
+        return lambda: function(x.reshape(-1, shape[1])).reshape(x.shape)
+    return None if mode == "blocks" else by_planes
+
+
+def _bottleneck(bottleneck: Any, workload: ImageWorkload, x: Array) -> Call | None:
+    axes = [axis for axis, length in enumerate(workload.size) if length > 1]
+    if workload.mode != "trailing" or len(axes) > 1 or x.dtype.kind != "f":
+        return None
+    return partial(getattr(bottleneck, f"move_{workload.how}"), x, workload.size[axes[0]], 1, axes[0])
+
+
+def _tinybrain(tinybrain: Any, workload: ImageWorkload, x: Array) -> Call | None:
+    """Its fast paths are for Fortran order, which the transpose has."""
+    if workload.mode != "blocks" or workload.how not in ("mean", "max") or workload.has_gaps or x.ndim > 3:
+        return None
+    halve = tinybrain.downsample_with_averaging if workload.how == "mean" else tinybrain.downsample_with_max_pooling
+    volume, factors = np.atleast_3d(x.T), (*workload.size[::-1], 1)[:3]
+    shape = [n // k for n, k in zip(x.shape, workload.size, strict=True)]
+    return lambda: halve(volume, factors)[0].T.reshape(shape)
+
+
+def _scipy(ndimage: Any, workload: ImageWorkload, x: Array) -> Call | None:
+    how, is_clipped = workload.how, workload.mode in ("shrink", "trailing")
+    if workload.mode == "blocks" or workload.has_gaps or how == "std" or (how == "mean" and is_clipped):
+        return None
+    function = ndimage.uniform_filter if how == "mean" else getattr(ndimage, f"{how}imum_filter")
+    origin = [(k - 1) // 2 * (workload.mode == "trailing") for k in workload.size]
+    return partial(function, x, workload.size, mode="nearest" if is_clipped else workload.mode, origin=origin)
+
+
+_PEERS = {
+    "opencv": ("cv2", _opencv),
+    "bottleneck": ("bottleneck", _bottleneck),
+    "tinybrain": ("tinybrain", _tinybrain),
+    "scipy": ("scipy.ndimage", _scipy),
+}
+
+
+def peers_for(workload: ImageWorkload, x: Array, threads: int, names: Sequence[str] = tuple(_PEERS)) -> dict[str, Call]:
+    """Those that are installed. Only OpenCV can use threads."""
+    calls = {}
+    for name in names:
+        module, prepare = _PEERS[name]
+        if importlib.util.find_spec(module.partition(".")[0]):
+            library = importlib.import_module(module)
+            if name == "opencv":
+                library.setNumThreads(threads)
+            if call := prepare(library, workload, x):
+                calls[name] = call
+    return calls
