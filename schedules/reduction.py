@@ -15,7 +15,7 @@ from .monoid import Monoid
 from .nodes import fold, window
 from .stage import Stage, Store, Tensor, with_values, workspace
 from .views import Placement
-from .window import Axis, Channels, Sliding, spatial
+from .window import Axis, Channels, Interleaved, Sliding, spatial
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,11 +85,13 @@ class Reduction:
         return replace(self, axes=tuple(axes), sources=sources, element=tuple(sources))
 
     def with_channels_in_rows(self) -> Reduction:
-        """The last pooled axis, whose stride must be 1, and the channels as one axis with a dilated window."""
+        """The last pooled axis and the channels as one axis with a dilated window."""
         *outer, axis, channels = self.axes
         assert isinstance(axis, Sliding)
         scaled = axis.with_sizes(size * channels.size for size in axis.sizes())
-        joined = self._with_last_axis(replace(scaled, dilation=axis.dilation * channels.size), len(outer))
+        scaled = replace(scaled, dilation=axis.dilation * channels.size)
+        last = Interleaved(**vars(scaled), group=channels.size) if axis.stride > 1 else scaled
+        joined = self._with_last_axis(last, len(outer))
         sources = {
             variable: t.viewed([self.planes, *joined.sizes], t.view and (*t.view[:-2], t.view[-2].joined(t.view[-1])))
             for variable, t in self.sources.items()

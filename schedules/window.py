@@ -170,6 +170,19 @@ class Sliding(Axis):
         return replace(self, size=self.out, out=self.size, begin=begin, end=end)
 
 
+@dataclass(frozen=True)
+class Interleaved(Sliding):
+    """A strided axis and `group` channels as one row. Only the stride counts whole groups."""
+
+    group: int = 1
+
+    def origin(self, index: Int) -> Int:
+        return index + index // self.group * (self.group * (self.stride - 1)) - self.begin
+
+    def span(self, outputs: Int) -> Int:
+        return outputs - 1 + ceil_div(outputs - 1, self.group) * (self.group * (self.stride - 1)) + self.extent
+
+
 def sliding(size: Int, out: Int, kernel: int, stride: int, dilation: int, begin: Int, end: Int) -> Sliding:
     """A pad that is an expression must be shorter than the window."""
     extent = (kernel - 1) * dilation + 1

@@ -15,6 +15,7 @@ from graph_ops.errors import ArgumentError, KernelFaultError
 from graph_ops.runtime import cache, gxx
 
 _OUT_OF_MEMORY, _INTERRUPTED = 2, 3
+_CACHE_SIZES = 188, 191  # glibc's _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE, which Python does not name
 _first_process = os.getpid()
 
 
@@ -31,6 +32,12 @@ def instruction_set() -> str:
     if chosen not in available:
         raise ArgumentError(f"GRAPH_OPS_ISA is {chosen!r}; this CPU runs {', '.join(available)}")
     return chosen
+
+
+def host_variant() -> str:
+    """A virtual machine may not tell its caches' sizes."""
+    caches = [os.sysconf(name) for name in _CACHE_SIZES]
+    return " ".join([instruction_set(), *map(str, caches * (min(caches) > 0))])
 
 
 @functools.cache

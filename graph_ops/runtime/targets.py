@@ -14,7 +14,7 @@ _ASSUMED_ARCHITECTURE = "sm_90"
 @dataclass(frozen=True)
 class Target:
     name: str  # "cpu", "cuda" or "cuda-sim"
-    variant: str  # the instruction set or GPU architecture
+    variant: str  # the instruction set and caches, or the GPU architecture
     device: int = 0
     tune: bool = False
 
@@ -29,7 +29,7 @@ def resolve_target(name: object, device: int | None = None, tune: bool = False) 
         return Target("cuda", card.architecture, card.number, tune)
     if name == "auto":
         cards.warn_if_passed_over()
-    return Target("cpu", cpu.instruction_set())
+    return Target("cpu", cpu.host_variant())
 
 
 def generation_target(name: object) -> Target:

@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..expressions import Expr, State
-from ..integers import Int, ceil_div, least, replaced
+from ..integers import Int, ceil_div, least, most, replaced
 from ..ir import Condition, within
 from ..monoid import LONGEST_FLOAT32_RUN
 from ..scan import Line, Slots, scan_block, scan_in_registers
 from ..splitting import has_many_visits
 from ..stage import require
-from ..window import Axis, Sliding, Whole
+from ..window import Axis, Covering, Sliding, Whole
 from .buffer import Buffer, buffered
 from .lanes import Lanes, Row
 from .tile import Rows, Tile
@@ -25,7 +25,7 @@ FOLD = "fold"  # the name of a pass that combines its taps one after another
 VISITS_EVERY_TAP = "the window is long, and each output would visit every tap"
 MAX_UNROLLED_TAPS = 7
 MIN_SCANNED_KERNEL = 5  # a scan takes two loads and three combines an output, whatever the kernel
-MAX_REGISTER_SCAN = 15  # x86-64 has 16 vector registers
+_MOST_STREAMS = 29  # rows that a scan in registers reads at once; more outrun the hardware's prefetcher
 _MAX_UNROLLED_ROWS = 32
 _ROWS_PER_SWEEP = 4
 _MAX_INLINED_LOADS = 9
@@ -51,11 +51,29 @@ def is_unrolled(axis: Axis) -> bool:
     return taps is not None and taps <= MAX_UNROLLED_TAPS
 
 
-def _unrolled_taps(tile: Tile, axis: Axis, output: Int) -> list[tuple[Int, Condition]]:
-    let = tile.builder.let
+def buffers(loads: int, axis: Axis) -> bool:
+    """Whether rows that cost this many loads are kept, because the axis's windows would each compute them again."""
+    is_shared = overlap(axis) or isinstance(axis, Covering) or getattr(axis, "widening", False)
+    taps = 2 if scan_length(axis) > 1 else axis.max_taps() or 0
+    return bool(loads > 1 and is_shared and (loads * taps > _MAX_INLINED_LOADS or loads > _MAX_INLINED_LOADS // 2))
+
+
+def _tap(tile: Tile, index: int, position: Int, may_miss: bool) -> tuple[Int, Condition]:
+    """Where a tap is read, and whether. Repeating the row at the edge, where that is harmless, spares a branch."""
+    axis, rows = tile.axes[index], tile.inputs[index + 1]
+    assert isinstance(axis, Sliding)
+    repeats = tile.lanes.monoid.idempotent and axis.dilation == 1 and not axis.oversized
+    if may_miss and repeats and not isinstance(position, int):
+        return tile.builder.let("tap", least(most(position, 0), rows.start + rows.length - 1)), True
+    position = tile.builder.let("tap", position)
+    return position, within(position, axis.size) if may_miss else True
+
+
+def _unrolled_taps(tile: Tile, index: int, output: Int) -> list[tuple[Int, Condition]]:
+    let, axis = tile.builder.let, tile.axes[index]
     if isinstance(axis, Sliding):
-        positions = [let("tap", axis.origin(output) + tap * axis.dilation) for tap in range(axis.kernel)]
-        return [(at, within(at, axis.size) if axis.may_miss(tap) else True) for tap, at in enumerate(positions)]
+        taps = range(axis.kernel)
+        return [_tap(tile, index, axis.origin(output) + tap * axis.dilation, axis.may_miss(tap)) for tap in taps]
     first, taps = (let("reach", value) for value in axis.reach(output))
     return [(first + tap * axis.step, tap < taps) for tap in range(axis.max_taps() or 0)]
 
@@ -66,7 +84,7 @@ def unrolled(tile: Tile, index: int, source: Rows) -> Rows:
 
     def row(coords: Sequence[Int]) -> Row:
         taps = []
-        for number, (at, real) in enumerate(_unrolled_taps(tile, axis, coords[index + 1])):
+        for number, (at, real) in enumerate(_unrolled_taps(tile, index, coords[index + 1])):
             with tile.rereading(isinstance(axis, Sliding) and number < axis.kernel - axis.stride):
                 taps.append((source.row(replaced(coords, index + 1, at)), real))
 
@@ -172,15 +190,15 @@ class _Pass:
         builder, size, outputs = self.builder, axis.kernel, self.outputs
         count = builder.let("outputs", outputs.start + outputs.length - first)
         starts = [self.result_offset(coords, first + output) for output in range(size)]
-        positions = [axis.origin(first) + tap for tap in range(2 * size - 1)]
-        rows = [self.input_row(coords, position, tap < size - 1) for tap, position in enumerate(positions)]
-
-        def is_real(tap: int) -> Condition:
-            return within(positions[tap], axis.size) if axis.is_padded or tap >= size else True
+        taps = [
+            _tap(self.tile, self.index, axis.origin(first) + n, axis.is_padded or n >= size)
+            for n in range(2 * size - 1)
+        ]
+        rows = [self.input_row(coords, position, tap < size - 1) for tap, (position, _) in enumerate(taps)]
 
         def column(at: Int, read: Callable[[Row], State]) -> None:
             line, wanted = (
-                Line(is_real, lambda tap: read(rows[tap])),
+                Line(lambda tap: taps[tap][1], lambda tap: read(rows[tap])),
                 min(size, count) if isinstance(count, int) else size,
             )
             for output, window in enumerate(scan_in_registers(self.lanes, line, size, wanted)):
@@ -248,12 +266,14 @@ def best_pass(tile: Tile, index: int, rows: Rows, gap: int, aligned: bool) -> Ro
     """Unless tiles are `aligned` to whole blocks of a scan, a scan's order of combining depends on the tile."""
     axis, lanes = tile.axes[index], tile.lanes
     loads = rows.loads * (axis.max_taps() or 0)
-    if rows.loads > 1 and loads > (_MAX_INLINED_LOADS if overlap(axis) or not lanes.unrolled else _MOST_LOADS):
+    is_bulky = rows.loads > 2 and loads > (_MOST_LOADS if lanes.unrolled else _MAX_INLINED_LOADS) and tile.has_passed
+    if buffers(rows.loads, axis) or is_bulky:
         rows = buffered(tile, rows)
     bounded = all(span.bound is not None for at, span in enumerate(tile.ranges) if at != index + 1)
     if bounded and scan_length(axis) > 1 and (aligned or lanes.monoid.idempotent):
         lanes.kernel.passes.append("scan")
-        in_registers = lanes.unrolled and scan_length(axis) <= MAX_REGISTER_SCAN
+        in_registers = lanes.unrolled and 2 * scan_length(axis) - 1 <= _MOST_STREAMS
+        in_registers &= scan_length(axis) * len(lanes.monoid.types) < lanes.kernel.processor.registers
         return (scanned_in_registers if in_registers else scanned)(tile, index, rows, gap)
     require(not has_many_visits(axis), VISITS_EVERY_TAP)
     lanes.kernel.passes.append(FOLD)

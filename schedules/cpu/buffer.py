@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ..expressions import State
 from ..integers import Int, ceil_div, flatten, product, round_up
 from ..ir import all_of
+from .formulas import SLACK_VECTORS
 from .lanes import Row
 from .tile import Rows, Tile
 
@@ -22,7 +23,7 @@ class Buffer:
         self.row_count = product(span.bound for span in self.rows)
         self.pitch = round_up((self.columns.bound or 0) + gap, self.lanes.count)
         self.lead = round_up(gap, self.lanes.count)
-        self.slack = 8 * self.lanes.count + gap  # lanes past a row's end are read, then discarded
+        self.slack = SLACK_VECTORS * self.lanes.count + gap  # lanes past a row's end are read, then discarded
         extra_rows = self.rows_per_run - 1
         length = self.lead + (self.row_count + extra_rows) * self.pitch + self.slack
         self.parts = self.lanes.allocate_state("buffer", length)

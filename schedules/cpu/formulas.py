@@ -22,7 +22,7 @@ from ..nodes import counted, window_parts
 from ..window import Sliding
 from .lanes import Lanes
 
-_TABLE_SLACK_VECTORS = 8  # as far as a strided pass reads past a row's end
+SLACK_VECTORS = 18  # as far as a strided pass reads past a row's end
 
 
 @dataclass(frozen=True)
@@ -89,36 +89,40 @@ class RowFormulas:
         dtype = dtype_of(Scalars(Builder(), dict.fromkeys([*self.row_variables, self.column], 0), {})(node))
         return dtypes.int32 if dtype == dtypes.boolean else dtype
 
-    def _is_uniform(self, node: Expr) -> Condition:
+    def _is_uniform(self, node: Expr, start: Int, length: Int) -> Condition:
         """Whether it only counts taps, and no window of these columns meets an edge."""
         counts = {part: window_parts(part.args[0]) for part in walk([node]) if counted(part) is not None}
-        axes = [parts[0] for parts in counts.values() if parts and parts[1] is self.column]
-        if uses(substitute([node], dict.fromkeys(counts, 0)), [self.column]) or len(axes) < len(counts):
+        if uses(substitute([node], dict.fromkeys(counts, 0)), [self.column]):
             return False
-        start, length = self.columns.start, self.columns.length
-        return all_of(
-            *(
-                isinstance(axis, Sliding)
-                and all_of(axis.origin(start) >= 0, axis.origin(start) + axis.span(length) <= axis.size)
-                for axis in axes
-            )
-        )
+        conditions = []
+        for axis, output in filter(None, counts.values()):
+            is_group = isinstance(output, expr.Div) and output.a is self.column and isinstance(output.b, expr.Constant)
+            if not isinstance(axis, Sliding) or not (output is self.column or is_group):
+                return False
+            first, last = (axis.origin(index_at(output, {self.column: at})) for at in (start, start + length - 1))
+            conditions += [first >= 0, last + axis.extent <= axis.size]
+        return all_of(*conditions)
 
     def fill_tables(self, when: Condition) -> None:
         builder, lanes, columns = self.builder, self.lanes, self.columns
         for node in self._all("table"):
-            dtype, length = self._type(node), (columns.bound or 0) + _TABLE_SLACK_VECTORS * lanes.count
-            table, uniform = lanes.kernel.allocate("table", dtype, length), self._is_uniform(node)
-            with builder.when(all_of(when, uniform)):
-                value = lanes.evaluator().cast(self._scalar(node, {self.column: columns.start}), dtype)
+            dtype, length = self._type(node), (columns.bound or 0) + SLACK_VECTORS * lanes.count
+            table = self._tables[node] = lanes.kernel.allocate("table", dtype, length)
+            with builder.when(when):
+                was_uniform, usual = (
+                    builder.var("was_uniform", dtypes.boolean, expr.convert(False)),
+                    builder.var("usual", dtype),
+                )
                 with builder.loop("vector", ceil_div(columns.length, lanes.count) + 1) as vector:
-                    builder.do("store", table + vector * lanes.count, value)
-            with (
-                builder.when(all_of(when, negated(uniform))),
-                builder.loop("column", columns.length + lanes.count) as at,
-            ):
-                builder.assign(table[at], self._scalar(node, {self.column: columns.start + at}))
-            self._tables[node] = table
+                    at = builder.let("at", vector * lanes.count)
+                    is_uniform = self._is_uniform(node, columns.start + at, lanes.count)
+                    with builder.when(all_of(is_uniform, negated(was_uniform))):
+                        builder.assign(usual, self._scalar(node, {self.column: columns.start + at}))
+                        builder.assign(was_uniform, expr.convert(True))
+                    with builder.when(is_uniform):
+                        builder.do("store", table + at, lanes.evaluator().cast(usual, dtype))
+                    with builder.when(negated(is_uniform)), builder.loop("lane", lanes.count, unroll=1) as lane:
+                        builder.assign(table[at + lane], self._scalar(node, {self.column: columns.start + at + lane}))
 
     def row(self, coords: Sequence[Int]) -> Callable[[Int, bool, Mapping[Expr, Expr], Sequence[DataType]], State]:
         """A function of a column, whether a read there may overrun its tensor, the vectors, and the results' types."""

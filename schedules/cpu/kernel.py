@@ -11,6 +11,7 @@ from hidet.ir.type import DataType
 
 from ..expressions import Expr
 from ..general import lower_output
+from ..instruction_sets import Processor
 from ..integers import Int, ceil_div, least, product, round_up
 from ..ir import Builder, pointer
 from ..stage import Stage, Tensor
@@ -21,7 +22,8 @@ _OUTPUTS_PER_ITEM = 256
 
 
 class CpuKernel:
-    def __init__(self, most_statements: float = math.inf) -> None:
+    def __init__(self, processor: Processor, most_statements: float = math.inf) -> None:
+        self.processor = processor
         self.builder = Builder(most_statements=most_statements)
         self.begin, self.end = expr.Var("begin", dtypes.int64), expr.Var("end", dtypes.int64)
         self.scratch = pointer("scratch", dtypes.uint8)
@@ -65,8 +67,8 @@ class CpuKernel:
                 yield self.builder.let("number", first + step)
 
 
-def each_output(stage: Stage) -> CpuKernel:
-    kernel = CpuKernel()
+def general(stage: Stage, processor: Processor) -> CpuKernel:
+    kernel = CpuKernel(processor)
     with kernel.each_of(product(stage.shape), _OUTPUTS_PER_ITEM) as index:
         lower_output(kernel.builder, stage, index)
     return kernel

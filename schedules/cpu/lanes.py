@@ -63,6 +63,12 @@ class Lanes(Folding):
         mask = self.evaluator().binary(expr.LessThan, self.counting_from(0, self.integer), limit)
         return self.select(mask, state, self.identity())
 
+    def keep_between(self, state: State, low: Int, high: Int) -> State:
+        """The same, and also the lanes before `low`."""
+        limit = self.builder.var("skipped", self.integer, expr.convert(low))
+        mask = self.evaluator().binary(expr.LessThan, self.counting_from(0, self.integer), limit)
+        return self.select(mask, self.identity(), self.keep_first(state, high))
+
     def load(self, buffer: Expr, offset: Int) -> Expr:
         loaded = call(f"load<{self.count}>", buffer + offset)
         return self.builder.var("x", value_type(stored_type(buffer), self.count), loaded)
@@ -145,6 +151,20 @@ class Lanes(Folding):
             held = [[(a + b)[pick] for pick in picks] for a, b in zip(held[::2], held[1::2], strict=True)]
             phase //= 2
         return vectors[0], [element // stride for element in held[0]]
+
+    def interleaved(self, vectors: Sequence[State]) -> list[State]:
+        """Lane 0 of each vector, then lane 1 of each, and so on."""
+        found = []
+        for part in range(len(vectors)):
+            places = [divmod(part * self.count + lane, len(vectors)) for lane in range(self.count)]
+            state, picks = vectors[0], [lane for lane, _ in places]
+            for number, vector in enumerate(vectors[1:], 1):
+                taken = [
+                    self.count + lane if own == number else at for at, (lane, own) in zip(picks, places, strict=True)
+                ]
+                state, picks = self.shuffle(state, vector, taken), list(range(self.count))
+            found.append(state)
+        return found
 
     def fold_run(self, row: Row, first: Int, length: Int, bound: int | None) -> State:
         """Combines `length` consecutive elements, at most `bound`, into the lanes of one vector."""

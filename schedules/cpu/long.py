@@ -7,6 +7,7 @@ from functools import partial
 
 from ..access import load_state
 from ..expressions import Expr, State, call
+from ..instruction_sets import Processor
 from ..integers import Int, least, most, round_up
 from ..ir import within
 from ..reduction import Reduction
@@ -110,9 +111,9 @@ class _Channels:
         self.lanes.each_vector(self.channels, partial(self._vector, plane, block, start, outputs))
 
 
-def long_axis(stage: Stage, vector_bytes: int) -> Split:
+def long_axis(stage: Stage, processor: Processor) -> Split:
     reduction, axis = long_window(stage)
-    kernel, count = CpuKernel(), min(vector_bytes // lane_bytes(reduction.monoid), MOST_VISITS)
+    kernel, count = CpuKernel(processor), min(processor.vector_bytes // lane_bytes(reduction.monoid), MOST_VISITS)
     builder, lanes = kernel.builder, Lanes(kernel, reduction.monoid, count, unrolled=False)
     is_contiguous = len(reduction.axes) == 1
     length = count * min((axis.kernel - 1) // count, _VECTORS_PER_BLOCK) if is_contiguous else MOST_VISITS

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from ..analysis.windows import reductions_of
 from ..expressions import Expr, Interner, State
+from ..instruction_sets import Processor
 from ..integers import Int, ceil_div, flatten, least, product, round_up
 from ..ir import Condition, TooLongError
 from ..monoid import Monoid
@@ -29,7 +30,6 @@ from .transfer import Reader, Writer
 _SQUARES_AHEAD = 2  # prefetched, since the hardware does not follow so many short streams
 _TRANSPOSITION_COST = 6  # in combines, with its trips through scratch
 _LONGEST_ROW = 32  # a row is straight-line code
-_MOST_BYTES = 32 << 10  # of a group's planes, which then stay in the first cache
 
 
 class _Group:
@@ -115,8 +115,8 @@ def _is_copy(reduction: Reduction) -> bool:
     return all(axis.is_identity for axis in reduction.axes)
 
 
-def _build(siblings: Sequence[Reduction], count: int) -> CpuKernel:
-    kernel, planes = CpuKernel(MOST_STATEMENTS), siblings[0].planes
+def _build(siblings: Sequence[Reduction], count: int, processor: Processor) -> CpuKernel:
+    kernel, planes = CpuKernel(processor, MOST_STATEMENTS), siblings[0].planes
     builder = kernel.builder
     attempts, same, first_sibling = Attempts(kernel, siblings), Interner(), siblings[0]
 
@@ -147,20 +147,23 @@ def _is_worth_transposing(siblings: Sequence[Reduction], count: int) -> bool:
     return bool(in_rows > _TRANSPOSITION_COST * (math.prod(sizes) + len(windows) * math.prod(outs)))
 
 
-def small_planes(stage: Stage, vector_bytes: int) -> CpuKernel:
+def small_planes(stage: Stage, processor: Processor) -> CpuKernel:
     siblings = reductions_of(stage)
-    first, count = siblings[0], vector_bytes // max(lane_bytes(reduction.monoid) for reduction in siblings)
+    first, count = siblings[0], processor.vector_bytes // max(lane_bytes(reduction.monoid) for reduction in siblings)
     axes = [axis for reduction in siblings for axis in reduction.axes]
     require(all(type(axis) is Sliding and not axis.oversized for axis in axes), "the windows do not slide over planes")
     require(all(axis.is_static for axis in axes), "the planes' size is known only at run time")
     require(not first.view, "the planes are not dense")
-    require(all(along.is_shuffled(reduction.axes[-1]) for reduction in siblings), "the stride is long")
+    require(all(along.is_thinned(reduction.axes[-1]) for reduction in siblings), "the stride is long")
     require(all(reduction.monoid.commutative for reduction in siblings), "the reducer does not commute")
     largest = max(math.prod(first.sizes), math.prod(first.outs)) * count * first.monoid.state_bytes
-    require(max(first.sizes[-1], first.outs[-1]) <= _LONGEST_ROW and largest <= _MOST_BYTES, "the planes are large")
+    require(
+        max(first.sizes[-1], first.outs[-1]) <= _LONGEST_ROW and largest <= processor.first_cache,
+        "the planes are large",
+    )
     require(not isinstance(first.planes, int) or first.planes >= count, "there are few planes")
     require(_is_worth_transposing(siblings, count), "transposing would cost more than the rows' passes")
     try:
-        return _build(siblings, count)
+        return _build(siblings, count, processor)
     except TooLongError:
         raise Declined("one kernel would take too long to build") from None

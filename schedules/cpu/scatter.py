@@ -3,26 +3,58 @@
 from __future__ import annotations
 
 from hidet.ir import dtypes, expr
+from hidet.ir.type import DataType
 
 from ..access import Scalars, load, store
 from ..analysis.routes import Route, route_of
-from ..expressions import index_var
-from ..integers import ceil_div
-from ..ir import STEPS_BETWEEN_CHECKPOINTS, carrier, is_half
-from ..rules import Split
-from ..stage import Stage, Store, Tensor, workspace
-from .kernel import CpuKernel, each_output
+from ..expressions import Expr, call
+from ..instruction_sets import Processor
+from ..integers import Int, ceil_div
+from ..ir import STEPS_BETWEEN_CHECKPOINTS, carrier
+from ..stage import Stage, workspace
+from .kernel import CpuKernel
 
+IN_WINDOW_ORDER = "in window order"  # the name of the pass
 _ITEM_ELEMENTS = 4096
 _MOST_FLOAT32_ADDITIONS = 160  # each can lose 6e-8 of the total
 
 
-def _scattering(route: Route, output: Tensor) -> CpuKernel:
-    kernel, channels = CpuKernel(), route.channels
-    builder, length = kernel.builder, route.size * channels
+def _summed_as(route: Route) -> DataType:
+    dtype, most = route.output.dtype, route.most_values or route.count
+    is_long = not isinstance(most, int) or most > _MOST_FLOAT32_ADDITIONS
+    return dtype if not route.adds else dtypes.float64 if is_long and dtype.is_float() else carrier(dtype)
+
+
+def _sums(kernel: CpuKernel, route: Route, dtype: DataType, number: Int) -> Expr:
+    """A plane in a wider type than the output's. A small one is scratch, which stays in cache."""
+    length = route.size * route.channels
+    if isinstance(length, int) and length * dtype.nbytes <= kernel.processor.second_cache:
+        return kernel.allocate("sums", dtype, length)
+    kernel.workspaces.append(workspace(dtype, [route.planes, length]))
+    return kernel.builder.offset_pointer("sums", kernel.workspaces[-1].pointer, number * length)
+
+
+def _narrow(kernel: CpuKernel, sums: Expr, plane: Expr, length: Int, dtype: DataType) -> None:
+    builder, count = kernel.builder, kernel.processor.vector_bytes // dtype.nbytes
+    builder.each(
+        "vector",
+        length // count,
+        lambda n: builder.do("store", plane + n * count, call(f"load<{count}>", sums + n * count)),
+    )
+    builder.each(
+        "rest", length % count, lambda n: store(builder, plane, length - 1 - n, load(builder, sums, length - 1 - n))
+    )
+
+
+def scatter(stage: Stage, processor: Processor) -> CpuKernel:
+    """Sums that would round too often in the output's own type are made in a wider one."""
+    route, kernel = route_of(stage), CpuKernel(processor)
+    builder, channels, length, dtype = kernel.builder, route.channels, route.size * route.channels, _summed_as(route)
+    kernel.passes += [IN_WINDOW_ORDER] * (dtype == carrier(route.output.dtype))
     with kernel.each_of(route.planes, ceil_div(_ITEM_ELEMENTS, length)) as number:
-        plane = builder.offset_pointer("plane", output.pointer, number * length)
-        builder.do("memset", plane, 0, length * output.dtype.nbytes)
+        plane = builder.offset_pointer("plane", route.output.pointer, number * length)
+        sums = plane if dtype == route.output.dtype else _sums(kernel, route, dtype, number)
+        builder.do("memset", sums, 0, length * dtype.nbytes)
         with (
             builder.blocks(route.count, STEPS_BETWEEN_CHECKPOINTS) as (first, count),
             builder.loop("source", count, unroll=4) as source,
@@ -30,27 +62,13 @@ def _scattering(route: Route, output: Tensor) -> CpuKernel:
         ):
             offset = builder.let("at", (number * route.count + first + source) * channels + channel)
             scalars = Scalars(builder, {route.offset: offset}, {})
-            index, value = scalars.results([route.index, route.value], [dtypes.int64, output.dtype])
+            index, value = scalars.results([route.index, route.value], [dtypes.int64, dtype])
             with builder.when(expr.Cast(index, dtypes.uint64) < expr.Cast(expr.convert(route.size), dtypes.uint64)):
                 target = index * channels + channel
-                store(builder, plane, target, expr.Add(load(builder, plane, target), value) if route.adds else value)
+                store(builder, sums, target, expr.Add(load(builder, sums, target), value) if route.adds else value)
             if not route.adds:
                 with builder.otherwise():
                     builder.do("READ_OUT_OF_RANGE")
+        if sums is not plane:
+            _narrow(kernel, sums, plane, length, dtype)
     return kernel
-
-
-def scatter(stage: Stage, vector_bytes: int) -> CpuKernel | Split:
-    """Sums that would round too often in the output's own type are made in a workspace."""
-    route = route_of(stage)
-    output, most = route.output, route.most_values or route.count
-    is_long = not isinstance(most, int) or most > _MOST_FLOAT32_ADDITIONS
-    wide = dtypes.float64 if is_long and output.dtype.is_float() else carrier(output.dtype)
-    if not route.adds or wide == output.dtype or (is_half(output.dtype) and not is_long and most == 1):
-        return _scattering(route, output)
-    sums, at = workspace(wide, output.sizes), index_var("at")
-    kernel = _scattering(route, sums)
-    kernel.workspaces.append(sums)
-    return Split(
-        [kernel, each_output(Stage((at,), (output.length,), (Store(output, at, sums.at_checked_offset(at)),)))]
-    )

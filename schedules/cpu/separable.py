@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from hidet.ir import dtypes
 
 from ..analysis.windows import reductions_of
+from ..instruction_sets import Processor
 from ..integers import Int, ceil_div, least, product
 from ..ir import Condition, TooLongError, is_half
 from ..monoid import Monoid
@@ -20,12 +21,13 @@ from . import across, along
 from .buffer import buffered
 from .formulas import Range
 from .kernel import MOST_STATEMENTS, CpuKernel
-from .lanes import Lanes
+from .lanes import Lanes, lane_bytes
 from .optimistic import Attempts
 from .tile import Rows, Tile
-from .tiling import WIDE_TILE_BYTES, lane_count, tiling_of
+from .tiling import lane_count, largest_tile, tiling_of
 
 MAX_SCRATCH_BYTES = 12 << 20
+_FEW_VECTORS = 2  # of channels; from here on, a last one that is partly idle matters little
 _MOST_REPEATS = 2  # beyond this, a pass over memory for each axis is cheaper
 
 
@@ -35,7 +37,7 @@ def _along(tile: Tile, rows: Rows) -> tuple[str, Rows]:
         require(tile.fits_scratch, "the rows that a tile reads have no bound")
         return along.LEVELS, along.shuffled(tile, rows)
     require(not has_many_visits(axis), across.VISITS_EVERY_TAP)
-    rows = buffered(tile, rows) if rows.loads > 1 else rows
+    rows = buffered(tile, rows) if rows.loads > 1 and (tile.has_passed or along.is_spread(axis, tile.lanes)) else rows
     if along.is_spread(axis, tile.lanes):
         return across.FOLD, along.spread(tile, rows)
     if axis.step == 1 and tile.lanes.monoid.commutative and not (isinstance(axis, Sliding) and axis.stride == 1):
@@ -59,13 +61,14 @@ def _reduce(tile: Tile, aligned: bool) -> None:
 
 class _Kernel:
     def __init__(
-        self, siblings: Sequence[Reduction], vector_bytes: int, unrolled: bool, most_statements: float
+        self, siblings: Sequence[Reduction], processor: Processor, unrolled: bool, most_statements: float
     ) -> None:
-        self.kernel, self.siblings, self.unrolled = CpuKernel(most_statements), siblings, unrolled
+        vector_bytes = processor.vector_bytes
+        self.kernel, self.siblings, self.unrolled = CpuKernel(processor, most_statements), siblings, unrolled
         self.builder, self.lanes = self.kernel.builder, [lane_count(reduction, vector_bytes) for reduction in siblings]
-        tilings = list(map(tiling_of, siblings, self.lanes))
+        tilings = [tiling_of(*each, processor) for each in zip(siblings, self.lanes, strict=True)]
         if len(siblings) > 1 or len(spatial(siblings[0].axes)) > 1:
-            require(max(tiling.size for tiling in tilings) <= WIDE_TILE_BYTES, "no tile stays in cache")
+            require(max(tiling.size for tiling in tilings) <= largest_tile(processor), "no tile stays in cache")
             require(max(tiling.repeats for tiling in tilings) <= _MOST_REPEATS, "tiles would repeat each other's work")
         self.extents = max((tiling.extents for tiling in tilings), key=lambda extents: product(extents[1:]))
         self.work = max(tiling.size * tiling.extents[0] for tiling in tilings) // vector_bytes
@@ -98,15 +101,25 @@ class _Kernel:
         return self.kernel
 
 
-def separable(stage: Stage, vector_bytes: int) -> CpuKernel:
+def _wastes_lanes_on_channels(reduction: Reduction, processor: Processor) -> bool:
+    """As a colour image would. Its rows are then pooled as they lie, with a dilated window."""
+    if not reduction.has_channels_in_rows or not isinstance(reduction.axes[-2], Sliding):
+        return False
+    vectors, rest = divmod(reduction.sizes[-1] * lane_bytes(reduction.monoid), processor.vector_bytes)
+    return bool(rest and vectors < _FEW_VECTORS) and along.is_shuffled(reduction.with_channels_in_rows().axes[-1])
+
+
+def separable(stage: Stage, processor: Processor) -> CpuKernel:
     siblings = reductions_of(stage)
+    if all(_wastes_lanes_on_channels(reduction, processor) for reduction in siblings):
+        siblings = tuple(reduction.with_channels_in_rows() for reduction in siblings)
     splits = len(siblings) > 1 or len(spatial(siblings[0].axes)) > 1
     # Halves take a dozen instructions to convert. A pass into a workspace waits for memory anyway.
     most = MOST_STATEMENTS // (2 if any(is_half(tensor.dtype) for tensor in siblings[0].tensors) else 1)
     if not any(store.tensor.role == "workspace" for store in stage.stores):
         with contextlib.suppress(TooLongError):
-            return _Kernel(siblings, vector_bytes, True, most).build()
+            return _Kernel(siblings, processor, True, most).build()
     try:
-        return _Kernel(siblings, vector_bytes, False, most if splits else math.inf).build()
+        return _Kernel(siblings, processor, False, most if splits else math.inf).build()
     except TooLongError:
         raise Declined("one kernel would take too long to build") from None

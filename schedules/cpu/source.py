@@ -11,13 +11,14 @@ from hidet.ir.type import OpaqueType
 
 from .. import splitting
 from ..expressions import call, substitute
-from ..instruction_sets import INSTRUCTION_SETS
+from ..instruction_sets import processor_of
 from ..integers import round_up
 from ..ir import STEPS_BETWEEN_CHECKPOINTS, Builder, pointer
 from ..printer import Printer, header_text
 from ..rules import Schedule
-from ..stage import Program, Stage
-from .kernel import CACHE_LINE, CpuKernel, each_output
+from ..stage import Program
+from .chosen import chosen_windows
+from .kernel import CACHE_LINE, CpuKernel, general
 from .long import long_axis
 from .planes import small_planes
 from .scatter import scatter
@@ -49,17 +50,13 @@ extern "C" int pool_run(int64_t step, const int64_t* arguments, int64_t begin, i
 _POLL = expr.Var("is_interrupted", OpaqueType("Poll"))
 
 
-def general(stage: Stage, vector_bytes: int) -> CpuKernel:
-    return each_output(stage)
-
-
-RULES = (whole_planes, small_planes, separable, scatter, *splitting.RULES, long_axis, general)
+RULES = (whole_planes, small_planes, separable, chosen_windows, scatter, *splitting.RULES, long_axis, general)
 
 
 class CpuSource:
-    def __init__(self, program: Program, instruction_set: str, only: str | None = None) -> None:
-        self._instruction_set, self._program = INSTRUCTION_SETS[instruction_set], program
-        self.schedule: Schedule[CpuKernel] = Schedule(program, RULES, self._instruction_set.vector_bytes, only)
+    def __init__(self, program: Program, variant: str, only: str | None = None) -> None:
+        self._processor, self._program = processor_of(variant), program
+        self.schedule: Schedule[CpuKernel] = Schedule(program, RULES, self._processor, only)
         self._kernels = [step.kernel for step in self.schedule.steps]
         self._workspaces = self.schedule.workspaces(tensor for kernel in self._kernels for tensor in kernel.workspaces)
         self._pointers = [tensor.pointer for tensor in program.tensors]
@@ -105,7 +102,7 @@ class CpuSource:
         ]
 
     def _text(self, *private: str) -> str:
-        features, vector_bytes = ",".join(self._instruction_set.features), self._instruction_set.vector_bytes
+        features, vector_bytes = ",".join(self._processor.features), self._processor.vector_bytes
         target = f'#pragma GCC target("{features}")' if features else ""
         preamble = _PREAMBLE.format(
             target=target, vector_bytes=vector_bytes, checkpoint_steps=STEPS_BETWEEN_CHECKPOINTS

@@ -13,7 +13,7 @@ from ..reduction import Reduction
 from ..window import Axis, Channels, Sliding
 from .formulas import Range
 from .lanes import Lanes, Row
-from .transfer import Reader, Writer
+from .transfer import Reader, Writer, element_cost
 
 PREFETCH_BYTES = 1024
 FARTHEST_PREFETCH_BYTES = 4096
@@ -34,7 +34,7 @@ class Tile:
         """`new_columns` is false while the last axis's range is the one that scratch was set up for."""
         self.lanes, self.builder, self.reduction, self.axes = lanes, lanes.builder, reduction, reduction.axes
         self.outputs, self.new_columns = list(outputs), new_columns
-        self._prefetches = True
+        self._prefetches, self.has_passed = True, False
         self.inputs = [outputs[0], *map(self._input_range, self.axes, outputs[1:])]
         self.ranges = list(self.inputs)  # each pass turns one axis's range from inputs to outputs
 
@@ -69,7 +69,7 @@ class Tile:
         return Range(start, self.builder.let("reads", most(stop - start, 0)), bound)
 
     def reduced(self, axis_index: int) -> None:
-        self.ranges[axis_index + 1] = self.outputs[axis_index + 1]
+        self.ranges[axis_index + 1], self.has_passed = self.outputs[axis_index + 1], True
 
     @property
     def fits_scratch(self) -> bool:
@@ -87,7 +87,7 @@ class Tile:
     def read_input(self) -> Rows:
         reader = Reader(self.lanes, self.reduction, self.inputs[-1], self.new_columns)
         ahead = self._prefetch_distance(self.reduction.element_bytes)
-        return Rows(lambda coords: reader.row(coords, ahead * self._prefetches))
+        return Rows(lambda coords: reader.row(coords, ahead * self._prefetches), element_cost(self.reduction))
 
     def write_output(self, source: Rows) -> None:
         columns = self.outputs[-1]

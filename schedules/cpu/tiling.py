@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..instruction_sets import Processor
 from ..integers import ceil_div, product, round_up
 from ..reduction import Reduction
 from ..window import Axis, Sliding
 from . import across, along
 from .across import overlap
 from .lanes import SHUFFLE_GROUP_BYTES, lane_bytes
+from .transfer import element_cost
 
-TILE_BYTES = 8 << 10  # a quarter of a typical L1 cache, leaving room for the rows streaming through
-ROW_BYTES = 16 << 10  # longer rows are cut
-WIDE_TILE_BYTES = 1 << 20  # wide windows need taller tiles; this keeps them near L2
+_TILES_IN_FIRST_CACHE = 4  # which leaves room for the rows that stream through
+_ROWS_IN_FIRST_CACHE = 2  # a row and a level of its partial runs; longer rows are cut
+_TILES_IN_SECOND_CACHE = 1
 _OUTPUTS_PER_SHARED_INPUT = 4  # along an axis, so that neighbouring tiles repeat a quarter of the work at most
 _RUN_TIME_ROWS = 8  # rows of unknown length may be short, and a tile of one would be all overhead
 _NARROWEST_VECTORS = 4
@@ -26,6 +28,11 @@ class Tiling:
     extents: list[int]  # outputs: planes, then each axis
     size: int  # in bytes, after the first pass
     repeats: float  # how many tiles do the first pass's work on each element
+
+
+def largest_tile(processor: Processor) -> int:
+    """In bytes. Wide windows need tall tiles, and spilling a little from the second cache still beats a split."""
+    return max(processor.second_cache, 1 << 20)
 
 
 def _reads(axis: Axis, outputs: int) -> int:
@@ -49,8 +56,10 @@ def lane_count(reduction: Reduction, vector_bytes: int) -> int:
     return vector_bytes // width
 
 
-def _tiling(reduction: Reduction, lanes: int, row_limit: int, share: int) -> Tiling:
+def _tiling(reduction: Reduction, lanes: int, tile_bytes: int, row_limit: int, share: int) -> Tiling:
     axes, first_pass, last = reduction.axes, reduction.pass_order()[0], reduction.axes[-1]
+    if across.buffers(element_cost(reduction), axes[first_pass]):
+        first_pass = -1  # the elements themselves are kept
     if isinstance(last, Sliding) and (along.is_shuffled(last) or last.stride > 1):
         row_limit = max(row_limit * _SAMPLED_OUTPUTS // _reads(last, _SAMPLED_OUTPUTS), share * overlap(last))
     columns = _even_split(last, max(row_limit, lanes), lanes)
@@ -58,7 +67,7 @@ def _tiling(reduction: Reduction, lanes: int, row_limit: int, share: int) -> Til
     size = reduction.monoid.state_bytes * max(_reads(last, extents[0]), lanes)
     for index in range(len(axes) - 2, -1, -1):
         axis, unit = axes[index], across.scan_length(axes[index])
-        extent = max(TILE_BYTES // size, 1 if index == first_pass else share * overlap(axis), 1)
+        extent = max(tile_bytes // size, 1 if index == first_pass else share * overlap(axis), 1)
         if not last.is_static and index == len(axes) - 2:
             extent = max(extent, _RUN_TIME_ROWS)
         extent = _even_split(axis, extent, unit)
@@ -69,15 +78,22 @@ def _tiling(reduction: Reduction, lanes: int, row_limit: int, share: int) -> Til
         for index, (axis, extent) in enumerate(zip(axes, extents, strict=True))
         if index != first_pass and isinstance(axis, Sliding) and not (axis.is_static and extent >= axis.out)
     )
-    return Tiling([max(TILE_BYTES // size, 1), *extents], size, repeats)
+    return Tiling([max(tile_bytes // size, 1), *extents], size, repeats)
 
 
-def tiling_of(reduction: Reduction, lanes: int) -> Tiling:
+def tiling_of(reduction: Reduction, lanes: int, processor: Processor) -> Tiling:
     """The widest tile that stays in cache."""
-    row_limit = ROW_BYTES // reduction.monoid.state_bytes // (1 if reduction.axes[-1].is_static else 2)
-    tiling = _tiling(reduction, lanes, row_limit, _OUTPUTS_PER_SHARED_INPUT)
-    while tiling.size > WIDE_TILE_BYTES and row_limit > _NARROWEST_VECTORS * lanes:
+    tile_bytes, row_bytes = (processor.first_cache // n for n in (_TILES_IN_FIRST_CACHE, _ROWS_IN_FIRST_CACHE))
+    row_limit = row_bytes // reduction.monoid.state_bytes // (1 if reduction.axes[-1].is_static else 2)
+    tiling = _tiling(reduction, lanes, tile_bytes, row_limit, _OUTPUTS_PER_SHARED_INPUT)
+    while tiling.size > processor.second_cache // _TILES_IN_SECOND_CACHE and row_limit > _NARROWEST_VECTORS * lanes:
+        if tiling.size <= largest_tile(processor) and row_limit <= _NARROW_VECTORS * lanes:
+            break
         row_limit //= 2
-        share = _OUTPUTS_PER_SHARED_INPUT if row_limit > _NARROW_VECTORS * lanes else 1
-        tiling = _tiling(reduction, lanes, row_limit, share)
+        share = (
+            _OUTPUTS_PER_SHARED_INPUT
+            if row_limit > _NARROW_VECTORS * lanes or tiling.size <= largest_tile(processor)
+            else 1
+        )
+        tiling = _tiling(reduction, lanes, tile_bytes, row_limit, share)
     return tiling

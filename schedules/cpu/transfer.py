@@ -5,18 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from hidet.ir import expr
+
 from ..access import store
 from ..analysis.ranges import slope
-from ..expressions import Expr, State, call, index_at
+from ..expressions import Expr, State, call, called, dependencies, index_at
+from ..formula import FLOAT_FUNCTIONS
 from ..integers import Int, flatten
 from ..ir import Condition, choose, value_type
 from ..reduction import Reduction
 from ..stage import Tensor
 from ..views import Placement, is_stored, offset_in
 from .formulas import Range, RowFormulas
-from .lanes import Lanes, Row
+from .lanes import Lanes, Row, lane_bytes
 
+_SLOW_ELEMENT = 5  # a division or a function
+_WRITE_AHEAD = 0
 ANY_COLUMNS = Range(0, None, None)
+
+
+def element_cost(reduction: Reduction) -> int:
+    """In loads. An element that takes converting, comparing or dividing is worth keeping."""
+    made_from = dependencies(reduction.element, reduction.sources)
+    steps = [node for node, own in made_from.items() if own and not isinstance(node, expr.Var | expr.Cast)]
+    if any(isinstance(node, expr.Div) or called(node) in FLOAT_FUNCTIONS for node in steps):
+        return _SLOW_ELEMENT
+    return 1 + (bool(steps) or reduction.element_bytes < lane_bytes(reduction.monoid))
 
 
 class Reader:
@@ -90,6 +104,8 @@ class Writer:
             values = results(column, is_tail, total, [stored.tensor.dtype for stored in stores])
             for stored, base, value in zip(stores, bases, values, strict=True):
                 if slope(stored.offset, self._column, self._row) == 1:
+                    if _WRITE_AHEAD and left is None:
+                        builder.do("prefetch", stored.tensor.pointer + (base + column), _WRITE_AHEAD)
                     lanes.store_state([stored.tensor.pointer], base + column, (value,), left)
                     continue
                 with builder.loop("lane", lanes.count if left is None else left) as lane:

@@ -26,22 +26,43 @@ template <class V> HELPER V iota() {
   for (int lane = 0; lane < Lanes<V>::count; ++lane) lanes[lane] = lane;
   return lanes;
 }
+template <int Which, class V> HELPER auto half(V value) {
+  Vec<Element<V>, Lanes<V>::count / 2> halves[2];
+  memcpy(halves, &value, sizeof value);
+  return halves[Which];
+}
+template <class V, int... Lane> HELPER auto joined(V low, V high, Numbers<Lane...>) {
+  return Vec<Element<V>, 2 * Lanes<V>::count>{low[Lane]..., high[Lane]...};
+}
+template <class V> HELPER auto joined(V low, V high) { return joined(low, high, Numbers<__integer_pack(Lanes<V>::count)...>{}); }
+
+// GCC changes a lane's width through 128-bit halves, several instructions where one will do.
+#define RESIZE(narrow, wide, up, down)                                                              \
+  if constexpr (from_bytes == narrow && to_bytes == wide) {                                         \
+    if constexpr ((Element<From>)-1 < 0) asm("vpmovsx" up " %1, %0" : "=v"(to) : "vm"(from));       \
+    else asm("vpmovzx" up " %1, %0" : "=v"(to) : "vm"(from));                                       \
+  } else if constexpr (from_bytes == wide && to_bytes == narrow) asm("vpmov" down " %1, %0" : "=v"(to) : "v"(from));
+template <class To, class From> HELPER To resized(From from) {
+  constexpr int from_bytes = sizeof(Element<From>), to_bytes = sizeof(Element<To>);
+  To to;
+  RESIZE(1, 2, "bw", "wb") RESIZE(1, 4, "bd", "db") RESIZE(1, 8, "bq", "qb")
+  RESIZE(2, 4, "wd", "dw") RESIZE(2, 8, "wq", "qw") RESIZE(4, 8, "dq", "qd")
+  return to;
+}
+template <class V> constexpr bool is_float = holds<V, float> || holds<V, double>;
 template <class To, class From> HELPER To convert(From from) {
+  constexpr int widest = sizeof(To) > sizeof(From) ? sizeof(To) : sizeof(From), narrowest = sizeof(To) + sizeof(From) - widest;
+  constexpr bool fits = POOL_VECTOR_BYTES >= 32 && widest <= POOL_VECTOR_BYTES && narrowest >= 8 && narrowest < widest;
   if constexpr (Lanes<From>::count == 1) return (To)from;
-#if POOL_VECTOR_BYTES >= 32
-  // GCC widens through 128-bit halves, several instructions where one will do.
-  else if constexpr (holds<From, uint16_t> && holds<To, uint32_t> && sizeof(To) == 32)
-    return (To)__builtin_ia32_pmovzxwd256((Vec<short, 8>)from);
-  else if constexpr (holds<From, uint8_t> && holds<To, int32_t> && sizeof(To) == 32)
-    return __builtin_ia32_pmovzxbd256((Vec<char, 16>)Vec<int64_t, 2>{bit_cast<int64_t>(from), 0});
-  else if constexpr (holds<From, float> && holds<To, double> && sizeof(To) == 32) return __builtin_ia32_cvtps2pd256(from);
-#endif
-#if POOL_VECTOR_BYTES == 64
-  else if constexpr (holds<From, float> && holds<To, double> && sizeof(To) == 64)
-    return __builtin_ia32_cvtps2pd512_mask(from, To{}, -1, 4);
-#endif
-  else if constexpr (sizeof(From) * 2 < sizeof(To) && !holds<To, int32_t>)
-    return __builtin_convertvector(convert<Like<From, int32_t>>(from), To);
+  else if constexpr (fits && !is_float<From> && !is_float<To> && (POOL_VECTOR_BYTES == 64 || sizeof(To) == widest))
+    return resized<To>(from);
+  else if constexpr (fits && is_float<From> && is_float<To>) {
+    To to;
+    if constexpr (holds<To, double>) asm("vcvtps2pd %1, %0" : "=v"(to) : "vm"(from));
+    else asm("vcvtpd2ps %1, %0" : "=v"(to) : "v"(from));
+    return to;
+  } else if constexpr (sizeof(Element<From>) < 4 && (is_float<To> || sizeof(Element<To>) == 8))
+    return convert<To>(convert<Like<From, int32_t>>(from));
   else return __builtin_convertvector(from, To);
 }
 template <class M, class V> HELPER V pick(M mask, V a, V b) {
@@ -69,7 +90,7 @@ template <class V, class I> HELPER V permute(V value, I picks) { return __builti
     return a;                                                                                             \
   }                                                                                                       \
   template <class V> HELPER V name(V a, V b) {                                                            \
-    if constexpr (!holds<V, float> && !holds<V, double>) return a beats b ? a : b;                        \
+    if constexpr (!is_float<V>) return a beats b ? a : b;                        \
     else if constexpr (Lanes<V>::count == 1) return a beats b || a != a ? a : b;                          \
     else if constexpr (sizeof(V) < 16 || sizeof(V) > POOL_VECTOR_BYTES) return pick((a beats b) | (a != a), a, b); \
     else return (V)((decltype(a < b))name##_unless_nan(a, b) | (a != a)); /* all ones is a NaN */         \
@@ -94,7 +115,7 @@ HELPER bool can_notice_nan() {
 }
 
 template <class V> HELPER V absolute(V value) {
-  if constexpr (!holds<V, float> && !holds<V, double>) return value < 0 ? -value : value;
+  if constexpr (!is_float<V>) return value < 0 ? -value : value;
   else if constexpr (Lanes<V>::count == 1) return __builtin_fabs(value);
   else return (V)((decltype(value < value))value & ~(decltype(value < value))(-V{}));
 }
@@ -123,19 +144,18 @@ HELPER Vec<float, 8> math_sqrt(Vec<float, 8> x) { return __builtin_ia32_sqrtps25
 #endif
 
 // Half types live in registers as float.
+template <class V> constexpr bool has_f16c = POOL_VECTOR_BYTES >= 32 && Lanes<V>::count >= 4 && Lanes<V>::count * 4 <= POOL_VECTOR_BYTES;
 template <class H> HELPER Like<H, float> widen_f16(H half) {
-#if POOL_VECTOR_BYTES >= 32
-  if constexpr (sizeof(H) == 16) return __builtin_ia32_vcvtph2ps256((Vec<short, 8>)half);
-  else
-#endif
-    return f16_from_bits<Like<H, float>>(convert<Like<H, uint32_t>>(half));
+  Like<H, float> value;
+  if constexpr (has_f16c<H>) asm("vcvtph2ps %1, %0" : "=v"(value) : "vm"(half));
+  else value = f16_from_bits<Like<H, float>>(convert<Like<H, uint32_t>>(half));
+  return value;
 }
 template <class F> HELPER Like<F, uint16_t> narrow_f16(F value) {
-#if POOL_VECTOR_BYTES >= 32
-  if constexpr (sizeof(F) == 32) return (Vec<uint16_t, 8>)__builtin_ia32_vcvtps2ph256(value, 0);
-  else
-#endif
-    return convert<Like<F, uint16_t>>(f16_to_bits<Like<F, uint32_t>>(value));
+  Like<F, uint16_t> half;
+  if constexpr (has_f16c<F>) asm("vcvtps2ph $0, %1, %0" : "=v"(half) : "v"(value));
+  else half = convert<Like<F, uint16_t>>(f16_to_bits<Like<F, uint32_t>>(value));
+  return half;
 }
 template <class F> HELPER F round_f16(F value) { return widen_f16(narrow_f16(value)); }
 template <class F> HELPER F round_bf16(F value) { return bit_cast<F>(bf16_to_bits<Like<F, uint32_t>>(value) << 16); }
@@ -159,9 +179,9 @@ template <int N, class T> HELPER auto load_before(const T* from, const T* end) {
 }
 
 template <class T, class V> HELPER auto as_stored(T*, V value) { return convert<Like<V, T>>(value); }
-template <class V> HELPER auto as_stored(f16*, V value) { return narrow_f16(value); }
+template <class V> HELPER auto as_stored(f16*, V value) { return narrow_f16(convert<Like<V, float>>(value)); }
 template <class V> HELPER auto as_stored(bf16*, V value) {
-  return convert<Like<V, uint16_t>>(bf16_to_bits<Like<V, uint32_t>>(value));
+  return convert<Like<V, uint16_t>>(bf16_to_bits<Like<V, uint32_t>>(convert<Like<V, float>>(value)));
 }
 template <class V> HELPER void store_raw(void* to, V value) {
   *(typename VecOf<Element<V>, Lanes<V>::count>::unaligned*)to = value;
@@ -227,15 +247,6 @@ template <int N, class T> static __attribute__((noinline)) void transpose(T* squ
 HELPER void prefetch(const void* address, int64_t bytes_ahead) {
   __builtin_prefetch((const void*)((uintptr_t)address + bytes_ahead));
 }
-template <int Which, class V> HELPER auto half(V value) {
-  Vec<Element<V>, Lanes<V>::count / 2> halves[2];
-  memcpy(halves, &value, sizeof value);
-  return halves[Which];
-}
-template <class V, int... Lane> HELPER auto joined(V low, V high, Numbers<Lane...>) {
-  return Vec<Element<V>, 2 * Lanes<V>::count>{low[Lane]..., high[Lane]...};
-}
-template <class V> HELPER auto joined(V low, V high) { return joined(low, high, Numbers<__integer_pack(Lanes<V>::count)...>{}); }
 template <class V> HELPER V lane_of(V value, int lane) { return splat<V>(value[lane]); }
 template <class V> HELPER Element<V> lane_at(V value, int64_t lane) { return value[lane]; }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..analysis.windows import only_reduction
 from ..expressions import State
+from ..instruction_sets import Processor
 from ..integers import Int, ceil_div, least, most
 from ..stage import Stage, require
 from ..window import Whole
@@ -35,12 +36,15 @@ def _fold_plane(lanes: Lanes, row: Row, size: Int) -> State:
     return lanes.combine(lanes.fold(ceil_div(steps, _STEPS_PER_BLOCK), fold_block), rest)
 
 
-def whole_planes(stage: Stage, vector_bytes: int) -> CpuKernel:
+def whole_planes(stage: Stage, processor: Processor) -> CpuKernel:
     reduction = only_reduction(stage)
     require(len(reduction.axes) == 1 and isinstance(reduction.axes[0], Whole), "the window is not a contiguous plane")
     require(reduction.monoid.commutative, "the reducer does not commute")
-    kernel, size = CpuKernel(), reduction.axes[0].size
-    builder, lanes = kernel.builder, Lanes(kernel, reduction.monoid, vector_bytes // lane_bytes(reduction.monoid))
+    kernel, size = CpuKernel(processor), reduction.axes[0].size
+    builder, lanes = (
+        kernel.builder,
+        Lanes(kernel, reduction.monoid, processor.vector_bytes // lane_bytes(reduction.monoid)),
+    )
     reader, writer = Reader(lanes, reduction), Writer(lanes, reduction, across_planes=True)
     # Large planes are items of their own, so that a few of them still spread over the threads.
     group = least(1 + _SMALL_PLANE * lanes.count // most(size, 1), lanes.count)
