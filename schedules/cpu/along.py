@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +15,9 @@ from ..integers import Int, ceil_div, least
 from ..ir import all_of, negated
 from ..monoid import Monoid
 from ..window import Adaptive, Axis, Covering, Interleaved, Sliding
+from . import doubling
 from .buffer import Buffer
+from .formulas import SLACK_VECTORS
 from .lanes import Lanes, Row
 from .tile import Rows, Tile
 
@@ -27,12 +28,12 @@ _FARTHEST_STEP = 1024  # in elements; a vector of outputs reads this many for ea
 _FOLDED_VISITS = 4  # to each element, up to which folding each window on its own is cheaper than levels
 _LONGEST_SHUFFLED_KERNEL = 1024  # each level is another pass, and beyond this a scan by blocks is faster
 _LONGEST_SHUFFLED_EXTENT = 1 << 14  # the buffered row is several times as long
-_LEVEL_COST = 1.5  # a level's store and extra load, in combines
-_MOST_PIECES = 32
+_STEP_COST = 1.25  # a step of doubling also shuffles, and a tap mostly loads across two cache lines
+_MOST_TAPS = 64  # that are written out one by one
+_LONG_ROW_VECTORS = 16  # from here on, the few vectors that cross an edge cost less than buffering the row
+_MOST_STREAMED_LOADS = 8
 _MOST_PHASES = 5  # channels that a vector may start at, each with shuffles of its own
 _MAX_SPREAD_TAPS = 64
-
-_Pieces = list[tuple[int, int]]
 
 
 def _group(axis: Axis) -> int:
@@ -66,95 +67,60 @@ def padding_gap(axis: Axis) -> int:
     return int(max(axis.begin, axis.origin(axis.out - 1) + axis.extent - axis.size, 0))
 
 
-def _may_overlap(monoid: Monoid) -> bool:
-    return monoid.idempotent and monoid.commutative
-
-
-def _pieces(kernel: int, radices: Sequence[int], may_overlap: bool) -> _Pieces:
-    """(level, first tap) of the runs that make up a window. Level n holds runs of prod(radices[:n])."""
-    pieces, tap = [], 0
-    for level in range(len(radices), -1, -1):
-        run = math.prod(radices[:level])
-        while tap + run <= kernel:
-            pieces.append((level, tap))
-            tap += run
-        if may_overlap and tap < kernel:
-            return [*pieces, (level, kernel - run)]
-    return pieces
-
-
-def _cost(axis: Sliding, may_overlap: bool, radices: Sequence[int]) -> float:
-    levels = sum(radix - 1 + _LEVEL_COST for radix in radices) * axis.stride
-    combines_every_position = not is_thinned(axis) and axis.stride <= _LONGEST_PICKED_STRIDE
-    return levels + len(_pieces(axis.kernel, radices, may_overlap)) * (axis.stride if combines_every_position else 1)
+def _costs(axis: Sliding, monoid: Monoid) -> tuple[float, float]:
+    """In combines for each vector of outputs: tap by tap, and by doubling."""
+    by_taps = axis.kernel * (min(axis.stride, 2) if is_thinned(axis) else min(axis.stride, _LONGEST_PICKED_STRIDE))
+    steps = len(doubling.steps_of(axis.kernel, monoid)) + (axis.stride > 1)
+    return by_taps, (steps * _STEP_COST + 1) * axis.stride
 
 
 def shuffled_cost(axis: Sliding, monoid: Monoid) -> float:
-    """In combines, for each vector of outputs."""
-    return _cost(axis, _may_overlap(monoid), plan_levels(axis, _may_overlap(monoid)))
+    return min(_costs(axis, monoid))
 
 
-def plan_levels(axis: Sliding, may_overlap: bool) -> tuple[int, ...]:
-    """The cheapest tree of partial runs; its cost grows with the logarithm of the window."""
-    depths = range(axis.kernel.bit_length() // 2 + 2)
-    trees = (tree for depth in depths for tree in itertools.combinations_with_replacement((2, 3, 4, 5), depth))
-    fitting = (tree for tree in trees if math.prod(tree) <= axis.kernel <= math.prod(tree) * _MOST_PIECES)
-    return min(fitting, key=functools.partial(_cost, axis, may_overlap))
+def doubles(axis: Sliding, monoid: Monoid) -> bool:
+    by_taps, by_doubling = _costs(axis, monoid)
+    return by_doubling < by_taps or axis.kernel > _MOST_TAPS
 
 
-def _level_rows(tile: Tile, axis: Sliding, buffer: Buffer, radices: Sequence[int]) -> Rows:
-    """Rows whose states hold every level side by side, computed for a run of rows at a time."""
-    lanes, builder = tile.lanes, tile.builder
-    run = buffer.rows_per_run * buffer.pitch
-    needed_later, levels = (
-        {level for level, _ in _pieces(axis.kernel, radices, _may_overlap(lanes.monoid))},
-        list[list[Expr]](),
-    )
-    for below in range(len(radices)):  # a level overwrites one that is done with, and so stays in cache
-        is_new = below == 0 or below in needed_later
-        levels.append(
-            lanes.allocate_state("level", buffer.lead + run + buffer.slack + axis.extent) if is_new else levels[-1]
-        )
-    base = builder.var("run_start", builder.index_type, -run)
+def _padded(tile: Tile, taps: Row) -> Callable[[Int], State]:
+    columns = tile.inputs[-1]
+    return lambda first: tile.lanes.padded(taps, first, columns.start, columns.start + columns.length)
+
+
+def _doubled(tile: Tile, axis: Sliding, source: Rows) -> Rows:
+    """Rows of the windows that start at every position, indexed as the inputs are."""
+    lanes, builder, outputs = tile.lanes, tile.builder, tile.outputs[-1]
+    is_long = (tile.inputs[-1].bound or 0) >= _LONG_ROW_VECTORS * lanes.count
+    if source.scratch is None and not (is_long and source.loads <= _MOST_STREAMED_LOADS):
+        source = Buffer(tile, padding_gap(axis)).fill(source)
 
     def row(coords: Sequence[Int]) -> Row:
-        start = buffer.offset(coords)
-        with builder.when(start - base >= run):
-            builder.assign(base, start)
-            length = buffer.lead + (run if buffer.rows_per_run > 1 else buffer.columns.length + buffer.gap)
-            lower = [builder.offset_pointer("below", part, start - buffer.lead) for part in buffer.parts]
-            for depth, (level, radix) in enumerate(zip(levels, radices, strict=True)):
-                distance = math.prod(radices[:depth]) * axis.dilation
-                needed = length - (math.prod(radices[: depth + 1]) - 1) * axis.dilation
-                with builder.loop("vector", ceil_div(needed, lanes.count), unroll=2) as vector:
-                    at = vector * lanes.count
-                    parts = [lanes.load_state(lower, at + part * distance) for part in range(radix)]
-                    lanes.store_state(level, at, lanes.combine_all(parts))
-                lower = level
-        in_level = builder.let("in_level", start - base + buffer.lead - buffer.columns.start)
-        starts = [start - buffer.columns.start] + [in_level] * len(levels)
-        return lambda column, may_overrun: tuple(
-            lanes.load(part, offset + column)
-            for parts, offset in zip([buffer.parts, *levels], starts, strict=True)
-            for part in parts
-        )
+        taps = source.row(coords)
+        read = _padded(tile, taps) if source.scratch is None else lambda first: taps(first, False)
+        first = builder.let("first", axis.origin(outputs.start // _group(axis) * _group(axis)))
+        windows = doubling.streamed(lanes, axis, first, read)
+        if axis.stride == 1:
+            return lambda position, may_overrun: windows(position)
+        positions = axis.span((outputs.bound or 0) + _group(axis)) - axis.extent + 1
+        kept = lanes.allocate_state("windows", positions + SLACK_VECTORS * lanes.count)
+        last = axis.origin(outputs.start + outputs.length - 1)
+        with builder.loop("vector", (last - first) // lanes.count + 1) as vector:
+            lanes.store_state(kept, vector * lanes.count, windows(first + vector * lanes.count))
+        return lambda position, may_overrun: lanes.load_state(kept, position - first)
 
-    return Rows(row)
+    return Rows(row, scratch=True)
 
 
-# The state of the runs of a level that start at each of a vector of columns, given whether it may overrun.
-_Runs = Callable[[int, Int, bool], State]
-
-
-def _thinned(lanes: Lanes, axis: Sliding, pieces: _Pieces, runs: _Runs, column: Int, may_overrun: bool) -> State:
-    loaded: dict[tuple[int, int], list[State]] = {}
+def _thinned(lanes: Lanes, axis: Sliding, taps: Row, column: Int, may_overrun: bool) -> State:
+    loaded: dict[int, list[State]] = {}
     states, held = [], list(range(lanes.count))
-    for level, tap in pieces:
+    for tap in range(axis.kernel):
         group, phase = divmod(tap * axis.dilation, axis.stride)
-        if (level, group) not in loaded:
+        if group not in loaded:
             first = axis.origin(column) + group * axis.stride
-            loaded[level, group] = [runs(level, first + part * lanes.count, may_overrun) for part in range(axis.stride)]
-        state, held = lanes.every_nth(loaded[level, group], phase)
+            loaded[group] = [taps(first + part * lanes.count, may_overrun) for part in range(axis.stride)]
+        state, held = lanes.every_nth(loaded[group], phase)
         states.append(state)
     total = lanes.combine_all(states)
     return lanes.shuffle(total, total, [held.index(lane) for lane in range(lanes.count)])
@@ -192,38 +158,32 @@ def _one_at_a_time(lanes: Lanes, axis: Sliding, windows: Callable[[Int], State],
 
 
 def shuffled(tile: Tile, source: Rows) -> Rows:
-    """Each tap is a shifted load, thinned by shuffles when there is a stride."""
+    """Each tap is a shifted load, thinned by shuffles when there is a stride. The result is read once, in order."""
     axis, lanes, outputs = tile.axes[-1], tile.lanes, tile.outputs[-1]
     assert isinstance(axis, Sliding)
-    radices = plan_levels(axis, _may_overlap(lanes.monoid))
-    pieces, components = _pieces(axis.kernel, radices, _may_overlap(lanes.monoid)), len(lanes.monoid.types)
+    loads = source.loads * axis.kernel
     recomputes = axis.kernel > axis.stride and (
         source.loads > 2 or axis.kernel > 4 or (source.loads > 1 and tile.has_passed)
     )
-    if source.scratch is None and (radices or recomputes or padding_gap(axis) or not is_thinned(axis)):
+    if doubles(axis, lanes.monoid):
+        source, axis = _doubled(tile, axis, source), replace(axis, kernel=1)
+    elif source.scratch is None and (recomputes or padding_gap(axis) or not is_thinned(axis)):
         source = Buffer(tile, padding_gap(axis)).fill(source)
     overruns = source.scratch is None and axis.stride > 1
     if overruns and axis.is_static:
         overruns = (axis.out + (axis.extent - 1) // axis.stride) * axis.stride - axis.begin > axis.size
-    if radices and source.scratch is not None:
-        source = _level_rows(tile, axis, source.scratch, radices)
 
     def row(coords: Sequence[Int]) -> Row:
         taps = source.row(coords)
 
-        def runs(level: int, column: Int, may_overrun: bool) -> State:
-            return taps(column, may_overrun)[level * components : (level + 1) * components]
-
         def windows(first: Int) -> State:
-            return lanes.combine_all([runs(level, first + tap * axis.dilation, False) for level, tap in pieces])
+            return lanes.combine_all([taps(first + tap * axis.dilation, False) for tap in range(axis.kernel)])
 
         def read(column: Int, may_overrun: bool) -> State:
             if is_thinned(axis):
-                return _thinned(lanes, axis, pieces, runs, column, may_overrun)
-            if (
-                axis.stride <= _LONGEST_PICKED_STRIDE
-                and _group(axis) // math.gcd(_group(axis), lanes.count) <= _MOST_PHASES
-            ):
+                return _thinned(lanes, axis, taps, column, may_overrun)
+            phases = _group(axis) // math.gcd(_group(axis), lanes.count)
+            if axis.stride <= _LONGEST_PICKED_STRIDE and phases <= _MOST_PHASES:
                 return _picked(lanes, axis, windows, column)
             count = least(outputs.start + outputs.length - column, lanes.count) if may_overrun else lanes.count
             return _one_at_a_time(lanes, axis, windows, column, count)
@@ -231,27 +191,17 @@ def shuffled(tile: Tile, source: Rows) -> Rows:
         return read
 
     tile.reduced(len(tile.axes) - 1)
-    return Rows(row, source.loads * axis.kernel, overruns)
+    return Rows(row, loads, overruns)
 
 
 def in_registers(lanes: Lanes, axis: Sliding, read: Callable[[int], State]) -> Iterator[State]:
     """The windows of a short row whose every column is a vector, combined as `shuffled` combines them."""
-    may_overlap = _may_overlap(lanes.monoid)
-    radices, padding = plan_levels(axis, may_overlap), lanes.identity()
-
-    @functools.cache
-    def run(level: int, column: int) -> State:
-        if level == 0:
-            return read(column) if 0 <= column < axis.size else padding
-        distance = math.prod(radices[: level - 1]) * axis.dilation
-        return combined([run(level - 1, column + part * distance) for part in range(radices[level - 1])])
-
-    def combined(states: Sequence[State]) -> State:
-        return padding if all(state is padding for state in states) else lanes.combine_all(states)
-
-    pieces = _pieces(axis.kernel, radices, may_overlap)
-    for output in range(axis.out):
-        yield combined([run(level, axis.origin(output) + tap * axis.dilation) for level, tap in pieces])
+    if doubles(axis, lanes.monoid):
+        return doubling.of_columns(lanes, axis, read)
+    padding = lanes.identity()
+    column = functools.cache(lambda at: read(at) if 0 <= at < axis.size else padding)
+    origins = map(axis.origin, range(axis.out))
+    return (lanes.combine_all([column(at + tap * axis.dilation) for tap in range(axis.kernel)]) for at in origins)
 
 
 def folded(tile: Tile, source: Rows) -> Rows:

@@ -11,7 +11,7 @@ from .formulas import SLACK_VECTORS
 from .lanes import Row
 from .tile import Rows, Tile
 
-_RUN_ELEMENTS = 1024  # a run and its levels then stay in the first cache
+_MARGIN_VECTORS = 3  # lanes before a row are read too: the rest of a first vector, and of a first group of channels
 
 
 class Buffer:
@@ -22,27 +22,18 @@ class Buffer:
         *self.rows, self.columns = tile.ranges
         self.row_count = product(span.bound for span in self.rows)
         self.pitch = round_up((self.columns.bound or 0) + gap, self.lanes.count)
-        self.lead = round_up(gap, self.lanes.count)
+        self.lead = round_up(gap, self.lanes.count) + _MARGIN_VECTORS * self.lanes.count
         self.slack = SLACK_VECTORS * self.lanes.count + gap  # lanes past a row's end are read, then discarded
-        extra_rows = self.rows_per_run - 1
-        length = self.lead + (self.row_count + extra_rows) * self.pitch + self.slack
-        self.parts = self.lanes.allocate_state("buffer", length)
+        self.parts = self.lanes.allocate_state("buffer", self.lead + self.row_count * self.pitch + self.slack)
         with tile.builder.when(all_of(tile.new_columns, gap > 0)):
             self._fill_gaps()
-
-    @property
-    def rows_per_run(self) -> int:
-        """How many rows to treat as one flat run, so that short ones waste no lanes."""
-        if not isinstance(self.columns.length, int) or not self.gap:
-            return 1
-        return int(ceil_div(self.row_count, ceil_div(self.row_count * self.pitch, _RUN_ELEMENTS)))
 
     def _fill_gaps(self) -> None:
         builder, lanes = self.tile.builder, self.lanes
         identity, data_end = lanes.identity(), self.columns.length // lanes.count
         with builder.loop("row", self.row_count) as row:
-            with builder.loop("vector", self.lead // lanes.count) as vector:
-                lanes.store_state(self.parts, row * self.pitch + vector * lanes.count, identity)
+            with builder.loop("vector", ceil_div(self.gap, lanes.count)) as vector:
+                lanes.store_state(self.parts, self.lead + row * self.pitch - (vector + 1) * lanes.count, identity)
             with builder.loop("vector", ceil_div(self.columns.length + self.gap, lanes.count) - data_end) as vector:
                 offset = self.lead + row * self.pitch + (data_end + vector) * lanes.count
                 lanes.store_state(self.parts, offset, identity)

@@ -9,8 +9,8 @@ from hidet.ir.type import DataType, data_type
 
 from ..expressions import Expr, State, call
 from ..formula import Evaluator, dtype_of
-from ..integers import Int, ceil_div
-from ..ir import stored_type, value_type
+from ..integers import Int, ceil_div, least, most
+from ..ir import all_of, negated, stored_type, value_type
 from ..monoid import Folding, Monoid
 from ..stage import Tensor
 from .kernel import CpuKernel
@@ -87,6 +87,24 @@ class Lanes(Folding):
         with self.builder.loop("lane", count, unroll=1) as lane:
             self.builder.assign_state([array[lane] for array in arrays], tuple(scalars(lane)))
         return self.load_state(arrays, 0)
+
+    def padded(self, row: Row, first: Int, low: Int, high: Int) -> State:
+        """The vector at `first` of a row that has the identity outside `low` to `high`, and is not read there."""
+        builder, state = self.builder, self.accumulator()
+        is_inside = all_of(first >= low, first + self.count <= high)
+        with builder.when(call("is_usual", is_inside)):
+            builder.assign_state(state, row(first, False))
+        with builder.when(all_of(negated(is_inside), first + self.count > low, first < high, low < high)):
+            start = builder.let("start", most(first, low))
+            real = self.keep_first(row(start, True), least(high - start, self.count))
+            moved = tuple(builder.var("moved", x.type, call("moved_up", x, start - first)) for x in real)
+            builder.assign_state(state, self.keep_between(moved, start - first, self.count))
+        return state
+
+    def slid(self, low: State, high: State, skipped: int) -> State:
+        """The lanes of both, in order, from the one after those `skipped`."""
+        pairs = zip(low, high, strict=True)
+        return tuple(self.builder.var("mixed", a.type, call(f"slid<{skipped}>", a, b)) for a, b in pairs)
 
     def load_state(self, buffers: Sequence[Expr], offset: Int) -> State:
         return tuple(self.load(buffer, offset) for buffer in buffers)

@@ -74,6 +74,36 @@ template <class M, class V> HELPER V pick(M mask, V a, V b) {
 template <int... Picks, class V> HELPER V shuffle(V a, V b) {
   return __builtin_shuffle(a, b, decltype(a < b){Picks...});
 }
+// The lanes of `low` and then `high`, from lane `Skipped` on. GCC would use a general shuffle, or go lane by lane.
+template <int Skipped, class V, int... Lane> HELPER V slid(V low, V high, Numbers<Lane...>) {
+  constexpr int bytes = Skipped * sizeof(Element<V>), block = bytes / 16 * 16;
+  V to;
+  if constexpr (bytes == 0) return low;
+  else if constexpr (bytes == sizeof(V)) return high;
+  else if constexpr (sizeof(V) < 16 || sizeof(V) > POOL_VECTOR_BYTES) return shuffle<(Skipped + Lane)...>(low, high);
+  else if constexpr (POOL_VECTOR_BYTES == 16) {
+    asm("psrldq %2, %0; pslldq %3, %1; por %1, %0" : "+x"(low), "+x"(high) : "n"(bytes), "n"(16 - bytes));
+    return low;
+  } else if constexpr (POOL_VECTOR_BYTES == 64 && bytes % 4 == 0)
+    asm("valignd %3, %1, %2, %0" : "=v"(to) : "v"(low), "v"(high), "n"(bytes / 4));
+  else if constexpr (bytes == block) asm("vperm2i128 $0x21, %2, %1, %0" : "=x"(to) : "x"(low), "x"(high));
+  else {
+    const V first = slid<block / sizeof(Element<V>)>(low, high, Numbers<Lane...>{});
+    const V second = slid<(block + 16) / sizeof(Element<V>)>(low, high, Numbers<Lane...>{});
+    asm("vpalignr %3, %1, %2, %0" : "=v"(to) : "v"(first), "v"(second), "n"(bytes - block));
+  }
+  return to;
+}
+template <int Skipped, class V> HELPER V slid(V low, V high) {
+  return slid<Skipped>(low, high, Numbers<__integer_pack(Lanes<V>::count)...>{});
+}
+// The first `lanes` lanes of the result are arbitrary.
+template <class V> HELPER V moved_up(V value, int64_t lanes) {
+  const V twice[] = {value, value};
+  memcpy(&value, (const Element<V>*)twice + Lanes<V>::count - lanes, sizeof value);
+  return value;
+}
+HELPER bool is_usual(bool condition) { return __builtin_expect(condition, 1); }
 template <class V, class I> HELPER V permute(V value, I picks) { return __builtin_shuffle(value, picks); }
 
 // x86's max and min return their second operand when either is NaN, and set the invalid flag.
