@@ -17,10 +17,12 @@ from tabulate import tabulate
 from torch.nn import functional
 
 import graph_ops
+from graph_ops.bench.suites import copy_of
 from graph_ops.bench.timing import settle, time_interleaved
 from graph_ops.runtime import cpu
 from graph_ops.testing.models import node_model
 
+THREADS = 2
 MEMORY_PROBE = """import graph_ops, numpy, re
 def status(field): return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 x = numpy.ones((1, 3, 3238, 3238), "float32")
@@ -57,18 +59,26 @@ def windows():
 
 
 def inputs():
-    small, large = random(1, 3, 1024, 1024), random(1, 3, 3238, 3238)
+    """Each result is as large as its input, so the copy's is as fresh."""
+    images = random(1, 3, 1024, 1024), random(1, 3, 3238, 3238)
+    photographs = [(abs(random(n, n, 3)) * 50).astype(np.uint8) for n in (2048, 6476)]
+    series = [random(n).astype(np.float64) for n in (1_500_000, 15_000_000)]
     pools = {
-        "copy": np.copy,
-        "3x3 max": lambda x: graph_ops.max_pool2d(x, 3, 1, 1),
-        "31x31 average": lambda x: graph_ops.avg_pool2d(x, 31, 1, 15),
+        "3x3 max": (images, lambda x: graph_ops.max_pool2d(x, 3, 1, 1)),
+        "31x31 average": (images, lambda x: graph_ops.avg_pool2d(x, 31, 1, 15)),
+        "15x15 erosion of RGB bytes": (photographs, lambda x: graph_ops.rolling(x, "min", (15, 15, 1))),
+        "moving mean of 1000": (series, lambda x: graph_ops.rolling(x, "mean", 1000)),
     }
-    for name, pool in pools.items():
-        seconds = timed(small=partial(pool, small), large=partial(pool, large))
-        yield f"Ten times that input: {name}", f"{seconds['large'] / seconds['small']:.1f}x"
+    for name, (arrays, pool) in pools.items():
+        calls = [call for x in arrays for call in (partial(pool, x), copy_of(2 * x.nbytes, THREADS))]
+        small, small_copy, large, large_copy = timed(**dict(zip("abcd", calls, strict=True))).values()
+        yield (
+            f"From 12 MB to ten times that: {name}",
+            f"{large / small:.1f}x (the copy: {large_copy / small_copy:.1f}x)",
+        )
     python("-c", MEMORY_PROBE)  # compiles
     yield (
-        "Memory beyond input and output there, 99x99 average, both threads",
+        "Memory beyond input and output, 99x99 average of 126 MB, both threads",
         f"{int(python('-c', MEMORY_PROBE)) / 2**20:.1f} MB",
     )
 
@@ -92,7 +102,7 @@ def many_sizes():
 
 def start_up():
     builds = [
-        elapsed(partial(cpu.CpuKernel.build, layer.problems()[0].spec, cpu.instruction_set()))
+        elapsed(partial(cpu.CpuKernel.build, layer.problems()[0].spec, cpu.host_variant()))
         for layer in benchmark_layers()
         if layer.group in ("cnn", "wide") and not layer.channels_last
     ]
@@ -114,8 +124,8 @@ def start_up():
 
 
 if __name__ == "__main__":
-    os.environ["GRAPH_OPS_THREADS"] = "2"
+    os.environ["GRAPH_OPS_THREADS"] = str(THREADS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    torch.set_num_threads(2)
+    torch.set_num_threads(THREADS)
     rows = [row for measure in (windows, inputs, tiny_call, many_sizes, start_up) for row in measure()]
     print(tabulate(rows, ["measure", "result"], "github"))

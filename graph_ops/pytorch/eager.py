@@ -20,7 +20,7 @@ from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.specs import Problem
 from graph_ops.pytorch import autograd
 from graph_ops.pytorch.settings import Settings
-from graph_ops.pytorch.tensors import TorchMemory, has_memory, launcher, plan_on
+from graph_ops.pytorch.tensors import TorchMemory, has_memory, in_huge_pages, launcher, plan_on
 from graph_ops.runtime import strided
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -62,7 +62,7 @@ class Kernel:
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            in_huge_pages(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
             for shape, strides, dtype in self._outputs
         ]
         if [x.stride() for x in tensors] == self._strides:

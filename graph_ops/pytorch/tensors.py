@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,19 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.runtime import strided
 from graph_ops.runtime.outputs import Footprint, check_out
 from graph_ops.runtime.plan import Plan, plan_for
+
+_FRESH_BYTES = 32 << 20  # from here on, malloc always maps new pages
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+
+def in_huge_pages(new: torch.Tensor) -> torch.Tensor:
+    """As NumPy asks for them. Faulting in small pages takes longer than pooling into them."""
+    if new.nbytes >= _FRESH_BYTES and new.is_cpu:
+        skipped = -new.data_ptr() % mmap.PAGESIZE
+        _madvise(new.data_ptr() + skipped, new.nbytes - skipped - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+    return new
 
 
 def plan_on(problem: Problem, device: torch.device, target: str | None, tune: bool, any_size: bool = False) -> Plan:
@@ -74,7 +89,7 @@ class TorchMemory:
         return array.resolve_neg().contiguous()
 
     def empty(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
-        return torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
+        return in_huge_pages(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device))
 
     def run(self, problem: Problem, inputs: Sequence[Any], outputs: Sequence[Any], any_size: bool) -> None:
         launcher(plan_on(problem, self.device, self.target, self.tune, any_size), self.device)([*inputs, *outputs])

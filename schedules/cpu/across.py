@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from ..expressions import Expr, State
 from ..integers import Int, ceil_div, least, most, replaced
-from ..ir import Condition, within
+from ..ir import Condition, all_of, within
 from ..monoid import LONGEST_FLOAT32_RUN
 from ..scan import Line, Slots, scan_block, scan_in_registers
 from ..splitting import has_many_visits
@@ -23,12 +23,14 @@ from .tile import Rows, Tile
 
 FOLD = "fold"  # the name of a pass that combines its taps one after another
 VISITS_EVERY_TAP = "the window is long, and each output would visit every tap"
-MAX_UNROLLED_TAPS = 7
+MAX_UNROLLED_TAPS = 7  # each is a stream from memory, with an address in a register of its own
 MIN_SCANNED_KERNEL = 5  # a scan takes two loads and three combines an output, whatever the kernel
 _MOST_STREAMS = 29  # rows that a scan in registers reads at once; more outrun the hardware's prefetcher
-_MAX_UNROLLED_ROWS = 32
-_ROWS_PER_SWEEP = 4
-_MAX_INLINED_LOADS = 9
+_MOST_SWEPT_VISITS = 4  # to each row under a stride; a scan makes two, and keeps more in scratch
+_LONGEST_SCANNED_STRIDE = 16  # a step of the scan reads this many rows at once
+_MAX_UNROLLED_ROWS = 32  # of a plane that is scanned in straight-line code, which takes long to build
+_ROWS_PER_SWEEP = 4  # which share one load and store of the total
+_MAX_INLINED_LOADS = 9  # that are repeated for each output; more cost more than a trip through scratch
 _MOST_LOADS = 64  # for one vector of a pass that is not buffered
 _LONGEST_GLOBAL_RUN = 4 * LONGEST_FLOAT32_RUN  # it stands for all the axes, and so may round as much as they would
 
@@ -40,8 +42,11 @@ def overlap(axis: Axis) -> int:
 
 def scan_length(axis: Axis) -> int:
     """The outputs in a block of the axis's scan; 1 if it is not scanned. A dilated one interleaves several scans."""
-    if not isinstance(axis, Sliding) or axis.stride > 1 or axis.oversized:
+    if not isinstance(axis, Sliding) or axis.oversized:
         return 1
+    if axis.stride > 1:
+        is_worth_it = axis.stride <= _LONGEST_SCANNED_STRIDE and axis.kernel > _MOST_SWEPT_VISITS * axis.stride
+        return int(ceil_div(axis.kernel, axis.stride)) if is_worth_it and axis.dilation == 1 else 1
     shortest = MIN_SCANNED_KERNEL if axis.dilation == 1 else MAX_UNROLLED_TAPS + 1
     return axis.kernel * axis.dilation if axis.kernel >= shortest else 1
 
@@ -159,9 +164,20 @@ class _Pass:
             self.buffer.each_vector(add, self.source.overruns)
 
     def scan_rows(self, coords: Sequence[Int], axis: Sliding, first: Int, running: Sequence[Expr]) -> None:
-        """One block's windows. Each step of the scan takes a whole row, so memory is read in order."""
-        lanes, parts, wide = self.lanes, self.buffer.parts, self.lanes.for_run_of(axis.kernel)
+        """One block's windows. Each step of the scan takes a stride of whole rows, so memory is read in order."""
+        lanes, builder, parts, size = self.lanes, self.builder, self.buffer.parts, ceil_div(axis.kernel, axis.stride)
+        wide = lanes.for_run_of(size)
         origin, left = self.builder.let("origin", axis.origin(first)), self.outputs.start + self.outputs.length - first
+
+        def rows_of(step: Int, read: Callable[[Row], State]) -> State:
+            """The block's last step is cut short where the first window ends, and the later ones go on from there."""
+            start = builder.let("start", step * axis.stride - step // size * (size * axis.stride - axis.kernel))
+            total = lanes.accumulator()
+            for row in range(axis.stride):
+                is_kept = row <= (axis.kernel - 1) % axis.stride or step != size - 1
+                with builder.when(all_of(is_kept, within(origin + start + row, axis.size))):
+                    lanes.update(total, read(self.input_row(coords, origin + start + row)))
+            return total
 
         def sweep(total: State, step: Callable[[Line, Slots], None]) -> None:
             def column(at: Int, read: Callable[[Row], State]) -> None:
@@ -175,15 +191,15 @@ class _Pass:
                     lambda tap: within(origin + tap * axis.dilation, axis.size),
                     lambda tap: read(self.input_row(coords, origin + tap * axis.dilation)),
                 )
+                if axis.stride > 1:
+                    line = Line(lambda tap: True, lambda tap: rows_of(tap, read))
                 self.builder.assign_state(total, wide.load_state(running, at))
                 step(line, Slots(keep, lambda output: lanes.load_state(parts, slot(output)), keep))
                 wide.store_state(running, at, total)
 
             self.buffer.each_vector(column, self.source.overruns)
 
-        scan_block(
-            lanes, sweep, axis.kernel, self.builder.let("outputs", least(ceil_div(left, axis.dilation), axis.kernel))
-        )
+        scan_block(lanes, sweep, size, builder.let("outputs", least(ceil_div(left, axis.dilation), size)))
 
     def scan_columns(self, coords: Sequence[Int], axis: Sliding, first: Int) -> None:
         """One block's windows, a vector of columns at a time."""
@@ -236,7 +252,8 @@ def swept(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
 def scanned(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
     axis, builder, own = tile.axes[index], tile.builder, _Pass(tile, index, source, gap)
     assert isinstance(axis, Sliding)
-    running, length = tile.lanes.for_run_of(axis.kernel).allocate_state("running", own.buffer.pitch), scan_length(axis)
+    length = scan_length(axis)
+    running = tile.lanes.for_run_of(length // axis.dilation).allocate_state("running", own.buffer.pitch)
     with (
         tile.each_row(skip_axis=index) as coords,
         builder.loop("block", ceil_div(own.outputs.length, length)) as block,
@@ -272,7 +289,7 @@ def best_pass(tile: Tile, index: int, rows: Rows, gap: int, aligned: bool) -> Ro
     bounded = all(span.bound is not None for at, span in enumerate(tile.ranges) if at != index + 1)
     if bounded and scan_length(axis) > 1 and (aligned or lanes.monoid.idempotent):
         lanes.kernel.passes.append("scan")
-        in_registers = lanes.unrolled and 2 * scan_length(axis) - 1 <= _MOST_STREAMS
+        in_registers = lanes.unrolled and getattr(axis, "stride", 1) == 1 and 2 * scan_length(axis) - 1 <= _MOST_STREAMS
         in_registers &= scan_length(axis) * len(lanes.monoid.types) < lanes.kernel.processor.registers
         return (scanned_in_registers if in_registers else scanned)(tile, index, rows, gap)
     require(not has_many_visits(axis), VISITS_EVERY_TAP)

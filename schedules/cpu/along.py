@@ -14,6 +14,7 @@ from ..expressions import Expr, State, call
 from ..integers import Int, ceil_div, least
 from ..ir import all_of, negated
 from ..monoid import Monoid
+from ..splitting import has_many_visits
 from ..window import Adaptive, Axis, Covering, Interleaved, Sliding
 from . import doubling
 from .buffer import Buffer
@@ -21,19 +22,20 @@ from .formulas import SLACK_VECTORS
 from .lanes import Lanes, Row
 from .tile import Rows, Tile
 
-LEVELS = "levels"  # the name of a pass that combines by a tree of partial runs
+SHIFTS = "shifts"  # the name of a pass that combines shifted vectors
 _LONGEST_THINNED_STRIDE = 4  # up to here each tap is thinned, and then they are combined
 _LONGEST_PICKED_STRIDE = 16  # up to here every position's window is combined, and shuffles pick those that are wanted
 _FARTHEST_STEP = 1024  # in elements; a vector of outputs reads this many for each lane
-_FOLDED_VISITS = 4  # to each element, up to which folding each window on its own is cheaper than levels
-_LONGEST_SHUFFLED_KERNEL = 1024  # each level is another pass, and beyond this a scan by blocks is faster
+_FOLDED_VISITS = 4  # to each element, up to which folding each window on its own is cheaper than doubling
+_LONGEST_SHUFFLED_KERNEL = 1024  # beyond this, a pass over memory that scans by blocks is faster
 _LONGEST_SHUFFLED_EXTENT = 1 << 14  # the buffered row is several times as long
 _STEP_COST = 1.25  # a step of doubling also shuffles, and a tap mostly loads across two cache lines
+_STEPS_OF_A_SCAN = 9  # what one costs, whatever the window
 _MOST_TAPS = 64  # that are written out one by one
 _LONG_ROW_VECTORS = 16  # from here on, the few vectors that cross an edge cost less than buffering the row
-_MOST_STREAMED_LOADS = 8
+_MOST_STREAMED_LOADS = 8  # for an element of a row that is not buffered, whose code is then repeated six times
 _MOST_PHASES = 5  # channels that a vector may start at, each with shuffles of its own
-_MAX_SPREAD_TAPS = 64
+_MAX_SPREAD_TAPS = 64  # each is written out, with a shuffle and a mask
 
 
 def _group(axis: Axis) -> int:
@@ -41,7 +43,7 @@ def _group(axis: Axis) -> int:
 
 
 def is_shuffled(axis: Axis) -> bool:
-    """Whether its windows are made from a tree of partial runs."""
+    """Whether its windows are made from shifted vectors."""
     if not isinstance(axis, Sliding) or axis.oversized or axis.stride * _group(axis) > _FARTHEST_STEP:
         return False
     is_bin = axis.dilation == 1 and axis.kernel <= _FOLDED_VISITS * axis.stride and axis.stride > _LONGEST_PICKED_STRIDE
@@ -81,6 +83,12 @@ def shuffled_cost(axis: Sliding, monoid: Monoid) -> float:
 def doubles(axis: Sliding, monoid: Monoid) -> bool:
     by_taps, by_doubling = _costs(axis, monoid)
     return by_doubling < by_taps or axis.kernel > _MOST_TAPS
+
+
+def is_better_scanned(axis: Axis, monoid: Monoid) -> bool:
+    """By the rule for a long axis, if there is no other axis to share a tile with."""
+    is_plain = isinstance(axis, Sliding) and axis.stride == axis.dilation == 1 and has_many_visits(axis)
+    return is_plain and len(doubling.steps_of(getattr(axis, "kernel", 1), monoid)) > _STEPS_OF_A_SCAN
 
 
 def _padded(tile: Tile, taps: Row) -> Callable[[Int], State]:

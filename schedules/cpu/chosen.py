@@ -28,8 +28,8 @@ from .scatter import IN_WINDOW_ORDER
 from .transfer import Writer
 
 _MOST_TAPS = 27  # of a window; beyond this, scattering one value costs less than a lane's comparisons
-_LONGEST_STRIDE = 4
-_VECTORS_PER_ITEM = 256
+_LONGEST_STRIDE = 4  # interleaving takes shuffles by its square
+_VECTORS_PER_ITEM = 256  # enough to hide the divisions that find an item's place
 
 _Window = tuple[list[Int], Condition]  # its coordinates, and whether it is there
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
@@ -17,12 +18,15 @@ from ..analysis.ranges import slope
 from ..expressions import Expr, Interner, State, dependencies, index_at, index_var, rewrite, substitute, uses, walk
 from ..formula import Evaluator, dtype_of
 from ..integers import Int, ceil_div
-from ..ir import Builder, Condition, all_of, negated
+from ..ir import Builder, Condition, all_of, negated, value_type
 from ..nodes import counted, window_parts
 from ..window import Sliding
 from .lanes import Lanes
 
 SLACK_VECTORS = 18  # as far as a strided pass reads past a row's end
+_LONG_ROW = 2048  # a work item has one such row, so a table would be filled to be read once
+_NARROWEST_COUNTING_LANE = 8  # bytes; with more lanes, a vector of indices would outgrow a register
+_COSTLY = expr.Call | expr.Div | expr.Mod | expr.TensorElement
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,11 @@ def _is_indivisible(node: Expr) -> bool:
     return isinstance(node, expr.TensorElement) or counted(node) is not None
 
 
+def _counts(node: Expr) -> dict[Expr, Any]:
+    """Each count of taps in it, with its axis and output."""
+    return {part: window_parts(part.args[0]) for part in walk([node]) if counted(part) is not None}
+
+
 class RowFormulas:
     """`formulas` of the `row` variables, the `column` variable, and `vectors` that the caller supplies."""
 
@@ -58,6 +67,8 @@ class RowFormulas:
         self.row_variables, self.formulas = row, _with_narrow_indices(formulas, [*row, column])
         made_from = dependencies(self.formulas, [*row, column, *vectors])
 
+        is_read_once = columns.bound is None or (len(row) == 1 and columns.bound >= _LONG_ROW)
+
         def kind(node: Expr) -> str | None:
             if made_from[node] <= set(row):
                 return "constant" if isinstance(node, expr.Constant) else "row"
@@ -65,11 +76,12 @@ class RowFormulas:
                 isinstance(node, expr.Cast) and node.expr is column and node.target_type.is_integer()
             ):
                 return "column"
-            if columns.bound is not None and made_from[node] == {column} and not self._is_contiguous(node):
-                costly = any(
-                    isinstance(part, expr.Call | expr.Div | expr.Mod | expr.TensorElement) for part in walk([node])
-                )
-                return "table" if costly else None
+            if made_from[node] == {column} and not self._is_contiguous(node):
+                costly = any(isinstance(part, _COSTLY) for part in walk([node]))
+                if costly and is_read_once and self._is_uniform(node, column, 1) is not False:
+                    return "edges"
+                if columns.bound is not None:
+                    return "table" if costly else None
             return "lanes" if _is_indivisible(node) else None
 
         self._kinds = {node: kind(node) for node in walk(self.formulas, lambda node: kind(node) is None)}
@@ -91,11 +103,11 @@ class RowFormulas:
 
     def _is_uniform(self, node: Expr, start: Int, length: Int) -> Condition:
         """Whether it only counts taps, and no window of these columns meets an edge."""
-        counts = {part: window_parts(part.args[0]) for part in walk([node]) if counted(part) is not None}
+        counts = _counts(node)
         if uses(substitute([node], dict.fromkeys(counts, 0)), [self.column]):
             return False
         conditions = []
-        for axis, output in filter(None, counts.values()):
+        for axis, output in counts.values():
             is_group = isinstance(output, expr.Div) and output.a is self.column and isinstance(output.b, expr.Constant)
             if not isinstance(axis, Sliding) or not (output is self.column or is_group):
                 return False
@@ -103,26 +115,42 @@ class RowFormulas:
             conditions += [first >= 0, last + axis.extent <= axis.size]
         return all_of(*conditions)
 
+    def _lane_by_lane(self, node: Expr, indices: Mapping[Expr, Int], start: Int) -> Expr:
+        def scalars(lane: Int) -> list[Expr]:
+            return [self._scalar(node, {**indices, self.column: start + lane})]
+
+        return self.lanes.lane_by_lane([self._type(node)], self.lanes.count, scalars)[0]
+
+    def _of_columns(self, node: Expr, start: Int) -> Expr:
+        builder, lanes, dtype = self.builder, self.lanes, self._type(node)
+        value, is_uniform = (
+            builder.var("value", value_type(dtype, lanes.count)),
+            self._is_uniform(node, start, lanes.count),
+        )
+        if is_uniform is not False:
+            (whole,) = substitute(
+                [node],
+                {part: expr.Cast(expr.convert(axis.kernel), dtypes.int64) for part, (axis, _) in _counts(node).items()},
+            )
+            with builder.when(is_uniform):
+                builder.assign(value, lanes.evaluator().cast(self._scalar(whole, {}), dtype))
+        with builder.when(negated(is_uniform)):
+            if is_uniform is False or lanes.width < _NARROWEST_COUNTING_LANE:
+                builder.assign(value, self._lane_by_lane(node, {}, start))
+            else:
+                formula = substitute([node], {part: expr.convert(counted(part)) for part in _counts(node)})
+                columns = {self.column: lanes.counting_from(start, self.column.type)}
+                builder.assign(value, *Evaluator(builder, lanes.count, columns).results(formula, [dtype]))
+        return value
+
     def fill_tables(self, when: Condition) -> None:
         builder, lanes, columns = self.builder, self.lanes, self.columns
         for node in self._all("table"):
             dtype, length = self._type(node), (columns.bound or 0) + SLACK_VECTORS * lanes.count
             table = self._tables[node] = lanes.kernel.allocate("table", dtype, length)
-            with builder.when(when):
-                was_uniform, usual = (
-                    builder.var("was_uniform", dtypes.boolean, expr.convert(False)),
-                    builder.var("usual", dtype),
-                )
-                with builder.loop("vector", ceil_div(columns.length, lanes.count) + 1) as vector:
-                    at = builder.let("at", vector * lanes.count)
-                    is_uniform = self._is_uniform(node, columns.start + at, lanes.count)
-                    with builder.when(all_of(is_uniform, negated(was_uniform))):
-                        builder.assign(usual, self._scalar(node, {self.column: columns.start + at}))
-                        builder.assign(was_uniform, expr.convert(True))
-                    with builder.when(is_uniform):
-                        builder.do("store", table + at, lanes.evaluator().cast(usual, dtype))
-                    with builder.when(negated(is_uniform)), builder.loop("lane", lanes.count, unroll=1) as lane:
-                        builder.assign(table[at + lane], self._scalar(node, {self.column: columns.start + at + lane}))
+            with builder.when(when), builder.loop("vector", ceil_div(columns.length, lanes.count) + 1) as vector:
+                at = builder.let("at", vector * lanes.count)
+                builder.do("store", table + at, self._of_columns(node, columns.start + at))
 
     def row(self, coords: Sequence[Int]) -> Callable[[Int, bool, Mapping[Expr, Expr], Sequence[DataType]], State]:
         """A function of a column, whether a read there may overrun its tensor, the vectors, and the results' types."""
@@ -135,14 +163,11 @@ class RowFormulas:
                 return lanes.load_tensor(
                     node.base, index_at(node.indices[0], indices | {self.column: column}), may_overrun
                 )
-            return lanes.lane_by_lane(
-                [self._type(node)],
-                lanes.count,
-                lambda lane: [self._scalar(node, indices | {self.column: column + lane})],
-            )[0]
+            return self._lane_by_lane(node, indices, column)
 
         def at(column: Int, may_overrun: bool, vectors: Mapping[Expr, Expr], types: Sequence[DataType]) -> State:
             values = known | dict(vectors) | {node: varying(node, column, may_overrun) for node in self._all("lanes")}
+            values |= {node: self._of_columns(node, column) for node in self._all("edges")}
             for node in self._all("column"):
                 values[node] = lanes.counting_from(column, node.type if node is self.column else node.target_type)
             for node, table in self._tables.items():

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 
 from ..access import load_state
-from ..expressions import Expr, State, call
+from ..expressions import State, call
 from ..instruction_sets import Processor
-from ..integers import Int, least, most, round_up
+from ..integers import Int, ceil_div, least
 from ..ir import within
+from ..monoid import LONGEST_FLOAT32_RUN
 from ..reduction import Reduction
 from ..rules import Split
 from ..scan import Line, Middle, Slots, one_line, scan_block
@@ -17,11 +17,11 @@ from ..splitting import MOST_VISITS, Blocks, in_blocks, long_window
 from ..stage import Stage
 from ..window import Sliding, channel_count
 from .kernel import CpuKernel
-from .lanes import Lanes, Row, lane_bytes
+from .lanes import Lanes, lane_bytes
 from .transfer import Reader, Writer
 
-_VECTORS_PER_BLOCK = 16  # enough to hide a block's set-up, and few enough for float32 sums
-_BLOCKS_PER_ITEM = 16
+_VECTORS_PER_BLOCK = 256  # or up to twice that; their suffixes stay in the first cache
+_VECTORS_PER_ITEM = 1024
 
 
 class _Contiguous:
@@ -29,52 +29,43 @@ class _Contiguous:
 
     def __init__(self, lanes: Lanes, reduction: Reduction, axis: Sliding, blocks: Blocks) -> None:
         self.lanes, self.builder, self.reduction, self.axis, self.blocks = lanes, lanes.builder, reduction, axis, blocks
-        self.far_length = round_up(blocks.extra - 1 + blocks.length, lanes.count)
-        self.near, self.far = (lanes.allocate_state("scan", n + lanes.count) for n in (blocks.length, self.far_length))
+        self.suffixes = lanes.allocate_state("suffixes", blocks.length)
 
-    def _copy(self, row: Row, first: Int, length: int, parts: Sequence[Expr]) -> None:
-        lanes, builder = self.lanes, self.builder
-        low = builder.let("low", most(first, 0))
-        real = builder.let("real", least(first + length, self.axis.size) - low)
-        with builder.when(real < length), builder.loop("vector", length // lanes.count) as vector:
-            lanes.store_state(parts, vector * lanes.count, lanes.identity())
-        lanes.each_vector(
-            most(real, 0),
-            lambda at, left: lanes.store_state(parts, low - first + at, row(low + at, left is not None), left),
-        )
-
-    def _scan(self, parts: Sequence[Expr], length: int, start: State, backward: bool) -> None:
-        lanes, count, carry = self.lanes, self.lanes.count, self.builder.copy_state("carry", start)
+    def _scan(self, state: State, carry: State, backward: bool = False) -> State:
+        """Each lane with the `carry` and the lanes on that side. The carry then takes in the whole vector."""
+        lanes, count = self.lanes, self.lanes.count
 
         def joined(own: State, other: State) -> State:
             return lanes.combine(own, other) if backward else lanes.combine(other, own)
 
-        with self.builder.loop("vector", length // count) as vector:
-            at = length - count - vector * count if backward else vector * count
-            state = lanes.load_state(parts, at)
-            for shift in (1 << level for level in range(count.bit_length() - 1)):
-                pair, skipped = (
-                    ((state, lanes.identity()), shift) if backward else ((lanes.identity(), state), count - shift)
-                )
-                state = joined(state, lanes.shuffle(*pair, range(skipped, skipped + count)))
-            state = joined(state, carry)
-            lanes.store_state(parts, at, state)
-            self.builder.assign_state(
-                carry, tuple(call("lane_of", part, 0 if backward else count - 1) for part in state)
-            )
+        for shift in (1 << level for level in range(count.bit_length() - 1)):
+            pair = (state, lanes.identity()) if backward else (lanes.identity(), state)
+            state = joined(state, lanes.slid(*pair, shift if backward else count - shift))
+        scanned = self.builder.copy_state("scanned", joined(state, carry))
+        whole = tuple(
+            self.builder.var("whole", x.type, call("lane_of", x, 0 if backward else count - 1)) for x in state
+        )
+        lanes.assign(carry, joined(whole, carry))  # not a lane of the result, which would lengthen the chain
+        return scanned
 
     def windows(self, plane: Int, block: Int, start: Int, outputs: Int) -> None:
-        lanes, blocks, row = self.lanes, self.blocks, Reader(self.lanes, self.reduction).row([plane])
-        core = load_state(self.builder, [tensor.pointer for tensor in blocks.cores], plane * blocks.count + block)
-        origin = self.builder.let("origin", self.axis.origin(start))
-        self._copy(row, origin, blocks.length, self.near)
-        self._scan(self.near, blocks.length, lanes.identity(), backward=True)
-        self._copy(row, origin + (blocks.between + 1) * blocks.length, self.far_length, self.far)
-        self._scan(self.far, self.far_length, lanes.converted(core or lanes.monoid.identity), backward=False)
+        lanes, builder, blocks, axis = self.lanes, self.builder, self.blocks, self.axis
+        row, origin = Reader(lanes, self.reduction).row([plane]), builder.let("origin", axis.origin(start))
+        suffix = lanes.accumulator()
+        with builder.loop("vector", blocks.length // lanes.count) as vector:
+            at = builder.let("at", blocks.length - (vector + 1) * lanes.count)
+            taps = lanes.padded(row, origin + at, 0, axis.size)
+            lanes.store_state(self.suffixes, at, self._scan(taps, suffix, backward=True))
+        core = load_state(builder, [tensor.pointer for tensor in blocks.cores], plane * blocks.count + block)
+        prefix = builder.copy_state("prefix", lanes.converted(core or lanes.monoid.identity))
+        far = builder.let("far", origin + (axis.kernel - blocks.extra))
+        with builder.loop("vector", ceil_div(blocks.extra - 1, lanes.count)) as vector:
+            shared = least(far + (blocks.extra - 1), axis.size)
+            self._scan(lanes.padded(row, far + vector * lanes.count, 0, shared), prefix)
 
         def totals(column: Int, may_overrun: bool) -> State:
-            suffix = lanes.load_state(self.near, column - start)
-            return lanes.combine(suffix, lanes.load_state(self.far, column - start + (blocks.extra - 1)))
+            taps = lanes.padded(row, builder.let("last_tap", axis.origin(column) + (axis.kernel - 1)), 0, axis.size)
+            return lanes.combine(lanes.load_state(self.suffixes, column - start), self._scan(taps, prefix))
 
         Writer(lanes, self.reduction).write_row([plane], totals, start, outputs)
 
@@ -111,17 +102,24 @@ class _Channels:
         self.lanes.each_vector(self.channels, partial(self._vector, plane, block, start, outputs))
 
 
+def _block_length(lanes: Lanes, axis: Sliding) -> int:
+    """It nearly divides the window, and leaves nothing between its ends where it can."""
+    usual = _VECTORS_PER_BLOCK if lanes.for_run_of(None) is lanes else LONGEST_FLOAT32_RUN // 2
+    vectors = (axis.kernel - 1) // lanes.count
+    return lanes.count * (vectors // max(vectors // usual, 1))
+
+
 def long_axis(stage: Stage, processor: Processor) -> Split:
     reduction, axis = long_window(stage)
     kernel, count = CpuKernel(processor), min(processor.vector_bytes // lane_bytes(reduction.monoid), MOST_VISITS)
     builder, lanes = kernel.builder, Lanes(kernel, reduction.monoid, count, unrolled=False)
     is_contiguous = len(reduction.axes) == 1
-    length = count * min((axis.kernel - 1) // count, _VECTORS_PER_BLOCK) if is_contiguous else MOST_VISITS
+    length = _block_length(lanes, axis) if is_contiguous else MOST_VISITS
     blocks = in_blocks(reduction, axis, length)
     scan = (_Contiguous if is_contiguous else _Channels)(lanes, reduction, axis, blocks)
     with kernel.each_of(
         reduction.planes * blocks.count,
-        _BLOCKS_PER_ITEM if is_contiguous else 1,
+        ceil_div(_VECTORS_PER_ITEM * count, length) if is_contiguous else 1,
         length * channel_count(reduction.axes),
     ) as number:
         plane, block = builder.split("block", number, [reduction.planes, blocks.count])

@@ -46,7 +46,7 @@ class _Group:
         return self.lanes.allocate_state(hint, round_up(positions, self.lanes.count) * self.lanes.count)
 
     def _copy(self) -> None:
-        self.lanes.kernel.passes += [across.FOLD] * (len(self.reduction.axes) - 1) + [along.LEVELS]
+        self.lanes.kernel.passes += [across.FOLD] * (len(self.reduction.axes) - 1) + [along.SHIFTS]
         with self.builder.loop("plane", self.count) as plane:
             at = [self.first + plane]
             self.writer.write_row(at, self.reader.row(at), 0, self.out)
@@ -92,7 +92,7 @@ class _Group:
         rows = Rows(row)
         for index in range(len(reduction.axes) - 1):
             rows = across.best_pass(tile, index, rows, 0, aligned)
-        lanes.kernel.passes.append(along.LEVELS)
+        lanes.kernel.passes.append(along.SHIFTS)
         return self._along(tile, rows)
 
     def _write(self, totals: Sequence[Expr]) -> None:

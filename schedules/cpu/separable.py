@@ -35,7 +35,7 @@ def _along(tile: Tile, rows: Rows) -> tuple[str, Rows]:
     axis = tile.axes[-1]
     if along.is_shuffled(axis):
         require(tile.fits_scratch, "the rows that a tile reads have no bound")
-        return along.LEVELS, along.shuffled(tile, rows)
+        return along.SHIFTS, along.shuffled(tile, rows)
     require(not has_many_visits(axis), across.VISITS_EVERY_TAP)
     rows = buffered(tile, rows) if rows.loads > 1 and (tile.has_passed or along.is_spread(axis, tile.lanes)) else rows
     if along.is_spread(axis, tile.lanes):
@@ -111,6 +111,8 @@ def _wastes_lanes_on_channels(reduction: Reduction, processor: Processor) -> boo
 
 def separable(stage: Stage, processor: Processor) -> CpuKernel:
     siblings = reductions_of(stage)
+    if len(siblings) == len(siblings[0].axes) == 1:
+        require(not along.is_better_scanned(siblings[0].axes[0], siblings[0].monoid), "a scan would cost less")
     if all(_wastes_lanes_on_channels(reduction, processor) for reduction in siblings):
         siblings = tuple(reduction.with_channels_in_rows() for reduction in siblings)
     splits = len(siblings) > 1 or len(spatial(siblings[0].axes)) > 1

@@ -15,8 +15,8 @@ from .formulas import Range
 from .lanes import Lanes, Row
 from .transfer import Reader, Writer, element_cost
 
-PREFETCH_BYTES = 1024
-FARTHEST_PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 1024  # about what one core reads from memory while it waits for one line
+FARTHEST_PREFETCH_BYTES = 4096  # a page; a line from further ahead may leave the first cache before it is read
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from .lanes import SHUFFLE_GROUP_BYTES, lane_bytes
 from .transfer import element_cost
 
 _TILES_IN_FIRST_CACHE = 4  # which leaves room for the rows that stream through
-_ROWS_IN_FIRST_CACHE = 2  # a row and a level of its partial runs; longer rows are cut
-_TILES_IN_SECOND_CACHE = 1
+_ROWS_IN_FIRST_CACHE = 2  # a row and what is made from it; longer rows are cut
+_TILES_IN_SECOND_CACHE = 2  # a scan reads its input twice, so that must stay there too
 _OUTPUTS_PER_SHARED_INPUT = 4  # along an axis, so that neighbouring tiles repeat a quarter of the work at most
 _RUN_TIME_ROWS = 8  # rows of unknown length may be short, and a tile of one would be all overhead
-_NARROWEST_VECTORS = 4
+_NARROWEST_VECTORS = 4  # of a row; with fewer, its set-up outweighs its work
 _NARROW_VECTORS = 16  # below this, a tile gives up height before more width
-_SAMPLED_OUTPUTS = 64
+_SAMPLED_OUTPUTS = 64  # enough to tell how many inputs an output takes
 
 
 @dataclass(frozen=True)
@@ -85,15 +85,12 @@ def tiling_of(reduction: Reduction, lanes: int, processor: Processor) -> Tiling:
     """The widest tile that stays in cache."""
     tile_bytes, row_bytes = (processor.first_cache // n for n in (_TILES_IN_FIRST_CACHE, _ROWS_IN_FIRST_CACHE))
     row_limit = row_bytes // reduction.monoid.state_bytes // (1 if reduction.axes[-1].is_static else 2)
-    tiling = _tiling(reduction, lanes, tile_bytes, row_limit, _OUTPUTS_PER_SHARED_INPUT)
-    while tiling.size > processor.second_cache // _TILES_IN_SECOND_CACHE and row_limit > _NARROWEST_VECTORS * lanes:
-        if tiling.size <= largest_tile(processor) and row_limit <= _NARROW_VECTORS * lanes:
-            break
+    while True:
+        tiling = _tiling(reduction, lanes, tile_bytes, row_limit, _OUTPUTS_PER_SHARED_INPUT)
+        is_narrow = row_limit <= _NARROW_VECTORS * lanes
+        if is_narrow and tiling.size > largest_tile(processor):
+            tiling = _tiling(reduction, lanes, tile_bytes, row_limit, 1)
+        limit = largest_tile(processor) if is_narrow else processor.second_cache // _TILES_IN_SECOND_CACHE
+        if tiling.size <= limit or row_limit <= _NARROWEST_VECTORS * lanes:
+            return tiling
         row_limit //= 2
-        share = (
-            _OUTPUTS_PER_SHARED_INPUT
-            if row_limit > _NARROW_VECTORS * lanes or tiling.size <= largest_tile(processor)
-            else 1
-        )
-        tiling = _tiling(reduction, lanes, tile_bytes, row_limit, share)
-    return tiling

@@ -12,15 +12,15 @@ from ..analysis.ranges import slope
 from ..expressions import Expr, State, call, called, dependencies, index_at
 from ..formula import FLOAT_FUNCTIONS
 from ..integers import Int, flatten
-from ..ir import Condition, choose, value_type
+from ..ir import Condition, choose, is_half, value_type
 from ..reduction import Reduction
 from ..stage import Tensor
 from ..views import Placement, is_stored, offset_in
 from .formulas import Range, RowFormulas
 from .lanes import Lanes, Row, lane_bytes
 
-_SLOW_ELEMENT = 5  # a division or a function
-_WRITE_AHEAD = 0
+_SLOW_ELEMENT = 5  # loads, which a division or a function takes about as long as
+_WRITE_AHEAD_BYTES = 2048  # a store waits for its line to be read, and hardware prefetches less far for stores
 ANY_COLUMNS = Range(0, None, None)
 
 
@@ -75,6 +75,13 @@ class Reader:
         return read
 
 
+def _unrounded(result: Expr, tensor: Tensor) -> Expr:
+    """Storing a half rounds it."""
+    while isinstance(result, expr.Cast) and is_half(tensor.dtype) and result.target_type == tensor.dtype:
+        result = result.expr
+    return result
+
+
 class Writer:
     """Lanes run along the last axis, or if `across_planes` along the planes."""
 
@@ -90,7 +97,8 @@ class Writer:
         variables = [reduction.plane, *reduction.coords]
         self._column = variables.pop(0 if across_planes else -1)
         self._row, self._total = variables, reduction.monoid.left
-        self._formulas = RowFormulas(lanes, reduction.results, variables, self._column, self._total, columns)
+        results = tuple(map(_unrounded, reduction.results, (stored.tensor for stored in reduction.stores)))
+        self._formulas = RowFormulas(lanes, results, variables, self._column, self._total, columns)
         self._formulas.fill_tables(new_columns)
 
     def write_row(self, coords: Sequence[Int], totals: Row, start: Int, length: Int, overruns: bool = False) -> None:
@@ -104,8 +112,8 @@ class Writer:
             values = results(column, is_tail, total, [stored.tensor.dtype for stored in stores])
             for stored, base, value in zip(stores, bases, values, strict=True):
                 if slope(stored.offset, self._column, self._row) == 1:
-                    if _WRITE_AHEAD and left is None:
-                        builder.do("prefetch", stored.tensor.pointer + (base + column), _WRITE_AHEAD)
+                    if left is None:
+                        builder.do("prefetch", stored.tensor.pointer + (base + column), _WRITE_AHEAD_BYTES)
                     lanes.store_state([stored.tensor.pointer], base + column, (value,), left)
                     continue
                 with builder.loop("lane", lanes.count if left is None else left) as lane:

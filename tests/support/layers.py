@@ -75,6 +75,7 @@ LAYERS = {
     "long axis": Layer("avg", (1, 2, 2100), (1100,), 1, 70),
     "long axis, channels last": Layer("argmax", (1, 5, 300), (70,), 1, 80, channels_last=True),
     "dilated, strided far": Layer("max", (1, 2, 30, 100), (3, 3), 5, 1, 2),
+    "wide, strided": Layer("avg", (1, 2, 70, 90), (23, 31), (3, 2), 9),
     "stride 7": Layer("max", (1, 2, 20, 230), (3, 9), 7, 1, dtype="uint8"),
     "wide, stride 20": Layer("avg", (1, 2, 900), (101,), 20, 50),
     "colour": Layer("max", (1, 3, 20, 70), (5, 7), 1, 2, dtype="uint8", channels_last=True),
