@@ -186,6 +186,17 @@ class Builder:
             yield
         branch.else_body = stmt.SeqStmt(body)
 
+    def hoister(self) -> Callable[[Callable[[], Any]], Any]:
+        """Called from a loop that is opened after this, it puts what a function emits ahead of that loop."""
+        depth = len(self._scopes)
+
+        def hoist(emit: Callable[[], Any]) -> Any:
+            inner, self._scopes = self._scopes, self._scopes[:depth]
+            result, self._scopes = emit(), inner
+            return result
+
+        return hoist
+
     def each(self, hint: str, extent: Int, body: Callable[[Int], None], unroll: int = 0) -> None:
         with self.loop(hint, extent, unroll) as index:
             body(index)

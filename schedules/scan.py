@@ -11,7 +11,7 @@ from functools import partial
 from typing import TypeAlias
 
 from .expressions import State
-from .integers import Int
+from .integers import Int, ceil_div
 from .ir import Condition
 from .monoid import Folding
 
@@ -65,9 +65,15 @@ def _extend(folding: Folding, line: Line, total: State | None, tap: Int, backwar
 
 
 def scan_block(
-    folding: Folding, sweep: Sweep, size: int, outputs: Int, unroll: int = 0, middle: Middle | None = None
+    folding: Folding,
+    sweep: Sweep,
+    size: int,
+    outputs: Int,
+    unroll: int = 0,
+    middle: Middle | None = None,
+    steps: int = 1,
 ) -> None:
-    """The windows that start at the first `outputs` of a block's `size` taps."""
+    """The windows that start at the first `outputs` of a block's `size` taps, so many `steps` to a sweep."""
     builder, wide = folding.builder, folding.for_run_of(size)
     total, far = wide.accumulator(), size + (middle.taps if middle else 0)
 
@@ -77,7 +83,8 @@ def scan_block(
     def grow(line: Line, slots: Slots, tap: Int) -> None:
         _extend(wide, line, total, tap)
 
-    def grow_suffix(line: Line, slots: Slots, tap: Int) -> None:
+    def grow_suffix(line: Line, slots: Slots, back: Int) -> None:
+        tap = size - 1 - back
         _extend(wide, line, total, tap, backward=True)
         with builder.when(tap < outputs):
             slots.keep(tap, folding.converted(total))
@@ -87,14 +94,22 @@ def scan_block(
             grow(line, slots, far + output - 1)
         slots.finish(output, folding.combine(slots.kept(output), total))
 
+    def sweep_all(count: Int, step: Callable[[Line, Slots, Int], None]) -> None:
+        def several(line: Line, slots: Slots, first: Int) -> None:
+            for number in range(steps):
+                with builder.when(number == 0 or first + number < count):
+                    step(line, slots, first + number)
+
+        with builder.loop("sweep", ceil_div(count, steps), unroll) as number:
+            sweep(total, partial(several, first=number * steps))
+
     sweep(total, partial(restart, start=wide.identity()))
-    with builder.loop("back", size, unroll) as back:
-        sweep(total, partial(grow_suffix, tap=builder.let("tap", size - 1 - back)))
+    sweep_all(size, grow_suffix)
     sweep(total, partial(restart, start=middle.total if middle else wide.identity()))
     if middle:
         builder.each("extra", middle.extra, lambda tap: sweep(total, partial(grow, tap=far + tap)))
         far += middle.extra
-    builder.each("output", outputs, lambda output: sweep(total, partial(grow_prefix, output=output)), unroll)
+    sweep_all(outputs, grow_prefix)
 
 
 def scan_in_registers(folding: Folding, line: Line, size: int, outputs: int) -> Iterator[State]:

@@ -125,6 +125,21 @@ def looped(tile: Tile, index: int, source: Rows) -> Rows:
     return Rows(row, source.loads * (MAX_UNROLLED_TAPS + 1), source.overruns)
 
 
+def _by_strides(lanes: Lanes, axis: Sliding, rows: Line) -> Line:
+    """A stride of rows as one tap. The first window's last is cut short, and the later ones go on from there."""
+    size = ceil_div(axis.kernel, axis.stride)
+
+    def read(tap: Int) -> State:
+        start, total = tap * axis.stride - tap // size * (size * axis.stride - axis.kernel), lanes.accumulator()
+        for row in range(axis.stride):
+            is_kept = row <= (axis.kernel - 1) % axis.stride or tap != size - 1
+            with lanes.builder.when(all_of(is_kept, rows.is_real(start + row))):
+                lanes.update(total, rows.read(start + row))
+        return total
+
+    return Line(lambda tap: True, read) if axis.stride > 1 else rows
+
+
 class _Pass:
     """A pass that leaves its result in a buffer. `coords` choose a row, and its methods move along the axis."""
 
@@ -169,37 +184,31 @@ class _Pass:
         wide = lanes.for_run_of(size)
         origin, left = self.builder.let("origin", axis.origin(first)), self.outputs.start + self.outputs.length - first
 
-        def rows_of(step: Int, read: Callable[[Row], State]) -> State:
-            """The block's last step is cut short where the first window ends, and the later ones go on from there."""
-            start = builder.let("start", step * axis.stride - step // size * (size * axis.stride - axis.kernel))
-            total = lanes.accumulator()
-            for row in range(axis.stride):
-                is_kept = row <= (axis.kernel - 1) % axis.stride or step != size - 1
-                with builder.when(all_of(is_kept, within(origin + start + row, axis.size))):
-                    lanes.update(total, read(self.input_row(coords, origin + start + row)))
-            return total
-
         def sweep(total: State, step: Callable[[Line, Slots], None]) -> None:
+            hoist = builder.hoister()  # the compiler would work out addresses again for each vector
+
             def column(at: Int, read: Callable[[Row], State]) -> None:
                 def slot(output: Int) -> Int:
-                    return self.result_offset(coords, first + output * axis.dilation) + at
+                    return hoist(lambda: self.result_offset(coords, first + output * axis.dilation)) + at
 
                 def keep(output: Int, state: State) -> None:
                     lanes.store_state(parts, slot(output), state)
 
-                line = Line(
-                    lambda tap: within(origin + tap * axis.dilation, axis.size),
-                    lambda tap: read(self.input_row(coords, origin + tap * axis.dilation)),
-                )
-                if axis.stride > 1:
-                    line = Line(lambda tap: True, lambda tap: rows_of(tap, read))
-                self.builder.assign_state(total, wide.load_state(running, at))
+                def is_real(offset: Int) -> Condition:
+                    return within(origin + offset * axis.dilation, axis.size)
+
+                def row(offset: Int) -> State:
+                    return read(hoist(lambda: self.input_row(coords, origin + offset * axis.dilation)))
+
+                line = _by_strides(lanes, axis, Line(is_real, row))
+                builder.assign_state(total, wide.load_state(running, at))
                 step(line, Slots(keep, lambda output: lanes.load_state(parts, slot(output)), keep))
                 wide.store_state(running, at, total)
 
             self.buffer.each_vector(column, self.source.overruns)
 
-        scan_block(lanes, sweep, size, builder.let("outputs", least(ceil_div(left, axis.dilation), size)))
+        steps = ceil_div(_ROWS_PER_SWEEP, axis.stride * self.source.loads) if lanes.unrolled else 1
+        scan_block(lanes, sweep, size, builder.let("outputs", least(ceil_div(left, axis.dilation), size)), steps=steps)
 
     def scan_columns(self, coords: Sequence[Int], axis: Sliding, first: Int) -> None:
         """One block's windows, a vector of columns at a time."""

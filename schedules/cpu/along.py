@@ -76,8 +76,10 @@ def _costs(axis: Sliding, monoid: Monoid) -> tuple[float, float]:
     return by_taps, (steps * _STEP_COST + 1) * axis.stride
 
 
-def shuffled_cost(axis: Sliding, monoid: Monoid) -> float:
-    return min(_costs(axis, monoid))
+def row_cost(axis: Sliding, monoid: Monoid, lanes: int) -> float:
+    """In combines. Doubling starts a window's length early."""
+    lead = ceil_div(axis.extent - 1 - axis.begin, lanes) / axis.stride * doubles(axis, monoid)
+    return float(min(_costs(axis, monoid)) * (ceil_div(axis.out, lanes) + lead))
 
 
 def doubles(axis: Sliding, monoid: Monoid) -> bool:

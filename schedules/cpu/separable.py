@@ -28,6 +28,7 @@ from .tiling import lane_count, largest_tile, tiling_of
 
 MAX_SCRATCH_BYTES = 12 << 20
 _FEW_VECTORS = 2  # of channels; from here on, a last one that is partly idle matters little
+_TALL_ROWS = 8  # which hide the set-up of a tile's gaps and tables
 _MOST_REPEATS = 2  # beyond this, a pass over memory for each axis is cheaper
 
 
@@ -91,9 +92,11 @@ class _Kernel:
         prepared = builder.var("prepared", dtypes.int64, -1)
         attempts = Attempts(self.kernel, siblings)
         with self.kernel.each_item(product(counts), self.work) as item:
-            # Column tiles change slowest, because gaps and tables are set up again for each.
-            named = [builder.let("tiles", count) for count in (counts[-1], *counts[:-1])]
-            column_tile, *others = builder.split("tile", item, named)
+            # Tall tiles go in memory's order. Otherwise column tiles change slowest, and so are seldom set up.
+            place = len(counts) - 1 if product(self.extents[:-1]) >= _TALL_ROWS else 0
+            named = [builder.let("tiles", count) for count in (*counts[:place], counts[-1], *counts[place:-1])]
+            others = builder.split("tile", item, named)
+            column_tile = others.pop(place)
             new_columns = builder.var("new_columns", dtypes.boolean, prepared != column_tile)
             builder.assign(prepared, column_tile)
             ranges = list(map(self._range, [*others, column_tile], self.extents, self.outs))

@@ -232,6 +232,19 @@ template <class T, class V> HELPER void store_first(T* to, V value, int64_t coun
   if (count == Lanes<V>::count) store_raw(to, stored);
   else store_raw_first((Element<decltype(stored)>*)to, stored, count);
 }
+// Positions that lie beyond one edge. Unless they reach past the other, each is found without a division.
+template <Border Mode, int Group, class T> HELPER void copy_border(T* to, const T* row, int64_t at, int64_t count, int64_t size) {
+  if (at < Group - size || at + count > 2 * size - Group) {
+    for (int64_t n = 0; n < count; ++n) to[n] = row[bordered<Mode, Group>(at + n, size)];
+    return;
+  }
+  constexpr int jump = Mode == Border::wrap ? 0 : Mode == Border::nearest ? Group : 2 * Group;
+  const T* from = count > 0 ? row + bordered<Mode, Group>(at, size) : row;
+  for (int64_t n = 0, member = (uint64_t)(at + size) % Group; n < count; ++n) {
+    to[n] = *from++;
+    if (++member == Group) member = 0, from -= jump;
+  }
+}
 // Fills `lanes[N]` to `lanes[2 * N]` for a vector that is not all stored. Positions from `stop` on do not matter.
 template <int N, Border Mode, int Group, class T>
 static __attribute__((noinline)) void copy_edge(T* lanes, const T* row, int64_t at, int64_t size, int64_t stop, T fill) {
@@ -240,8 +253,8 @@ static __attribute__((noinline)) void copy_edge(T* lanes, const T* row, int64_t 
   if (size < N) copy_few(lanes + N + low, row + at + low, high - low);
   else if (low < high) memcpy(lanes + N + nearest - at, row + nearest, N * sizeof(T));
   if constexpr (Mode != Border::constant) {
-    for (int64_t lane = 0; lane < low; ++lane) lanes[N + lane] = row[bordered<Mode, Group>(at + lane, size)];
-    for (int64_t lane = high; lane < least(stop - at, N); ++lane) lanes[N + lane] = row[bordered<Mode, Group>(at + lane, size)];
+    copy_border<Mode, Group>(lanes + N, row, at, low, size);
+    copy_border<Mode, Group>(lanes + N + high, row, at + high, least(stop - at, N) - high, size);
   }
 }
 template <int N, Border Mode, int Group, class T, class F>

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import scipy.ndimage
 from dask.distributed import Client, LocalCluster
-from windows_by_numpy import MODES, assert_matches, coarsened, rolled, seeds, values
+from helpers import seeds
+from windows_by_numpy import MODES, assert_matches, coarsened, rolled, values
 
 import graph_ops
 from graph_ops.runtime import cpu

@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 import torch
 import xarray
-from windows_by_numpy import HOWS, seeds
+from helpers import seeds
+from windows_by_numpy import HOWS
 
 import graph_ops
 

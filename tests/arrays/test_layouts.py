@@ -5,8 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, python
-from windows_by_numpy import MODES, assert_matches, coarsened, rolled, seeds, values
+from helpers import assert_same, python, seeds
+from windows_by_numpy import MODES, assert_matches, coarsened, rolled, values
 
 import graph_ops
 from graph_ops.runtime import host_arrays, strided

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 import scipy.ndimage
-from windows_by_numpy import HOWS, MODES, assert_matches, coarsened, rolled, seeds, values
+from helpers import seeds
+from windows_by_numpy import HOWS, MODES, assert_matches, coarsened, rolled, values
 
 import graph_ops
 from graph_ops.definitions.dtypes import ALL, INTEGERS

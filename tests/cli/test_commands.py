@@ -196,10 +196,16 @@ def test_bench_checks_then_times(capsys, monkeypatch):
     assert main(["bench", "--only", "resnet_global", "--rounds", "1", "--json"]) == 0
     (result,) = json.loads(capsys.readouterr().out)["results"]
     assert {"graph_ops", "pytorch", "onnxruntime", "copy"} <= set(result["seconds"])
+    assert main(["bench", "--group", "image", "--only", "grey_box5", "--rounds", "1"]) == 0
+    assert "opencv (us)" in capsys.readouterr().out
+    assert main(["bench", "--group", "training", "--only", "resnet_global", "--rounds", "1"]) == 0
+    assert "training: " in capsys.readouterr().out
     assert main(["bench", "model.onnx", *SHAPE, "--rounds", "1"]) == 0
     assert "onnxruntime (us)" in capsys.readouterr().out
     monkeypatch.setattr("graph_ops.adaptive_avg_pool2d", lambda x, size: x[..., :1, :1])
     assert "our result is wrong" in fails(capsys, "bench", "--only", "resnet_global")
+    monkeypatch.setattr("graph_ops.rolling", lambda x, *arguments, **options: x)
+    assert "our result is wrong" in fails(capsys, "bench", "--group", "image", "--only", "grey_box5")
 
 
 def test_cache_shows_and_clears(capsys, fresh_kernels):

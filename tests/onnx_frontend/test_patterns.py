@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from helpers import as_module, check_against_runtime, export, parse, random_array, runtime_ops
+from helpers import as_module, check_against_runtime, export, parse, random_array, runtime_ops, seeds
 from torch.nn import functional
-from windows_by_numpy import seeds
 
 import graph_ops
 from graph_ops.onnx_frontend.program import Program

@@ -6,13 +6,14 @@ import pytest
 from graph_ops._schedules.cpu import source as cpu
 from graph_ops._schedules.cuda import source as cuda
 from graph_ops._schedules.expressions import rewrite
-from helpers import assert_same, first_problem, parse, run_kernel
+from helpers import assert_same, first_problem, parse, random_array, run_kernel
 from hidet.ir import expr
 from layers import LAYERS, Layer
 
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import grid
 from graph_ops.definitions import build
+from graph_ops.definitions.gradients import gradient_problem
 from graph_ops.definitions.index_problems import take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
 
@@ -32,6 +33,12 @@ def taking():
     return problem, [np.uint8([[1, 2, 3], [4, 5, 6]]), np.int64([[0, 2], [1, 1]])]
 
 
+def routing():
+    layer = LAYERS["stride 3, indices"]
+    _, x, (y, indices) = layer.make()
+    return gradient_problem(layer.pool, x.shape, "float32"), [random_array(y.shape), indices]
+
+
 def two_windows():
     model = parse("""g (float[1, 1, 3000] x) => (a, b) { a = MaxPool<kernel_shape = [3], pads = [1, 1]>(x)
         b = MaxPool<kernel_shape = [2001], pads = [1000, 1000]>(x) }""")
@@ -44,6 +51,7 @@ CASES = {
     "small_planes": lambda: pooling(LAYERS["planes in lanes"]),
     "separable": lambda: pooling(LAYERS["scan in memory"]),
     "bins": lambda: pooling(Layer("avg", (1, 2, 500), (7,), None)),
+    "chosen_windows": routing,
     "scatter": unpooling,
     "claims": unpooling,
     "gather": taking,

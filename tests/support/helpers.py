@@ -26,6 +26,11 @@ from graph_ops.testing.peers import onnxruntime_runner
 ROOT = Path(__file__).parents[2]
 
 
+def seeds(count):
+    """Each compiles a kernel, so there are few. GRAPH_OPS_TEST_EXAMPLES raises that for a long run."""
+    return range(max(count, int(os.environ.get("GRAPH_OPS_TEST_EXAMPLES", 0))))
+
+
 def allowance(value):
     """Rounding, of terms about as large as a typical result."""
     if isinstance(value, list):

@@ -58,7 +58,7 @@ LAYERS = {
     "stride 4, bytes": Layer("max", (2, 2, 301), (4,), 4, dtype="uint8"),
     "stride 11": Layer("avg", (1, 2, 25, 130), (11, 11), 11),
     "small planes": Layer("avg", (3, 23, 7, 7), (3, 3), 1, 1),
-    "planes in lanes": Layer("max", (1, 17, 10, 9), (13, 13), 1, 6),
+    "planes in lanes": Layer("max", (1, 17, 10, 6), (13, 13), 1, 6),
     "ragged rows": Layer("avg", (1, 2, 33, 64), (4, 4), 1, 1, dtype="bfloat16"),
     "long row": Layer("avg", (1, 2, 9000), (8,), 1, 4, 3),
     "volume": Layer("max", (1, 2, 9, 10, 24), (3, 3, 3), 2, 1, dtype="float64"),

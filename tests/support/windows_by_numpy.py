@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from fractions import Fraction
 
 import numpy as np
@@ -12,11 +11,6 @@ from graph_ops.definitions.dtypes import numpy_dtype
 HOWS = ("max", "min", "sum", "mean", "var", "std")
 MODES = ("shrink", "reflect", "mirror", "nearest", "wrap", "constant")
 _NUMPY_MODES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}
-
-
-def seeds(count):
-    """Each compiles a kernel, so there are few. GRAPH_OPS_TEST_EXAMPLES raises that for a long run."""
-    return range(max(count, int(os.environ.get("GRAPH_OPS_TEST_EXAMPLES", 0))))
 
 
 def values(random, shape, dtype):
