@@ -22,7 +22,7 @@ lint: $(VENV)/installed-dev
 # OpenVINO is a peer, installed without its telemetry package.
 bench: $(VENV)/installed-dev
 	$(BIN)/pip install -q --no-deps openvino
-	$(BIN)/graph-ops bench --group cnn --group wide --group family --json | $(BIN)/python benchmarks/chart.py docs/speedup.png
+	$(BIN)/graph-ops bench $(addprefix --group ,cnn wide family image training) --json | $(BIN)/python benchmarks/chart.py docs/speedup.png
 
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py

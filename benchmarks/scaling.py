@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import graph_ops
 from graph_ops.bench.suites import copy_of
-from graph_ops.bench.timing import settle, time_interleaved
+from graph_ops.bench.timing import ROUNDS, settle, time_interleaved
 from graph_ops.runtime import cpu
 from graph_ops.testing.models import node_model
 
@@ -58,24 +58,33 @@ def windows():
         yield f"{pool.__name__} on 1x3x1024x1024: 99x99 over 9x9", f"{seconds['large'] / seconds['small']:.2f}x"
 
 
-def inputs():
-    """Each result is as large as its input, so the copy's is as fresh."""
-    images = random(1, 3, 1024, 1024), random(1, 3, 3238, 3238)
-    photographs = [(abs(random(n, n, 3)) * 50).astype(np.uint8) for n in (2048, 6476)]
-    series = [random(n).astype(np.float64) for n in (1_500_000, 15_000_000)]
-    pools = {
-        "3x3 max": (images, lambda x: graph_ops.max_pool2d(x, 3, 1, 1)),
-        "31x31 average": (images, lambda x: graph_ops.avg_pool2d(x, 31, 1, 15)),
-        "15x15 erosion of RGB bytes": (photographs, lambda x: graph_ops.rolling(x, "min", (15, 15, 1))),
-        "moving mean of 1000": (series, lambda x: graph_ops.rolling(x, "mean", 1000)),
-    }
-    for name, (arrays, pool) in pools.items():
-        calls = [call for x in arrays for call in (partial(pool, x), copy_of(2 * x.nbytes, THREADS))]
-        small, small_copy, large, large_copy = timed(**dict(zip("abcd", calls, strict=True))).values()
-        yield (
-            f"From 12 MB to ten times that: {name}",
-            f"{large / small:.1f}x (the copy: {large_copy / small_copy:.1f}x)",
-        )
+def side(elements):
+    return round(elements**0.5)
+
+
+# Each makes an input of so many bytes, and pools it into a result as large.
+GROWING = {
+    "3x3 max": (lambda n: random(1, 3, *[side(n / 12)] * 2), lambda x: graph_ops.max_pool2d(x, 3, 1, 1)),
+    "31x31 average": (lambda n: random(1, 3, *[side(n / 12)] * 2), lambda x: graph_ops.avg_pool2d(x, 31, 1, 15)),
+    "15x15 erosion of RGB bytes": (
+        lambda n: np.random.default_rng(0).integers(0, 256, (*[side(n / 3)] * 2, 3), np.uint8),
+        lambda x: graph_ops.rolling(x, "min", (15, 15, 1)),
+    ),
+    "moving mean of 1000": (lambda n: random(n // 8).astype(np.float64), lambda x: graph_ops.rolling(x, "mean", 1000)),
+}
+
+
+def growth(name, megabytes):
+    make, pool = GROWING[name]
+    arrays = [make(times * megabytes << 20) for times in (1, 10)]
+    calls = [call for x in arrays for call in (partial(pool, x), copy_of(2 * x.nbytes, THREADS))]
+    for call in calls[::2]:
+        settle(call)
+    small, small_copy, large, large_copy = time_interleaved(dict(enumerate(calls)), 3 * ROUNDS).values()
+    return name, megabytes, small / small_copy, large / large_copy, large / small, large_copy / small_copy
+
+
+def memory():
     python("-c", MEMORY_PROBE)  # compiles
     yield (
         "Memory beyond input and output, 99x99 average of 126 MB, both threads",
@@ -127,5 +136,8 @@ if __name__ == "__main__":
     os.environ["GRAPH_OPS_THREADS"] = str(THREADS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     torch.set_num_threads(THREADS)
-    rows = [row for measure in (windows, inputs, tiny_call, many_sizes, start_up) for row in measure()]
+    rows = [row for measure in (windows, memory, tiny_call, many_sizes, start_up) for row in measure()]
     print(tabulate(rows, ["measure", "result"], "github"))
+    rows = [growth(name, megabytes) for megabytes in (12, 48) for name in GROWING]
+    headers = ["pool", "input (MiB)", "time over the copy's", "at ten times", "our growth", "the copy's growth"]
+    print("", tabulate(rows, headers, "github", floatfmt=["", "", ".2f", ".2f", ".1f", ".1f"]), sep="\n")

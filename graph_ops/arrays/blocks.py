@@ -137,7 +137,9 @@ def _pool_masked(job: Job, memory: HostMemory, x: Any, out: Any) -> Any:
     sources, given = [np.ma.getdata(x), np.ma.getmaskarray(x)], [] if out is None else [np.ma.getdata(out)]
     values, mask = run(job, memory, [*map(np.asarray, sources)], [*map(np.asarray, given)])
     if out is None:
-        keeps_fill = isinstance(x, np.ma.MaskedArray) and values.dtype == x.dtype
+        # NumPy's default fill does not fit the half types, and must not be passed back to it.
+        has_fill = isinstance(x, np.ma.MaskedArray) and np.asarray(x.fill_value).item() != np.ma.default_fill_value(x)
+        keeps_fill = has_fill and values.dtype == x.dtype
         return np.ma.MaskedArray(values, mask, fill_value=x.fill_value if keeps_fill else None)
     out.mask = mask
     return out

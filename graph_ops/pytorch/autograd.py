@@ -43,6 +43,7 @@ def input_gradient(
     if short_cut and (result := short_cut(gradient, *saved)) is not None:
         return result
     gradient, *saved = (tensor.movedim(1, -1) if ctx.permuted else tensor for tensor in (gradient, *saved))
+    saved = [tensor.int() if tensor.dtype == torch.uint16 else tensor for tensor in saved]  # as the operators take them
     if settings.kind in ("max", "min") and not settings.index_dtype:  # traced while nothing required grad
         settings = settings._replace(index_dtype="int64")
         saved = [pool(saved[1].detach(), settings)[1]]

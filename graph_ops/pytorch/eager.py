@@ -6,7 +6,9 @@ It runs the same kernels as the operators. Anything that traces or intercepts ca
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from graph_ops.pytorch.tensors import TorchMemory, has_memory, in_huge_pages, la
 from graph_ops.runtime import strided
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_UINT16_PLANE = 2**16 - 1  # the last value is left for a window that holds nothing
 
 
 def is_ordinary(x: Tensor) -> bool:
@@ -82,7 +85,10 @@ class PreparedCall:
     def __init__(self, x: Tensor, pool: Pool, settings: Settings, permuted: bool) -> None:
         self._pool, self.settings, self.permuted, self.device = pool, settings, permuted, x.device
         self._shape, self._dtype = tuple((x.movedim(1, -1) if permuted else x).shape), dtype_name(x)
-        self.forward = Kernel(pool.problem(self._shape, self._dtype), settings, self.device, permuted)
+        is_small = math.prod(pool.layout(self._shape).spatial) <= _UINT16_PLANE
+        if pool.index_dtype == "int32" and is_small and x.is_cpu and settings.target in (None, "cpu"):
+            self._pool = replace(pool, index_dtype="uint16")  # only the gradient sees them
+        self.forward = Kernel(self._pool.problem(self._shape, self._dtype), settings, self.device, permuted)
 
     @functools.cached_property
     def _backward(self) -> Kernel:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from hidet.ir import expr
+from hidet.ir import dtypes, expr
 
 from ..analysis.routes import route_of
 from ..analysis.windows import only_reduction
@@ -38,8 +38,10 @@ class _Asking:
     def __init__(self, lanes: Lanes, reduction: Reduction) -> None:
         self.lanes, self.builder, self.reduction = lanes, lanes.builder, reduction
         (asked,) = (node for node in walk(reduction.element) if called(node) == "names")
-        self.position, self.own = asked.args[1], expr.Var("position", next(iter(walk(asked.args[:1]))).type)
-        self.element = rewrite(reduction.element, lambda n, _: expr.Equal(n.args[0], self.own) if n is asked else None)
+        is_wide = any(tensor.dtype == dtypes.int64 for tensor in reduction.sources.values())
+        self.position, self.own = asked.args[1], expr.Var("position", dtypes.int64 if is_wide else dtypes.int32)
+        is_named = expr.Equal(expr.Cast(asked.args[0], self.own.type), self.own)
+        self.element = rewrite(reduction.element, lambda node, _: is_named if node is asked else None)
         self.writer = Writer(lanes, reduction)
 
     def _windows(self, coords: Sequence[Int]) -> list[_Window]:

@@ -7,7 +7,7 @@ from helpers import seeds
 from windows_by_numpy import HOWS, MODES, assert_matches, coarsened, rolled, values
 
 import graph_ops
-from graph_ops.definitions.dtypes import ALL, INTEGERS
+from graph_ops.definitions.dtypes import ALL, INTEGERS, numpy_dtype
 
 FILTERS = {
     "max": scipy.ndimage.maximum_filter,
@@ -144,3 +144,11 @@ def test_a_users_reducer_sees_the_axes_in_order_whatever_the_layout(target):
         later = np.nan_to_num(np.roll(x, shift, (0, 1)))
         expected = np.where(later != 0, later, expected)
     np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("dtype", "fill"), [("bfloat16", None), ("float16", None), ("float16", -7)])
+def test_masked_halves_keep_their_fill(dtype, fill):
+    x = np.ma.MaskedArray(np.array([1, 9, 5, 6], numpy_dtype(dtype)), [0, 1, 1, 1], fill_value=fill)
+    result = graph_ops.coarsen(x, "max", 2)
+    assert result.data[0] == 1 and result.mask.tolist() == [False, True] and result.fill_value == x.fill_value

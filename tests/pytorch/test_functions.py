@@ -157,3 +157,14 @@ def test_second_derivatives_of_channels_last_tensors():
 @pytest.mark.parametrize("arguments", [(3, 2, 1, True, False), (13, 2, 6), (2, 5)])
 def test_strided_average_gradients_on_a_large_plane(target, arguments):
     check_with_gradient("avg_pool2d", tensor(1, 2, 230, 301), *arguments, target=target)
+
+
+@pytest.mark.parametrize(("length", "saved_as"), [(65535, torch.uint16), (65536, torch.int32)])
+def test_a_maximum_saves_narrow_offsets_up_to_the_last_that_they_hold(length, saved_as):
+    """The last window holds only padding."""
+    x = torch.arange(length, dtype=torch.float64)[None].requires_grad_()
+    y = graph_ops.max_pool1d(x, 2, 1, [(0, 2)])
+    assert [tensor.dtype for tensor in y.grad_fn.saved_tensors] == [saved_as]
+    for twice in (False, True):
+        (gradient,) = torch.autograd.grad(y, x, torch.ones_like(y), retain_graph=True, create_graph=twice)
+        assert gradient[0].tolist() == [0, *[1] * (length - 2), 2]

@@ -41,7 +41,8 @@ def test_against_the_reference_at_fixed_and_run_time_sizes(seed):
     )
     assert_same(fixed, expected, layer.looseness)
     assert_same(free, expected, layer.looseness)
-    assert kernel.order != other.order or [a.tobytes() for a in fixed] == [a.tobytes() for a in free]
+    if kernel.order == other.order:
+        assert_same(free, fixed, looseness=0)
 
 
 @pytest.mark.slow
