@@ -70,6 +70,8 @@ def main():
                 parser.error(f"the source has shape {source.shape}; it must have three axes")
             client = stack.enter_context(Client(arguments.scheduler))
             group = zarr.open_group(_absolute(arguments.output), mode="w-")
+        except FileExistsError:
+            parser.error(f"--output {arguments.output!r} exists; remove it or name another")
         except (OSError, ValueError) as error:
             parser.error(str(error))
         build_pyramid(client, source, group, arguments.levels)

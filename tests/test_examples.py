@@ -73,7 +73,7 @@ def test_the_pyramid_on_a_cluster_of_its_own_and_on_a_given_one(tmp_path):
     zarr.create_array(tmp_path / "odd é.zarr", data=x, chunks=(75, 3, 36))
     with LocalCluster(processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None) as cluster:
         given = script, "odd é.zarr", "--scheduler", cluster.scheduler_address, "--levels", 1
-        assert "exists" in python(*given, cwd=tmp_path, check=False).stderr
+        assert "'pyramid.zarr' exists" in python(*given, cwd=tmp_path, check=False).stderr
         python(*given, "--output", "other.zarr", cwd=tmp_path)
     blocks = np.concatenate([x, x[-1:]]).reshape(151, 2, 4, 2, 18, 2)
     np.testing.assert_array_equal(zarr.open(tmp_path / "other.zarr")["1"], np.rint(blocks.mean((1, 3, 5))))
