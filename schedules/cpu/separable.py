@@ -28,7 +28,7 @@ from .tiling import lane_count, largest_tile, tiling_of
 
 MAX_SCRATCH_BYTES = 12 << 20
 _FEW_VECTORS = 2  # of channels; from here on, a last one that is partly idle matters little
-_TALL_ROWS = 8  # which hide the set-up of a tile's gaps and tables
+_TALL_ROWS = 8  # which hide the set-up of a tile's tables
 _MOST_REPEATS = 2  # beyond this, a pass over memory for each axis is cheaper
 
 
@@ -92,8 +92,10 @@ class _Kernel:
         prepared = builder.var("prepared", dtypes.int64, -1)
         attempts = Attempts(self.kernel, siblings)
         with self.kernel.each_item(product(counts), self.work) as item:
-            # Tall tiles go in memory's order. Otherwise column tiles change slowest, and so are seldom set up.
-            place = len(counts) - 1 if product(self.extents[:-1]) >= _TALL_ROWS else 0
+            # In memory's order, a new page is filled while the system's zeros are still in cache. But short tiles
+            # that gather would spend their time on tables, so there column tiles change slowest.
+            sets_up_cheaply = along.is_shuffled(siblings[0].axes[-1]) or product(self.extents[:-1]) >= _TALL_ROWS
+            place = len(counts) - 1 if sets_up_cheaply else 0
             named = [builder.let("tiles", count) for count in (*counts[:place], counts[-1], *counts[place:-1])]
             others = builder.split("tile", item, named)
             column_tile = others.pop(place)
