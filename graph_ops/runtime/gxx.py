@@ -14,7 +14,18 @@ from graph_ops.errors import ToolError
 from graph_ops.runtime.cache import Entry, get_or_build, key_of
 
 # No fused multiply-add, so that a result does not depend on the instruction set.
-FLAGS = ("-std=gnu++17", "-O2", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-w", "-pipe")
+FLAGS: tuple[str, ...] = (
+    "-std=gnu++17",
+    "-O2",
+    "-fPIC",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-exceptions",
+    "-w",
+    "-pipe",
+)
+# Skylake decodes a loop afresh on every trip if a jump in it touches a 32-byte boundary.
+FLAGS += ("-Wa,-mbranches-within-32B-boundaries",)
 
 
 def executable() -> str:
