@@ -76,14 +76,20 @@ def _costs(axis: Sliding, monoid: Monoid) -> tuple[float, float]:
     return by_taps, (steps * _STEP_COST + 1) * axis.stride
 
 
+def _row_costs(axis: Sliding, monoid: Monoid, lanes: int) -> tuple[float, float]:
+    """Those of a whole row. Doubling starts a window's length early."""
+    (by_taps, by_doubling), vectors = _costs(axis, monoid), ceil_div(axis.out, lanes)
+    return by_taps * vectors, by_doubling * (vectors + ceil_div(axis.extent - 1 - axis.begin, lanes) / axis.stride)
+
+
 def row_cost(axis: Sliding, monoid: Monoid, lanes: int) -> float:
-    """In combines. Doubling starts a window's length early."""
-    lead = ceil_div(axis.extent - 1 - axis.begin, lanes) / axis.stride * doubles(axis, monoid)
-    return float(min(_costs(axis, monoid)) * (ceil_div(axis.out, lanes) + lead))
+    return _row_costs(axis, monoid, lanes)[doubles(axis, monoid, lanes)]
 
 
-def doubles(axis: Sliding, monoid: Monoid) -> bool:
-    by_taps, by_doubling = _costs(axis, monoid)
+def doubles(axis: Sliding, monoid: Monoid, lanes: int = 0) -> bool:
+    """The length of a row in `lanes` counts only where the order of combining cannot change a result."""
+    is_free = monoid.idempotent and monoid.commutative and axis.is_static
+    by_taps, by_doubling = _row_costs(axis, monoid, lanes) if lanes and is_free else _costs(axis, monoid)
     return by_doubling < by_taps or axis.kernel > _MOST_TAPS
 
 
@@ -175,7 +181,7 @@ def shuffled(tile: Tile, source: Rows) -> Rows:
     recomputes = axis.kernel > axis.stride and (
         source.loads > 2 or axis.kernel > 4 or (source.loads > 1 and tile.has_passed)
     )
-    if doubles(axis, lanes.monoid):
+    if doubles(axis, lanes.monoid, lanes.count):
         source, axis = _doubled(tile, axis, source), replace(axis, kernel=1)
     elif source.scratch is None and (recomputes or padding_gap(axis) or not is_thinned(axis)):
         source = Buffer(tile, padding_gap(axis)).fill(source)

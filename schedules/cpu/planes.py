@@ -29,7 +29,8 @@ from .transfer import Reader, Writer
 
 _SQUARES_AHEAD = 2  # prefetched, since the hardware does not follow so many short streams
 _TRANSPOSITION_COST = 3  # in combines for each halving of the lanes, with its trips through scratch
-_ROW_COST = 8  # in combines: its addresses, and its end, which is masked and stored by halves
+_ROW_COST = 3  # in combines: its end is masked, and stored by halves
+_SIBLING_ROW_COST = 8  # siblings' rows are not unrolled, so each also finds its addresses
 _LONGEST_ROW = 32  # a row is straight-line code
 
 
@@ -143,8 +144,9 @@ def _is_worth_transposing(siblings: Sequence[Reduction], count: int) -> bool:
     """Siblings share the transposition of the input."""
     windows = [(r.axes[-1], r.monoid) for r in siblings if not _is_copy(r)]
     sizes, outs = siblings[0].sizes, siblings[0].outs
+    overhead = _ROW_COST if len(siblings) == 1 else _SIBLING_ROW_COST
     per_row = sum(
-        _ROW_COST + along.row_cost(axis, monoid, count) for axis, monoid in windows if isinstance(axis, Sliding)
+        overhead + along.row_cost(axis, monoid, count) for axis, monoid in windows if isinstance(axis, Sliding)
     )
     in_rows = per_row * math.prod(outs[:-1]) * count
     return bool(in_rows > _TRANSPOSITION_COST * math.log2(count) * (math.prod(sizes) + len(windows) * math.prod(outs)))

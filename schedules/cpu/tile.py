@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..integers import Int, least, most, product, round_up
+from ..integers import Int, ceil_div, least, most, product, round_up
 from ..ir import Condition
 from ..reduction import Reduction
 from ..window import Axis, Channels, Sliding
@@ -17,6 +17,7 @@ from .transfer import Reader, Writer, element_cost
 
 PREFETCH_BYTES = 1024  # about what one core reads from memory while it waits for one line
 FARTHEST_PREFETCH_BYTES = 4096  # a page; a line from further ahead may leave the first cache before it is read
+_MOST_UNROLLED_VECTORS = 40  # of a plane; a larger one gains little, and takes long to build
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,24 @@ class Tile:
     @contextmanager
     def each_row(self, skip_axis: int | None = None) -> Iterator[list[Int]]:
         with ExitStack() as loops:
+
+            def row(span: Range, is_innermost: bool) -> Int:
+                unroll = span.length if is_innermost and self._has_small_planes else 0
+                return loops.enter_context(self.builder.loop("row", span.length, unroll))
+
             yield [
-                span.start
-                + (0 if index - 1 == skip_axis else loops.enter_context(self.builder.loop("row", span.length)))
+                span.start + (0 if index - 1 == skip_axis else row(span, index == len(self.axes) - 1))
                 for index, span in enumerate(self.ranges[:-1])
             ]
+
+    @property
+    def _has_small_planes(self) -> bool:
+        """Finding a short row and its borders costs more than pooling it, unless the compiler does it."""
+        rows, columns = (span.length for span in self.ranges[-2:])
+        if not (self.lanes.unrolled and len(self.axes) > 1 and isinstance(rows, int) and isinstance(columns, int)):
+            return False
+        is_whole = isinstance(self.ranges[-2].start, int) and not isinstance(self.axes[-1], Channels)
+        return is_whole and rows * ceil_div(columns, self.lanes.count) <= _MOST_UNROLLED_VECTORS
 
     def read_input(self) -> Rows:
         reader = Reader(self.lanes, self.reduction, self.inputs[-1], self.new_columns)
