@@ -65,8 +65,9 @@ def resident_after(calls):
     for call in range(calls):
         graph_ops.max_pool2d(x if call % 100 == 0 else x[:1, :1], 2)
     return int(open("/proc/self/statm").read().split()[1]) * 4096
-print(-resident_after(2000) + resident_after(100_000))"""
-    assert int(python("-c", script).stdout) < 500_000
+print(*numpy.diff([resident_after(calls) for calls in (2000, 50_000, 50_000)]))"""
+    # A leak grows in both halves; resident memory can also take a single step.
+    assert min(map(int, python("-c", script).stdout.split())) < 250_000
 
 
 def test_loading_a_kernel_leaves_denormals_alone():
