@@ -25,6 +25,7 @@ EXPORTED = {
 @pytest.mark.parametrize("dynamic", [(), (0, 2, 3)], ids=["static", "dynamic"])
 @pytest.mark.parametrize("dynamo", [False, True], ids=["legacy", "dynamo"])
 @pytest.mark.parametrize("name", EXPORTED)
+@pytest.mark.by_turns("dynamic")
 def test_exported_forms_become_one_kernel(name, dynamo, dynamic):
     x = random_array((2, 4, 10, 12))
     program = check_against_runtime(export(as_module(EXPORTED[name]), torch.from_numpy(x), dynamo, dynamic), {"x": x})

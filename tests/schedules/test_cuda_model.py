@@ -51,8 +51,10 @@ def test_the_general_rule_misses_them():
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_100"])
 @pytest.mark.slow
-def test_nothing_spills_on_other_cards(architecture):
-    for problem in (problem for layer in benchmark_layers()[::3] for problem in layer.problems()):
+@pytest.mark.parametrize("layer", benchmark_layers()[::3], ids=lambda layer: layer.name)
+@pytest.mark.by_turns("architecture")
+def test_nothing_spills_on_other_cards(layer, architecture):
+    for problem in layer.problems():
         source = compiler.generate(problem.spec, "cuda", architecture)[0]
         assert cuda_traffic.local_bytes(compile_cubin(source, architecture)[1]) == 0
 

@@ -31,6 +31,7 @@ HUGE = {
 @pytest.mark.slow
 @pytest.mark.parametrize("any_size", [False, True])
 @pytest.mark.parametrize("name", HUGE)
+@pytest.mark.by_turns("any_size")
 def test_against_scipy(name, any_size, target):
     layer = HUGE[name]
     x, size = abs(random_array(layer.shape) * 50).astype(layer.dtype), (1, 1, *layer.size)
@@ -96,6 +97,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(target):
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [(65, 65), (11, 11, 11), (121, 121, 121), (8001,), (1_000_000,), (7, 7, 7, 7)])
 @pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.by_turns("channels_last")
 def test_no_stride_1_window_reaches_the_general_rule(size, channels_last):
     spatial = [2 * taps + 3 for taps in size]
     shape = (2, *spatial, 6) if channels_last else (2, 6, *spatial)

@@ -24,6 +24,7 @@ def check(case, target, symbolic):
 @pytest.mark.slow
 @pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
 @pytest.mark.parametrize("name", FAST)
+@pytest.mark.by_turns("target")
 def test_windows_get_the_fast_rules(name, symbolic, target):
     compiled = check(FAST[name], target, symbolic)
     assert "general" not in compiled.rules or (symbolic and name in ONLY_AT_FIXED_SIZES), compiled.explain()
