@@ -24,7 +24,6 @@ def hidet_settings(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", range(4))
-@pytest.mark.by_turns("share")
 def test_onnx_cases_through_hidets_importer(share):
     graph_ops.register_with_hidet()
     names = sorted(set(backend_cases()) - {DISPUTED_CASE})

@@ -64,7 +64,6 @@ def by_turns():
 
 
 @pytest.mark.parametrize(("kind", "window", "turn"), by_turns())
-@pytest.mark.by_turns("target", "turn")
 def test_values_and_gradients(kind, window, turn, target):
     (arguments, *slices), (reducer, parameters), x = (
         WINDOWS[window],

@@ -33,9 +33,7 @@ def test_values_through_the_cuda_target():
         "tests/schedules/test_cuda.py",
         "tests/onnx_frontend/test_conformance.py",
     )
-    # The simulator has run every layer's kernel. Here it is the way to the card that is checked.
-    chosen = "indexed or backend_runner or (run_time_sizes and (halves or bins or long))"
-    assert "passed" in on_the_mock(*files, "-k", chosen)
+    assert "passed" in on_the_mock(*files, "-k", "indexed or run_time_sizes or backend_runner")
 
 
 def test_without_a_driver_cuda_says_what_to_do_and_auto_quietly_uses_the_cpu(recwarn):

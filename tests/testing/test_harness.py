@@ -18,12 +18,12 @@ from graph_ops.testing.features import BY_NAME
 
 @pytest.mark.slow
 class TestTheSimulator(PoolingSuite):
-    backend, cases, strict = "cuda-sim", 3, True
+    backend, cases, strict = "cuda-sim", 5, True
 
 
 @pytest.mark.slow
 class TestTheCpu(PoolingSuite):
-    backend, cases, strict = "cpu", 3, True
+    backend, cases, strict = "cpu", 5, True
 
 
 @pytest.mark.parametrize(
