@@ -19,8 +19,8 @@ from tqdm import tqdm
 from graph_ops import compiler
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import PoolSpec, erase_sizes
-from graph_ops.runtime.cuda import compile_cubin
 from graph_ops.runtime.grids import grids_of
+from graph_ops.runtime.nvrtc import compile_cubin
 
 ARCHITECTURE = "sm_90"
 CARD = cost.card_of(ARCHITECTURE)
@@ -84,7 +84,7 @@ def model(problem, any_size=False, rule=None, candidate=0):
     (cubin, log), sizes = compile_cubin(source, ARCHITECTURE), problem.counts + sizes
     kernels, reports = disassemble(cubin), dict(re.findall(r"(?s)entry function '(\w+)'.*?Used ([^\n]*)", log))
     (grids, workspaces), needed = grids_of(details, sizes), needed_bytes(problem)
-    buffers = len(problem.input_shapes) + len(problem.output_shapes) + len(workspaces)
+    buffers = len(problem.input_shapes) + len(problem.output_shapes) + len(workspaces) + bool(details["checks"])
     addresses, launches = [(number + 1) << 36 for number in range(buffers)], []
     for number, blocks, threads, integers in grids:
         block = average_block(

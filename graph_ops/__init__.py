@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 from types import ModuleType
 
+from graph_ops import dispatch, forks
 from graph_ops.arrays import coarsen, rolling
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.errors import GraphOpsError
+from graph_ops.errors import GraphOpsError, ToolError
 from graph_ops.functional.indexed import (
     fractional_max_pool2d,
     fractional_max_pool3d,
@@ -78,11 +80,13 @@ __all__ = [
 ]
 
 if "torch" in sys.modules:  # so that saved programs find our operators
-    importlib.import_module("graph_ops.pytorch.functions")
+    with contextlib.suppress(ToolError):  # a PyTorch that we cannot use matters only once we are given its tensors
+        dispatch.for_torch()
 
 
 def __getattr__(name: str) -> ModuleType:
     """The public submodules load on first use, because they import onnx or torch."""
     if name in ("nn", "onnx_backend", "scalar", "testing"):
-        return importlib.import_module(f"{__name__}.{name}")
+        with forks.postponed:
+            return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

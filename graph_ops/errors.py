@@ -23,7 +23,7 @@ class ToolError(GraphOpsError):
 
 
 class KernelFaultError(GraphOpsError):
-    """A kernel met an index out of range, or the simulator caught it misbehaving."""
+    """The simulator caught a kernel misbehaving."""
 
 
 @contextmanager
@@ -37,3 +37,9 @@ def naming(subject: str) -> Iterator[None]:
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def type_name(value: object) -> str:
+    """With its library, since many call a class `Array`: "zarr.Array", but "list"."""
+    library = type(value).__module__.partition(".")[0]
+    return type(value).__name__ if library == "builtins" else f"{library}.{type(value).__name__}"

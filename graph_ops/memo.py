@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 CAPACITY = 4096
 Result = TypeVar("Result")
@@ -18,6 +18,17 @@ def remembered(function: Function) -> Function:
     cached = functools.lru_cache(CAPACITY)(function)
     _clearers.append(cached.cache_clear)
     return cast(Function, cached)
+
+
+class lazy_property(Generic[Result]):
+    """`functools.cached_property` without its lock, which Python 3.11 shares across a class and a fork can inherit."""
+
+    def __init__(self, compute: Callable[[Any], Result]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: type) -> Result:
+        found: Result = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return found
 
 
 def table() -> dict[Any, Any]:

@@ -17,9 +17,9 @@ from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
 import graph_ops
-import graph_ops.pytorch.functions  # registers the operators now, not in the middle of a trace
+from graph_ops import dispatch
 from graph_ops.definitions.dtypes import ALL, FLOATS, dtype_name
-from graph_ops.errors import ArgumentTypeError
+from graph_ops.errors import ArgumentTypeError, type_name
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -47,6 +47,8 @@ __all__ = [
     "replace_pooling",
     "restore_pooling",
 ]
+
+dispatch.for_torch()  # registers the operators now, not in the middle of a trace
 
 
 def _is_served(name: str, x: Any) -> bool:
@@ -215,7 +217,7 @@ class Replacements:
 
 def _modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
-        raise ArgumentTypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+        raise ArgumentTypeError(f"model is a {type_name(model)}; it must be a torch.nn.Module")
     return list(model.named_modules())
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
+from .analysis.reduction import Reduction
 from .expressions import Expr, State, call, called, index_at, is_count, walk, without_casts
 from .formula import Evaluator, common_type
 from .integers import Int, flatten, least, most
 from .ir import Builder, Condition, carrier, is_half, stored_type
 from .monoid import Folding
 from .nodes import counted
-from .reduction import Reduction
 from .stage import Tensor
 from .views import is_stored, offset_in
 

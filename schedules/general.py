@@ -37,6 +37,8 @@ class _Lowering(Scalars):
             return self._read(node)
         if is_fold(node):
             return self._fold(node, 0)
+        if called(node) == "required_within":
+            return self._required(*node.args)
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
         if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and reads([node.b]):
@@ -49,16 +51,20 @@ class _Lowering(Scalars):
     def _read(self, node: Expr) -> Expr:
         builder, tensor, ranges = self.builder, node.base, self.ranges
         indices = [builder.let("index", self(index)) for index in node.indices]
-        checks = zip(node.indices, indices, tensor.sizes, strict=True)
-        inside = all_of(
-            *(within(at, n) for i, at, n in checks if not ranges.is_within(ranges.polynomial(i), ranges.size(n)))
-        )
+        inside = []
+        for axis, (written, at, size) in enumerate(zip(node.indices, indices, tensor.sizes, strict=True)):
+            if not ranges.is_within(ranges.polynomial(written), ranges.size(size)):
+                builder.check_index(at, size, f"{tensor.title} is read at {{index}} on axis {axis}, of size {{size}}")
+                inside.append(within(at, size))
         value = builder.var("x", carrier(tensor.dtype), expr.convert(0))
-        with builder.when(inside):
+        with builder.when(all_of(*inside)):
             builder.assign(value, load_element(builder, tensor, indices))
-        with builder.when(negated(inside)):
-            builder.do("READ_OUT_OF_RANGE")
         return value
+
+    def _required(self, index: Expr, size: Expr, message: Expr) -> Expr:
+        at, size = (self.cast(self(value), dtypes.int64) for value in (index, size))
+        self.builder.check_index(at, size, message.value)
+        return self.builder.var("is_inside", dtypes.boolean, expr.convert(within(at, size)))
 
     def _fold(self, node: Expr, depth: int) -> State:
         if depth == len(node.axes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from .integers import Int, ceil_div, is_exactly, least
 Condition: TypeAlias = Any  # a bool, or a hidet expression of boolean type
 
 STEPS_BETWEEN_CHECKPOINTS = 1 << 16  # of a simple loop: under a millisecond
+_CHECK_CODES = 2**22 - 1  # a code shares a 64-bit word with a size; see `fault_record` in scalars.h
 C_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "bool": "bool"}
 
 
@@ -88,6 +90,7 @@ class Builder:
         self.index_type = index_type
         self._scopes: list[list[Any]] = [[]]
         self._room, self._copies = most_statements, 1
+        self.checks: dict[int, str] = {}  # the message of each `check_index`, by the code that the kernel reports
 
     def add(self, statement: Any) -> None:
         self._room -= self._copies
@@ -213,6 +216,17 @@ class Builder:
     def checkpoint(self, work: Int) -> None:
         """About this many operations have passed, and the CPU may stop here if it is asked to."""
         self.do("CHECKPOINT", work)
+
+    def check_index(self, index: Int, size: Int, message: str) -> None:
+        """Reports an index outside `[0, size)`. The runtime fills in the message's {index}, {size} and {last}.
+
+        A CPU kernel stops there, and a CUDA kernel goes on. The code is a hash, because all the kernels on a GPU
+        report through one record.
+        """
+        code = 1 + zlib.crc32(message.encode(errors="replace")) % _CHECK_CODES
+        self.checks[code] = message
+        with self.when(negated(within(index, size))):
+            self.do("OUT_OF_RANGE", code, index, size)
 
     def give(self, value: Expr = None) -> None:
         self.add(stmt.ReturnStmt(expr.convert(value)))

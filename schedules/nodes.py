@@ -22,7 +22,7 @@ from .window import Adaptive, Axis, Covering, Fractional, Sliding, Whole
 
 __all__ = [
     "Expr", "Monoid", "State", "all_of", "call", "cast", "fold", "grid", "in_plain_hidet", "index_var", "latest",
-    "names", "select", "size_symbol", "substitute", "tap_count", "window", "within",
+    "names", "required_within", "select", "size_symbol", "substitute", "tap_count", "window", "within",
 ]  # fmt: skip
 
 _WINDOWS = {f"{kind.__name__.lower()}_window": kind for kind in (Sliding, Covering, Fractional, Adaptive, Whole)}
@@ -106,6 +106,11 @@ def counted(node: Expr) -> Int | None:
 def names(index: Expr, position: Expr) -> Expr:
     """`index == position`, with the promise that it holds for some position, and only inside that one's window."""
     return call("names", index, position)
+
+
+def required_within(index: Expr, size: Int, message: str) -> Expr:
+    """Whether the index is in `[0, size)`. Where it is not, the call also fails; see `Builder.check_index`."""
+    return call("required_within", index, size, message)
 
 
 @functools.cache

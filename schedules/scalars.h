@@ -14,6 +14,10 @@ HELPER float not_a_number() { return bit_cast<float>(0x7fc00000u); }
 template <class A, class B> HELPER auto least(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
 template <class A, class B> HELPER auto most(A a, B b) -> decltype(a + b) { return a < b ? b : a; }
 
+// How a kernel reports an index out of range. graph_ops/runtime/faults.py reads it.
+struct alignas(16) FaultRecord { int64_t code_and_size, index; };
+HELPER FaultRecord fault_record(int64_t code, int64_t index, int64_t size) { return {code << 41 | size, index}; }
+
 // Half types by their bits, rounding to nearest even. U holds uint32 lanes and F float lanes.
 template <class F, class U> HELPER F f16_from_bits(U half) {
   U rest = half & 0x7fffu;

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from .analysis.reduction import Reduction
 from .analysis.stages import hoisted
 from .analysis.windows import has_reductions, only_reduction, reductions_of
 from .expressions import Expr
 from .integers import Int, ceil_div
 from .nodes import folds
-from .reduction import Reduction
 from .rules import Split
 from .stage import Declined, Stage, Store, Tensor, require
 from .window import Axis, Channels, Sliding, channel_count, sliding, spatial

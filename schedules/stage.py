@@ -32,11 +32,12 @@ class Tensor(TensorInput):
         self.dtype, self.sizes, self.role, self.view, self.fill = dtype, tuple(sizes), role, tuple(view), fill
         self.pointer = pointer(name, dtype, read_only=role == "input")
         self.length = end_of(view) if view else product(sizes)
+        self.title = name  # what an error calls it. Unlike the name it may hold a user's text, so it is never printed
 
     def viewed(self, sizes: Sequence[Int], view: Sequence[Placement] = ()) -> Tensor:
         """The same memory, in other dimensions."""
         other = Tensor(self.name, self.dtype, sizes, self.role, view, self.fill)
-        other.pointer = self.pointer
+        other.pointer, other.title = self.pointer, self.title
         return other
 
     def at(self, indices: Sequence[Int]) -> Expr:

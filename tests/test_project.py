@@ -31,8 +31,7 @@ def test_imports_run_one_way(depth):
     graph = {}
     for module, imported in imports().items():
         owner, *others = (".".join(name.split(".")[:depth]) for name in (module, *imported))
-        if depth is None or module.startswith("graph_ops"):
-            graph.setdefault(owner, set()).update(set(others) - {owner})
+        graph.setdefault(owner, set()).update(set(others) - {owner})
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 20
 
 

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graph_ops import dispatch, memo
+from graph_ops import dispatch, forks, memo
 from graph_ops.arrays import blocks
 from graph_ops.arrays.jobs import Request, job_of
+from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.errors import ArgumentTypeError
+from graph_ops.errors import ArgumentTypeError, type_name
 
 Sizes: TypeAlias = int | Sequence[int] | Mapping[Hashable, int]
 Axes: TypeAlias = Hashable | Sequence[Hashable] | None
@@ -69,21 +70,25 @@ def _is(x: object, module: str, name: str) -> bool:
 def _pool(request: Request, x: Any, out: Any, target: str | None) -> Any:
     if type(x) is np.ndarray and type(request.how) is str:
         key = request.key(), x.shape, x.strides, x.dtype, target
-        return memo.recall(key, lambda: blocks.PreparedCall(job_of(request, x), x, target))(x, out)
-    if _is(x, "xarray", "DataArray"):
-        from graph_ops.arrays.labelled import pool_labelled
-
+        return memo.recall(key, lambda: blocks.PreparedCall(job_of(request, x.shape, dtype_name(x)), x, target))(x, out)
+    if dispatch.is_torch(x):
+        dispatch.for_torch()
+        with dispatch.importing_for_torch():
+            from graph_ops.arrays.tensors import pool_tensor
+        return pool_tensor(request, x, out, target)
+    if _is(x, "xarray", "DataArray") or _is(x, "xarray", "Dataset"):
+        with forks.postponed:
+            from graph_ops.arrays.labelled import pool_labelled
         return pool_labelled(request, x, out, partial(_pool, target=target))
     if _is(x, "dask.array", "Array"):
-        from graph_ops.arrays.lazy import pool_lazily
-
+        with forks.postponed:
+            from graph_ops.arrays.lazy import pool_lazily
         return pool_lazily(request, x, out, target)
-    if dispatch.is_torch(x):
-        from graph_ops.arrays.tensors import pool_tensor
-
-        return pool_tensor(request, x, out, target)
     if not isinstance(x, np.ndarray) and not _is(x, "cupy", "ndarray"):
+        advice = "dask.array.from_zarr(x)" if _is(x, "zarr", "Array") else "numpy.asarray(x)"
         raise ArgumentTypeError(
-            f"x is a {type(x).__name__}; it must be a NumPy, PyTorch, CuPy or Dask array, or an xarray DataArray"
+            f"x is a {type_name(x)}; it must be a NumPy, PyTorch, CuPy or Dask array, or an xarray DataArray or "
+            f"Dataset. Try {advice}"
         )
-    return blocks.pool_array(job_of(request, x), x, out, target)
+    job = job_of(request, x.shape, dtype_name(x), isinstance(x, np.ma.MaskedArray))
+    return blocks.pool_array(job, dispatch.memory_of(x), x, out, target)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graph_ops._schedules.window import Axis, Carried, Channels, Columns, sliding
 from graph_ops.arrays.jobs import Job, Reach
-from graph_ops.definitions.dtypes import Array
+from graph_ops.definitions.dtypes import FLOATS, Array
 from graph_ops.definitions.specs import Border, Branch, PoolSpec, Problem
 from graph_ops.definitions.terms import Term
 from graph_ops.definitions.windows import MAX_RANK, check_size
-from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.runtime import strided
-from graph_ops.runtime.device_arrays import CupyMemory, check_cupy_arrays
-from graph_ops.runtime.host_arrays import HostMemory, check_host_out
-from graph_ops.runtime.plan import Plan, is_plain
-from graph_ops.runtime.targets import resolve_target
+from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
+from graph_ops.runtime import pieces
+from graph_ops.runtime.execution import execute, fill
+from graph_ops.runtime.gate import TensorForm, check_array
+from graph_ops.runtime.host_arrays import HOST
+from graph_ops.runtime.memory import Memory
+from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.plan import plan_for
+from graph_ops.runtime.targets import check_target
 
 _FEW_CHANNELS = 4  # as in a colour image; a kernel is built for each such number
 
@@ -75,24 +77,15 @@ def _problem(job: Job, shape: Sequence[int], order: Sequence[int], groups: Seque
     unpooled = (*planes, *(axis.size for axis in axes if isinstance(axis, Channels)))
     inputs = (tuple(stored),) * len(sources) + (unpooled,) * len(reducer.parameters)
     outputs = ((*planes, *outs),) * len(results)
-    return Problem(spec, (math.prod(planes),), inputs, outputs, reducer.gives, (*sources, *reducer.parameters))
+    types = reducer.gives, (*sources, *reducer.parameters)
+    return Problem(spec, (math.prod(planes),), inputs, outputs, *types, reducer.failure)
 
 
-def dense_problem(job: Job, shape: Sequence[int]) -> Problem:
-    return _problem(job, shape, range(len(shape)), dimension_groups(job.reaches, [True] * len(shape)))
-
-
-def as_one_result(job: Job, x: Any) -> Problem:
-    """What `out` is checked against."""
-    shapes = (tuple(x.shape),), (job.output_shape(x.shape),)
-    return Problem(PoolSpec((), ()), (), *shapes, job.reducer.gives[:1], (job.dtype,))
-
-
-def _memory_order(job: Job, memory: strided.Memory, x: Any) -> list[int]:
+def _memory_order(job: Job, memory: Memory, x: Any) -> list[int]:
     """The dimensions from the outermost in, if the reducer allows that and it makes the last one contiguous."""
-    strides, given = memory.strides(x), list(range(x.ndim))
+    strides, given = memory.storage(x).strides, list(range(x.ndim))
     order = sorted(given, key=lambda number: -abs(strides[number]) if x.shape[number] > 1 else -math.inf)
-    helps = strides[order[-1]] == x.itemsize and not strided.is_dense(memory, x)
+    helps = strides[order[-1]] == x.itemsize and not pieces.is_dense(memory, x)
     return order if helps and job.reducer.arithmetic.commutative else given
 
 
@@ -100,81 +93,83 @@ def _permuted(array: Any, order: Sequence[int]) -> Any:
     return array.permute(order) if hasattr(array, "permute") else array.transpose(order)
 
 
-def _misfit(job: Job, flags: Any) -> None:
-    if flags.any():
-        dtype = job.reducer.gives[0]
-        raise ArgumentError(f"a window's result does not fit dtype {dtype}, or is NaN; ask for a dtype that holds it")
-
-
-def run(job: Job, memory: strided.Memory, sources: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+def _run(
+    job: Job, memory: Memory, sources: Sequence[Any], given: Sequence[Any], target: str | None, is_worker: bool
+) -> list[Any]:
     """The value, and its mask if the second source is one. Those not `given` lie in memory as the input does."""
     x, dtypes = sources[0], job.reducer.gives[: 1 + job.is_masked]
     shape = job.output_shape(x.shape)
     if 0 in shape:
         return [*given, *(memory.empty(shape, dtype) for dtype in dtypes[len(given) :])]
     if not shape:
-        single = replace(job, shape=(1,), reaches=(Reach(),))
-        return [y.reshape(()) for y in run(single, memory, *([a.reshape(1) for a in own] for own in (sources, given)))]
-    if x.nbytes < strided.SMALL_BYTES:
+        single, vectors = replace(job, shape=(1,), reaches=(Reach(),)), [a.reshape(1) for a in (*sources, *given)]
+        results = _run(single, memory, vectors[: len(sources)], vectors[len(sources) :], target, is_worker)
+        return [result.reshape(()) for result in results]
+    if x.nbytes < pieces.SMALL_BYTES:
         sources = [*map(memory.dense, sources)]
     order = _memory_order(job, memory, sources[0])
     sources, outputs = ([_permuted(array, order) for array in own] for own in (sources, given))
     outputs += [memory.empty([shape[number] for number in order], dtype) for dtype in dtypes[len(given) :]]
-    joined = [all(strided.joins(memory, array, n) for array in (*sources, *outputs)) for n in range(x.ndim - 1)]
+    joined = [*map(all, zip(*(pieces.joins(memory, array) for array in (*sources, *outputs)), strict=True))]
     groups = dimension_groups([job.reaches[number] for number in order], joined)
     problem = _problem(job, tuple(sources[0].shape), order, groups)
-    forms = zip(job.parameters, problem.input_shapes[len(sources) :], job.reducer.parameters, strict=True)
-    inputs = [*sources, *(memory.empty(size, dtype) for _, size, dtype in forms)]
-    for array, value in zip(inputs[len(sources) :], job.parameters, strict=True):
-        array[...] = value.item()
-    strided.run(memory, problem, inputs, outputs, partial(_misfit, job) if job.may_misfit else None)
+    # Only dimensions that are one in memory were grouped, so reshaping copies nothing.
+    inputs = [array.reshape(problem.input_shapes[0]) for array in sources]
+    for size, dtype, value in zip(
+        problem.input_shapes[len(sources) :], job.reducer.parameters, job.parameters, strict=True
+    ):
+        inputs.append(memory.empty(size, dtype))
+        inputs[-1][...] = value.item()
+    plan = plan_for(problem, target, memory.device, False, is_worker)
+    fill(plan, memory, inputs, [array.reshape(problem.output_shapes[0]) for array in outputs])
     return [_permuted(array, np.argsort(order).tolist()) for array in outputs]
 
 
-def _pool_masked(job: Job, memory: HostMemory, x: Any, out: Any) -> Any:
-    if out is not None and not isinstance(out, np.ma.MaskedArray):
-        raise ArgumentTypeError(f"out is a {type(out).__name__}; it must be a masked array, as the input is")
-    sources, given = [np.ma.getdata(x), np.ma.getmaskarray(x)], [] if out is None else [np.ma.getdata(out)]
-    values, mask = run(job, memory, [*map(np.asarray, sources)], [*map(np.asarray, given)])
-    if out is None:
-        # NumPy's default fill does not fit the half types, and must not be passed back to it.
-        has_fill = isinstance(x, np.ma.MaskedArray) and np.asarray(x.fill_value).item() != np.ma.default_fill_value(x)
-        keeps_fill = has_fill and values.dtype == x.dtype
-        return np.ma.MaskedArray(values, mask, fill_value=x.fill_value if keeps_fill else None)
-    out.mask = mask
-    return out
+def _kept_fill_value(x: Any, dtype: np.dtype[Any]) -> Any:
+    """The input's own fill value, if it has one and the result's type holds it."""
+    # NumPy's default fill does not fit the half types, and must not be passed back to it.
+    if not isinstance(x, np.ma.MaskedArray) or (value := np.asarray(x.fill_value).item()) == np.ma.default_fill_value(
+        x
+    ):
+        return None
+    with np.errstate(all="ignore"):
+        stored = np.array(value).astype(dtype).item()
+    is_kept = stored == value or (dtype.name in FLOATS and math.isfinite(stored) == math.isfinite(value))
+    return stored if is_kept else None
 
 
-def pool_array(job: Job, x: Any, out: Any, target: str | None, is_worker: bool = False) -> Any:
-    """Of a NumPy or CuPy array."""
+def pool_array(job: Job, memory: Memory, x: Any, out: Any, target: str | None, is_worker: bool = False) -> Any:
+    check_target(target)
     given = [] if out is None else [out]
-    if not isinstance(x, np.ndarray):
-        check_cupy_arrays(as_one_result(job, x), [x], given or None)
-        with x.device:
-            results = run(job, CupyMemory(x.device.id, target), [x], given)
-        return (given or results)[0]
-    memory = HostMemory(resolve_target(target or "cpu"), is_worker)
     if given:
-        check_host_out(as_one_result(job, x), [x], given)
-    if job.is_masked:
-        return _pool_masked(job, memory, x, out)
-    results = run(job, memory, [np.asarray(x)], [*map(np.asarray, given)])
+        form = TensorForm("out", job.output_shape(x.shape), (0,) * x.ndim, job.reducer.gives[0], True)
+        check_out(memory, [x], given, [form])
+        if job.is_masked and not isinstance(out, np.ma.MaskedArray):
+            raise ArgumentTypeError(f"out is a {type_name(out)}; it must be a masked array, as the input is")
+        memory.mark_changed(out)
+    check_array(memory, x, TensorForm("x", tuple(x.shape), (0,) * x.ndim, job.dtype, False))
+    sources = [memory.bare(x), *([np.ma.getmaskarray(x)] if job.is_masked else [])]
+    with memory.current():
+        values, *mask = _run(job, memory, sources, [*map(memory.bare, given)], target, is_worker)
     if isinstance(out, np.ma.MaskedArray):
-        out.mask = False
-    return (given or results)[0]
+        out.mask = mask[0] if mask else False
+    elif mask:
+        return np.ma.MaskedArray(values, mask[0], fill_value=_kept_fill_value(x, values.dtype))
+    return values if out is None else out
 
 
 class PreparedCall:
     """For NumPy arrays of one shape, type and layout. A dense one goes straight to its kernel."""
 
     def __init__(self, job: Job, x: Array, target: str | None) -> None:
-        self._job, self._target, self._shape, self._plan = job, target, job.output_shape(x.shape), None
-        if is_plain(x) and not job.may_misfit and x.ndim and 0 not in self._shape:
-            self._plan = Plan(dense_problem(job, x.shape), resolve_target(target or "cpu"))
+        check_target(target)
+        self._job, self._target, self._plan, shape = job, target, None, job.output_shape(x.shape)
+        if x.flags.c_contiguous and x.ndim and 0 not in shape:
+            problem = _problem(job, x.shape, range(x.ndim), dimension_groups(job.reaches, [True] * x.ndim))
+            shapes = {"input_shapes": (x.shape,), "output_shapes": (shape,) * len(problem.output_shapes)}
+            self._plan = plan_for(replace(problem, **shapes), target, None)  # type: ignore[arg-type]
 
     def __call__(self, x: Array, out: Any) -> Any:
-        if self._plan is None or out is not None or not x.flags.aligned:
-            return pool_array(self._job, x, out, self._target)
-        result = np.empty(self._shape, self._plan.allocations[0][1])
-        self._plan.run_into((x,), (result,))
-        return result
+        if self._plan is None or out is not None:
+            return pool_array(self._job, HOST, x, out, self._target)
+        return execute(self._plan, HOST, (x,))[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -14,11 +14,10 @@ import numpy as np
 from graph_ops.definitions.arithmetic import TracedReducer, arithmetic_of
 from graph_ops.definitions.borders import MODES
 from graph_ops.definitions.calls import exact, integers, is_integer
-from graph_ops.definitions.dtypes import ALL, FLOATS, count_dtype, dtype_name, numpy_dtype, require_dtype
+from graph_ops.definitions.dtypes import ALL, FLOATS, numpy_dtype, require_dtype
 from graph_ops.definitions.outcomes import Counting, with_outcomes
-from graph_ops.definitions.recording import reducer_from
+from graph_ops.definitions.recording import reducer_from, result_dtype
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.definitions.state_types import result_type
 from graph_ops.definitions.statistics import NAMES, default_result, statistic, value_range
 from graph_ops.definitions.terms import Term, mentions
 from graph_ops.definitions.user_reducers import check_parameter, recorded
@@ -38,15 +37,16 @@ class Request(NamedTuple):
     skipna: Any
     min_count: Any
     dtype: Any
+    is_labelled: bool = False  # then an integer mean, or a result that may be missing, is float64 as in xarray
 
     @property
     def size_name(self) -> str:
         return "factors" if self.coarsens else "size"
 
     def key(self) -> tuple[Any, ...]:
-        coarsens, how, size, axes, edges, cval, align, skipna, min_count, dtype = self
+        coarsens, how, size, axes, edges, cval, align, skipna, min_count, dtype, is_labelled = self
         numbers = exact(size), axes if axes is None else exact(axes), repr(cval), exact(min_count)
-        return coarsens, how, edges, align, skipna, dtype, numbers
+        return coarsens, how, edges, align, skipna, dtype, is_labelled, numbers
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,6 @@ class Job:
     reducer: TracedReducer  # see `with_outcomes`
     is_masked: bool
     parameters: tuple[Any, ...]  # a reducer's tensors, of one value each
-
-    @property
-    def may_misfit(self) -> bool:
-        return len(self.reducer.gives) > 1 + self.is_masked
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(Reach.outputs, self.reaches, shape))
@@ -146,23 +142,22 @@ def _result_dtype(given: Any) -> str:
     return name
 
 
-def _reducer(
-    request: Request, dtype: str, counting: Counting, is_whole: bool, watching: Callable[[], Any]
-) -> tuple[TracedReducer, list[Any]]:
+def _reducer(request: Request, dtype: str, counting: Counting, is_whole: bool) -> tuple[TracedReducer, list[Any]]:
     how, asked = request.how, None if request.dtype is None else _result_dtype(request.dtype)
+    needs_nan = counting.fewest > 1 and not counting.is_masked
+    promotes = request.is_labelled and (needs_nan or (isinstance(how, str) and how == "mean"))
     if isinstance(how, Reducer):
-        text, parameters = recorded(how, dtype, watching)
+        text, parameters = recorded(how, dtype)
         for parameter in parameters:
-            check_parameter(parameter, 1)
-        own = reducer_from(text, dtype)
-        types = own.arithmetic.state_dtypes, count_dtype(dtype), own.parameters
-        own = replace(own, gives=(asked,) if asked else own.gives)
-        return with_outcomes(own, dtype, result_type(own.arithmetic.results[0], *types), None, counting), parameters
+            check_parameter(parameter)
+        asked = asked or ("float64" if promotes and result_dtype(text, dtype) not in FLOATS else None)
+        return reducer_from(text, dtype, counting, asked), parameters
     if not isinstance(how, str) or how not in NAMES:
         raise ArgumentError(f"how is {how!r}; it must be one of {', '.join(map(repr, NAMES))}, or a graph_ops.Reducer")
-    result = asked or default_result(how, dtype)
+    result = asked or ("float64" if promotes and dtype not in FLOATS else default_result(how, dtype))
     found = statistic(how, dtype, result, counting.taps, is_whole and not counting.skips)
-    own = TracedReducer(arithmetic_of(found.reducer, "uint8" if dtype == "bool" else dtype), gives=(result,))
+    arithmetic = arithmetic_of(found.reducer, "uint8" if dtype == "bool" else dtype)
+    own = TracedReducer(arithmetic, gives=(result,), homogeneity=found.homogeneity)
     counting = replace(counting, fewest=max(counting.fewest, how != "sum"))  # only a sum of nothing has a value
     return with_outcomes(own, dtype, found.computes, found.bounds, counting), []
 
@@ -174,11 +169,10 @@ def _border_adds_nothing(reducer: TracedReducer, mode: str, reaches: Sequence[Re
     return repeats and own.idempotent and own.commutative and not mentions(own.results, "count")
 
 
-def job_of(request: Request, x: Any, is_masked: bool = False, watching: Any = contextlib.nullcontext) -> Job:
-    """`watching` is the context in which a user's reducer is traced."""
-    shape, dtype, fewest = tuple(map(int, x.shape)), dtype_name(x), request.min_count
+def job_of(request: Request, shape: Sequence[int], dtype: str, is_masked: bool = False) -> Job:
+    shape, fewest = tuple(map(int, shape)), request.min_count
     require_dtype(dtype, ALL, "x")
-    reaches, is_masked = _reaches(request, shape), is_masked or isinstance(x, np.ma.MaskedArray)
+    reaches = _reaches(request, shape)
     mode = "shrink" if request.coarsens else _choice("mode", request.edges, ("shrink", *MODES))
     if not is_integer(fewest) or fewest < 0:
         raise ArgumentError(f"min_count is {fewest!r}; it must be a whole number from 0 up")
@@ -187,7 +181,7 @@ def job_of(request: Request, x: Any, is_masked: bool = False, watching: Any = co
     counting = Counting(taps, int(fewest), bool(request.skipna) and dtype in FLOATS, is_masked)
     if is_whole and not counting.skips and fewest <= taps:
         counting = replace(counting, fewest=1)
-    reducer, parameters = _reducer(request, dtype, counting, is_whole, watching)
+    reducer, parameters = _reducer(request, dtype, counting, is_whole)
     if counting.fewest > 1 and not counting.skips and reducer.gives[0] not in FLOATS:
         raise ArgumentError(
             f"min_count is {fewest}, but the result's type {reducer.gives[0]} has no NaN for a window with fewer "

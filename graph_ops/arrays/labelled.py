@@ -1,4 +1,4 @@
-"""`rolling` and `coarsen` on xarray's DataArrays, by the names of their dimensions."""
+"""`rolling` and `coarsen` on xarray's DataArrays and Datasets, by the names of their dimensions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import xarray
 
 from graph_ops.arrays.jobs import Request, as_list, kernels_of
 from graph_ops.definitions.calls import is_integer
-from graph_ops.errors import ArgumentError
+from graph_ops.errors import ArgumentError, naming
 
 
 def _by_number(request: Request, dimensions: tuple[Any, ...]) -> Request:
@@ -29,13 +29,27 @@ def _by_number(request: Request, dimensions: tuple[Any, ...]) -> Request:
     return request._replace(axes=numbers, size=size)
 
 
-def _coarsened_coordinates(x: xarray.DataArray, factors: Mapping[Any, int], boundary: Any) -> xarray.Coordinates:
-    """Labels, which may be dates of any calendar, are xarray's to average."""
+def _coarsened_labels(labels: xarray.Variable, windows: Mapping[Any, int], keeps_rest: bool) -> xarray.Variable:
+    """Labels, which may be dates of any calendar or zone, are xarray's to average.
+
+    It cannot pad all of them, so a ragged last block is averaged as a whole block of its own.
+    """
+    for dimension, factor in windows.items():
+        whole = labels.sizes[dimension] // factor * factor
+        if keeps_rest and (rest := labels.sizes[dimension] - whole):
+            parts = [(slice(whole), factor)] * bool(whole) + [(slice(whole, None), rest)]
+            averaged = [_coarsened_labels(labels[{dimension: at}], {**windows, dimension: n}, True) for at, n in parts]
+            return xarray.Variable.concat(averaged, dimension)
+    averaged_labels: xarray.Variable = labels.to_base_variable().coarsen(windows, "mean", "trim")
+    return averaged_labels
+
+
+def _coarsened_coordinates(x: Any, factors: Mapping[Any, int], keeps_rest: bool) -> Any:
     changed = {}
     for name, coordinate in x.coords.items():
         if windows := {dimension: factors[dimension] for dimension in coordinate.dims if factors[dimension] > 1}:
             try:
-                changed[name] = coordinate.variable.coarsen(windows, "mean", boundary)
+                changed[name] = _coarsened_labels(coordinate.variable, windows, keeps_rest)
             except (TypeError, ValueError) as error:
                 raise ArgumentError(
                     f"the coordinate {name!r} has type {coordinate.dtype}, which has no mean; drop it with drop_vars"
@@ -43,11 +57,30 @@ def _coarsened_coordinates(x: xarray.DataArray, factors: Mapping[Any, int], boun
     return x.coords.to_dataset().drop_vars(changed).assign_coords(changed).coords
 
 
-def pool_labelled(request: Request, x: xarray.DataArray, out: Any, pool: Callable[..., Any]) -> xarray.DataArray:
-    request, coordinates = _by_number(request, x.dims), x.coords
-    factors = dict(zip(x.dims, kernels_of(request, x.ndim), strict=True))
-    if request.coarsens:
-        boundary = "trim" if request.edges == "trim" else "pad"
-        coordinates = _coarsened_coordinates(x, factors, boundary)  # type: ignore[assignment]
-    values = pool(request, x.data, out.data if isinstance(out, xarray.DataArray) else out)
-    return xarray.DataArray(values, coordinates, x.dims, x.name, dict(x.attrs))
+def _values_of_out(out: Any, dimensions: tuple[Any, ...]) -> Any:
+    if not isinstance(out, xarray.DataArray):
+        return out
+    if set(out.dims) != set(dimensions):
+        raise ArgumentError(f"out has the dimensions {out.dims}, but the result has {dimensions}")
+    return out.data.transpose(out.get_axis_num(dimensions))
+
+
+def pool_labelled(request: Request, x: Any, out: Any, pool: Callable[..., Any]) -> Any:
+    """A Dataset's variables are pooled along the dimensions that they have. Those with none pass through."""
+    dimensions = tuple(x.dims)
+    request = _by_number(request, dimensions)._replace(is_labelled=True)
+    factors = dict(zip(dimensions, kernels_of(request, len(dimensions)), strict=True))
+    coordinates = _coarsened_coordinates(x, factors, request.edges != "trim") if request.coarsens else x.coords
+    if isinstance(x, xarray.DataArray):
+        values = pool(request, x.data, _values_of_out(out, dimensions))
+        return xarray.DataArray(values, coordinates, x.dims, x.name, dict(x.attrs))
+    if out is not None:
+        raise ArgumentError("out is given, but a Dataset has a result for each variable; pool them one at a time")
+    named = {dimensions[axis] for axis in as_list(range(len(dimensions)) if request.axes is None else request.axes)}
+    variables = {name: array.variable for name, array in x.data_vars.items()}
+    for name, variable in variables.items():
+        if named.intersection(variable.dims):
+            own = request._replace(axes=None, size=[factors[dimension] for dimension in variable.dims])
+            with naming(f"variable {name!r}"):
+                variables[name] = xarray.Variable(variable.dims, pool(own, variable.data, None), dict(variable.attrs))
+    return xarray.Dataset(variables, coordinates, dict(x.attrs))

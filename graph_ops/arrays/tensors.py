@@ -13,13 +13,14 @@ from graph_ops.arrays import blocks
 from graph_ops.arrays.jobs import Job, Reach, Request, job_of
 from graph_ops.definitions.borders import stored_indices
 from graph_ops.definitions.calls import Call
-from graph_ops.definitions.dtypes import FLOATS
+from graph_ops.definitions.dtypes import FLOATS, dtype_name
 from graph_ops.definitions.recording import text_of
 from graph_ops.definitions.terms import number_of
 from graph_ops.errors import ArgumentError
 from graph_ops.pytorch import functions
 from graph_ops.pytorch.eager import is_ordinary
-from graph_ops.pytorch.tensors import TorchMemory, check_tensors
+from graph_ops.pytorch.jit_sizes import is_tracing, scripted, untraced
+from graph_ops.pytorch.tensors import memory_of, refuse_gradients
 
 
 def _with_border(job: Job, x: Tensor) -> Tensor:
@@ -36,8 +37,8 @@ def _with_border(job: Job, x: Tensor) -> Tensor:
 def _through_operators(job: Job, x: Tensor, target: str | None) -> Tensor:
     """Autograd and PyTorch's transforms follow these. A border is a padded copy here."""
     shape, has_border = job.output_shape(job.shape), job.mode != "shrink"
-    if job.may_misfit:
-        raise ArgumentError(f"the result might not fit dtype {job.reducer.gives[0]}, which a trace cannot check")
+    if is_tracing():  # the windows and reshapes below hold the sizes as constants
+        x = scripted().with_shape(x, list(job.shape))
     if 0 in shape:
         return x.flatten()[:0].reshape(shape).to(getattr(torch, job.reducer.gives[0]))
     x, reaches = _with_border(job, x) if has_border else x, job.reaches or (Reach(),)
@@ -61,18 +62,16 @@ def _through_operators(job: Job, x: Tensor, target: str | None) -> Tensor:
 def _pool_tensor(request: Request, x: Tensor, out: Any, target: str | None) -> Any:
     if not isinstance(x, Tensor):
         raise ArgumentError("torch.fx does not know the input's shape, so make the module that calls this a leaf")
-    job = job_of(request, x, watching=functions.KeepingGradients)
+    with functions.KeepingGradients(), untraced():
+        job = job_of(request, x.shape, dtype_name(x))
     is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *job.parameters))
     if out is None and ((is_tracked and job.reducer.gives[0] in FLOATS) or not is_ordinary(x)):
         return _through_operators(job, x, target)
     if not is_ordinary(x):
         raise ArgumentError("out is given, which needs an ordinary tensor outside any trace or transform")
-    given = [] if out is None else [out]
-    check_tensors(blocks.as_one_result(job, x), [x if given else x.detach()], given or None)
-    results = blocks.run(job, TorchMemory(x.device, target), [x.detach()], given)
-    for tensor in given:
-        torch.autograd.graph.increment_version(tensor)
-    return (given or results)[0]
+    if out is not None:
+        refuse_gradients([x, out])
+    return blocks.pool_array(job, memory_of(x), x, out, target)
 
 
 def pool_tensor(request: Request, x: Tensor, out: Any, target: str | None) -> Any:

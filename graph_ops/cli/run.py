@@ -26,7 +26,7 @@ def main(arguments: Namespace) -> int:
         files.member_names(program.graph.outputs)
     for name, array in given.items():
         check_shape(name, program.graph.info(name), array.shape)
-    inputs = Inputs(program.graph).checked(files.with_random_inputs(program.graph, given))
+    inputs = Inputs(program.graph).checked(files.with_random_inputs(program.graph, given))[0]
     model = CompiledModel(program, Options(arguments.target, arguments.threads))
     outputs = model.run(inputs)
     for name, value in zip(model.output_names, outputs, strict=True):

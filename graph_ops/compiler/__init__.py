@@ -16,7 +16,8 @@ import tempfile
 import threading
 from typing import Any
 
-from graph_ops.compiler import background
+from graph_ops import forks
+from graph_ops.compiler import background, processes
 from graph_ops.definitions.specs import SourceSpec, Spec
 from graph_ops.errors import ToolError
 
@@ -27,18 +28,13 @@ _START = (
 
 
 class _Server:
-    """It ends when its input closes. Ctrl-C does not reach it, since it has a session of its own."""
+    """It ends when its input closes."""
 
     def __init__(self) -> None:
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            self.process = subprocess.Popen(
-                background.politely(sys.executable, "-P", "-c", _START),
-                stderr=self._log,
-                start_new_session=True,
-                **pipes,
-            )
+            command = [sys.executable, "-P", "-c", _START]
+            self.process = processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
         except OSError as error:
             raise ToolError(f"cannot start the compiler's process with {sys.executable}: {error}") from error
         self._pipes: list[Any] = [self.process.stdin, self.process.stdout]
@@ -57,10 +53,7 @@ class _Server:
             raise ToolError(f"the compiler's process ended with status {status}: {last_words}") from None
         return answer
 
-    def close(self, is_ours: bool = True) -> None:
-        if is_ours:
-            self.process.kill()
-        self.process.wait()  # at once in a forked child, which has no such process to wait for
+    def close_files(self) -> None:
         for file in (*self._pipes, self._log):
             file.raw.close()  # without flushing
 
@@ -70,16 +63,18 @@ class _Channel:
         self.server: _Server | None = None
         self.lock = threading.RLock()  # neither hidet nor the pipes are thread-safe
 
-    def stop(self, is_ours: bool = True) -> None:
+    def stop(self) -> None:
         server, self.server = self.server, None
         if server:
-            server.close(is_ours)
+            server.close_files()
+            processes.stop(server.process)
 
     def ask(self, message: bytes) -> tuple[Any, Exception | None]:
         try:
             if self.server is None or self.server.process.poll() is not None:
                 self.stop()
-                self.server = _Server()
+                with forks.postponed:  # a child must find the pipes, to close its copies of them
+                    self.server = _Server()
             return self.server.ask(message)
         except BaseException:
             self.stop()  # or its answer would be taken for the next request's
@@ -90,17 +85,17 @@ _channels = _Channel(), _Channel()  # the second is the background's
 
 
 def _before_exit() -> None:
-    if server := _channels[1].server:
-        server.process.kill()  # its own thread may be using the pipes
-    background.stop()
     for channel in _channels:
-        channel.stop()
+        if channel.lock.acquire(blocking=False):  # otherwise another thread is using the pipes
+            if channel.server:
+                channel.server.close_files()
+            channel.lock.release()
 
 
 def _after_fork() -> None:
     for channel in _channels:
         channel.lock = threading.RLock()
-        channel.stop(is_ours=False)
+        channel.stop()  # `processes` has forgotten the parent's server by now, so this leaves it running
 
 
 atexit.register(_before_exit)
@@ -112,7 +107,8 @@ def request(function: str, *arguments: Any) -> Any:
     channel = _channels[background.is_current()]
     with channel.lock:
         if hasattr(sys.modules.get("hidet"), "ir") and not background.is_current():
-            return getattr(importlib.import_module("graph_ops.compiler.lowering"), function)(*arguments)
+            with forks.postponed:  # hidet takes locks of its own
+                return getattr(importlib.import_module("graph_ops.compiler.lowering"), function)(*arguments)
         result, error = channel.ask(pickle.dumps((function, arguments)))
     if error:
         raise error

@@ -1,4 +1,4 @@
-"""One thread that builds what no call is waiting for. Its compilers run at the lowest priority."""
+"""One thread that builds what no call is waiting for."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ _NAME = "graph_ops background"
 class _Builder:
     def __init__(self) -> None:
         self.jobs: queue.Queue[Callable[[], None]] = queue.Queue()
-        self.busy, self.starting = threading.RLock(), threading.Lock()
+        self.in_native_code, self.starting = threading.RLock(), threading.Lock()
         self.thread: threading.Thread | None = None
 
     def serve(self) -> None:
         while True:
             job = self.jobs.get()
-            with self.busy, contextlib.suppress(GraphOpsError):  # such as a missing g++; the general kernel goes on
+            with contextlib.suppress(GraphOpsError):  # such as a missing g++; the general kernel goes on
                 job()
             self.jobs.task_done()
 
@@ -47,8 +47,9 @@ def is_current() -> bool:
     return threading.current_thread() is _builder.thread
 
 
-def politely(*command: str) -> list[str]:
-    return ["nice", "-n", "19", *command] if is_current() else list(command)
+def delaying_exit() -> contextlib.AbstractContextManager[object]:
+    """Wraps a call into NVRTC or the driver, which must not be unloaded while the background thread is inside it."""
+    return _builder.in_native_code if is_current() else contextlib.nullcontext()
 
 
 def _after_fork() -> None:
@@ -57,11 +58,11 @@ def _after_fork() -> None:
 
 
 def stop() -> None:
-    """Drops the waiting jobs, and lets a running one end: NVRTC must not be unloaded under it."""
+    """Drops the waiting jobs, and waits only for a running call into NVRTC or the driver."""
     with contextlib.suppress(queue.Empty):
         while True:
             _builder.jobs.get_nowait()
-    _builder.busy.acquire()
+    _builder.in_native_code.acquire()
 
 
 os.register_at_fork(after_in_child=_after_fork)

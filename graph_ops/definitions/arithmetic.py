@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from graph_ops.definitions.dtypes import ALL, widened
 from graph_ops.definitions.reducers import Context, Reducer
@@ -42,6 +42,13 @@ class Arithmetic:
         return tuple(names[term.op] for term in self.combined) if is_plain else None
 
 
+class Homogeneity(NamedTuple):
+    """Scaling every element by s scales the result by `s ** result`, and the state by at most `s ** state`."""
+
+    result: int
+    state: int
+
+
 @dataclass(frozen=True)
 class TracedReducer(Reducer):
     """A reducer for one type. It holds no user's code, and changes whenever what they compute does."""
@@ -50,6 +57,8 @@ class TracedReducer(Reducer):
     count_padding: bool = False
     parameters: tuple[str, ...] = ()  # the type of each, which has a value for every plane and channel
     gives: tuple[str, ...] = ()  # the results' types
+    failure: str = ""  # if given, the last result is a flag, and this is the error to raise where it is set
+    homogeneity: Homogeneity | None = None  # if given, `extreme_ranges` guards its floats against overflow
 
     dtypes = ALL
 

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graph_ops.definitions.outcomes import Counting
 from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.recording import reducer_from
 from graph_ops.definitions.reducers import Average, Extreme, IndexedExtreme, Norm, Reducer
 from graph_ops.definitions.specs import Problem
 from graph_ops.definitions.windows import (
+    MAX_ELEMENTS,
     AdaptiveWindow,
     Padding,
     SlidingWindow,
@@ -40,6 +42,11 @@ class Call(NamedTuple):
     indices: bool = False
     count_include_pad: bool = False
     parameter: Any = None  # divisor_override, norm_type or the text of a user's reducer
+
+    @property
+    def channel_axis(self) -> int:
+        """Counted from the end."""
+        return -1 if self.channels_last else -1 - self.rank
 
     def window_key(self) -> tuple[Any, ...]:
         """Equal only for calls that are checked alike: 2.0 equals 2, but is not a valid size."""
@@ -161,8 +168,14 @@ def pool_from(
     return Pool(window, reducer, channels_last, index_dtype=index_dtype or "int64")
 
 
+def reducer_over(window: Window, text: str, dtype: str) -> Reducer:
+    """A recorded reducer, with types that hold the state of any of this window's outputs."""
+    taps = math.prod(window.kernel) if isinstance(window, SlidingWindow) else MAX_ELEMENTS
+    return reducer_from(text, dtype, Counting(taps))
+
+
 def problem_of(call: Call, shape: Sequence[int], dtype: str) -> Problem:
-    parameter = reducer_from(call.parameter, dtype) if call.kind == "user" else call.parameter
+    parameter = reducer_over(window_of(call), call.parameter, dtype) if call.kind == "user" else call.parameter
     return pool_of(call._replace(parameter=parameter)).problem(shape, dtype)
 
 

@@ -8,7 +8,7 @@ from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.terms import Term, parts_of
 
 _ZERO, _ONE = Term.constant(0.0), Term.constant(1.0)
-_NAMES = {"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div", "floordiv": "Div"}
+_NAMES = {"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div", "floordiv": "Div", "mod": "Rem"}
 
 
 def one(dtype: str) -> Term:
@@ -63,7 +63,7 @@ class _Tangents:
                 return plus(self.scaled(da, b), self.scaled(db, a))
             case "Div":
                 return self.divided(plus(da, self.scaled(db, term("Neg", value))), b)
-            case "mod":
+            case "Rem":
                 return plus(da, self.scaled(db, term("Div", term("Sub", value, a), b)))
             case "Abs":
                 return where(term("Greater", a, _ZERO), da, where(term("Less", a, _ZERO), da and term("Neg", da), None))
@@ -79,7 +79,7 @@ class _Tangents:
             case "log" | "log1p":
                 return self.divided(da, a if op == "log" else term("Add", a, _ONE))
             case "pow":
-                lower = Term.constant(float(b.value) - 1) if b.op == "constant" else term("Sub", b, _ONE)
+                lower = Term.constant(float(b.value) - 1, b.dtype) if b.op == "constant" else term("Sub", b, _ONE)
                 by_base = term("Where", is_zero(b), _ZERO, term("Mul", b, term("pow", a, lower)))
                 by_exponent = term("Where", is_zero(a), _ZERO, term("Mul", value, term("log", a)))
                 return plus(self.scaled(da, by_base), self.scaled(db, by_exponent))

@@ -105,8 +105,9 @@ class Derived:
 
     def __init__(self, pool: Pool, shape: Shape, dtype: str, wants_input: bool, wanted: Sequence[int]) -> None:
         assert isinstance(pool.reducer, TracedReducer)
-        self._pool, self._reducer, self._layout = pool, pool.reducer, pool.layout(shape)
-        self._own = self._training = arithmetic = pool.reducer.arithmetic
+        whole, self._layout = pool.reducer, pool.layout(shape)
+        self._own = self._training = arithmetic = replace(whole.arithmetic, results=whole.arithmetic.results[:1])
+        self._reducer = replace(whole, arithmetic=arithmetic, gives=whole.gives[:1], failure="")
         self._wide = "float64" if "float64" in (dtype, *arithmetic.state_dtypes) else "float32"
         self._x, self._gradient = (
             Value("x", shape, dtype),
@@ -121,11 +122,9 @@ class Derived:
             self._through_any_reducer()
         for number in wanted:
             self._to_parameter(number)
-        training = replace(self._training, results=(*arithmetic.results, *self._saved))
-        gives = (*self._reducer.gives, *(value.dtype for value in self._saved.values()))
-        self.forward = replace(pool, reducer=replace(self._reducer, arithmetic=training, gives=gives)).problem(
-            shape, dtype
-        )
+        training = replace(self._training, results=(*arithmetic.results, *self._saved, *whole.arithmetic.results[1:]))
+        gives = (whole.gives[0], *(value.dtype for value in self._saved.values()), *whole.gives[1:])
+        self.forward = replace(pool, reducer=replace(whole, arithmetic=training, gives=gives)).problem(shape, dtype)
         self.saved = [value.name for value in self._saved.values()]
 
     def _save(self, result: Term, dtype: str) -> Value:
@@ -149,7 +148,8 @@ class Derived:
         results: dict[Value, Term],
     ) -> None:
         arithmetic = Arithmetic.of_sums(self._wide, tuple(element), tuple(results.values()))
-        reducer = replace(self._reducer, arithmetic=arithmetic, gives=tuple(value.dtype for value in results))
+        gives = tuple(value.dtype for value in results)
+        reducer = replace(self._reducer, arithmetic=arithmetic, gives=gives, homogeneity=None)
         counted = self._axes if mentions(element, "count") else ()
         self._launch(
             sums(axes, counted, [v.dtype for v in sources], [v.dtype for v in operands], reducer),

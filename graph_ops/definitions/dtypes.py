@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from graph_ops import forks
 from graph_ops.errors import ArgumentTypeError
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -18,19 +20,31 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 ALL = (*FLOATS, *INTEGERS, "bool")
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+@functools.cache
+def _ml_dtypes() -> Any:
+    with forks.postponed:
         import ml_dtypes
+    return ml_dtypes
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
-    return np.dtype(name)
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    found: np.dtype[Any] = np.dtype(_ml_dtypes().bfloat16 if name == "bfloat16" else name)
+    return found
 
 
 def dtype_name(array: Any) -> str:
     """Of a NumPy, CuPy, hidet or PyTorch array."""
     dtype = array.dtype
+    if isinstance(dtype, np.dtype):
+        return _numpy_name(dtype)
     return str(dtype.name) if hasattr(dtype, "name") else str(dtype).removeprefix("torch.")
+
+
+@functools.lru_cache(256)
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to work a name out."""
+    return dtype.name
 
 
 def widened(name: str) -> str:
@@ -44,9 +58,7 @@ def count_dtype(name: str) -> str:
 
 
 def float_info(name: str) -> Any:
-    import ml_dtypes
-
-    return ml_dtypes.finfo(numpy_dtype(name))  # type: ignore[no-untyped-call]
+    return _ml_dtypes().finfo(numpy_dtype(name))
 
 
 def limits(name: str) -> tuple[float, float]:

@@ -20,6 +20,7 @@ _OPERATORS: dict[str, Callable[..., Expr]] = {
     "Sub": expr.Sub,
     "Mul": expr.Multiply,
     "Div": expr.Div,
+    "Rem": expr.Mod,
     "Neg": expr.Neg,
     "Abs": partial(call, "abs"),
     "Sqrt": partial(call, "sqrt"),
@@ -38,7 +39,7 @@ _OPERATORS: dict[str, Callable[..., Expr]] = {
     "BitwiseNot": expr.BitwiseNot,
     "Where": expr.IfThenElse,
     "Cast": lambda x: x,
-    **{name: partial(call, name) for name in ("exp", "log", "log1p", "pow", "divide_to_even")},
+    **{name: partial(call, name) for name in ("exp", "log", "log1p", "pow", "round", "divide_to_even")},
     **{name: getattr(operator, f"__{name}__") for name in (*BINARY_OPERATORS, *COMPARISONS)},
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from hidet.ir.compute import tensor_input
@@ -17,6 +18,7 @@ from graph_ops._schedules.nodes import (
     index_var,
     latest,
     names,
+    required_within,
     select,
     size_symbol,
     within,
@@ -115,11 +117,16 @@ def roi_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
         edges = start + coord * length // axis.out, start + ceil_div((coord + 1) * length, axis.out)
         low, high = (least(most(edge, 0), axis.size) for edge in edges)
         bins.append((low, high - low))
-    item, largest = _whole_number(rois[box, 0]), monoid_of(arithmetic_of(Extreme(), spec.dtype))
+    item, largest = _whole_number(call("floor", rois[box, 0])), monoid_of(arithmetic_of(Extreme(), spec.dtype))
     row, column = index_var("row"), index_var("column")
     element = image[item, channel, bins[0][0] + row, bins[1][0] + column]
     (value,) = fold(largest, {row: bins[0][1], column: bins[1][1]}, [element])
-    value = select(all_of(within(item, batch), bins[0][1] > 0, bins[1][1] > 0), value, cast(0, widened(spec.dtype)))
+    is_finite = all_of(*(call("abs", rois[box, field]) < math.inf for field in range(5)))
+    is_valid = all_of(
+        required_within(select(is_finite, 0, 1), 1, "a row of rois is not finite"),
+        required_within(item, batch, "rois holds the batch id {index}; it must be from 0 to {last}"),
+    )
+    value = select(all_of(is_valid, bins[0][1] > 0, bins[1][1] > 0), value, cast(0, widened(spec.dtype)))
     output = grid("result", [boxes, channels, *(a.out for a in spec.axes)], [box, channel, *coords], value, spec.dtype)
     return Definition([image, rois], [output], [boxes, batch, channels, *sizes])
 

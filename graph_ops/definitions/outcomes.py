@@ -1,4 +1,4 @@
-"""What `rolling` and `coarsen` add to any reducer: taps that do not count, too few that do, and the result's type."""
+"""What is added to a reducer's own arithmetic: taps that do not count, too few that do, and the result's type."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from graph_ops.definitions import scalars
 from graph_ops.definitions.arithmetic import COUNT_AS_STATE, Arithmetic, TracedReducer
 from graph_ops.definitions.dtypes import FLOATS, count_dtype, limits, numpy_dtype, widened
+from graph_ops.definitions.extreme_ranges import with_full_range
 from graph_ops.definitions.scalars import Scalar, cast, where
 from graph_ops.definitions.statistics import narrowest, value_range
 from graph_ops.definitions.terms import Term, mentions, substituted
@@ -24,9 +25,9 @@ class Counting:
     """A window has at most `taps`, of which `fewest` must count."""
 
     taps: int
-    fewest: int
-    skips_nan: bool
-    is_masked: bool  # the mask is the second source
+    fewest: int = 1
+    skips_nan: bool = False
+    is_masked: bool = False  # the mask is the second source
 
     @property
     def skips(self) -> bool:
@@ -79,14 +80,19 @@ def with_outcomes(
 ) -> TracedReducer:
     """Its results are the value; then the mask, if the input has one; then whether the value does not fit, if it may.
 
-    `reducer.gives` has the value's type. A second result of its own is such a misfit.
+    `reducer.gives` has the value's type. If the reducer has a second result, that flags an overflow inside it.
     """
-    arithmetic, tally, (result,) = reducer.arithmetic, traced(Term("count")), reducer.gives
+    (result,) = reducer.gives
+    if result not in FLOATS:  # an integer result keeps no infinity to show which windows need a second pass
+        reducer = with_full_range(reducer)
+    arithmetic, tally = reducer.arithmetic, traced(Term("count"))
     if counting.skips:
         arithmetic, tally = _skipping(arithmetic, dtype, counting)
     value, *misfits = map(traced, arithmetic.results)
+    causes = ["an integer that it is computed from needs more than 64 bits"] * len(misfits)
     if result not in FLOATS:
-        value, more = _fitted(value, computes, bounds or limits(computes), result)
+        causes.insert(0, "it is NaN")
+        value, more = _fitted(value, computes, bounds or value_range(computes), result)
         misfits += more
     is_short = tally < counting.fewest if counting.fewest <= counting.taps else tally >= 0
     if counting.fewest > (not counting.skips):
@@ -100,4 +106,6 @@ def with_outcomes(
     if misfits:
         flags.append(functools.reduce(scalars.either, misfits))
     results = tuple(map(term_of, (value, *flags)))
-    return replace(reducer, arithmetic=replace(arithmetic, results=results), gives=(result, *["bool"] * len(flags)))
+    failure = f"a window's result does not fit dtype {result}, or {', or '.join(causes)}; ask for a dtype that holds it"
+    arithmetic, gives = replace(arithmetic, results=results), (result, *["bool"] * len(flags))
+    return replace(reducer, arithmetic=arithmetic, gives=gives, failure=failure if misfits else "")

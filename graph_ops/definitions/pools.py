@@ -72,4 +72,6 @@ class Pool:
             PoolSpec((dtype,), (branch,), parameters=parameters),
             (tuple(shape), *[layout.unpooled] * len(parameters)),
         )
-        return Problem(spec, layout.counts, inputs, shapes, dtypes, (dtype, *parameters))
+        return Problem(
+            spec, layout.counts, inputs, shapes, dtypes, (dtype, *parameters), getattr(self.reducer, "failure", "")
+        )

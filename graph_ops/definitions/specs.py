@@ -151,6 +151,7 @@ class Problem:
     output_shapes: tuple[tuple[int, ...], ...]
     output_dtypes: tuple[str, ...]
     input_dtypes: tuple[str, ...]
+    failure: str = ""  # if given, the last output holds flags, and this is the error to raise if any is set
 
     @property
     def is_empty(self) -> bool:

@@ -1,4 +1,4 @@
-"""The types of a reducer's state, from what its methods return."""
+"""The types of a reducer's state in version 1 of its recorded text, which does not hold them."""
 
 from __future__ import annotations
 
@@ -52,10 +52,3 @@ def state_dtypes(
         }
         found = list(map(_promoted, found, _types(combined, known)))
     return tuple(found)
-
-
-def result_type(result: Term, states: Sequence[str], count: str, parameters: Sequence[str]) -> str:
-    """Of `finish`, before it is stored."""
-    known = {Term("count"): count, **dict(zip(leaves("total", len(states)), states, strict=True))}
-    (found,) = _types([result], known | dict(zip(leaves("parameter", len(parameters)), parameters, strict=True)))
-    return {_WHOLE: "int64", _REAL: "float64"}.get(found, found)

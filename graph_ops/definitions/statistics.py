@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 from graph_ops.definitions import scalars
-from graph_ops.definitions.arithmetic import COUNT_AS_STATE
+from graph_ops.definitions.arithmetic import COUNT_AS_STATE, Homogeneity
 from graph_ops.definitions.dtypes import FLOATS, limits, widened
 from graph_ops.definitions.reducers import Extreme, Reducer, Sum, without_negative_zero
 from graph_ops.definitions.scalars import Scalar, cast, where
@@ -29,6 +31,7 @@ class Statistic:
     reducer: Reducer
     computes: str
     bounds: tuple[float, float] | None = None
+    homogeneity: Homogeneity | None = None  # given where the state's type has no more range than the input's
 
 
 def narrowest(low: float, high: float) -> str | None:
@@ -137,36 +140,43 @@ class _InHalves(_Total):
 
 @dataclass(frozen=True)
 class _Variance(Reducer):
-    """The state is a count, one of the taps, and the sums of the others' distances from it and of their squares.
+    """The state is a count, one of the taps as a pivot, and the sums of the distances from it and of their squares.
 
-    Distances lose nothing to a mean that is far from zero.
+    Distances lose nothing to a mean that is far from zero. A float64 cannot hold a 64-bit integer, so the pivot of
+    such a type is two parts, its high and low 32 bits, whose differences are exact.
     """
 
     wide: str
     takes_root: bool
+    dtype: str
 
     commutative = True
 
     def _state_dtypes(self, dtype: str) -> tuple[str, ...]:
-        return (self.wide,) * 4
+        return (self.wide,) * (5 if self.dtype in ("int64", "uint64") else 4)
 
     def identity(self, dtype: str) -> Any:
-        return 0, 0, 0, 0
+        return (0,) * len(self._state_dtypes(dtype))
 
     def map(self, x: Scalar) -> Any:
+        if self.dtype in ("int64", "uint64"):
+            # Every instruction set converts signed 32-bit lanes. The offsets that make them signed cancel out.
+            high = cast(x >> 32, "int64") - (2**31 if self.dtype == "uint64" else 0)
+            halves = [cast(cast(half, "int32"), self.wide) for half in (high, cast(x & _LOW_BITS, "int64") - 2**31)]
+            return cast(1, self.wide), halves[0] * 2.0**32, halves[1], cast(0, self.wide), cast(0, self.wide)
         x = cast(x, self.wide)
         distance = apply("Sub", x, x)  # NaN unless it is finite
         return cast(1, self.wide), x, distance, distance
 
     def combine(self, earlier: Any, later: Any) -> Any:
-        (count, pivot, first, second), (more, other, other_first, other_second) = earlier, later
-        pivot = where(count > 0, pivot, other)
-        gap = where(more > 0, other - pivot, 0)
+        (count, *pivot, first, second), (more, *other, other_first, other_second) = earlier, later
+        pivot = [where(count > 0, own, theirs) for own, theirs in zip(pivot, other, strict=True)]
+        gap = where(more > 0, functools.reduce(operator.add, map(operator.sub, other, pivot)), 0)
         moved = other_first + more * gap
-        return count + more, pivot, first + moved, second + (other_second + gap * (other_first + moved))
+        return count + more, *pivot, first + moved, second + (other_second + gap * (other_first + moved))
 
     def finish(self, state: Any, count: Scalar) -> Any:
-        taps, _, first, second = state
+        taps, *_, first, second = state
         taps = scalars.maximum(taps, 1)
         variance = scalars.maximum((second - first * (first / taps)) / taps, 0)
         return where(variance > 0, scalars.sqrt(variance), variance) if self.takes_root else variance
@@ -193,9 +203,11 @@ def statistic(name: str, dtype: str, result: str, taps: int, is_whole: bool) -> 
     wide = "float64" if dtype not in FLOATS or "float64" in (dtype, result) else "float32"
     if name in ("max", "min"):
         return Statistic(Extreme(name == "max"), "uint8" if dtype == "bool" else widened(dtype), value_range(dtype))
+    wide = "float64" if name in ("var", "std") and taps > _LONGEST_FLOAT32_VARIANCE else wide
+    may_overflow = dtype == wide or (dtype, wide) == ("bfloat16", "float32")
+    homogeneity = Homogeneity(1 + (name == "var"), 1 + (name in ("var", "std"))) if may_overflow else None
     if name in ("var", "std"):
-        wide = "float64" if taps > _LONGEST_FLOAT32_VARIANCE else wide
-        return Statistic(_Variance(wide, name == "std"), wide)
+        return Statistic(_Variance(wide, name == "std", dtype), wide, None, homogeneity)
     if dtype in FLOATS:
-        return Statistic(_FloatTotal(wide, name == "mean", taps, is_whole), wide)
+        return Statistic(_FloatTotal(wide, name == "mean", taps, is_whole), wide, None, homogeneity)
     return _integer_total(name == "mean", dtype, result, taps, is_whole)

@@ -15,7 +15,7 @@ import numpy as np
 
 from graph_ops.definitions.terms import Term, from_table
 
-# Python's operators, which keep hidet's habit of folding `x * 0` and `x + 0`.
+# Python's operators, by the names of their methods.
 BINARY_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _HIDET_BINARY = {
@@ -25,15 +25,34 @@ _HIDET_BINARY = {
 }  # fmt: skip
 _LARGEST_MULTIPLIED_POWER = 64
 _HIDET_UNARY = {"Neg": "Neg", "LogicalNot": "Not", "BitwiseNot": "BitwiseNot"}
+_UFUNCS = {
+    "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "floor_divide": "floordiv",
+    "remainder": "mod", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "left_shift": "lshift",
+    "right_shift": "rshift", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "equal": "eq",
+    "not_equal": "ne",
+}  # fmt: skip
 
 
 class Traced:
-    __array_ufunc__ = None  # so that NumPy's scalars leave `2 * x` to us
+    """If it has a table of `known` values, repeating an operation on it gives the same object as before."""
+
     __hash__ = object.__hash__
 
-    def __init__(self, op: str, dtype: str = "", value: Any = 0, args: Sequence[Traced] = ()) -> None:
-        self.node = op, dtype, value, args
+    def __init__(
+        self, op: str, dtype: str = "", value: Any = 0, args: Sequence[Traced] = (), known: Known | None = None
+    ) -> None:
+        self.node, self.known = (op, dtype, value, args), known
         self.place: tuple[Table, int] | None = None
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        """NumPy's scalars come here for their operators, as in `np.float32(2) * x`."""
+        name, args = ufunc.__name__, tuple(a.item() if isinstance(a, np.ndarray) and not a.ndim else a for a in args)
+        if method == "__call__" and not options and (name in _UFUNCS or name == "power"):
+            return power(*args) if name == "power" else apply(_UFUNCS[name], *args)
+        raise TypeError(f"numpy.{name} cannot see a traced value; use the functions of graph_ops.scalar")
+
+    def __float__(self) -> float:
+        raise TypeError("math's functions and float() cannot see a traced value; use the functions of graph_ops.scalar")
 
     def __repr__(self) -> str:
         return f"<traced {self.node[0]}>"
@@ -57,8 +76,21 @@ class Traced:
         return power(base, self)
 
 
+Known = dict[tuple[Any, ...], Traced]
+
+
 def _method(op: str, reflected: bool = False) -> Callable[[Traced, Any], Any]:
-    return lambda self, other: apply(op, other, self) if reflected else apply(op, self, other)
+    if reflected:
+        return lambda self, other: apply(op, other, self)
+
+    def method(self: Traced, other: Any) -> Any:
+        if self.known is not None:  # the lookup that `apply` makes, at a third of its cost
+            found = self.known.get((op, "", id(self), other.hex() if type(other) is float else id(other)))
+            if found is not None:
+                return found
+        return apply(op, self, other)
+
+    return method
 
 
 for _op in (*BINARY_OPERATORS, *COMPARISONS):
@@ -118,10 +150,27 @@ def _as_traced(value: Any) -> Any:
     raise TypeError(f"{value!r} is neither a number nor a traced value")
 
 
+def key_of(value: Any, known: Known) -> Any:
+    """Equal only for the same number or the same known value, and None for anything else."""
+    if isinstance(value, Traced):
+        return id(value) if value.known is known else None  # the table keeps it alive, so its id is not reused
+    return value.hex() if type(value) is float else (type(value), value) if type(value) in (int, bool) else None
+
+
 def apply(op: str, *args: Any, dtype: str = "") -> Any:
+    known, key = None, None
+    for arg in args:
+        if isinstance(arg, Traced) and arg.known is not None:
+            known = arg.known
+            key = (op, dtype, *[key_of(each, known) for each in args])
+            if (found := known.get(key)) is not None:
+                return found
+            break
     parts = [_as_traced(arg) for arg in args]
     kinds = [type(part) for part in parts if type(part) is not Traced]
-    return (kinds[0] if kinds else Traced)(op, dtype, 0, parts)
+    if known is None or key is None or None in key:
+        return (kinds[0] if kinds else Traced)(op, dtype, 0, parts)
+    return known.setdefault(key, (kinds[0] if kinds else Traced)(op, dtype, 0, parts, known))
 
 
 def power(x: Any, exponent: Any) -> Any:
@@ -141,7 +190,7 @@ def power(x: Any, exponent: Any) -> Any:
 
 
 class Table:
-    """What was recorded, as rows for `from_table`. The tensors that were met are its `parameters`."""
+    """What was recorded, as rows for `from_table`. Its `parameters` are what the parameter leaves held, each once."""
 
     def __init__(self, number: Callable[[Any], Any] = lambda value: value) -> None:
         self.rows: list[tuple[Any, ...]] = []

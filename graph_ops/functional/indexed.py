@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graph_ops import dispatch
+from graph_ops import dispatch, forks
 from graph_ops.definitions.calls import Call, fractional_sizes, integers, sliding_window, unpooled_sizes
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.index_problems import (
@@ -21,7 +21,7 @@ from graph_ops.definitions.index_problems import (
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import Problem
 from graph_ops.definitions.windows import is_symbolic
-from graph_ops.errors import ArgumentError, ArgumentTypeError, KernelFaultError
+from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.functional.pooling import Pads, Sizes, named
 
 
@@ -55,16 +55,12 @@ def _max_unpool(rank: int) -> Callable[..., Any]:
 
         def describe(shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]) -> Problem:
             problem = unpool_problem(*sizes_for(shapes[0]), dtypes[0], shapes[1], dtypes[1])
-            # The CPU kernel checks as it goes, which is faster, but by then it has changed `out`.
-            if isinstance(indices, np.ndarray) and (out is not None or target not in (None, "cpu")):
+            # The kernel checks as it goes, which is faster, but by then it has changed `out`.
+            if isinstance(indices, np.ndarray) and out is not None:
                 check_unpool_indices(indices, math.prod(sizes_for(shapes[0])[1]))
             return problem
 
-        try:
-            return dispatch.run(describe, [input, indices], out, target, tune)
-        except KernelFaultError:
-            check_unpool_indices(indices, math.prod(sizes_for(input.shape)[1]))
-            raise
+        return dispatch.run(describe, [input, indices], out, target, tune)
 
     return named(function, f"max_unpool{rank}d")
 
@@ -92,7 +88,9 @@ def _fractional_max_pool(rank: int) -> Callable[..., Any]:
         problem = fractional_problem(input.shape, dtype_name(input), integers("kernel_size", kernel_size, rank), pooled)
         samples, wanted = _random_samples, (problem.input_shapes[1], dtype_name(input))
         if samples is None:
-            samples = dispatch.as_array_like(input, np.random.random(wanted[0]).astype(input.dtype))
+            with forks.postponed:  # NumPy imports this module on first use
+                drawn = np.random.random(wanted[0])
+            samples = dispatch.as_array_like(input, drawn.astype(input.dtype))
         if (given := (getattr(samples, "shape", None), hasattr(samples, "dtype") and dtype_name(samples))) != wanted:
             raise ArgumentError(f"_random_samples has the shape and type {given}; they must be {wanted}")
         results = dispatch.run(lambda *_: problem, [input, samples], None, target, False)

@@ -107,4 +107,12 @@ def apply(describe: Callable[..., Problem], tensors: Sequence[Any], out: Any = N
     if out is not None:
         raise ArgumentError("out is given, but hidet allocates its own outputs")
     shapes = [tuple(int(size) if expr.is_constant(size) else size for size in x.shape) for x in tensors]
-    return list(GraphOpsPoolOp(*tensors, problem=describe(shapes, [x.dtype.name for x in tensors])).outputs)
+    problem = describe(shapes, [x.dtype.name for x in tensors])
+    if problem.failure and any(x.is_symbolic() for x in tensors):
+        raise ArgumentError(
+            "a result might not fit its type, which a hidet graph cannot check; give a float result_dtype"
+        )
+    results = list(GraphOpsPoolOp(*tensors, problem=problem).outputs)
+    if problem.failure and results.pop().torch().any():
+        raise ArgumentError(problem.failure)
+    return results

@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from graph_ops import forks
+
 if TYPE_CHECKING:
     from onnx import ModelProto
 
@@ -27,7 +29,8 @@ def compile_onnx(
     With `placement="fastest"`, a pooling node stays with ONNX Runtime where changing layout or device would
     cost more than our kernel saves. `providers` is passed to ONNX Runtime.
     """
-    from graph_ops.onnx_frontend.model import CompiledModel, Options
-    from graph_ops.onnx_frontend.program import Program
+    with forks.postponed:
+        from graph_ops.onnx_frontend.model import CompiledModel, Options
+        from graph_ops.onnx_frontend.program import Program
 
     return CompiledModel(Program(model, placement, fuse), Options(target, threads, providers, tune))

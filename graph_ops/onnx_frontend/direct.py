@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import math
+import copy
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import Array
+from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.onnx_frontend.graph import to_array
 from graph_ops.onnx_frontend.program import Program
-from graph_ops.runtime import gpu
-from graph_ops.runtime.plan import plain
+from graph_ops.runtime import faults, gpu
+from graph_ops.runtime.device_buffers import BufferMemory
+from graph_ops.runtime.execution import execute, fill
+from graph_ops.runtime.host_arrays import HOST
+from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.targets import Target
 from graph_ops.shipping.kernels import StepKernel
 
@@ -45,45 +47,24 @@ class _Spares(threading.local):
 _spares = _Spares()
 
 
-@dataclass(frozen=True)
-class _OnDevice:
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    buffer: Any
-
-
-def _on_host(queue: gpu.Queue, value: Any) -> Any:
-    if not isinstance(value, _OnDevice):
-        return value
-    queue.download(int(value.buffer.handle), array := np.empty(value.shape, value.dtype))
-    return array
-
-
-def _run_on_host(kernel: StepKernel, inputs: Sequence[Any], _: None) -> list[Any]:
+def _run_on_host(kernel: StepKernel, inputs: Sequence[Any], memory: Memory) -> list[Any]:
     plan = kernel.checked_plan(inputs)
-    outputs = [_spares.take(shape, dtype) for shape, dtype in plan.allocations]
-    plan.run_into([*map(plain, inputs[: len(kernel.descriptor.input_dtypes)])], outputs)
+    outputs = [_spares.take(form.shape, numpy_dtype(form.dtype)) for form in plan.results]
+    fill(plan, memory, inputs[: len(kernel.descriptor.input_dtypes)], outputs)
     return outputs
 
 
-def _run_on_device(kernel: StepKernel, inputs: Sequence[Any], queue: gpu.Queue) -> list[Any]:
-    has_values_to_check = kernel.descriptor.kind != "pool"
-    plan = kernel.checked_plan([inputs[0], *(_on_host(queue, x) if has_values_to_check else x for x in inputs[1:])])
-    buffers = [
-        x.buffer if isinstance(x, _OnDevice) else queue.upload(plain(x))
-        for x in inputs[: len(plan.problem.input_shapes)]
-    ]
-    outputs = [
-        _OnDevice(shape, dtype, queue.allocate(math.prod(shape) * dtype.itemsize)) for shape, dtype in plan.allocations
-    ]
-    addresses = [int(buffer.handle) for buffer in (*buffers, *(output.buffer for output in outputs))]
-    plan.launch(addresses, gpu.LEGACY_STREAM, queue.workspace)
-    return outputs
+def _run_on_device(kernel: StepKernel, inputs: Sequence[Any], memory: Memory) -> list[Any]:
+    count = len(kernel.descriptor.input_dtypes)
+    shapes = [x if isinstance(x, np.ndarray) else memory.to_numpy(x) for x in inputs[count:]]
+    plan = kernel.checked_plan([*inputs[:count], *shapes])
+    tensors = [memory.from_numpy(x) if isinstance(x, np.ndarray) else memory.dense(x) for x in inputs[:count]]
+    return execute(plan, memory, tensors)
 
 
 class DirectModel:
     def __init__(self, program: Program, target: Target, threads: int) -> None:
-        graph, self._target, self._outputs = program.graph, target, program.graph.outputs
+        graph, self.target, self._outputs = program.graph, target, program.graph.outputs
         read = {*graph.outputs, *(name for step in program.steps for name in step.inputs)}
         self._stored = {name: graph.constant(name) for name in read & graph.constants}
         self._stored |= {
@@ -102,18 +83,25 @@ class DirectModel:
             for step, descriptor in program.descriptors.items()
         ]
 
-    def _run(self, inputs: Mapping[str, Any], run: Any, queue: gpu.Queue | None) -> list[Any]:
+    def _run(self, inputs: Mapping[str, Any], memory: Memory) -> list[Any]:
         values: dict[str, Any] = {**self._stored, **inputs}
+        run = _run_on_host if memory.device is None else _run_on_device
         for name in self._passed_through:  # the caller may change an output
-            values[name] = values[name].copy()
+            values[name] = copy.deepcopy(values[name])
         for kernel, reads, writes, finished in self._schedule:
-            values.update(zip(writes, run(kernel, [values[name] for name in reads], queue), strict=True))
+            values.update(zip(writes, run(kernel, [values[name] for name in reads], memory), strict=True))
             for name in finished:
                 _spares.give(values.pop(name))
         return [values[name] for name in self._outputs]
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        if self._target.name != "cuda":
-            return self._run(inputs, _run_on_host, None)
-        with gpu.queue(self._target.device) as queue:
-            return [_on_host(queue, value) for value in self._run(inputs, _run_on_device, queue)]
+        if self.target.name != "cuda":
+            return self._run(inputs, HOST)
+        with gpu.queue(self.target.device) as queue:
+            outputs = self._run(inputs, memory := BufferMemory(queue, self.target.device))
+            faults.on_device(self.target.device).check(is_later_call=False)
+            return [value if isinstance(value, np.ndarray) else memory.to_numpy(value) for value in outputs]
+
+    def run_on_device(self, inputs: Mapping[str, Any], memory: Memory) -> list[Any]:
+        """Some inputs may be NumPy arrays, and then so may some outputs."""
+        return self._run(inputs, memory)

@@ -7,10 +7,8 @@ the pools there are deferred: it optimises the model with them in place, and the
 from __future__ import annotations
 
 import functools
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ import onnx
 from onnx import helper
 
 from graph_ops._schedules.window import ceil_div
+from graph_ops.compiler import processes
 from graph_ops.errors import GraphOpsError
 from graph_ops.onnx_frontend.graph import Graph
 from graph_ops.onnx_frontend.inference import info_of
@@ -35,6 +34,8 @@ from graph_ops.onnx_frontend.sessions import (
     save_optimised,
 )
 from graph_ops.onnx_frontend.weights import Weights
+from graph_ops.runtime import faults
+from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.targets import Target
 from graph_ops.shipping.hosted import HostedOperators, raise_any_failure
 from graph_ops.taskgraph.descriptors import Descriptor, describe
@@ -77,15 +78,16 @@ class MixedModel:
         first_provider = provider_names(settings.providers)[0]
         is_elsewhere = first_provider != (CUDA_PROVIDER if target.name == "cuda" else CPU_PROVIDER)
         may_defer = provider_names(settings.providers) == [CPU_PROVIDER] and target.name == "cpu"
-        deferred, loaded = among_convolutions(program.graph) if may_defer else [], None
-        while loaded is None:
-            if deferred or is_elsewhere or self._operators:
-                program.plan(deferred, is_elsewhere)
+        deferred = among_convolutions(program.graph) if may_defer else []
+        while True:
+            program.plan(deferred, is_elsewhere)
             names = {node: f"deferred pool {number}" for number, node in enumerate(deferred)}
             self._operators = [HostedOperators(list(program.descriptors.values()), target, settings.threads)]
-            loaded = Loaded(rewritten(program, self._operators[0].node, names), program.weights, set())
-            if deferred:
+            loaded: Loaded | None = Loaded(rewritten(program, self._operators[0].node, names), program.weights, set())
+            if deferred and loaded:
                 loaded, deferred = self._swapped_after_optimising(program.graph, loaded, names)
+            if loaded:
+                break
         self.nodes = [(node.domain, node.op_type) for node in loaded.model.graph.node]
         self._session = Session(loaded.model, loaded.weights, replace(self._with_libraries(), optimises=not deferred))
 
@@ -96,8 +98,8 @@ class MixedModel:
         self, graph: Graph, given: Loaded, names: Mapping[Node, str]
     ) -> tuple[Loaded | None, list[Node]]:
         """The model, unless some pools got no layout and are better swapped beforehand; and the pools that got one."""
-        with tempfile.TemporaryDirectory(prefix="graph_ops-") as folder:
-            save_optimised(given.model, given.weights, self._with_libraries(), path := Path(folder) / "model.onnx")
+        with processes.temporary_folder() as folder:
+            save_optimised(given.model, given.weights, self._with_libraries(), path := folder / "model.onnx")
             loaded = load(path)
         by_name = {node.name.partition("_token_")[0]: node for node in loaded.model.graph.node}
         became = {node: by_name.get(name) or by_name.get(f"{node.outputs[0]}_nchwc") for node, name in names.items()}
@@ -123,8 +125,18 @@ class MixedModel:
         return loaded, list(swaps)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        return self._reporting(self._session.run, inputs)
+
+    def run_on_device(self, inputs: Mapping[str, Any], memory: Memory) -> list[Any]:
+        return self._reporting(self._session.run_on_device, inputs, memory)
+
+    def _reporting(self, run: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+        """Raises what our nodes met in the run, in place of ONNX Runtime's word for it."""
         try:
-            return self._session.run(inputs)
+            outputs = run(*arguments)
         except GraphOpsError:
             raise_any_failure()
             raise
+        if self._target.name == "cuda":
+            faults.on_device(self._target.device).check(is_later_call=False)
+        return outputs

@@ -55,10 +55,14 @@ class Program:
         inlined = with_pooling_inlined(self._original)
         self.graph = Graph(inlined.graph, Model(inlined, self.weights, evaluate_constant))
         infer(self.graph, shapes or {})
+        self._planned_for: object = None
         self.plan()
 
     def plan(self, deferred: Collection[Node] = (), is_elsewhere: bool = False) -> None:
         """`deferred` pools are left for now. `is_elsewhere`: the other nodes do not run where our kernels do."""
+        if (arguments := (list(deferred), is_elsewhere)) == self._planned_for:
+            return
+        self._planned_for = arguments
         self.schedules: dict[Graph, Schedule] = {}
         for graph in self.graph.with_bodies():
             untyped = (node for node in graph.operators if not all(graph.info(name).dtype for name in node.inputs))

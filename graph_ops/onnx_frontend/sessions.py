@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import ctypes
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +16,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from graph_ops import forks
+from graph_ops.definitions.dtypes import ALL, dtype_name, numpy_dtype
 from graph_ops.errors import ArgumentError, GraphOpsError, ToolError, one_line
 from graph_ops.onnx_frontend.graph import Graph, to_array
 from graph_ops.onnx_frontend.weights import Weights
+from graph_ops.runtime import gpu
+from graph_ops.runtime.memory import Memory
 from graph_ops.taskgraph.graph import in_order
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -36,17 +41,30 @@ def reporting() -> Iterator[None]:
         raise ArgumentError(f"ONNX Runtime failed: {one_line(error)}") from error
 
 
+@functools.cache
+def _runtime() -> Any:
+    with forks.postponed:
+        import onnxruntime
+    return onnxruntime
+
+
+def has_cuda_provider() -> bool:
+    return CUDA_PROVIDER in _runtime().get_available_providers()
+
+
+def on_host(inputs: Mapping[str, Any], memory: Memory) -> dict[str, Any]:
+    return {name: memory.to_numpy(x) if isinstance(x, memory.array_type) else x for name, x in inputs.items()}
+
+
 def provider_names(providers: Sequence[Any] | None) -> list[str]:
     if providers is None:
         return [CPU_PROVIDER]
-    import onnxruntime
-
-    available = onnxruntime.get_available_providers()
+    available = _runtime().get_available_providers()
     names = [provider[0] if isinstance(provider, tuple) else provider for provider in providers]
     if isinstance(providers, str) or not names or any(name not in available for name in names):
         raise ArgumentError(f"providers is {providers!r}; it must be a list drawn from {available}")
     if CUDA_PROVIDER in names:
-        onnxruntime.preload_dlls()  # it does not find the CUDA libraries that pip installs by itself
+        _runtime().preload_dlls()  # it does not find the CUDA libraries that pip installs by itself
     return names
 
 
@@ -58,12 +76,10 @@ def _inputs_share_a_size(model: onnx.ModelProto) -> bool:
 
 def _as_feed(value: Any, as_ort_value: bool) -> Any:
     """ONNX Runtime's NumPy interface lacks the narrow types, or gives their bits as uint8, so they go as bytes."""
-    from onnxruntime import OrtValue
-
     if not isinstance(value, np.ndarray) or value.dtype.isbuiltin != _USER_DEFINED:
-        return OrtValue.ortvalue_from_numpy(value) if as_ort_value else value
+        return _runtime().OrtValue.ortvalue_from_numpy(value) if as_ort_value else value
     tensor = numpy_helper.from_array(value)
-    feed = OrtValue.ortvalue_from_shape_and_type(value.shape, tensor.data_type)
+    feed = _runtime().OrtValue.ortvalue_from_shape_and_type(value.shape, tensor.data_type)
     ctypes.memmove(feed.data_ptr(), tensor.raw_data, len(tensor.raw_data))
     return feed
 
@@ -75,6 +91,13 @@ def _as_array(result: Any) -> Any:
     return to_array(onnx.TensorProto(data_type=result.element_type(), dims=result.shape(), raw_data=raw)).copy()
 
 
+def _numeric_type(text: str) -> str:
+    """Our name for a type such as "tensor(float)", or nothing if no kernel of ours could hold it."""
+    name = text.removeprefix("tensor(").removesuffix(")")
+    name = {"float": "float32", "double": "float64"}.get(name, name)
+    return name if name in ALL else ""
+
+
 @dataclass(frozen=True)
 class Settings:
     threads: int = 1
@@ -84,8 +107,7 @@ class Settings:
 
 
 def _open(model: onnx.ModelProto, weights: Weights, settings: Settings, saved_as: Path | None = None) -> Any:
-    import onnxruntime
-
+    onnxruntime = _runtime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = settings.threads, _FATAL_ONLY
     options.enable_mem_reuse = not _inputs_share_a_size(model)
@@ -124,6 +146,33 @@ class Session:
             if self._gives_narrow_types:
                 return list(map(_as_array, self._session.run_with_ort_values(None, feeds)))
             return list(self._session.run(None, feeds))
+
+    def run_on_device(self, inputs: Mapping[str, Any], memory: Memory) -> list[Any]:
+        """Runs under the CUDA provider. A model with values that a GPU cannot hold is run on host copies instead."""
+        dtypes = [_numeric_type(output.type) for output in self.outputs]
+        if not all(dtypes) or not all(isinstance(x, np.ndarray | memory.array_type) for x in inputs.values()):
+            return self.run(on_host(inputs, memory))
+        assert memory.device is not None
+        tensors = {
+            name: memory.dense(memory.from_numpy(x) if isinstance(x, np.ndarray) else x) for name, x in inputs.items()
+        }
+        with gpu.queue(memory.device, memory.stream()) as queue:
+            with reporting():
+                binding = self._session.io_binding()
+                for name, tensor in tensors.items():
+                    element = helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype_name(tensor)))
+                    address = memory.storage(tensor).address
+                    binding.bind_input(name, "cuda", memory.device, element, list(tensor.shape), address)
+                for output in self.outputs:
+                    binding.bind_output(output.name, "cuda", memory.device)
+                queue.wait()  # ONNX Runtime reads the inputs on a stream of its own
+                self._session.run_with_iobinding(binding)
+                values = binding.get_outputs()
+            results = [memory.empty(value.shape(), dtype) for value, dtype in zip(values, dtypes, strict=True)]
+            for value, result in zip(values, results, strict=True):
+                queue.copy(value.data_ptr(), memory.storage(result).address, value.tensor_size_in_bytes())
+            queue.wait()  # its memory is reused once the values are dropped
+        return results
 
 
 def inferred_by_runtime(

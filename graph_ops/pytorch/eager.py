@@ -5,7 +5,6 @@ It runs the same kernels as the operators. Anything that traces or intercepts ca
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,15 +14,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from graph_ops import memo
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.gradients import gradient_problem
-from graph_ops.definitions.layouts import Shape
 from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.specs import Problem
 from graph_ops.pytorch import autograd
 from graph_ops.pytorch.settings import Settings
-from graph_ops.pytorch.tensors import TorchMemory, has_memory, in_huge_pages, launcher, plan_on
-from graph_ops.runtime import strided
+from graph_ops.pytorch.tensors import in_huge_pages, memory_on
+from graph_ops.runtime.execution import complete
+from graph_ops.runtime.gate import Gate
+from graph_ops.runtime.plan import Outcome, plan_for
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _UINT16_PLANE = 2**16 - 1  # the last value is left for a window that holds nothing
@@ -37,28 +38,21 @@ def is_ordinary(x: Tensor) -> bool:
         and not (x.is_neg() or x.is_nested or torch._C._is_torch_function_mode_enabled())
         and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
         and not (torch.jit.is_tracing() or forward_ad._current_level >= 0)  # type: ignore[attr-defined,no-untyped-call]
-        and has_memory(x)
+        and torch._C._has_storage(x)
+        and not x._is_zerotensor()
     )
 
 
 class Kernel:
-    """`permuted` tensors are stored channels-last."""
+    """`permuted` tensors have their channels second in their shapes, and last in memory."""
 
     def __init__(self, problem: Problem, settings: Settings, device: torch.device, permuted: bool) -> None:
-        self._launch, self._device = launcher(plan_on(problem, device, settings.target, settings.tune), device), device
-        self._problem, self._memory = problem, TorchMemory(device, settings.target, settings.tune)
-
-        def forms(shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[tuple[Shape, tuple[int, ...], torch.dtype]]:
-            stored = (torch.empty(shape, device="meta") for shape in shapes)
-            seen = (x.movedim(-1, 1) if permuted else x for x in stored)
-            return [(tuple(x.shape), x.stride(), getattr(torch, dtype)) for x, dtype in zip(seen, dtypes, strict=True)]
-
-        inputs, self._permuted = forms(problem.input_shapes, problem.input_dtypes), permuted
-        self.inputs, self._strides = (
-            [(shape, dtype, device) for shape, _, dtype in inputs],
-            [form[1] for form in inputs],
-        )
-        self._outputs = forms(problem.output_shapes, problem.output_dtypes)
+        self._memory, self._device, self._permuted = memory_on(device), device, permuted
+        self._plan = plan = plan_for(problem, settings.target, self._memory.device, settings.tune)
+        self._gate = Gate([form.with_last_axis_second() for form in plan.gate.forms]) if permuted else plan.gate
+        forms = [(form.shape, form.strides, getattr(torch, form.dtype)) for form in self._gate.forms]
+        self.inputs = [(shape, dtype, device) for shape, _, dtype in forms[: len(problem.input_shapes)]]
+        self._outputs = forms[len(self.inputs) :][: len(plan.results)]
 
     def takes(self, *tensors: Tensor) -> bool:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] == self.inputs
@@ -68,14 +62,10 @@ class Kernel:
             in_huge_pages(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
             for shape, strides, dtype in self._outputs
         ]
-        if [x.stride() for x in tensors] == self._strides:
-            self._launch((*tensors, *outputs))
-            return outputs
-        read, written = ([x.movedim(1, -1) if self._permuted else x for x in own] for own in (tensors, outputs))
-        if read[0].is_contiguous() or not strided.takes(self._problem, read[0]):
-            self._launch([*(x.contiguous() for x in read), *outputs])
-        else:
-            strided.run(self._memory, self._problem, [x.detach() for x in read], written)
+        outcome = self._plan.run(self._memory, (*tensors, *outputs), gate=self._gate)
+        if outcome is not Outcome.DONE:
+            read, written = ([x.movedim(1, -1) if self._permuted else x for x in own] for own in (tensors, outputs))
+            complete(self._plan, self._memory, read, written, outcome)
         return outputs
 
 
@@ -86,11 +76,11 @@ class PreparedCall:
         self._pool, self.settings, self.permuted, self.device = pool, settings, permuted, x.device
         self._shape, self._dtype = tuple((x.movedim(1, -1) if permuted else x).shape), dtype_name(x)
         is_small = math.prod(pool.layout(self._shape).spatial) <= _UINT16_PLANE
-        if pool.index_dtype == "int32" and is_small and x.is_cpu and settings.target in (None, "cpu"):
+        if pool.index_dtype == "int32" and is_small and x.is_cpu and settings.target in (None, "auto", "cpu"):
             self._pool = replace(pool, index_dtype="uint16")  # only the gradient sees them
         self.forward = Kernel(self._pool.problem(self._shape, self._dtype), settings, self.device, permuted)
 
-    @functools.cached_property
+    @memo.lazy_property
     def _backward(self) -> Kernel:
         return Kernel(gradient_problem(self._pool, self._shape, self._dtype), self.settings, self.device, self.permuted)
 

@@ -19,10 +19,11 @@ from graph_ops.definitions.dtypes import FLOATS, dtype_name
 from graph_ops.definitions.index_problems import check_unpool_indices, unpool_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.pools import Pool
+from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.tracing import Traced
 from graph_ops.definitions.user_reducers import check_parameter, check_reducer, recorded
 from graph_ops.definitions.windows import SlidingWindow
-from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.pytorch import autograd, conventions, export
 from graph_ops.pytorch.conventions import autocast, is_stored_channels_last
 from graph_ops.pytorch.eager import PreparedCall, is_ordinary
@@ -37,8 +38,10 @@ from graph_ops.pytorch.jit_sizes import (
 )
 from graph_ops.pytorch.reducers import PreparedReduction, spread
 from graph_ops.pytorch.settings import Settings, geometry_of, settings_of
-from graph_ops.pytorch.tensors import run_problem
+from graph_ops.pytorch.tensors import execute, memory_of, refuse_gradients
 from graph_ops.runtime.outputs import as_outputs, single_or_tuple
+
+__all__ = ["fractional", "memory_of", "pool", "reduce", "refuse_gradients", "unpool"]  # what `dispatch` calls
 
 _INT32_ELEMENTS = 2**30
 _DTYPE_NAMES = {getattr(torch, name): name for name in FLOATS}
@@ -105,7 +108,7 @@ def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any
     _check_target(target)
     if out is not None:
         problem = calls.problem_of(_with_numbers(call), tuple(x.shape), dtype_name(x))
-        return single_or_tuple(run_problem(problem, [x], target, tune, as_outputs(out)))
+        return single_or_tuple(execute(problem, [x], target, tune, as_outputs(out)))
     if call.kind == "lp" and isinstance(call.parameter, Tensor):
         return _norm_by_tensor(call, x, target, tune)
     is_eager = not torch.compiler.is_compiling() and is_ordinary(x)
@@ -158,15 +161,26 @@ def reduce(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> A
     if isinstance(x, Proxy):
         raise ArgumentError("torch.fx does not know the input's type, so make the module that calls pool a leaf")
     _check_target(target)
-    if torch.compiler.is_dynamo_compiling():
-        check_reducer(reducer, dtype_name(x))
-        traced = recording.with_traced_attributes(reducer, Traced)
-        text, parameters = recording.record(
-            traced, dtype_name(x), Traced, torch.fx.experimental.symbolic_shapes.guard_scalar
-        )
-    else:
-        text, parameters = recorded(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x), KeepingGradients)
+    if not torch.compiler.is_dynamo_compiling():
+        with KeepingGradients():
+            text, parameters = recorded(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x))
+        return reduce_recorded(call, text, parameters, x, out, target, tune)
+    check_reducer(reducer, dtype_name(x))
+    try:
+        text, parameters = _recorded_by_dynamo(reducer, dtype_name(x))
+    except Exception:  # it does more with a tensor than arithmetic, so this call leaves the graph
+        return torch.compiler.disable(reduce)(call, x, out, target, tune)  # type: ignore[no-untyped-call]
     return reduce_recorded(call, text, parameters, x, out, target, tune)
+
+
+def _recorded_by_dynamo(reducer: Reducer, dtype: str) -> tuple[str, list[Tensor]]:
+    """torch.compile follows the trace, and so guards everything that the reducer reads."""
+    tensors = recording.tensor_attributes(reducer)
+    symbols = {name: Traced("parameter", value=tensor) for name, tensor in tensors.items()}
+    reducer = recording.with_attributes(reducer, symbols) if symbols else reducer
+    traced = recording.trace(reducer, lambda op, number: Traced(op, value=number))
+    found = recording.Recording(traced, dtype, number=torch.fx.experimental.symbolic_shapes.guard_scalar)
+    return found.text(reducer, reducer.identity(found.first_state_dtype)), found.parameters
 
 
 def reduce_recorded(
@@ -185,14 +199,14 @@ def reduce_recorded(
     if out is None:
         return _reduce_by_operator(call, x, parameters, target, tune)
     problem = calls.problem_of(call, tuple(x.shape), dtype_name(x))
-    return run_problem(problem, [x, *_spread_all(call, x, parameters)], target, tune, as_outputs(out))[0]
+    return execute(problem, [x, *_spread_all(call, x, parameters)], target, tune, as_outputs(out))[0]
 
 
 def _prepared_reduction(call: Call, x: Tensor, parameters: Sequence[Tensor], target: str | None, tune: bool) -> Any:
     """False for a call that has to go through the operator."""
     if holds_tensors(call) or not all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in parameters):
         return False
-    is_on = torch.is_grad_enabled() and recording.reducer_from(call.parameter, dtype_name(x)).gives[0] in FLOATS
+    is_on = torch.is_grad_enabled() and recording.result_dtype(call.parameter, dtype_name(x)) in FLOATS
     needs = tuple(is_on and tensor.requires_grad for tensor in (x, *parameters))
     return PreparedReduction(x, parameters, *_user_settings(call, x, target, tune), needs)
 
@@ -211,7 +225,7 @@ def _spread_all(call: Call, x: Tensor, parameters: Sequence[Tensor]) -> list[Ten
     )
     with untraced():
         for parameter in parameters:
-            check_parameter(parameter, x.shape[-1 if call.channels_last else -1 - call.rank])
+            check_parameter(parameter, x.shape, call.channel_axis)
     dtypes = list(recording.parameter_dtypes(dtype_name(x), dtypes))
     return [spread(p, shape, getattr(torch, dtype), x.device) for p, dtype in zip(parameters, dtypes, strict=True)]
 
@@ -233,7 +247,7 @@ def unpool(call: Call, x: Tensor, indices: Any, output_size: Any, out: Any, targ
     if isinstance(x, Proxy):
         return _in_fx(unpool_node, x, tuple(call), indices, output_size, out, target)
     if not isinstance(indices, Tensor):
-        raise ArgumentTypeError(f"indices is a {type(indices).__name__}; with a torch input it must be a tensor")
+        raise ArgumentTypeError(f"indices is a {type_name(indices)}; with a torch input it must be a tensor")
     window = calls.window_of(_with_numbers(call) if holds_tensors(call) else call)
     assert isinstance(window, SlidingWindow)
     with untraced():
@@ -245,7 +259,7 @@ def unpool(call: Call, x: Tensor, indices: Any, output_size: Any, out: Any, targ
         problem = unpool_problem(layout, size, dtype_name(x), tuple(indices.shape), dtype_name(indices))
         if indices.device.type == "cpu":
             check_unpool_indices(indices.numpy(), math.prod(size))
-        return run_problem(problem, [x, indices], target, False, as_outputs(out))[0]
+        return execute(problem, [x, indices], target, False, as_outputs(out))[0]
     if export.is_under_way():
         return export.unpool(x, indices, window, size, call.channels_last)
     x, permuted = autocast(x, on_cpu=True, on_cuda=False), call.rank < 3 and _is_permuted(call, x)

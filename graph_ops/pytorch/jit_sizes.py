@@ -21,6 +21,10 @@ _SOURCE = f"""
 def ints(sizes: Tensor) -> List[int]:
     return [int(sizes[number]) for number in range(sizes.size(0))]
 
+def with_shape(x: Tensor, shape: List[int]):
+    assert x.size() == shape, "graph_ops: the input has shape " + str(x.size()) + ", and was traced at " + str(shape)
+    return x
+
 def pool(x: Tensor, {_SETTINGS}):
     return torch.ops.graph_ops.pool(x, {_PASSED})
 

@@ -5,7 +5,6 @@ The operators take each parameter with a value for every plane, so that they bat
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from graph_ops import memo
 from graph_ops.definitions.derived import Derived
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.layouts import Shape
-from graph_ops.definitions.recording import reducer_from
+from graph_ops.definitions.recording import result_dtype
 from graph_ops.definitions.user_reducers import check_parameter
 from graph_ops.errors import ArgumentError
 from graph_ops.pytorch.eager import Kernel, is_ordinary
@@ -45,7 +44,7 @@ def _reduce(x: Tensor, parameters: Sequence[Tensor], *arguments: Any) -> Tensor:
 
 def _fake_reduce(x: Tensor, parameters: Sequence[Tensor], *arguments: Any) -> Tensor:
     settings = Settings.of(arguments)
-    dtype = reducer_from(settings.kind, dtype_name(x)).gives[0]
+    dtype = result_dtype(settings.kind, dtype_name(x))
     return x.new_empty(pooled_shape(settings, x.shape), dtype=getattr(torch, dtype))
 
 
@@ -161,8 +160,9 @@ class PreparedReduction:
             _names(len(parameters)),
         )
         self.forms = self._forward.inputs[1:]
-        for parameter, (shape, _, _) in zip(parameters, self.forms, strict=True):
-            check_parameter(parameter, shape[-1])
+        channel_axis = -1 if settings.channels_last and not permuted else -1 - len(settings.size)
+        for parameter in parameters:
+            check_parameter(parameter, x.shape, channel_axis)
 
     def _spread(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -175,7 +175,7 @@ class PreparedReduction:
     def forward(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
         return self._forward(x, *self._spread(parameters))
 
-    @functools.cached_property
+    @memo.lazy_property
     def _backward(self) -> list[Kernel]:
         return [Kernel(launch.problem, self.settings, self._device, self.permuted) for launch in self._derived.backward]
 

@@ -12,9 +12,8 @@ from torch.autograd import forward_ad
 
 from graph_ops.definitions import index_problems
 from graph_ops.definitions.dtypes import dtype_name
-from graph_ops.definitions.index_problems import check_unpool_indices, take_problem, unpool_problem
+from graph_ops.definitions.index_problems import take_problem, unpool_problem
 from graph_ops.definitions.layouts import Layout
-from graph_ops.errors import KernelFaultError
 from graph_ops.pytorch.registration import Operator, linear, register
 from graph_ops.pytorch.tensors import execute
 
@@ -32,13 +31,7 @@ def taken(x: Tensor, indices: Tensor, rank: int, channels_last: bool, target: st
 def _unpool(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:
     layout = Layout.of(tuple(x.shape), len(size), channels_last)
     problem = unpool_problem(layout, tuple(size), dtype_name(x), tuple(indices.shape), dtype_name(indices))
-    if indices.device.type == "cpu" and target not in (None, "cpu"):
-        check_unpool_indices(indices.numpy(), math.prod(size))
-    try:
-        return execute(problem, [x, indices], target, False)[0]
-    except KernelFaultError:
-        check_unpool_indices(indices.numpy(), math.prod(size))
-        raise
+    return execute(problem, [x, indices], target, False)[0]
 
 
 def _take(x: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool, target: str | None) -> Tensor:

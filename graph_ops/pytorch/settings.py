@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from graph_ops.definitions.calls import pool_from, sliding_window
+from graph_ops.definitions.calls import pool_from, reducer_over, sliding_window
 from graph_ops.definitions.layouts import Layout, Shape
 from graph_ops.definitions.pools import Pool
-from graph_ops.definitions.recording import reducer_from
 from graph_ops.definitions.reducers import Average, IndexedExtreme, Norm
 from graph_ops.definitions.windows import AdaptiveWindow, Window
 from graph_ops.errors import ArgumentError
@@ -74,7 +73,7 @@ def pooled_shape(settings: Settings, shape: Shape) -> Shape:
 def pool_of(s: Settings, dtype: str) -> Pool:
     """The kind of a user's reducer is its recorded text."""
     if s.kind.startswith("["):
-        return Pool(window_of(s), reducer_from(s.kind, dtype), s.channels_last)
+        return Pool(window_of(s), reducer_over(window_of(s), s.kind, dtype), s.channels_last)
     if s.kind not in ("max", "min", "avg", "lp"):
         raise ArgumentError(f"kind is {s.kind!r}; it must be max, min, avg or lp")
     parameter = s.norm if s.kind == "lp" else s.divisor

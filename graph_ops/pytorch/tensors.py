@@ -1,21 +1,23 @@
-"""Runs a problem on torch tensors, on their device, stream and threads."""
+"""The adapter for torch tensors, which keep their device, stream and threads."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from graph_ops.definitions.dtypes import Array, dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.runtime import strided
-from graph_ops.runtime.outputs import Footprint, check_out
-from graph_ops.runtime.plan import Plan, plan_for
+from graph_ops.runtime import execution
+from graph_ops.runtime.memory import Memory, Storage
+from graph_ops.runtime.plan import plan_for
 
 _FRESH_BYTES = 32 << 20  # from here on, malloc always maps new pages
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
@@ -23,7 +25,7 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctyp
 )
 
 
-def in_huge_pages(new: torch.Tensor) -> torch.Tensor:
+def in_huge_pages(new: Tensor) -> Tensor:
     """As NumPy asks for them. Faulting in small pages takes longer than pooling into them."""
     if new.nbytes >= _FRESH_BYTES and new.is_cpu:
         skipped = -new.data_ptr() % mmap.PAGESIZE
@@ -31,142 +33,115 @@ def in_huge_pages(new: torch.Tensor) -> torch.Tensor:
     return new
 
 
-def plan_on(problem: Problem, device: torch.device, target: str | None, tune: bool, any_size: bool = False) -> Plan:
-    return plan_for(problem, target, device.index if device.type == "cuda" else None, tune, any_size)
+def _check_dense(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise ArgumentTypeError(f"a tensor is sparse, nested or quantised ({tensor.layout}); it must be a dense tensor")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ArgumentError(f"a tensor is on {tensor.device}; all must share a CPU or GPU")
 
 
-def _span(tensor: torch.Tensor) -> int:
-    """In elements, from the first to the last."""
-    if tensor.is_contiguous():
-        return tensor.numel()
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+def _has_memory(tensor: Tensor) -> bool:
+    """A tensor whose storage was freed, as sharded training does, has none. Nor has a subclass that only wraps."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    try:
+        needed = (int(tensor.storage_offset()) + span) * tensor.itemsize
+        return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
 
 
-def _as_array(tensor: torch.Tensor) -> Array:
-    in_memory_order = tensor.detach().as_strided([_span(tensor)], [1])
-    return in_memory_order.view(torch.uint8).numpy().view(numpy_dtype(dtype_name(tensor)))
+class TorchMemory(Memory):
+    array_type = Tensor
 
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.device = device, device.index if device.type == "cuda" else None
 
-def launcher(plan: Plan, device: torch.device) -> Callable[[Sequence[torch.Tensor]], None]:
-    """It takes the inputs, then the outputs, each on `device` and laid out as the kernel expects."""
-    address, number = torch.Tensor.data_ptr, device.index
+    def storage(self, array: Tensor) -> Storage:
+        _check_dense(array)
+        size, is_lazy = array.itemsize, array._is_zerotensor()  # autograd's zeros hold no memory until they are copied
+        if array.numel() and not is_lazy and not _has_memory(array):
+            raise ArgumentError(f"a tensor has shape {tuple(array.shape)}, but no memory that holds so many values")
+        layout = tuple(array.shape), tuple([stride * size for stride in array.stride()]), dtype_name(array), size
+        device = array.device.index if array.is_cuda else None
+        return Storage(array.data_ptr(), *layout, device, not (is_lazy or array.is_neg()), not is_lazy)
 
-    def allocate(size: int) -> tuple[Any, int]:
-        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+    def fingerprint(self, arrays: Sequence[Tensor]) -> list[Any]:
+        return [
+            (
+                x.shape,
+                x.stride(),
+                x.dtype,
+                x.get_device(),
+                x.is_neg(),
+                x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize,
+                (address := x.data_ptr()) and 8 + address % 8,
+            )
+            for x in arrays
+        ]
+
+    def addresses(self, arrays: Sequence[Tensor]) -> list[int]:
+        return [*map(Tensor.data_ptr, arrays)]
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return in_huge_pages(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device))
+
+    def dense(self, array: Tensor) -> Tensor:
+        if array._is_zerotensor():
+            return torch.zeros(array.shape, dtype=array.dtype, device=self._device)
+        is_dense = array.is_contiguous() and not array.is_neg() and not array.data_ptr() % array.itemsize
+        return array if is_dense else self.empty(array.shape, dtype_name(array)).copy_(array.detach())
+
+    def from_numpy(self, array: Array) -> Tensor:
+        if not array.size:
+            return self.empty(array.shape, dtype_name(array))
+        raw = torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1).view("uint8"))  # for bfloat16
+        return raw.to(self._device).view(getattr(torch, dtype_name(array))).reshape(array.shape)
+
+    def to_numpy(self, array: Tensor) -> Array:
+        self.storage(array)  # refuses a tensor that has no memory
+        raw = self.dense(array).detach().as_strided([array.numel()], [1]).view(torch.uint8).cpu().numpy()
+        return raw.view(numpy_dtype(dtype_name(array))).reshape(array.shape)
+
+    def bare(self, array: Tensor) -> Tensor:
+        return self.dense(array) if array._is_zerotensor() else array.detach()
+
+    def mapping_owner(self, array: Tensor) -> object | None:
+        """Only a storage from PyTorch's own allocator can be resized."""
+        storage = array.untyped_storage()
+        return None if array.is_cuda or (storage.resizable() and not storage.is_shared()) else storage
+
+    def mark_changed(self, array: Tensor) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def openmp_threads(self) -> int:
+        return torch.get_num_threads()
+
+    def stream(self) -> int:
+        return int(torch._C._cuda_getCurrentRawStream(self._device.index))
+
+    def workspace(self, size: int) -> tuple[Any, int]:
+        workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
         return workspace, workspace.data_ptr()
 
-    def on_gpu(tensors: Sequence[torch.Tensor]) -> None:
-        plan.launch([*map(address, tensors)], torch._C._cuda_getCurrentRawStream(number), allocate)
 
-    def on_cpu(tensors: Sequence[torch.Tensor]) -> None:
-        plan.run_with_openmp([*map(address, tensors)], torch.get_num_threads())
-
-    def through_numpy(tensors: Sequence[torch.Tensor]) -> None:
-        if not plan.problem.is_empty:
-            arrays, inputs = list(map(_as_array, tensors)), len(plan.problem.input_shapes)
-            plan.run_into(arrays[:inputs], arrays[inputs:])
-
-    return on_gpu if device.type == "cuda" else on_cpu if plan.target.name == "cpu" else through_numpy
+memory_on = functools.cache(TorchMemory)
 
 
-@dataclass
-class TorchMemory:
-    device: torch.device
-    target: str | None
-    tune: bool = False
-
-    def __post_init__(self) -> None:
-        self.piece_bytes = strided.DEVICE_PIECE_BYTES if self.device.type == "cuda" else strided.HOST_PIECE_BYTES
-
-    def strides(self, array: torch.Tensor) -> Sequence[int]:
-        return [stride * array.itemsize for stride in array.stride()]
-
-    def is_native(self, array: torch.Tensor) -> bool:
-        """Only dense tensors cross to a card."""
-        return not array.is_neg() and (array.is_cuda or self.target != "cuda" or array.is_contiguous())
-
-    def dense(self, array: torch.Tensor) -> torch.Tensor:
-        return array.resolve_neg().contiguous()
-
-    def empty(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
-        return in_huge_pages(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device))
-
-    def run(self, problem: Problem, inputs: Sequence[Any], outputs: Sequence[Any], any_size: bool) -> None:
-        launcher(plan_on(problem, self.device, self.target, self.tune, any_size), self.device)([*inputs, *outputs])
+def memory_of(tensor: Tensor) -> TorchMemory:
+    _check_dense(tensor)
+    return memory_on(tensor.device)
 
 
-def has_memory(tensor: torch.Tensor) -> bool:
-    """Autograd's zeros have none, nor has a tensor whose storage was freed, as sharded training does."""
-    if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
-        return False
-    if not tensor.numel():
-        return True
-    needed = (int(tensor.storage_offset()) + _span(tensor)) * tensor.element_size()
-    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
-
-
-def _require_memory(tensor: torch.Tensor, role: str) -> torch.Tensor:
-    if not has_memory(tensor):
-        raise ArgumentError(f"{role} has shape {tuple(tensor.shape)}, but no memory that holds so many values")
-    return tensor
-
-
-def _readable(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Every address that reaches a kernel from here has passed these checks."""
-    given = [(tuple(tensor.shape), dtype_name(tensor), str(tensor.device)) for tensor in tensors]
-    wanted = [(*form, given[0][2]) for form in zip(problem.input_shapes, problem.input_dtypes, strict=True)]
-    if given != wanted:
-        raise ArgumentError(f"the tensors are {given}, but must be {wanted}")
-    filled = [torch.zeros(t.shape, dtype=t.dtype, device=t.device) if t._is_zerotensor() else t for t in tensors]
-    return [_require_memory(tensor, "an input") for tensor in filled]
-
-
-def _footprint(tensor: torch.Tensor) -> Footprint:
-    size = tensor.element_size()
-    return Footprint(tensor.data_ptr(), tuple(tensor.shape), tuple(size * stride for stride in tensor.stride()), size)
-
-
-def check_tensors(problem: Problem, tensors: Sequence[Any], out: Sequence[Any] | None) -> None:
-    device = tensors[0].device
-    for tensor in (*tensors, *(out or ())):
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-            raise ArgumentTypeError(
-                f"got a {type(tensor).__name__}; with a torch input, every array must be a dense tensor"
-            )
-        if tensor.device != device or device.type not in ("cpu", "cuda"):
-            raise ArgumentError(
-                f"a tensor is on {tensor.device} and the input on {device}; all must share a CPU or GPU"
-            )
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise ArgumentError("a tensor requires grad, but out= and RoI pooling have no gradient")
-    if out is not None:
-        for tensor in out:
-            _require_memory(tensor, "out")
-        check_out(problem, [t for t in tensors if has_memory(t)], out, torch.Tensor, _footprint)
+def refuse_gradients(arrays: Sequence[Any]) -> None:
+    if torch.is_grad_enabled() and any(isinstance(array, Tensor) and array.requires_grad for array in arrays):
+        raise ArgumentError("a tensor requires grad, but out=, RoI pooling, tasks and ONNX models have no gradient")
 
 
 def execute(
-    problem: Problem, tensors: Sequence[torch.Tensor], target: str | None, tune: bool, out: Sequence[Any] | None = None
-) -> list[torch.Tensor]:
-    memory, inputs = TorchMemory(tensors[0].device, target, tune), _readable(problem, tensors)
-    wanted = list(out or map(memory.empty, problem.output_shapes, problem.output_dtypes))
-    if not all(tensor.is_contiguous() for tensor in (inputs[0], *wanted)) and strided.takes(problem, inputs[0]):
-        strided.run(memory, problem, inputs, wanted)
-        return wanted
-    outputs = [*map(memory.dense, wanted)]
-    memory.run(problem, [*map(memory.dense, inputs)], outputs, False)
-    return outputs
-
-
-def run_problem(
-    problem: Problem, tensors: Sequence[Any], target: str | None, tune: bool, out: Sequence[Any] | None
-) -> list[Any]:
-    """Outside autograd."""
-    check_tensors(problem, tensors, out)
-    outputs = execute(problem, tensors, target, tune, out)
-    for given, result in zip(out or (), outputs, strict=False):
-        if given is result:
-            torch.autograd.graph.increment_version(given)
-        else:
-            given.copy_(result)
-    return list(out or outputs)
+    problem: Problem, tensors: Sequence[Tensor], target: str | None, tune: bool, out: Sequence[Any] | None = None
+) -> list[Tensor]:
+    """Below autograd. With `out`, it refuses tensors that would need a gradient."""
+    if out is not None:
+        refuse_gradients([*tensors, *out])
+    memory = memory_of(tensors[0])
+    return execution.execute(plan_for(problem, target, memory.device, tune), memory, tensors, out)

@@ -12,6 +12,7 @@ from torch import Tensor
 from graph_ops._schedules.window import Axis
 from graph_ops.definitions.arithmetic import TracedReducer
 from graph_ops.definitions.dtypes import dtype_name, widened
+from graph_ops.definitions.extreme_ranges import with_full_range
 from graph_ops.definitions.terms import Term, number_of, parts_of
 from graph_ops.definitions.tracing import BINARY_OPERATORS, COMPARISONS
 from graph_ops.pytorch.settings import Settings, pool_of
@@ -31,7 +32,8 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
         for name in ("Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "exp", "log", "log1p", "pow", "Less")
     },
     **{name: getattr(torch, f"logical_{name.lower()}") for name in ("And", "Or", "Not")},
-    "mod": torch.fmod,
+    **dict.fromkeys(("mod", "Rem"), torch.fmod),
+    "round": torch.round,
     "Equal": torch.eq,
     "Xor": torch.ne,
     "LessOrEqual": torch.le,
@@ -86,6 +88,7 @@ def unrolled(settings: Settings, x: Tensor, *parameters: Tensor) -> Tensor:
     pool, rank = pool_of(settings._replace(size=[*map(int, settings.size)]), dtype_name(x)), len(settings.size)
     reducer = pool.reducer
     assert isinstance(reducer, TracedReducer)
+    reducer = with_full_range(reducer)
     arithmetic, axes = (
         reducer.arithmetic,
         pool.window.axes([*map(int, pool.layout(x.shape).spatial)], may_flatten=False),
@@ -106,6 +109,6 @@ def unrolled(settings: Settings, x: Tensor, *parameters: Tensor) -> Tensor:
             torch.where(real > 0, a, b) for a, b in zip(state, as_state(arithmetic.identity, state[0]), strict=True)
         ]
         count = count * counted
-    (y,) = _evaluated(arithmetic.results, {"total": state, "count": [count], "parameter": spread}, x.device)
+    (y,) = _evaluated(arithmetic.results[:1], {"total": state, "count": [count], "parameter": spread}, x.device)
     y = y.expand_as(state[0]).to(getattr(torch, reducer.gives[0]))
     return (y.movedim(-1 - rank, -1) if settings.channels_last else y).contiguous()

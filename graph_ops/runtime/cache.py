@@ -6,9 +6,9 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
 import struct
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,7 +17,8 @@ from typing import Any
 
 import platformdirs
 
-from graph_ops import _schedules
+from graph_ops import _schedules, forks
+from graph_ops.compiler import processes
 from graph_ops.errors import ArgumentError, ToolError
 
 DEFAULT_LIMIT_MB = 512
@@ -27,6 +28,7 @@ _GENERATOR_SOURCES = (
     *(Path(__file__).parents[1] / name for name in ("compiler", "definitions", "runtime", "shipping")),
     Path(_schedules.__path__[0]),
 )
+_bytes_since_eviction = math.inf  # so that a process evicts at its first write
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,9 @@ class Entry:
         if self.path is not None and self.path.exists():
             yield str(self.path)
             return
-        with tempfile.NamedTemporaryFile(suffix=".so") as copy:
-            copy.write(self.binary)
-            copy.flush()
-            yield copy.name
+        with processes.temporary_folder() as temporary:
+            (copy := temporary / "kernel.so").write_bytes(self.binary)
+            yield str(copy)
 
 
 def folder() -> Path:
@@ -75,9 +76,17 @@ def _generator_digest() -> str:
     return digest.hexdigest()
 
 
+def content_key(*parts: object) -> str:
+    """The key of an entry that depends on these parts alone, such as the binary of a source text.
+
+    The compiler's version is left out, since every g++ gives a kernel the same results.
+    """
+    return hashlib.sha256(repr((os.confstr("CS_GNU_LIBC_VERSION"), *parts)).encode()).hexdigest()
+
+
 def key_of(*parts: object) -> str:
-    """hidet's version is pinned, so our own source stands for it too. Any g++ gives the same results."""
-    return hashlib.sha256(repr((_generator_digest(), os.confstr("CS_GNU_LIBC_VERSION"), *parts)).encode()).hexdigest()
+    """The key of an entry that also depends on our code generator. hidet's version is pinned, so it is left out."""
+    return content_key(_generator_digest(), *parts)
 
 
 def read(key: str) -> Entry | None:
@@ -114,7 +123,13 @@ def entries() -> list[tuple[Path, os.stat_result]]:
     return sorted(found, key=lambda item: -item[1].st_mtime_ns)
 
 
-def _shrink_to(limit: int) -> None:
+def _shrink_to(limit: int, added: int) -> None:
+    """Listing a large cache takes as long as a build, so it is done only after each 1/64 of the limit is written."""
+    global _bytes_since_eviction
+    _bytes_since_eviction += added
+    if _bytes_since_eviction < limit // 64:
+        return
+    _bytes_since_eviction = 0
     for path, status in entries():
         limit -= status.st_size
         if limit < 0:
@@ -131,7 +146,8 @@ def get_or_build(key: str, build: Callable[[], Entry]) -> Entry:
     """A cache that cannot be written costs a warning and a compile, nothing more."""
     if entry := read(key):
         return entry
-    from filelock import FileLock
+    with forks.postponed:
+        from filelock import FileLock
 
     limit = limit_bytes()
     with contextlib.ExitStack() as held:
@@ -148,7 +164,7 @@ def get_or_build(key: str, build: Callable[[], Entry]) -> Entry:
         entry = build()
         try:
             _write(key, entry)
-            _shrink_to(limit)
+            _shrink_to(limit, len(entry.binary))
         except OSError as error:
             _warn_unwritable(error)
         return entry

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import warnings
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
+from graph_ops import forks
 from graph_ops.errors import ToolError, one_line
 
 OLDEST_ARCHITECTURE = 75
 
 
-def core() -> Any:
-    import cuda.core
+def _imported(name: str) -> Any:
+    """One thread at a time: cuda.core replaces its own module spec, so Python would not make a second thread wait."""
+    with forks.postponed:
+        return importlib.import_module(name)
 
-    return cuda.core
+
+core = functools.cache(functools.partial(_imported, "cuda.core"))
+driver = functools.cache(functools.partial(_imported, "cuda.bindings.driver"))
+nvrtc = functools.cache(functools.partial(_imported, "cuda.bindings.nvrtc"))
 
 
 def driver_call(name: str, *arguments: Any) -> Any:
     """For the little that cuda.core does not offer."""
-    from cuda.bindings import driver
-
-    status, *results = getattr(driver, name)(*arguments)
+    status, *results = getattr(driver(), name)(*arguments)
     if status:
         raise ToolError(f"CUDA failed in {name}: {status.name}")
     return results[0] if results else None
@@ -31,10 +35,8 @@ def driver_call(name: str, *arguments: Any) -> Any:
 
 @functools.cache
 def nvrtc_version() -> tuple[int, ...]:
-    from cuda.bindings import nvrtc
-
     try:
-        return tuple(nvrtc.nvrtcVersion()[1:])
+        return tuple(nvrtc().nvrtcVersion()[1:])
     except Exception as error:  # its errors have no public base class
         raise ToolError(f"NVRTC, which builds CUDA kernels, cannot be loaded: {one_line(error)}") from error
 
@@ -48,12 +50,10 @@ class Card:
 
 
 def _card(device: Any) -> Card:
-    from cuda.bindings import nvrtc
-
     level, problem = int(device.arch), ""
     if level < OLDEST_ARCHITECTURE:
         problem = f"older than sm_{OLDEST_ARCHITECTURE}"
-    elif level not in nvrtc.nvrtcGetSupportedArchs()[1]:
+    elif level not in nvrtc().nvrtcGetSupportedArchs()[1]:
         problem = f"unknown to NVRTC {'.'.join(map(str, nvrtc_version()))}"
     problem = problem and f"GPU {device.device_id} ({device.name}) is sm_{level}, which is {problem}"
     return Card(int(device.device_id), str(device.name), f"sm_{level}", problem)
@@ -63,7 +63,6 @@ def _card(device: Any) -> Card:
 class _Survey:
     cards: tuple[Card, ...] = ()
     problem: str = ""  # why none can be used
-    has_gpu: bool = True
 
 
 @functools.cache
@@ -71,28 +70,22 @@ def _survey() -> _Survey:
     try:
         ctypes.CDLL("libcuda.so.1")  # without a driver, spare the import of cuda.core
     except OSError:
-        return _Survey(problem="there is no NVIDIA driver", has_gpu=False)
+        return _Survey(problem="there is no NVIDIA driver")
     try:
         major, minor = divmod(driver_call("cuDriverGetVersion") // 10, 100)
         if major < (needed := nvrtc_version()[0]):
-            remedy = f"update it, or install pooling-graph-ops[cu{major}]" if major == 12 else "update it"
             return _Survey(
-                problem=f"the driver is for CUDA {major}.{minor}, and kernels are built with CUDA {needed}; {remedy}"
+                problem=f"the driver is for CUDA {major}.{minor}, and kernels are built with CUDA {needed}; update it"
             )
         cards = tuple(map(_card, core().Device.get_all_devices()))
     except Exception as error:
-        return _Survey(problem=one_line(error), has_gpu="NO_DEVICE" not in str(error))
+        return _Survey(problem=one_line(error))
     problem = "" if any(not card.problem for card in cards) else "; ".join(card.problem for card in cards)
-    return _Survey(cards, problem if cards else "no GPU is visible", has_gpu=bool(cards))
+    return _Survey(cards, problem if cards else "no GPU is visible")
 
 
 def is_usable() -> bool:
     return not _survey().problem
-
-
-def warn_if_passed_over() -> None:
-    if _survey().has_gpu:
-        warnings.warn(f"graph_ops uses the CPU, since {_survey().problem}", RuntimeWarning, stacklevel=1)
 
 
 def card(number: int | None) -> Card:

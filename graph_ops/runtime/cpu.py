@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from graph_ops import compiler
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
 from graph_ops.definitions.specs import Spec
-from graph_ops.errors import ArgumentError, KernelFaultError
-from graph_ops.runtime import cache, gxx
+from graph_ops.errors import ArgumentError
+from graph_ops.runtime import cache, faults, gxx
 
-_OUT_OF_MEMORY, _INTERRUPTED = 2, 3
+_OUT_OF_RANGE, _OUT_OF_MEMORY, _INTERRUPTED, _FLOAT_RANGE_EXCEEDED = 1, 2, 3, 4  # as in dispatch.cc
+OVERFLOW, UNDERFLOW = 0x08, 0x10  # the processor's floating-point status flags
 _CACHE_SIZES = 188, 191  # glibc's _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE, which Python does not name
 _first_process = os.getpid()
 
@@ -54,23 +55,35 @@ class CpuKernel:
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None) -> cache.Entry:
         source, details = compiler.generate(spec, "cpu", variant, rule)
-        return cache.Entry(gxx.compile_source(source), details)
+        return cache.Entry(gxx.built(source).binary, details)
 
     def __init__(self, entry: cache.Entry) -> None:
         self.rules, self.order, library = entry.details["rules"], entry.details["order"], gxx.load(entry)
+        faults.register(entry.details["checks"])
         functions = (library.pool_run, library.pool_items, library.pool_workspace_bytes)
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
         self.head = struct.pack("5q", *addresses, len(self.rules), entry.details["scratch_bytes"])  # cpu_kernel.h
+        self._workspace_bytes = library.pool_workspace_bytes
+        self._workspace_bytes.restype = ctypes.c_int64
 
-    def run(self, addresses: Sequence[int], sizes: Sequence[int], threads: int, openmp: bool = False) -> None:
+    def workspace_bytes(self, tensors: int, sizes: Sequence[int]) -> int:
+        return int(self._workspace_bytes(struct.pack(f"{tensors + len(sizes)}q", *[0] * tensors, *sizes)))
+
+    def run(
+        self, addresses: Sequence[int], sizes: Sequence[int], threads: int, openmp: bool = False, watched_flags: int = 0
+    ) -> bool:
+        """Returns whether the kernel's arithmetic raised any of the `watched_flags`."""
         if openmp and os.getpid() != _first_process:
             threads = 1  # OpenMP's threads do not survive a fork
-        call = self.head + struct.pack(f"{1 + len(addresses) + len(sizes)}q", threads, *addresses, *sizes)
+        arguments = struct.pack(f"{2 + len(addresses) + len(sizes)}q", watched_flags, threads, *addresses, *sizes)
         dispatcher = _dispatcher(openmp and threads > 1)
-        status = dispatcher.dispatch(call)
+        status = dispatcher.dispatch(self.head + arguments)
+        if not status:
+            return False
         if status == _INTERRUPTED:
             ctypes.PYFUNCTYPE(None)(("raise_interruption", dispatcher))()
         if status == _OUT_OF_MEMORY:
             raise MemoryError("there is no memory for the kernel's workspace")
-        if status:
-            raise KernelFaultError("index out of range")
+        if status == _OUT_OF_RANGE:
+            raise faults.error_in(ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64))(("last_fault", dispatcher))())
+        return bool(status == _FLOAT_RANGE_EXCEEDED)

@@ -24,11 +24,14 @@ void PyErr_Restore(void*, void*, void*);
 
 namespace {
 
-constexpr int max_threads = 256, chunks_per_thread = 8, interrupted = 3;
+constexpr int max_threads = 256, chunks_per_thread = 8;
+constexpr int out_of_range = 1, interrupted = 3, float_range_exceeded = 4;  // outcomes, beside `out_of_memory`
+constexpr uint32_t range_flags = 0x18;  // in MXCSR: overflow and underflow
 constexpr int64_t spin_nanoseconds = 50000, nanoseconds_between_signal_checks = 100000000;
 
 struct Call {
   CpuKernel kernel;
+  int64_t watched_flags;  // those of `range_flags` that make the outcome `float_range_exceeded`
   int64_t threads, arguments[];
 };
 
@@ -39,11 +42,14 @@ struct Progress {
   pthread_t caller = pthread_self();
   int64_t step = 0, next_check = 0;
   std::atomic<int> status{0};
+  std::atomic<bool> exceeded_range{false};
+  int64_t fault[2];
 };
 
 struct Thread {
   Scratch scratch;
   Progress* progress = nullptr;
+  int64_t fault[2];  // the record of this thread's last call that ended in `out_of_range`
   ~Thread() { free(scratch.memory); }
 };
 thread_local Thread this_thread;
@@ -85,9 +91,12 @@ void run_range(Progress* progress, int64_t begin, int64_t end) {
   Thread& thread = this_thread;
   thread.progress = progress;
   int none = 0, outcome = out_of_memory;
+  if (call->watched_flags) __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() & ~range_flags);
   if (thread.scratch.prepare(call->kernel))
     outcome = call->kernel.run(progress->step, call->arguments, begin, end, thread.scratch.memory, progress->workspace, is_interrupted);
-  if (outcome) progress->status.compare_exchange_strong(none, outcome);
+  if (__builtin_ia32_stmxcsr() & call->watched_flags) progress->exceeded_range = true;
+  if (outcome && progress->status.compare_exchange_strong(none, outcome) && outcome == out_of_range)
+    memcpy(progress->fault, thread.scratch.memory, sizeof progress->fault);
 }
 
 void wait_for(const std::atomic<int>& working, Progress* progress) {
@@ -202,8 +211,11 @@ extern "C" int dispatch(const Call* call) {
     else run_range(&progress, 0, items);
   }
   free(progress.workspace);
-  return progress.status;
+  if (progress.status == out_of_range) memcpy(this_thread.fault, progress.fault, sizeof progress.fault);
+  return !progress.status && progress.exceeded_range ? float_range_exceeded : progress.status.load();
 }
+
+extern "C" const int64_t* last_fault() { return this_thread.fault; }
 
 // After a call that was interrupted. The caller holds the interpreter's lock.
 extern "C" void raise_interruption() { PyErr_Restore(interruption[0], interruption[1], interruption[2]); }

@@ -9,7 +9,7 @@ from typing import Any
 
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import GraphOpsError, ToolError, one_line
-from graph_ops.runtime.cards import core, driver_call
+from graph_ops.runtime.cards import core, driver, driver_call
 
 LEGACY_STREAM = 0
 _REMEMBERED_STREAMS = 256
@@ -74,6 +74,12 @@ class Queue:
             host.copy_from(core().Buffer.from_handle(address, array.nbytes), stream=self._stream)
         self.wait()
 
+    def copy(self, source: int, destination: int, size: int) -> None:
+        """Between two addresses on the device."""
+        if size:
+            source_buffer = core().Buffer.from_handle(source, size)
+            core().Buffer.from_handle(destination, size).copy_from(source_buffer, stream=self._stream)
+
     def wait(self) -> None:
         self._stream.sync()
 
@@ -107,3 +113,15 @@ def queue(device: int, stream: int = LEGACY_STREAM) -> Iterator[Queue]:
             yield Queue(wanted, stream_of(stream))
         finally:
             driver_call("cuCtxSetCurrent", previous)
+
+
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """Allows calls that have nothing to do with a CUDA graph, which the driver refuses while one is being captured."""
+    previous = driver_call(
+        "cuThreadExchangeStreamCaptureMode", driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    )
+    try:
+        yield
+    finally:
+        driver_call("cuThreadExchangeStreamCaptureMode", previous)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from graph_ops.compiler.background import politely
+from graph_ops.compiler import processes
 from graph_ops.errors import ToolError
-from graph_ops.runtime.cache import Entry, get_or_build, key_of
+from graph_ops.runtime.cache import Entry, content_key, get_or_build
 
 # No fused multiply-add, so that a result does not depend on the instruction set.
 FLAGS: tuple[str, ...] = (
@@ -32,31 +32,37 @@ def executable() -> str:
     path = shutil.which("g++")
     if path is None:
         raise ToolError("g++ is not on PATH, and CPU kernels are built with it; install it (apt install g++)")
-    return path
+    return os.path.abspath(path)
 
 
 def compile_source(source: str, flags: Sequence[str] = ("-shared",), objects: Sequence[bytes] = ()) -> bytes:
+    """It talks to g++ through files. A child forked meanwhile would hold a pipe open, and g++ would wait for it."""
     try:
-        with tempfile.TemporaryDirectory(prefix="graph_ops-") as directory:
-            output = Path(directory) / "kernel"
-            linked = [Path(directory) / f"{number}.o" for number in range(len(objects))]
-            for path, content in zip(linked, objects, strict=True):
-                path.write_bytes(content)
-            command = politely(executable(), *FLAGS, *map(str, linked), "-x", "c++", "-", "-o", str(output), *flags)
-            result = subprocess.run(
-                command, input=source, capture_output=True, text=True, errors="replace", check=False
-            )
-            if result.returncode != 0:
-                causes = [line for line in result.stderr.splitlines() if "error" in line] or [result.stderr]
-                raise ToolError(f"g++ failed with status {result.returncode}: {causes[0].strip()}")
-            return output.read_bytes()
+        with processes.temporary_folder() as folder:
+            inputs = {f"{number}.o": content for number, content in enumerate(objects)} | {"kernel.cc": source.encode()}
+            for name, content in inputs.items():
+                (folder / name).write_bytes(content)
+            with (folder / "log").open("wb") as log:
+                command, environment = [executable(), *FLAGS, *inputs, "-o", "kernel", *flags], {"TMPDIR": str(folder)}
+                files = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                process = processes.start(command, cwd=folder, env=os.environ | environment, **files)
+            try:
+                status = process.wait()
+            finally:
+                processes.stop(process)
+            if status:
+                printed = (folder / "log").read_text(errors="replace")
+                causes = [line for line in printed.splitlines() if "error" in line] or [printed]
+                raise ToolError(f"g++ failed with status {status}: {causes[0].strip()}")
+            return (folder / "kernel").read_bytes()
     except OSError as error:
         raise ToolError(f"cannot build a kernel in the temporary folder: {error}") from error
 
 
 def built(source: str, flags: Sequence[str] = ("-shared",), objects: Sequence[bytes] = ()) -> Entry:
-    """Through the cache."""
-    return get_or_build(key_of(source, flags, objects), lambda: Entry(compile_source(source, flags, objects), {}))
+    """The cached binary of this source. A change to our own code rebuilds only the sources that it alters."""
+    key = content_key(source, FLAGS, tuple(flags), objects)
+    return get_or_build(key, lambda: Entry(compile_source(source, flags, objects), {}))
 
 
 def own_source(*names: str) -> str:

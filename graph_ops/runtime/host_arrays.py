@@ -1,64 +1,61 @@
-"""NumPy arrays of any layout."""
+"""The adapter for NumPy arrays."""
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import Array, numpy_dtype
-from graph_ops.definitions.specs import Problem
-from graph_ops.errors import ArgumentError
-from graph_ops.runtime import strided
-from graph_ops.runtime.outputs import check_out, host_footprint
-from graph_ops.runtime.plan import Plan, is_plain, plain, shared_plan
-from graph_ops.runtime.targets import Target
+from graph_ops.definitions.dtypes import Array, dtype_name, numpy_dtype
+from graph_ops.runtime.memory import Memory, Storage
+
+_OBJECT_HEADER_BYTES = object.__basicsize__
+_read_pointer = ctypes.c_int64.from_address
 
 
-@dataclass
-class HostMemory:
-    """A `worker` is one of many that a scheduler runs side by side, on blocks of many sizes."""
+def plain(array: Array) -> Array:
+    """The same values, dense, aligned and in the machine's byte order."""
+    flags = array.flags
+    is_plain = flags.c_contiguous and flags.aligned and array.dtype.isnative
+    return array if is_plain else np.array(array, array.dtype.newbyteorder("="), order="C")
 
-    target: Target
-    is_worker: bool = False
-    piece_bytes: int = strided.HOST_PIECE_BYTES
 
-    def strides(self, array: Array) -> Sequence[int]:
-        return array.strides
+class _HostMemory(Memory):
+    array_type = np.ndarray
 
-    def is_native(self, array: Array) -> bool:
-        """Only dense arrays cross to a card."""
-        return is_plain(array) if self.target.name == "cuda" else array.flags.aligned and array.dtype.isnative
+    def storage(self, array: Array) -> Storage:
+        array = np.asarray(array)
+        layout = array.ctypes.data, array.shape, array.strides, dtype_name(array), array.itemsize
+        return Storage(*layout, None, array.dtype.isnative, array.flags.writeable)
 
-    def dense(self, array: Array) -> Array:
-        return plain(array)
+    def fingerprint(self, arrays: Sequence[Any]) -> list[Any]:
+        return [(type(array), array.shape, array.strides, array.dtype, array.flags.num) for array in arrays]
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        """NumPy's ABI puts the data pointer first after the object header. `.ctypes.data` takes five times as long."""
+        return [_read_pointer(id(array) + _OBJECT_HEADER_BYTES).value for array in arrays]
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return np.empty(shape, numpy_dtype(dtype))
 
-    def run(self, problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array], any_size: bool) -> None:
-        shared_plan(problem, self.target, any_size or self.is_worker, self.is_worker).run_into(inputs, outputs)
+    def dense(self, array: Array) -> Array:
+        return plain(array)
+
+    def from_numpy(self, array: Array) -> Array:
+        return array
+
+    def to_numpy(self, array: Array) -> Array:
+        return array
+
+    def bare(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def mapping_owner(self, array: Array) -> object | None:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        return None if array.flags.owndata else array
 
 
-def check_host_out(problem: Problem, inputs: Sequence[Array], out: Sequence[Any]) -> None:
-    check_out(problem, inputs, out, np.ndarray, host_footprint)
-    if not all(array.flags.writeable for array in out):
-        raise ArgumentError("out is read-only")
-
-
-def run_on_host(plan: Plan, inputs: Sequence[Array], out: Sequence[Any] | None) -> list[Array]:
-    if out is None:
-        outputs = [np.empty(shape, dtype) for shape, dtype in plan.allocations]
-    else:
-        check_host_out(plan.problem, inputs, outputs := list(out))
-    if not all(map(is_plain, (*inputs[:1], *(out or ())))) and inputs and strided.takes(plan.problem, inputs[0]):
-        strided.run(HostMemory(plan.target), plan.problem, [*map(np.asarray, inputs)], [*map(np.asarray, outputs)])
-        return outputs
-    results = outputs if out is None else [*map(plain, outputs)]
-    plan.run_into([*map(plain, inputs)], results)
-    for array, result in zip(out or (), results, strict=False):
-        if result is not array:
-            array[...] = result
-    return outputs
+HOST = _HostMemory()

@@ -61,16 +61,16 @@ class SizedKernel:
 
     def __init__(self, general: Spec, sizes: tuple[int, ...], target: Target, specialises: bool) -> None:
         self._general, self._target, self._calls = general, target, 0
-        self._current = kernel_for(general, target), sizes
+        self.current = kernel_for(general, target), sizes
         self.is_final = not sizes or _gains_nothing(general) or not (specialises and _specialises())
 
     def _specialise(self) -> None:
         try:
-            general, sizes = self._current
+            general, sizes = self.current
             specialised = kernel_for(with_sizes(self._general, sizes), self._target)
             # A size keeps its first kernel rather than move to one that sums in another order.
             if specialised.order == general.order:
-                self._current = specialised, ()
+                self.current = specialised, ()
         finally:
             self.is_final = True
 
@@ -80,7 +80,7 @@ class SizedKernel:
             self._calls += 1
             if self._calls == CALLS_BEFORE_SPECIALISING:
                 background.submit(self._specialise)
-        return self._current
+        return self.current
 
 
 sized_kernel = memo.remembered(SizedKernel)

@@ -1,17 +1,18 @@
-"""`out=`: one check, for every kind of array."""
+"""Checks the arrays that a caller gives as `out`, whatever their kind."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+import bisect
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import Array, dtype_name
-from graph_ops.definitions.specs import Problem
-from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.errors import ArgumentError
+from graph_ops.runtime.gate import TensorForm, check_array
+from graph_ops.runtime.memory import Memory, Storage, raw_view
 
 _MOST_WORK: Any = 100_000  # deciding overlap exactly can take exponential time
 
@@ -24,50 +25,70 @@ def single_or_tuple(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-class Footprint(NamedTuple):
-    """The bytes that an array covers, in memory or in a `file` that is mapped."""
+class _Mapping(NamedTuple):
+    """A range of addresses, and the file behind it."""
 
-    start: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    item_bytes: int
-    file: object = None
+    addresses: range
+    file: tuple[bytes, bytes] | None  # its device and inode
+    offset: int
 
-    def meets(self, other: Footprint) -> bool:
-        """NumPy works this out from addresses, and reads nothing."""
-        arrays = []
-        for part in (self, other):
-            fields = {"shape": part.shape, "strides": part.strides, "typestr": f"|V{part.item_bytes}", "version": 3}
-            arrays.append(np.asarray(SimpleNamespace(__array_interface__=fields | {"data": (part.start + 1, True)})))
-        try:
-            return self.file == other.file and bool(np.shares_memory(arrays[0], arrays[1], _MOST_WORK))
-        except np.exceptions.TooHardError:
+
+def _read_mapping(address: int) -> _Mapping:
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
+    line = lines[bisect.bisect_right(lines, address, key=lambda line: int(line[: line.index(b"-")], 16)) - 1]
+    span, _, offset, device, inode = line.split()[:5]
+    start, stop = (int(text, 16) for text in span.split(b"-"))
+    return _Mapping(range(start, stop), (device, inode) if int(inode) else None, int(offset, 16))
+
+
+_mappings: dict[int, _Mapping] = {}  # by the `id` of a live owner, since reading them takes up to a millisecond
+
+
+def _in_its_file(memory: Memory, array: Any, storage: Storage) -> tuple[object, Storage]:
+    """The file that the array maps, or None, and the array's storage with its offset there as the address."""
+    if (owner := memory.mapping_owner(array)) is None:
+        return None, storage
+    if id(owner) not in _mappings:
+        weakref.finalize(owner, _mappings.pop, id(owner), None)
+    if (mapping := _mappings.get(id(owner))) is None or storage.address not in mapping.addresses:
+        mapping = _mappings[id(owner)] = _read_mapping(storage.address)
+    return mapping.file, storage._replace(address=storage.address - mapping.addresses.start + mapping.offset)
+
+
+def _share_bytes(a: Storage, b: Storage) -> bool:
+    # NumPy takes no null address, and an offset in a file may be 0.
+    first, second = (raw_view(each.address + 1, each.shape, each.strides, each.item_bytes) for each in (a, b))
+    try:
+        return bool(np.shares_memory(first, second, _MOST_WORK))
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _overlaps_itself(storage: Storage) -> bool:
+    """It errs towards yes for strides that interleave, which only `as_strided` can make."""
+    span = storage.item_bytes
+    for stride, size in sorted(zip(map(abs, storage.strides), storage.shape, strict=True)):
+        if size > 1 and stride < span:
             return True
+        span += stride * (size - 1)
+    return False
 
 
-def host_footprint(array: Array) -> Footprint:
-    """Two maps of one file have different addresses, and the same bytes."""
-    start, owner, file = array.ctypes.data, array, None
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    if isinstance(owner, np.memmap) and owner.filename and os.path.exists(owner.filename):
-        status = os.stat(owner.filename)
-        start, file = start - owner.ctypes.data + owner.offset, (status.st_dev, status.st_ino)
-    return Footprint(start, array.shape, array.strides, array.itemsize, file)
-
-
-def check_out(
-    problem: Problem, inputs: Sequence[Any], out: Sequence[Any], kind: type, footprint: Callable[[Any], Footprint]
-) -> None:
-    if len(out) != len(problem.output_shapes):
-        raise ArgumentError(f"out holds {len(out)} array(s), but there are {len(problem.output_shapes)} result(s)")
-    for number, (array, shape, dtype) in enumerate(zip(out, problem.output_shapes, problem.output_dtypes, strict=True)):
-        if not isinstance(array, kind):
-            wanted = f"{kind.__module__}.{kind.__name__}"
-            raise ArgumentTypeError(f"out is a {type(array).__name__}; it must be a {wanted}, as the input is")
-        if tuple(array.shape) != shape:  # type: ignore[attr-defined]
-            raise ArgumentError(f"out has shape {tuple(out[number].shape)}, but the result has shape {shape}")
-        if dtype_name(array) != dtype:
-            raise ArgumentTypeError(f"out has type {dtype_name(array)}, but the result has type {dtype}")
-        if any(footprint(array).meets(footprint(other)) for other in (*inputs, *out[:number])):
-            raise ArgumentError("out overlaps the input, or another array in out")
+def check_out(memory: Memory, inputs: Sequence[Any], out: Sequence[Any], forms: Sequence[TensorForm]) -> None:
+    """`forms` are those of the results."""
+    if len(out) != len(forms):
+        raise ArgumentError(f"out holds {len(out)} array(s), but there are {len(forms)} result(s)")
+    earlier = [(array, memory.storage(array)) for array in inputs if 0 not in array.shape]
+    for array, form in zip(out, forms, strict=True):
+        check_array(memory, array, form)
+        if 0 in form.shape:
+            continue
+        if _overlaps_itself(storage := memory.storage(array)):
+            raise ArgumentError(f"out has the strides {storage.strides}, so some of its elements share memory")
+        file, in_file = _in_its_file(memory, array, storage)
+        for other, other_storage in earlier:
+            # Two maps of one file have different addresses, and the same bytes.
+            other_file, other_in_file = _in_its_file(memory, other, other_storage) if file else (None, other_storage)
+            if _share_bytes(*((in_file, other_in_file) if file and file == other_file else (storage, other_storage))):
+                raise ArgumentError("out overlaps the input, or another array in out")
+        earlier.append((array, storage))

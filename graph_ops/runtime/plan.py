@@ -1,27 +1,26 @@
-"""A problem bound to a target: allocates the results and runs the kernel."""
+"""A problem bound to a target. Every kernel is launched from here."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
+import enum
 import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from graph_ops import memo
-from graph_ops.definitions.dtypes import Array, numpy_dtype
+from graph_ops.definitions import extreme_ranges
+from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import Problem, Spec, erase_sizes
 from graph_ops.errors import ArgumentError
-from graph_ops.runtime import cuda
+from graph_ops.runtime import cpu, cuda
+from graph_ops.runtime.gate import Gate, forms_of
 from graph_ops.runtime.kernels import SizedKernel, kernel_for_a_call, sized_kernel
+from graph_ops.runtime.memory import Memory, raw_view
 from graph_ops.runtime.targets import Target, resolve_target
 
+MOST_WORKSPACE_BYTES = 48 << 20
 _ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
-_OBJECT_HEADER_BYTES = object.__basicsize__
-_read_pointer = ctypes.c_int64.from_address
 
 
 def default_threads() -> int:
@@ -33,23 +32,21 @@ def default_threads() -> int:
     return int(text)
 
 
-def is_plain(array: Array) -> bool:
-    flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+class Outcome(enum.Enum):
+    DONE = enum.auto()
+    FLOAT_RANGE_EXCEEDED = enum.auto()  # it ran, but some results must be recomputed; see `extreme_ranges`
+    WRONG_LAYOUT = enum.auto()  # nothing ran: an array needs converting, or there is none for the failure flags
+    WORKSPACE_TOO_LARGE = enum.auto()  # nothing ran
 
 
-def plain(array: Array) -> Array:
-    """The same values, dense and in the machine's byte order."""
-    return array if is_plain(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
-
-
-def address_of(array: Array) -> int:
-    """NumPy's ABI puts the data pointer first after the object header. `.ctypes.data` takes five times as long."""
-    return _read_pointer(id(array) + _OBJECT_HEADER_BYTES).value
+_DONE = Outcome.DONE
 
 
 class Plan:
-    """`general` is a kernel that is sure to exist, with the sizes that it takes."""
+    """`general` is a kernel for any size, with the sizes to give it. Without one, `kernel_for_a_call` chooses.
+
+    A worker is one of many that a scheduler runs side by side, so it has one thread and no background builds.
+    """
 
     def __init__(
         self,
@@ -57,47 +54,77 @@ class Plan:
         target: Target,
         threads: int | None = None,
         general: tuple[Spec, tuple[int, ...]] | None = None,
-        specialises: bool = True,
+        is_worker: bool = False,
     ) -> None:
-        self.problem, self.target, self._specialises = problem, target, specialises
+        self.problem, self.target, self.is_worker, self._most_threads = problem, target, is_worker, threads
+        self.gate = Gate(forms_of(problem))
+        self.results = self.gate.forms[len(problem.input_shapes) :][: -1 if problem.failure else None]
         self._general = (problem.spec, ()) if target.tune else general
         self._prepared: tuple[Any, cuda.Launch] | None = None
         # Queues the kernel on device memory, without waiting.
         self.launch: cuda.Launch = self._launch_until_final
-        self._is_empty = problem.is_empty
-        self.allocations = list(zip(problem.output_shapes, map(numpy_dtype, problem.output_dtypes), strict=True))
+        self._is_empty, self._is_on_cpu = problem.is_empty, target.name == "cpu"
         elements = sum(map(math.prod, (*problem.input_shapes, *problem.output_shapes)))
         self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
-        self._threads = min(threads or default_threads(), self._useful_threads)
+        self._threads = min(1 if is_worker else threads or default_threads(), self._useful_threads)
+        guarded = extreme_ranges.guarded_reducer(problem.spec)
+        self._watched_flags = cpu.OVERFLOW | cpu.UNDERFLOW * extreme_ranges.minds_underflow(guarded) if guarded else 0
 
-    @functools.cached_property
+    @memo.lazy_property
     def kernel(self) -> SizedKernel:
         """It is built on first use, after every check has passed."""
         if self._general:
-            return sized_kernel(*self._general, self.target, self._specialises)
+            return sized_kernel(*self._general, self.target, not self.is_worker)
         return kernel_for_a_call(self.problem.spec, self.target)
+
+    @memo.lazy_property
+    def workspace_bytes(self) -> int:
+        """On the CPU. Elsewhere it counts as 0, since a card's allocator has its own limit."""
+        if self._is_empty or not self._is_on_cpu:
+            return 0
+        kernel, sizes = self.kernel.current
+        return int(kernel.workspace_bytes(len(self.gate.forms), self.problem.counts + sizes))
 
     def next_call(self) -> tuple[Any, tuple[int, ...]]:
         """The kernel and its integer arguments."""
         kernel, sizes = self.kernel.next_call()
         return kernel, self.problem.counts + sizes
 
-    def run_with_openmp(self, addresses: Sequence[int], threads: int) -> None:
-        if not self._is_empty:
-            kernel, sizes = self.next_call()
-            kernel.run(addresses, sizes, min(threads, self._useful_threads), openmp=True)
-
-    def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Every array has the problem's shape, type and layout."""
+    def run(
+        self, memory: Memory, arrays: Sequence[Any], bounds_workspace: bool = True, gate: Gate | None = None
+    ) -> Outcome:
+        """`arrays` are the inputs, then the outputs. Another `gate` may take the same memory in other shapes."""
+        if self.problem.failure and len(arrays) < len(self.gate.forms):
+            return Outcome.WRONG_LAYOUT
+        addresses = (gate or self.gate).addresses(memory, arrays)
+        if addresses is None:
+            return Outcome.WRONG_LAYOUT
         if self._is_empty:
-            return
+            return _DONE
+        if not self._is_on_cpu:
+            if memory.device is None:
+                self.run_on_host_memory(addresses)
+            else:
+                self.launch(addresses, memory.stream(), memory.workspace)
+            return _DONE
+        if bounds_workspace and self.workspace_bytes > MOST_WORKSPACE_BYTES:
+            return Outcome.WORKSPACE_TOO_LARGE
+        (kernel, sizes), openmp = self.kernel.next_call(), memory.openmp_threads()
+        threads = min(openmp, self._useful_threads) if openmp else self._threads
+        exceeded = kernel.run(addresses, self.problem.counts + sizes, threads, bool(openmp), self._watched_flags)
+        return Outcome.FLOAT_RANGE_EXCEEDED if exceeded else _DONE
+
+    def run_on_host_memory(self, addresses: Sequence[int]) -> None:
+        """Runs a CUDA kernel in the simulator, or on copies of the tensors. The addresses have been checked."""
+        arrays = []
+        for address, form in zip(addresses, self.gate.forms, strict=True):
+            size = numpy_dtype(form.dtype).itemsize
+            arrays.append(raw_view(address, form.shape, [stride * size for stride in form.strides], size))
+        inputs, outputs = arrays[: len(self.problem.input_shapes)], arrays[len(self.problem.input_shapes) :]
         if self.target.name == "cuda":
             cuda.run_on_host_arrays(self.launch, self.target.device, inputs, outputs)
-            return
-        kernel, sizes = self.next_call()
-        if self.target.name == "cpu":
-            kernel.run([*map(address_of, inputs), *map(address_of, outputs)], sizes, self._threads)
         else:
+            kernel, sizes = self.next_call()
             kernel.run_on_host_arrays(inputs, outputs, sizes)
 
     def _launch_until_final(self, addresses: Sequence[int], stream: int, allocate: cuda.Allocate | None) -> None:
@@ -110,24 +137,24 @@ class Plan:
             self.launch = prepared[1]
         prepared[1](addresses, stream, allocate)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = [np.empty(shape, dtype) for shape, dtype in self.allocations]
-        self.run_into([*map(plain, inputs)], outputs)
-        return outputs
+    def for_problem(self, problem: Problem, any_size: bool = False) -> Plan:
+        """A plan with the same settings, for a part of this problem or a variant of it."""
+        return shared_plan(problem, self.target, any_size, self.is_worker, self._most_threads)
 
 
 @memo.remembered
-def shared_plan(problem: Problem, target: Target, any_size: bool = False, is_worker: bool = False) -> Plan:
-    """One of a scheduler's workers has one thread, and builds no kernels in the background."""
-    general = erase_sizes(problem.spec) if any_size else None
-    return Plan(problem, target, 1 if is_worker else None, general, specialises=not is_worker)
+def shared_plan(
+    problem: Problem, target: Target, any_size: bool = False, is_worker: bool = False, threads: int | None = None
+) -> Plan:
+    """With `any_size` it takes the kernel whose sizes are arguments, as a worker always does."""
+    if target.name != "cpu":  # a GPU has no status flags to tell that the quick arithmetic failed
+        problem = extreme_ranges.at_full_range(problem)
+    return Plan(problem, target, threads, erase_sizes(problem.spec) if any_size or is_worker else None, is_worker)
 
 
 @memo.remembered
-def plan_for(problem: Problem, target: str | None, device: int | None, tune: bool, any_size: bool = False) -> Plan:
-    """For arrays that stay where they are: on this GPU, or with None on the host."""
-    if device is None:
-        return shared_plan(problem, resolve_target("cpu" if target in (None, "auto") else target, tune=tune), any_size)
-    if target not in (None, "auto", "cuda"):
-        raise ArgumentError(f"target is {target!r}, but the input is on a GPU; move it, or leave target out")
-    return shared_plan(problem, resolve_target("cuda", device, tune), any_size)
+def plan_for(
+    problem: Problem, target: str | None, device: int | None, tune: bool = False, is_worker: bool = False
+) -> Plan:
+    """`device` is the GPU that holds the arrays, or None for host memory."""
+    return shared_plan(problem, resolve_target(target, device, tune), False, is_worker)

@@ -47,7 +47,6 @@ template <class T> HELPER T shuffle_xor(T value, int lanes SITE) {
   memcpy(&value, &bits, sizeof(T));
   return value;
 }
-#define READ_OUT_OF_RANGE() simulator->access(nullptr, 1, false, __LINE__)
 HELPER int thread_index() { return simulator->thread; }
 HELPER int block_index() { return simulator->block; }
 

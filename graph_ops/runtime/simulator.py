@@ -18,7 +18,7 @@ from graph_ops import compiler, memo
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import KernelFaultError
-from graph_ops.runtime import cache, gxx
+from graph_ops.runtime import cache, faults, gxx
 from graph_ops.runtime.grids import ALIGNMENT, grids_of
 
 _running = threading.Lock()  # the simulator has one set of fibers
@@ -44,18 +44,13 @@ def _simulate() -> Any:
     return function
 
 
-def _build_launch(source: str, number: int) -> cache.Entry:
+@memo.remembered
+def _entry_point(source: str, number: int) -> Any:
     """A call uses few of a kernel's variants, so each is built when first needed, with the others left blank."""
     head, *kernels = re.split(r'(?m)^(?=extern "C" KERNEL)', source)
     blank = "\n" * "".join(kernels[:number]).count("\n")
     text = f"{gxx.own_source('simulator.h')}#line 1\n{head}{blank}{kernels[number]}\nSIMULATE(pool_{number})\n"
-    return cache.Entry(gxx.compile_source(text, ["-shared", "-O1", "-fno-strict-aliasing"]), {})
-
-
-@memo.remembered
-def _entry_point(source: str, number: int) -> Any:
-    key = cache.key_of("launch", source, number)
-    return gxx.load(cache.get_or_build(key, lambda: _build_launch(source, number)))[f"simulate_pool_{number}"]
+    return gxx.load(gxx.built(text, ("-shared", "-O1", "-fno-strict-aliasing")))[f"simulate_pool_{number}"]
 
 
 def run_launch(
@@ -92,6 +87,7 @@ class SimulatedKernel:
     def __init__(self, entry: cache.Entry) -> None:
         self.details, self._source = entry.details, entry.binary.decode()
         self.rules, self.order = entry.details["rules"], entry.details["order"]
+        faults.register(entry.details["checks"])
         self._title = f"rule {', '.join(self.rules)}"
 
     def simulate(
@@ -107,6 +103,7 @@ class SimulatedKernel:
         is_aligned = not any(array.ctypes.data % ALIGNMENT for array in (*inputs, *outputs))
         grids, workspace_bytes = grids_of(self.details, sizes, is_aligned)
         writable = [*outputs, *(np.empty(size, np.uint8) for size in workspace_bytes)]
+        writable += [record := np.zeros(2, np.int64)] * bool(self.details["checks"])
         written = [np.zeros(array.nbytes, np.uint8) for array in writable]
         marks = [0] * len(inputs) + [array.ctypes.data for array in written]
         arrays = [*inputs, *writable]
@@ -116,6 +113,8 @@ class SimulatedKernel:
             arguments = [*(array.ctypes.data for array in arrays), *integers]
             wanted = range(max(blocks - (last_blocks or blocks), 0), blocks)
             run_launch(self._source, number, arguments, buffers, wanted, threads, reverse, counts)
+        if record[0]:
+            raise faults.error_in(record.tolist())
         return written[: len(outputs)]
 
     def run_on_host_arrays(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sequence[int]) -> None:

@@ -19,16 +19,21 @@ class Target:
     tune: bool = False
 
 
-def resolve_target(name: object, device: int | None = None, tune: bool = False) -> Target:
-    if name not in TARGETS:
+def check_target(name: object) -> None:
+    if name is not None and (not isinstance(name, str) or name not in TARGETS):
         raise ArgumentError(f"target is {name!r}; it must be one of {', '.join(TARGETS)}")
+
+
+def resolve_target(name: object, device: int | None = None, tune: bool = False) -> Target:
+    """`device` is the GPU that holds the arrays, or None for host memory. "auto" and None follow the arrays."""
+    check_target(name)
+    if device is not None and name in ("cpu", "cuda-sim"):
+        raise ArgumentError(f"target is {name!r}, but the input is on a GPU; move it, or leave target out")
     if name == "cuda-sim":
         return Target("cuda-sim", _ASSUMED_ARCHITECTURE)
-    if name == "cuda" or (name == "auto" and cards.is_usable()):
+    if name == "cuda" or device is not None:
         card = cards.card(device)
         return Target("cuda", card.architecture, card.number, tune)
-    if name == "auto":
-        cards.warn_if_passed_over()
     return Target("cpu", cpu.host_variant())
 
 

@@ -10,6 +10,7 @@
 namespace {
 
 constexpr int driver_version = 12000, major_attribute = 75, minor_attribute = 76, alignment = 16;
+constexpr int portable_and_mapped = 3, relaxed_capture = 2, size_bits = 41;
 struct LaunchConfig {
   unsigned grid[3], block[3], shared_bytes;
   void *stream, *attributes;
@@ -71,9 +72,21 @@ std::vector<void*> loaded(Call& call, const GpuKernel& kernel) {
   return call.message[0] ? functions : known[{&kernel, device}] = functions;
 }
 
+// Where this thread's kernels report an index out of range: pinned host memory, which they can write. See scalars.h.
+volatile int64_t* fault_record(Call& call) {
+  static thread_local int64_t* record;
+  if (record) return record;
+  int mode = relaxed_capture;  // or the driver would refuse to allocate while a graph is being captured
+  DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
+  DRIVER(cuMemHostAlloc, &record, 2 * sizeof *record, portable_and_mapped);
+  CLEAN_UP(cuThreadExchangeStreamCaptureMode, &mode);
+  if (record) *record = 0;
+  return record;
+}
+
 }  // namespace
 
-// Under the CUDA provider nothing waits. Under the CPU's, tensors are copied over and back.
+// Under the CUDA provider only a kernel that checks indices is waited for. Under the CPU's, tensors are copied over and back.
 const char* run_on_gpu(Call& call, const GpuKernel& kernel) {
   const int inputs = call.step->inputs, tensors = inputs + call.step->outputs;
   const int64_t* const integers = call.arguments + tensors;
@@ -91,10 +104,13 @@ const char* run_on_gpu(Call& call, const GpuKernel& kernel) {
     if (bytes[number]) DRIVER(cuMemAllocAsync, &addresses[number], bytes[number], call.stream);
     if (bytes[number] && number < inputs) DRIVER(cuMemcpyAsync, addresses[number], call.arguments[number], bytes[number], call.stream);
   }
-  Grid grid;
+  volatile int64_t* fault = kernel.checks_indices ? fault_record(call) : nullptr;
+  std::vector<int64_t> launch_integers(kernel.most_integers);
+  Grid grid = {0, 0, launch_integers.data()};
   std::vector<void*> parameters;
   for (int64_t& address : addresses) parameters.push_back(&address);
-  for (int64_t& integer : grid.integers) parameters.push_back(&integer);
+  if (kernel.checks_indices) parameters.push_back(&fault);
+  for (int64_t& integer : launch_integers) parameters.push_back(&integer);
   for (int number = 0; number < kernel.launches; ++number) {
     kernel.size_grid(number, integers, is_aligned, &grid);
     if (grid.blocks > INT32_MAX) snprintf(call.message, sizeof call.message, "the input needs too many blocks; split the batch");
@@ -105,7 +121,14 @@ const char* run_on_gpu(Call& call, const GpuKernel& kernel) {
     if (bytes[number]) DRIVER(cuMemcpyAsync, call.arguments[number], addresses[number], bytes[number], call.stream);
   for (size_t number = 0; number < bytes.size(); ++number)
     if (bytes[number] && addresses[number]) CLEAN_UP(cuMemFreeAsync, addresses[number], call.stream);
-  if (!call.is_on_gpu) CLEAN_UP(cuStreamSynchronize, call.stream);
+  int is_capturing = 0;
+  if (fault) DRIVER(cuStreamIsCapturing, call.stream, &is_capturing);
+  if (!call.is_on_gpu || (fault && !is_capturing)) CLEAN_UP(cuStreamSynchronize, call.stream);
+  if (fault && fault[0]) {
+    snprintf(call.message, sizeof call.message, "an index or a box holds %lld, but must be finite and from 0 to %lld",
+             (long long)fault[1], (long long)(fault[0] % (INT64_C(1) << size_bits)) - 1);
+    fault[0] = 0;
+  }
   CLEAN_UP(cuCtxPopCurrent, &context);
   return call.message[0] ? call.message : nullptr;
 }

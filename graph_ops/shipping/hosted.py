@@ -7,16 +7,13 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
 import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
-from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.runtime import gxx
 from graph_ops.runtime.targets import Target
 from graph_ops.shipping.kernels import StepKernel
@@ -47,22 +44,14 @@ class _Node:
         step, rank = self._kernel.descriptor, call.rank
         given = tuple(call.given[: rank + (rank if step.takes_shape else step.kind == "roi")])
         plan = self._kernel.plan_for(given[:rank], given[rank:])
-        problem, inputs = plan.problem, len(step.input_dtypes)
-        addresses = call.arguments[: inputs + len(step.output_dtypes)]
+        addresses = call.arguments[: len(step.input_dtypes) + len(step.output_dtypes)]  # operator.cc has checked them
         if plan.target.name == "cpu":
             call.is_final = plan.kernel.is_final
             call.kernel = _HEADS.setdefault(head := plan.next_call()[0].head, head)
         elif call.is_on_gpu:
             plan.launch(addresses, call.stream, None)
         else:
-            forms = problem.input_shapes + problem.output_shapes, step.input_dtypes + step.output_dtypes
-            arrays = list(map(_array_at, addresses, *forms))
-            plan.run_into(arrays[:inputs], arrays[inputs:])
-
-
-def _array_at(address: int, shape: Sequence[int], dtype: str) -> Array:
-    memory = (ctypes.c_char * (math.prod(shape) * numpy_dtype(dtype).itemsize)).from_address(address)
-    return np.ndarray(shape, numpy_dtype(dtype), memoryview(memory) if address else None)
+            plan.run_on_host_memory(addresses)
 
 
 _HEADS: dict[bytes, bytes] = {}  # nodes keep their addresses, and kernels are never unloaded

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graph_ops import memo
 from graph_ops.definitions.index_problems import check_rois, check_unpool_indices
 from graph_ops.definitions.layouts import Shape
@@ -30,21 +32,17 @@ class StepKernel:
         return Plan(problem, self._target, self._threads, (self.descriptor.spec, sizes))
 
     def checked_plan(self, inputs: Sequence[Any]) -> Plan:
-        """Of the inputs, only indices, boxes and an output shape need to be on the host."""
+        """An output shape must be a NumPy array. Indices and boxes on a device are left for the kernel to check."""
         step = self.descriptor
-        more = (
-            tuple(inputs[2].ravel().tolist())
-            if step.takes_shape
-            else (*inputs[1].shape, 0)[:1]
-            if step.kind == "roi"
-            else ()
-        )
-        plan = self.plan_for(inputs[0].shape, more)
+        if step.kind == "pool" and len(inputs) == 1:
+            return self.plan_for(tuple(inputs[0].shape), ())
+        more = tuple(inputs[2].ravel().tolist()) if step.takes_shape else (*inputs[1].shape, 0)[: step.kind == "roi"]
+        plan = self.plan_for(tuple(inputs[0].shape), more)
         for given, wanted in zip(inputs, plan.problem.input_shapes, strict=False):
             if given.shape != wanted:
                 name = {"pool": "an input", "unpool": "indices", "roi": "rois"}[step.kind]
-                raise ArgumentError(f"{step.title}: {name} has shape {given.shape}; it must be {wanted}")
-        if step.kind != "pool":
+                raise ArgumentError(f"{step.title}: {name} has shape {tuple(given.shape)}; it must be {wanted}")
+        if step.kind != "pool" and isinstance(inputs[1], np.ndarray):
             with naming(step.title):
                 if step.kind == "roi":
                     check_rois(inputs[1], inputs[0].shape[0])

@@ -47,7 +47,8 @@ class Library:
                 f"const int types_{number}[] = {{{', '.join(map(str, types))}}};",
             ]
             counts = len(step.input_dtypes), len(step.output_dtypes), int(step.takes_shape), step.sources, step.counts
-            fields = f'"Pool{number}"', step.kind, *counts, len(step.cases[0].integers), f"types_{number}"
+            sizes = len(step.cases[0].integers), max(len(case.output) for case in step.cases)
+            fields = f'"Pool{number}"', step.kind, *counts, *sizes, f"types_{number}"
             rows.append(f"  {{{', '.join(map(str, fields))}, describe_{number}}},")
         lines += ["const Step steps[] = {", *rows, "  {}};", f'const char domain[] = "{self.domain}";']
         lines += [

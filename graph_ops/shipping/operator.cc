@@ -71,7 +71,7 @@ double number_at(const void* values, int type, int64_t at) {
   return (bits >> 15 ? -1 : 1) * (exponent == top ? INFINITY : ldexp(digits, std::max(exponent, 1) - top / 2 - fraction));
 }
 
-// On a GPU this would need a wait, so there the kernels skip what is out of range.
+// For values in host memory. On a GPU the kernels check them.
 Status* check_values(const Step& step, const void* values, int64_t count, int64_t batch, int64_t outputs) {
   for (int64_t at = 0; step.kind == unpool && at < count; ++at) {
     const int64_t index = step.types[1] == int32 ? ((const int32_t*)values)[at] : ((const int64_t*)values)[at];
@@ -92,7 +92,7 @@ Status* compute(void* kernel, void* context) {
   const Step& step = *node.op->step;
   const int tensors = step.inputs + step.outputs;
   std::vector<Shape> shapes(step.inputs + step.takes_shape);
-  Shape arguments(tensors + step.integers), bytes(tensors), output(most_axes);
+  Shape arguments(tensors + step.integers), bytes(tensors), output(step.most_output_axes);
   void* address;
   for (size_t number = 0; number < shapes.size(); ++number) {
     TRY(read_input(context, number, shapes[number], address));

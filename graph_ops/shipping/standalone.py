@@ -13,7 +13,7 @@ from graph_ops import compiler
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
 from graph_ops.definitions.formulas import Statements
 from graph_ops.definitions.specs import Spec
-from graph_ops.runtime import cache, cards, cuda, gxx
+from graph_ops.runtime import cache, cards, gxx, nvrtc
 from graph_ops.shipping.library import Library, fixed_part
 
 Result = TypeVar("Result")
@@ -33,10 +33,9 @@ def _cpu_object(spec: Spec, instruction_set: str) -> cache.Entry:
 
     def build() -> cache.Entry:
         source, details = compiler.generate(spec, "cpu", instruction_set)
-        renamed = [f"-Dpool_{name}={name}_{key[:24]}" for name in _EXPORTS]
-        return cache.Entry(
-            gxx.compile_source(source, ["-c", "-fvisibility=hidden", *renamed]), details | {"tag": key[:24]}
-        )
+        tag = cache.content_key(source)[:24]
+        renamed = [f"-Dpool_{name}={name}_{tag}" for name in _EXPORTS]
+        return cache.Entry(gxx.built(source, ["-c", "-fvisibility=hidden", *renamed]).binary, details | {"tag": tag})
 
     return cache.get_or_build(key, build)
 
@@ -55,7 +54,8 @@ def _for_cpu(specs: Sequence[Spec]) -> tuple[list[str], str, list[bytes]]:
         lines += [f"if ({supported}) best = {number};", f'if (wanted && !strcmp(wanted, "{name}")) return best;']
     lines += ["return best;", "}();"]
     run = f"run_on_cpu(call, kernels[kernel * {len(INSTRUCTION_SETS)} + instruction_set])"
-    return lines, run, [entry.binary for entry in entries]
+    # Two specs may generate the same source, whose object must be linked only once.
+    return lines, run, list({entry.details["tag"]: entry.binary for entry in entries}.values())
 
 
 def _gpu_image(spec: Spec, architecture: str) -> cache.Entry:
@@ -65,13 +65,13 @@ def _gpu_image(spec: Spec, architecture: str) -> cache.Entry:
 
     def build() -> cache.Entry:
         source = cache.get_or_build(cache.key_of("source", spec, _TILED_FOR), generated)
-        return cache.Entry(cuda.compile_cubin(source.binary.decode(), architecture)[0], source.details)
+        return cache.Entry(nvrtc.compile_cubin(source.binary.decode(), architecture)[0], source.details)
 
     return cache.get_or_build(cache.key_of("image", spec, architecture, cards.nvrtc_version()), build)
 
 
 def _sizing(details: dict[str, Any], integers: int) -> str:
-    """The last four fields of a GpuKernel."""
+    """The fields of a GpuKernel after its images."""
 
     def assigning(targets: dict[str, Any]) -> str:
         value = Statements(lambda number: f"integers[{number}]" if number < integers else "is_aligned")
@@ -91,7 +91,8 @@ def _sizing(details: dict[str, Any], integers: int) -> str:
     ]
     given = "const int64_t* integers, bool is_aligned"
     functions = f"[]({given}, int64_t* bytes) {workspaces}, [](int launch, {given}, Grid* grid) {{{' '.join(grids)}}}"
-    return f"{len(details['workspace_bytes'])}, {len(grids)}, {functions}"
+    counts = len(details["workspace_bytes"]), len(grids), max(map(len, details["integers"]), default=0)
+    return ", ".join(map(str, (int(bool(details["checks"])), *counts, functions)))
 
 
 def _for_gpu(specs: Sequence[Spec], integers: dict[Spec, int]) -> tuple[list[str], str, list[bytes]]:

@@ -2,13 +2,12 @@
 #pragma GCC visibility push(hidden)
 
 enum Kind { pool, unpool, roi };
-constexpr int most_axes = 10;
 
 // A descriptor, as graph_ops/taskgraph/descriptors.py has it.
 struct Step {
   const char* name;
   Kind kind;
-  int inputs, outputs, takes_shape, sources, counts, integers;
+  int inputs, outputs, takes_shape, sources, counts, integers, most_output_axes;
   const int* types;  // ONNX's numbers, for the kernel's inputs and then its outputs
   const char* (*describe)(const int64_t* given, int64_t rank, int64_t* output, int64_t* output_rank, int64_t* integers);
 };
@@ -33,11 +32,13 @@ struct Image {
   const char* code;
 };
 struct Grid {
-  int64_t blocks, threads, integers[200];
+  int64_t blocks, threads;
+  int64_t* integers;  // room for the kernel's `most_integers`
 };
 struct GpuKernel {
   const Image* images;
-  int workspaces, launches;
+  bool checks_indices;  // then each launch takes a fault record after the workspaces
+  int workspaces, launches, most_integers;
   void (*size_workspaces)(const int64_t* integers, bool is_aligned, int64_t* bytes);
   void (*size_grid)(int launch, const int64_t* integers, bool is_aligned, Grid* grid);
 };

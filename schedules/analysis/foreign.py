@@ -298,6 +298,8 @@ class Foreign:
             conversion.declare(node, number)
         inputs = [conversion.tensors[node][0] for node in task.inputs]
         outputs = [conversion.output(node) for node in task.outputs]
+        for node, (tensor, _) in conversion.tensors.items():
+            tensor.title = f"task {task.name!r} reads outside a tensor: {node.name!r}"
         self.dtypes = [conversion.tensors[node][1].name for node in (*task.inputs, *task.outputs)]
         self.assertions = [(conversion.typed(test)[0], str(text or test)) for test, text in task.assertions]
         grids = [tensor for tensor, _ in conversion.tensors.values() if isinstance(tensor, GridCompute)]

@@ -14,6 +14,8 @@ from .domains import with_taps
 from .guards import are_same, literal
 from .stages import ranges_of
 
+BAD_INDEX = "indices holds {index}, but the positions it may name are 0 to {last}"
+
 
 @dataclass(frozen=True, eq=False)
 class Route:

@@ -42,7 +42,14 @@ def _sizes(shape: Sequence[Expr]) -> tuple[Int, ...]:
 
 
 def _input(node: Expr) -> Tensor:
-    return node if isinstance(node, Tensor) else Tensor(node.name, node.type.dtype, _sizes(node.shape), "input")
+    if isinstance(node, Tensor):
+        return node
+    return _titled_as(node, Tensor(node.name, node.type.dtype, _sizes(node.shape), "input"))
+
+
+def _titled_as(node: Expr, tensor: Tensor) -> Tensor:
+    tensor.title = getattr(node, "title", tensor.title)
+    return tensor
 
 
 def ranges_of(stage: Stage) -> Ranges:
@@ -89,7 +96,7 @@ class _Cutting:
             place = [coord + start for coord, start in zip(grid.axes, piece.starts, strict=True)]
             if not any(isinstance(size, int) and size <= 0 for size in piece.shape):
                 self.stages += _with_folds_hoisted(Stage(grid.axes, piece.shape, (Store.at(tensor, place, value),)))
-        self.stored.setdefault(grid, tensor)
+        self.stored.setdefault(grid, _titled_as(grid, tensor))
 
     def _value_of(self, grid: Expr, once: bool) -> Expr | None:
         """What a read of the grid may be replaced by. Unless each element is read `once`, it holds no reduction."""

@@ -14,7 +14,6 @@ from ..integers import Int, is_exactly, product, unflatten
 from ..ir import carrier
 from ..monoid import Monoid
 from ..nodes import folds, with_states
-from ..reduction import Reduction
 from ..stage import Declined, Stage, Store, Tensor, require
 from ..views import Placement
 from ..window import Axis, Channels, Sliding, Whole
@@ -23,6 +22,7 @@ from .geometry import Dimension
 from .guards import proved_inside
 from .lifting import Lifted, lift
 from .ranges import Ranges, is_dense
+from .reduction import Reduction
 from .stages import ranges_of
 
 MOST_SIBLINGS = 6  # windows in one kernel, or folds over one window; each adds to the time that it takes to build

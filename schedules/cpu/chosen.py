@@ -12,6 +12,7 @@ from functools import partial
 
 from hidet.ir import dtypes, expr
 
+from ..analysis.reduction import Reduction
 from ..analysis.routes import route_of
 from ..analysis.windows import only_reduction
 from ..expressions import Expr, State, call, called, index_at, rewrite, walk
@@ -19,7 +20,6 @@ from ..formula import Evaluator
 from ..instruction_sets import Processor
 from ..integers import Int, ceil_div, flatten, least, most, product
 from ..ir import Condition, all_of, value_type
-from ..reduction import Reduction
 from ..stage import Stage, Tensor, require
 from ..window import Axis, Channels, Covering, Sliding
 from .kernel import CpuKernel

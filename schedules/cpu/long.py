@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from ..access import load_state
+from ..analysis.reduction import Reduction
 from ..expressions import State, call
 from ..instruction_sets import Processor
 from ..integers import Int, ceil_div, least
 from ..ir import within
 from ..monoid import LONGEST_FLOAT32_RUN
-from ..reduction import Reduction
 from ..rules import Split
 from ..scan import Line, Middle, Slots, one_line, scan_block
 from ..splitting import MOST_VISITS, Blocks, in_blocks, long_window

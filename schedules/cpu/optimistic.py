@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from hidet.ir import dtypes, expr
 
+from ..analysis.reduction import Reduction
 from ..expressions import call
 from ..ir import negated
 from ..monoid import Monoid
-from ..reduction import Reduction
 from .kernel import CpuKernel
 
 _UNLESS_NAN = {"maximum": "maximum_unless_nan", "minimum": "minimum_unless_nan"}

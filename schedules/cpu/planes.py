@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ..analysis.reduction import Reduction
 from ..analysis.windows import reductions_of
 from ..expressions import Expr, Interner, State
 from ..instruction_sets import Processor
 from ..integers import Int, ceil_div, flatten, least, product, round_up
 from ..ir import Condition, TooLongError
 from ..monoid import Monoid
-from ..reduction import Reduction
 from ..stage import Declined, Stage, require
 from ..window import Channels, Sliding
 from . import across, along

@@ -6,7 +6,7 @@ from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
 from ..access import Scalars, load, store
-from ..analysis.routes import Route, route_of
+from ..analysis.routes import BAD_INDEX, Route, route_of
 from ..expressions import Expr, call
 from ..instruction_sets import Processor
 from ..integers import Int, ceil_div
@@ -68,7 +68,7 @@ def scatter(stage: Stage, processor: Processor) -> CpuKernel:
                 store(builder, sums, target, expr.Add(load(builder, sums, target), value) if route.adds else value)
             if not route.adds:
                 with builder.otherwise():
-                    builder.do("READ_OUT_OF_RANGE")
+                    builder.check_index(index, route.size, BAD_INDEX)
         if sums is not plane:
             _narrow(kernel, sums, plane, length, dtype)
     return kernel

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from hidet.ir import dtypes
 
+from ..analysis.reduction import Reduction
 from ..analysis.windows import reductions_of
 from ..instruction_sets import Processor
 from ..integers import Int, ceil_div, least, product
 from ..ir import Condition, TooLongError, is_half
 from ..monoid import Monoid
-from ..reduction import Reduction
 from ..splitting import has_many_visits
 from ..stage import Declined, Stage, require
 from ..window import Sliding, spatial

@@ -62,10 +62,13 @@ class CpuSource:
         self._pointers = [tensor.pointer for tensor in program.tensors]
 
     def details(self) -> dict[str, Any]:
+        checks = {code: message for kernel in self._kernels for code, message in kernel.builder.checks.items()}
+        scratch = [kernel.scratch_bytes for kernel in self._kernels] + [CACHE_LINE] * bool(checks)  # for the record
         return {
+            "checks": list(checks.items()),
             "order": [step.kernel.passes or [step.rule] for step in self.schedule.steps],
             "buffers": [list(kernel.buffers.items()) for kernel in self._kernels],
-            "scratch_bytes": max((kernel.scratch_bytes for kernel in self._kernels), default=0),
+            "scratch_bytes": max(scratch, default=0),
         }
 
     def _kernel(self, number: int, kernel: CpuKernel) -> str:

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from ..analysis.reduction import Reduction
 from ..integers import Int, ceil_div, least, most, product, round_up
 from ..ir import Condition
-from ..reduction import Reduction
 from ..window import Axis, Channels, Sliding
 from .formulas import Range
 from .lanes import Lanes, Row

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..analysis.reduction import Reduction
 from ..instruction_sets import Processor
 from ..integers import ceil_div, product, round_up
-from ..reduction import Reduction
 from ..window import Axis, Sliding
 from . import across, along
 from .across import overlap

@@ -9,11 +9,11 @@ from hidet.ir import expr
 
 from ..access import store
 from ..analysis.ranges import slope
+from ..analysis.reduction import Reduction
 from ..expressions import Expr, State, call, called, dependencies, index_at
 from ..formula import FLOAT_FUNCTIONS
 from ..integers import Int, flatten
 from ..ir import Condition, choose, is_half, value_type
-from ..reduction import Reduction
 from ..stage import Tensor
 from ..views import Placement, is_stored, offset_in
 from .formulas import Range, RowFormulas

@@ -317,9 +317,9 @@ template <uint64_t Usual, class E, class V> HELPER V divide_to_even(V total, V c
   else return divide_in_floats(total, count);
 }
 
-// A kernel's outcomes other than 0. A kernel has `budget` and `is_interrupted` in scope.
+// A kernel's outcomes other than 0. A kernel has `scratch`, `budget` and `is_interrupted` in scope.
 constexpr int out_of_range = 1, out_of_memory = 2, interrupted = 3;
-#define READ_OUT_OF_RANGE() return out_of_range
+#define OUT_OF_RANGE(...) return *(FaultRecord*)scratch = fault_record(__VA_ARGS__), out_of_range
 #define CHECKPOINT(work)                                    \
   if (__builtin_expect((budget -= (work) + 1) < 0, 0)) {    \
     budget = POOL_CHECKPOINT_STEPS;                         \

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from functools import partial
 
+from ..analysis.reduction import Reduction
 from ..analysis.windows import only_reduction
 from ..integers import ceil_div, product
-from ..reduction import Reduction
 from ..splitting import MOST_VISITS
 from ..stage import Stage, require
 from ..window import Sliding, Whole, channel_count, spatial

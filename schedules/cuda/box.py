@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from hidet.ir import dtypes
 
 from ..access import Access
+from ..analysis.reduction import Reduction
 from ..expressions import Expr, State, call
 from ..integers import Int, ceil_div, product, replaced
 from ..ir import Condition, all_of, c_type, stored_type
-from ..reduction import Reduction
 from .lines import Line, early_outputs, first_origin, line_of
 from .placed import PlacedTaps, row_run, row_shift
 from .runs import Taps, element_of, per_access, pointer_into, run_type, store_run

@@ -14,7 +14,7 @@ from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
 from ..access import Scalars, load, store
-from ..analysis.routes import Route, route_of
+from ..analysis.routes import BAD_INDEX, Route, route_of
 from ..expressions import Expr
 from ..integers import Int, ceil_div, is_exactly, least, most
 from ..ir import Builder, Condition, all_of, carrier, choose, negated, within
@@ -68,6 +68,7 @@ def _in_shared_memory(route: Route, kernel: CudaKernel, serves: Condition) -> No
     with turns(route.count) as offsets:
         positions = [Scalars(builder, {route.offset: inputs + offset}, {})(route.index) for offset in offsets]
         for offset, position in zip(offsets, positions, strict=True):
+            builder.check_index(position, route.size, BAD_INDEX)
             with builder.when(all_of(position >= start, position < start + length)):
                 builder.do("raise_to", expr.Add(winners, builder.let("at", position - start)), offset)
     builder.do("barrier")
@@ -92,6 +93,7 @@ def _in_a_workspace(route: Route, kernel: CudaKernel, serves: Condition) -> None
     size, width = builder.let("size", route.size), builder.let("channels", channels)
     for offset, position in zip(offsets, positions, strict=True):
         plane, _, channel = (builder.let("at", at) for at in split(builder, offset, [0, route.count, channels]))
+        builder.check_index(position, size, BAD_INDEX)
         with builder.when(within(position, size)):
             builder.do("raise_to", winners + ((plane * size + builder.let("at", position)) * width + channel), offset)
 

@@ -71,7 +71,6 @@ HELPER void raise_to(int64_t* to, int64_t value) { atomicMax((long long*)to, (lo
 HELPER void raise_to(int32_t* to, int32_t value) { atomicMax(to, value); }
 HELPER void barrier() { __syncthreads(); }
 template <class T> HELPER T shuffle_xor(T value, int lanes) { return (T)__shfl_xor_sync(0xffffffffu, +value, lanes); }
-#define READ_OUT_OF_RANGE()  // reporting it would mean waiting for the GPU, so the read gives zero
 HELPER int thread_index() { return threadIdx.x; }
 HELPER int block_index() { return blockIdx.x; }
 #endif

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ..access import Access
+from ..analysis.reduction import Reduction
 from ..integers import ceil_div, product
-from ..reduction import Reduction
 from .box import Box, BoxShape, Place, input_taps
 from .cost import WARP, Block
 from .estimates import BoxCost, bytes_read, input_side, nominal, output_side, plane_bytes

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from hidet.ir.type import DataType
 
+from ..analysis.reduction import Reduction
 from ..integers import ceil_div, product
 from ..ir import is_half
-from ..reduction import Reduction
 from ..window import Adaptive, Axis, Channels, Covering, Sliding, spatial
 from .box import BoxShape, pitches_of
 from .cost import LINE_BYTES, SECTOR_BYTES, WARP, units_touched

@@ -33,6 +33,9 @@ template <class T, class V> HELPER T narrowed(V value) {
 HELPER float round_f16(float value) { return widen(narrowed<f16>(value)); }
 HELPER float round_bf16(float value) { return widen(narrowed<bf16>(value)); }
 
+// One 16-byte store, so that threads which fail at once cannot mix their records. `fault` is a kernel parameter.
+#define OUT_OF_RANGE(...) write_memory((FaultRecord*)fault, fault_record(__VA_ARGS__), true)
+
 // A multiplication and one correction, which round as a division does for any count up to 2^18. An infinite
 // quotient makes the excess NaN, which fminf drops.
 HELPER float divide_by_count(float total, float count) {

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
+from ..analysis.reduction import Reduction
 from ..expressions import Expr, call
 from ..integers import Int, ceil_div, most, product
 from ..ir import Builder, Condition, all_of
 from ..nodes import size_symbol
-from ..reduction import Reduction
 from ..stage import Tensor, workspace
 from ..window import Adaptive, Covering, Sliding
 from .cost import Block

@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from hidet.ir import dtypes, expr
 
 from ..access import Access, load_state, store_state
+from ..analysis.reduction import Reduction
 from ..expressions import Expr, State
 from ..integers import Int, ceil_div, flatten, is_exactly, least, most, product
 from ..ir import Condition, all_of, choose, negated, stored_type
 from ..monoid import Folding, Monoid
-from ..reduction import Reduction
 from ..window import Axis, Whole, channel_count, spatial
 from .cost import WARP
 from .kernel import THREADS, CudaKernel, largest_index

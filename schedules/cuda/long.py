@@ -7,10 +7,10 @@ from functools import partial
 from hidet.ir import dtypes
 
 from ..access import Access, load_state, store_state
+from ..analysis.reduction import Reduction
 from ..expressions import State
 from ..integers import Int, ceil_div, least, product
 from ..ir import all_of, within
-from ..reduction import Reduction
 from ..rules import Split
 from ..scan import Line, Middle, Slots, one_line, scan_block
 from ..splitting import Blocks, in_blocks, long_window

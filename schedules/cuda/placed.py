@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..access import load
+from ..analysis.reduction import Reduction
 from ..expressions import Expr, call
 from ..integers import Int, product
 from ..ir import Builder, Condition, all_of, c_type, negated, within
-from ..reduction import Reduction
 from ..stage import Tensor
 from ..views import Placement
 from ..window import Sliding

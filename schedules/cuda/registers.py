@@ -6,8 +6,8 @@ tile (`tiled`). All combine in the same order, so the cost model may choose free
 
 from __future__ import annotations
 
+from ..analysis.reduction import Reduction
 from ..analysis.windows import reductions_of
-from ..reduction import Reduction
 from ..stage import Stage, require
 from ..window import Sliding
 from . import direct, staged, tiled

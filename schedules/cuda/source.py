@@ -6,12 +6,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from hidet.ir import expr
+from hidet.ir import dtypes, expr
 
 from .. import splitting
 from ..expressions import as_data
 from ..integers import Int
-from ..ir import choose
+from ..ir import choose, pointer
 from ..printer import Printer, header_text
 from ..rules import Schedule
 from ..stage import Program
@@ -31,12 +31,22 @@ static inline int64_t host_most(int64_t a, int64_t b) { return a < b ? b : a; }
 static inline int64_t host_floor_divide(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
 static inline int64_t host_reciprocal_of(int64_t a) { return a ? UINT64_MAX / a : 0; }
 """
+# The record is in pinned host memory. A stream that is being captured cannot be waited for, so a later call reports it.
+_FAULT_RECORD = """\
+static thread_local int64_t* fault;
+  if (!fault && !(status = cudaHostAlloc((void**)&fault, 16, cudaHostAllocPortable | cudaHostAllocMapped)))
+    *fault = 0;"""
+_FAULT_CHECK = """\
+cudaStreamCaptureStatus capture;
+  if (!status && !(status = cudaStreamIsCapturing(queue, &capture)) && !capture) status = cudaStreamSynchronize(queue);
+  if (!status && *(volatile int64_t*)fault) *fault = 0, status = cudaErrorInvalidValue;"""
 RULES = (whole_planes, register_tiles, claims, bins, *splitting.RULES, long_axis, gather, general)
 
 
 class CudaSource:
     """Launches that run in order, given the tensors, the workspaces, and integers of their own.
 
+    If any launch checks an index, all take the address of a fault record after the workspaces.
     Those of a variant that does not serve a call have no blocks. Candidates from 1 on are for tuning to try.
     """
 
@@ -56,7 +66,9 @@ class CudaSource:
             tensor: choose(conditions.get(tensor, True), tensor.length * tensor.dtype.nbytes, 0)
             for tensor in self.schedule.workspaces(conditions)
         }
+        self._checks = {code: text for launch in self._launches for code, text in launch.builder.checks.items()}
         self._buffers = [tensor.pointer for tensor in (*program.tensors, *self._workspaces)]
+        self._buffers += [pointer("fault", dtypes.int64)] * bool(self._checks)
         self._bodies = [launch.builder.body() for launch in self._launches]
         self._integers = [Hoisting(body, program.sizes).arguments for body in self._bodies]
 
@@ -64,6 +76,7 @@ class CudaSource:
         """Formulas are of the sizes, and then whether every tensor is aligned."""
         sizes = [*self._program.sizes, IS_ALIGNED]
         return {
+            "checks": list(self._checks.items()),
             "order": [choice.order for choice in self._choices],
             "labels": self._labels,
             "candidates": 1 + max((len(choice.alternatives) for choice in self._choices), default=0),
@@ -104,6 +117,7 @@ class CudaSource:
         declaration = f"int {name}({given}, void* stream)"
         buffers = str(printer(tuple(expr.Cast(buffer, buffer.type) for buffer in self._buffers)))
         lines = ["cudaError_t status = cudaSuccess;", "const cudaStream_t queue = (cudaStream_t)stream;"]
+        lines += [_FAULT_RECORD] * bool(self._checks)
         addresses = " | ".join(f"(uintptr_t){printer(tensor.pointer)}" for tensor in program.tensors)
         lines.append(f"const bool {printer(IS_ALIGNED)} = ({addresses}) % 16 == 0;")
         for tensor, length in self._workspaces.items():
@@ -120,5 +134,6 @@ class CudaSource:
         for buffer in (printer(tensor.pointer) for tensor in self._workspaces):
             freeing = f"cudaError_t freed = cudaFreeAsync({buffer}, queue); status = status ? status : freed;"
             lines.append(f"if ({buffer}) {{ {freeing} }}")
+        lines += [_FAULT_CHECK] * bool(self._checks)
         body = "".join(f"  {line}\n" for line in [*lines, "return status;"])
         return f'{self.library(name)}\n{_HOST_HELPERS}\nextern "C" {declaration} {{\n{body}}}\n', declaration

@@ -8,10 +8,10 @@ from functools import partial
 from hidet.ir import dtypes, expr
 
 from ..access import Access, load, store
+from ..analysis.reduction import Reduction
 from ..expressions import Expr
 from ..integers import Int, ceil_div, flatten, least, product, round_up
 from ..ir import Builder, stored_type
-from ..reduction import Reduction
 from .box import Box, BoxShape, Place, input_taps
 from .cost import LINE_BYTES, WARP, Block
 from .direct import THREAD_COUNTS, store_run_of, whole_boxes

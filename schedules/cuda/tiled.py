@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ..analysis.reduction import Reduction
 from ..integers import ceil_div, product, round_up
-from ..reduction import Reduction
 from .box import BoxShape
 from .cost import WARP, Block
 from .direct import THREAD_COUNTS, extents_along, store_run_of

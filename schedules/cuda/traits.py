@@ -11,11 +11,11 @@ from hidet.ir.type import DataType
 
 from ..analysis.guards import literal
 from ..analysis.ranges import Ranges
+from ..analysis.reduction import Reduction
 from ..expressions import Expr, called, is_count, reads, walk
 from ..formula import FLOAT_FUNCTIONS
 from ..integers import flatten, product
 from ..ir import carrier, is_half
-from ..reduction import Reduction
 from .runs import LONGEST_RUN, run_length
 
 _PACKED_FUNCTIONS = ("maximum", "minimum")

@@ -13,7 +13,7 @@ from graph_ops.definitions.calls import sliding_window
 from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.recording import reducer_from
 from graph_ops.definitions.user_reducers import recorded
-from graph_ops.runtime import cpu, cuda
+from graph_ops.runtime import cpu, nvrtc
 
 
 class LogSumExp(graph_ops.Reducer):
@@ -63,7 +63,7 @@ def test_a_new_reducer_gets_the_fast_rules_and_cuda_source(target):
     assert cpu.CpuKernel.build(spec, "x86-64").details["rules"] == ["separable"]
     source, details = compiler.generate(spec, "cuda", "sm_90")
     assert details["rules"] == ["register_tiles"]
-    assert cuda.compile_cubin(source, "sm_90")[0].startswith(b"\x7fELF")
+    assert nvrtc.compile_cubin(source, "sm_90")[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(("kernel", "width"), [((3, 2), 20), ((2, 3), 21), ((6, 11), 30), ((17, 3), 30)])

@@ -84,19 +84,17 @@ def test_torch_compile_with_one_graph(backend, dynamic):
 
 
 def test_channels_last_goes_in_and_out_with_no_copy(monkeypatch):
-    from graph_ops.runtime.plan import Plan
+    from graph_ops.runtime.cpu import CpuKernel
 
-    addresses, run = [], Plan.run_with_openmp
+    addresses, run = [], CpuKernel.run
     monkeypatch.setattr(
-        Plan,
-        "run_with_openmp",
-        lambda plan, given, threads: addresses.append((given, threads)) or run(plan, given, threads),
+        CpuKernel, "run", lambda kernel, *given: addresses.append((given[0], *given[2:4])) or run(kernel, *given)
     )
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
-    x = tensor(2, 5, 6, 6, dtype="float32").detach().contiguous(memory_format=torch.channels_last)
+    x = tensor(2, 5, 160, 160, dtype="float32").detach().contiguous(memory_format=torch.channels_last)
     ours, theirs = (library.max_pool2d(x, 2, return_indices=True) for library in (graph_ops, functional))
     assert_close(ours, theirs, check_stride=True)
-    assert addresses == [([x.data_ptr(), ours[0].data_ptr(), ours[1].data_ptr()], 7)]
+    assert addresses == [([x.data_ptr(), ours[0].data_ptr(), ours[1].data_ptr()], 7, True)]
     check_with_gradient("avg_pool2d", x.requires_grad_(), 3, 2)
     check_with_gradient("max_pool2d", x, 3, 2)
 

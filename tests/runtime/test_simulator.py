@@ -15,6 +15,7 @@ def kernel_of(*statements):
     headers = "".join((ROOT / "schedules" / name).read_text() for name in ("scalars.h", "cuda/helpers.cuh"))
     body = "\n".join(["const int t = thread_index();", "SHARED_ARRAY(float, s, 128);", *statements])
     details = {
+        "checks": [],
         "rules": ["planted"],
         "order": "",
         "integers": [[]],

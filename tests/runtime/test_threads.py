@@ -45,7 +45,9 @@ def test_a_running_kernel_does_not_hold_the_gil():
       return 0;
     }"""
     kernel, flag = (
-        cpu.CpuKernel(cache.Entry(gxx.compile_source(source), {"rules": [""], "order": "", "scratch_bytes": 0})),
+        cpu.CpuKernel(
+            cache.Entry(gxx.compile_source(source), {"checks": [], "rules": [""], "order": "", "scratch_bytes": 0})
+        ),
         ctypes.c_int(),
     )
     thread = threading.Thread(target=kernel.run, args=([ctypes.addressof(flag)], [], 1))

@@ -12,8 +12,8 @@ from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.index_problems import take_problem
 from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import erase_sizes
-from graph_ops.runtime.cuda import compile_cubin
 from graph_ops.runtime.grids import grids_of
+from graph_ops.runtime.nvrtc import compile_cubin
 from graph_ops.runtime.simulator import SimulatedKernel
 
 QUICK = ("keypoint_nms_max9", "inception_avg, CL f16", "stem, training")
@@ -77,7 +77,12 @@ def test_the_machine_code_reads_what_the_simulator_reads(layer, any_size, rule):
     simulated, (grids, workspaces) = SimulatedKernel(entry).traffic(*arrays, sizes), grids_of(entry.details, sizes)
     ((number, blocks, threads, integers),) = grids
     kernel = disassemble(compile_cubin(entry.binary.decode(), "sm_90")[0])[f"pool_{number}"]
-    counts = step_through(kernel, [1 << 36, 2 << 36, *workspaces, *integers], range(blocks), threads)
+    counts = step_through(
+        kernel,
+        [1 << 36, 2 << 36, *workspaces, *[3 << 36] * bool(entry.details["checks"]), *integers],
+        range(blocks),
+        threads,
+    )
     assert counts.sectors_read == simulated.sectors_read
     assert counts.sectors_stored >= simulated.sectors_stored > 0
 

@@ -122,6 +122,9 @@ DRIVER(cuMemAllocFromPoolAsync, void** to, size_t bytes, void*, Stream* stream) 
   return !is_default(stream) && stream->captured ? not_supported : allocate(to, bytes);
 }
 DRIVER(cuMemAllocAsync, void** to, size_t bytes, Stream*) { return allocate(to, bytes); }
+DRIVER(cuMemHostAlloc, void** to, size_t bytes, unsigned) {
+  return current() ? (tell("pin", {(int64_t)(*to = aligned_alloc(256, 256)), (int64_t)bytes}), ok) : invalid_context;
+}
 DRIVER(cuMemFreeAsync, void* address, Stream*) { return release(address); }
 DRIVER(cuMemcpyAsync, void* to, void* from, size_t bytes, Stream* stream) {
   return context_of(stream) ? (memcpy(to, from, bytes), tell("copy", {(int64_t)to, (int64_t)bytes}), ok) : invalid_context;

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graph_ops.runtime import cache, cuda, gxx, simulator
+from graph_ops.runtime import cache, gxx, nvrtc, simulator
 
 _Values = ctypes.POINTER(ctypes.c_int64)
 _Listener = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_char_p, _Values, _Values)
@@ -33,16 +33,17 @@ class Driver:
         self._version = version
         self.become(architectures)
         self.log, self.memory, self.duration, self.runs_kernels = [], {}, lambda source: 1.0, True
+        self._pinned = {}
         self.listen(True)
         atexit.register(self.listen, False)
-        compile_cubin = cuda.compile_cubin
+        compile_cubin = nvrtc.compile_cubin
 
         def noting_the_source(source, architecture):
             cubin, log = compile_cubin(source, architecture)
             cache.get_or_build(_source_key(cubin), lambda: cache.Entry(source.encode(), {}))
             return cubin, log
 
-        cuda.compile_cubin = noting_the_source
+        nvrtc.compile_cubin = noting_the_source
 
     def become(self, architectures):
         self._library.mock_machine(
@@ -81,7 +82,8 @@ class Driver:
         source, (blocks, threads, device, stream) = self._source(*values[:2]), values[2:6]
         self.log.append(("launch", device, stream))
         if self.runs_kernels:
-            buffers = [(address, size, written.ctypes.data) for address, (size, written) in self.memory.items()]
+            reachable = (self.memory | self._pinned).items()
+            buffers = [(address, size, written.ctypes.data) for address, (size, written) in reachable]
             given = arguments[: self._on_parameters(name, values, None)]
             simulator.run_launch(source, int(name.removeprefix("pool_")), given, buffers, range(blocks), threads)
         return self.duration(source)
@@ -91,6 +93,9 @@ class Driver:
 
     def _on_lend(self, _, values, __):
         self.memory[values[0]] = values[1], np.ones(values[1], np.uint8)
+
+    def _on_pin(self, _, values, __):
+        self._pinned[values[0]] = values[1], np.ones(values[1], np.uint8)
 
     def _on_free(self, _, values, __):
         del self.memory[values[0]]

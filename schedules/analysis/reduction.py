@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from hidet.ir import expr
 
-from .analysis.ranges import Ranges, is_dense
-from .expressions import Expr, State, called, index_var, reads, substitute, walk
-from .integers import Int, product, unflatten
-from .monoid import Monoid
-from .nodes import fold, window
-from .stage import Stage, Store, Tensor, with_values, workspace
-from .views import Placement
-from .window import Axis, Channels, Interleaved, Sliding, spatial
+from ..expressions import Expr, State, called, index_var, reads, substitute, walk
+from ..integers import Int, product, unflatten
+from ..monoid import Monoid
+from ..nodes import fold, window
+from ..stage import Stage, Store, Tensor, with_values, workspace
+from ..views import Placement
+from ..window import Axis, Channels, Interleaved, Sliding, spatial
+from .ranges import Ranges, is_dense
 
 
 @dataclass(frozen=True, eq=False)

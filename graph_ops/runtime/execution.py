@@ -1,0 +1,68 @@
+"""Runs a plan on arrays of any kind and layout. Every frontend ends here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graph_ops.definitions import extreme_ranges
+from graph_ops.errors import ArgumentError
+from graph_ops.runtime import pieces
+from graph_ops.runtime.gate import check_array
+from graph_ops.runtime.memory import Memory
+from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.plan import Outcome, Plan
+
+_DONE = Outcome.DONE
+
+
+def execute(plan: Plan, memory: Memory, inputs: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
+    """The results, which are the arrays of `out` if that is given."""
+    if out is None:
+        outputs = [memory.empty(form.shape, form.dtype) for form in plan.results]
+    else:
+        for array, form in zip(inputs, plan.gate.forms, strict=False):
+            check_array(memory, array, form)
+        check_out(memory, inputs, outputs := list(out), plan.results)
+        for array in outputs:
+            memory.mark_changed(array)
+    fill(plan, memory, inputs, outputs)
+    return outputs
+
+
+def fill(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    """Computes the results into outputs that overlap nothing."""
+    outcome = plan.run(memory, (*inputs, *outputs))
+    if outcome is not _DONE:
+        complete(plan, memory, inputs, outputs, outcome)
+
+
+def complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any], outcome: Outcome) -> None:
+    """Does what is left after a first attempt had this `outcome`."""
+    problem = plan.problem
+    if problem.failure:  # the gate has not seen the arrays, since there is none yet for the flags
+        for array, form in zip((*inputs, *outputs), plan.gate.forms, strict=False):
+            check_array(memory, array, form)
+    needs_copies = outcome is Outcome.WRONG_LAYOUT and not pieces.is_worth_reading_in_place(problem)
+    if needs_copies or (outcome is Outcome.WORKSPACE_TOO_LARGE and not pieces.can_cut(problem)):
+        outcome = _through_dense_copies(plan, memory, inputs, outputs)
+    if outcome in (Outcome.WRONG_LAYOUT, Outcome.WORKSPACE_TOO_LARGE):
+        outcome = pieces.run(plan, memory, [*map(memory.bare, inputs)], [*map(memory.bare, outputs)])
+    if outcome is Outcome.FLOAT_RANGE_EXCEEDED:
+        for repair in extreme_ranges.repairs_of(problem):
+            fill(plan.for_problem(repair), memory, [*inputs, outputs[0]][: len(repair.input_shapes)], outputs)
+
+
+def _through_dense_copies(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> Outcome:
+    dense, failure = [*map(memory.dense, outputs)], plan.problem.failure
+    flags = [memory.empty(plan.problem.output_shapes[-1], "bool")] if failure else []
+    outcome = plan.run(memory, [*map(memory.dense, inputs), *dense, *flags], pieces.can_cut(plan.problem))
+    if outcome is Outcome.WRONG_LAYOUT:
+        raise ArgumentError("an array's address is not a multiple of the size of its elements")
+    if outcome is not Outcome.WORKSPACE_TOO_LARGE:
+        if flags and flags[0].any():
+            raise ArgumentError(failure)
+        for array, result in zip(outputs, dense, strict=True):
+            if result is not array:
+                memory.bare(array)[...] = result
+    return outcome

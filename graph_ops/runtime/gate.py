@@ -1,0 +1,93 @@
+"""The one place where arrays become addresses. Each array is compared with what its kernel was built for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from graph_ops.definitions.specs import PoolSpec, Problem
+from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
+from graph_ops.runtime.memory import Memory
+
+
+class TensorForm(NamedTuple):
+    """What a kernel assumes about one of its tensors."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: str
+    is_output: bool
+
+    def with_last_axis_second(self) -> TensorForm:
+        """The same memory, as PyTorch shows a channels-last tensor."""
+        shape, strides = ((own[0], own[-1], *own[1:-1]) for own in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides) if len(self.shape) > 2 else self
+
+
+def _strides(shape: Sequence[int], pitches: Sequence[Any] = ()) -> tuple[int, ...]:
+    """Row-major, except where a pitch is given. The `pitches` end at the last axis but one."""
+    strides, inner = list[int](), 1
+    given = [*[None] * len(shape), *pitches, None]
+    for size, pitch in zip(reversed(shape), reversed(given), strict=False):
+        strides.insert(0, pitch.elements if pitch else inner)
+        inner = strides[0] * size
+    return tuple(strides)
+
+
+def forms_of(problem: Problem) -> list[TensorForm]:
+    """The inputs, then the outputs."""
+    spec, forms = problem.spec, []
+    for number, (shape, dtype) in enumerate(zip(problem.input_shapes, problem.input_dtypes, strict=True)):
+        pitches = spec.pitches if isinstance(spec, PoolSpec) and number < len(spec.sources) else ()
+        forms.append(
+            TensorForm(f"input {number}" if number else "the input", shape, _strides(shape, pitches), dtype, False)
+        )
+    outputs = zip(problem.output_shapes, problem.output_dtypes, strict=True)
+    return [*forms, *(TensorForm("out", shape, _strides(shape), dtype, True) for shape, dtype in outputs)]
+
+
+def check_array(memory: Memory, array: Any, form: TensorForm) -> bool:
+    """Raises unless the array has the form's kind, device, type and shape. Returns whether it has its layout too."""
+    if not isinstance(array, memory.array_type):
+        wanted = f"{memory.array_type.__module__}.{memory.array_type.__name__}"
+        raise ArgumentTypeError(f"{form.name} is a {type_name(array)}; it must be a {wanted}, as the input is")
+    found, expected = memory.storage(array), "the result has" if form.is_output else "it must have"
+    if found.device != memory.device:
+        here, there = ("the CPU" if n is None else f"GPU {n}" for n in (found.device, memory.device))
+        raise ArgumentError(f"{form.name} is on {here} and the input on {there}; all must share a device")
+    if found.shape != form.shape:
+        raise ArgumentError(f"{form.name} has shape {found.shape}, but {expected} shape {form.shape}")
+    if found.dtype != form.dtype:
+        raise ArgumentTypeError(f"{form.name} has type {found.dtype}, but {expected} type {form.dtype}")
+    if form.is_output and not found.is_writable:
+        raise ArgumentError(f"{form.name} is read-only")
+    axes = zip(form.shape, form.strides, found.strides, strict=True)
+    is_laid_out = all(size == 1 or stride * found.item_bytes == given for size, stride, given in axes)
+    return 0 in form.shape or (is_laid_out and found.is_usable)
+
+
+class Gate:
+    """It remembers its last verdict of each sort by the arrays' fingerprint, so a warm call only compares that."""
+
+    def __init__(self, forms: Sequence[TensorForm]) -> None:
+        self.forms = forms
+        self._admitted: object = None
+        self._misplaced: object = None
+
+    def addresses(self, memory: Memory, arrays: Sequence[Any]) -> list[int] | None:
+        """None if the arrays hold the right values in a layout that the kernel does not read."""
+        try:
+            fingerprint: object = type(memory), memory.device, memory.fingerprint(arrays)
+        except (AttributeError, RuntimeError):  # it is not a strided array of this kind, as the full check will say
+            fingerprint = object()
+        if fingerprint != self._admitted:
+            if fingerprint == self._misplaced:
+                return None
+            if len(arrays) != len(self.forms):
+                raise ArgumentError(f"the kernel takes {len(self.forms)} arrays, and was given {len(arrays)}")
+            if not all([check_array(memory, *pair) for pair in zip(arrays, self.forms, strict=True)]):  # noqa: C419
+                self._misplaced = fingerprint
+                return None
+            self._admitted = fingerprint
+        return memory.addresses(arrays)

@@ -1,0 +1,303 @@
+"""Runs a pool whose arrays are not dense, or whose workspace would be too large.
+
+A view whose last axis is contiguous is read in place. Anything else is cut into pieces, each with its halo.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graph_ops._schedules.window import Adaptive, Axis, Channels, Columns, Sliding, Whole, ceil_div, spatial
+from graph_ops.definitions.arithmetic import TracedReducer
+from graph_ops.definitions.borders import stored_indices
+from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.definitions.reducers import IndexedExtreme
+from graph_ops.definitions.specs import Border, Branch, Pitch, PoolSpec, Problem
+from graph_ops.definitions.terms import mentions
+from graph_ops.errors import ArgumentError
+from graph_ops.runtime.memory import Memory
+from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, Outcome, Plan
+
+SMALL_BYTES = 64 << 10  # copying this takes less than choosing a kernel for its strides
+_HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 2 << 20, 128 << 20  # to stay in cache, and to fill a card
+_OUTPUTS_PER_SHARED_INPUT = 4  # in a piece, so that its halo adds a quarter at most
+_MOST_REPEATED_WORK = 16  # a window whose halos would cost more than this multiple gets a larger workspace instead
+_SHORTEST_ROW = 64  # shorter rows would leave vector lanes idle
+
+
+def can_cut(problem: Problem) -> bool:
+    """Whether it is one pool whose planes can be computed apart."""
+    spec = problem.spec
+    if not isinstance(spec, PoolSpec) or len(spec.branches) > 1 or spec.concatenated:
+        return False
+    return not getattr(spec.branches[0].reducer, "across_planes", False)
+
+
+def _depends_on_position(branch: Branch) -> bool:
+    """An index counts from the start of its plane, and a gradient divides by counts at the taps' positions."""
+    reducer = branch.reducer
+    if isinstance(reducer, TracedReducer):
+        return any(mentions(reducer.arithmetic.element, leaf) for leaf in ("position", "count"))
+    return isinstance(reducer, IndexedExtreme)
+
+
+def is_worth_reading_in_place(problem: Problem) -> bool:
+    """Whether it is a pool of one large array, perhaps with a mask. A gradient's tensors are simply made dense."""
+    spec = problem.spec
+    if not isinstance(spec, PoolSpec) or not can_cut(problem) or set(spec.sources[1:]) - {"bool"}:
+        return False
+    reducer = spec.branches[0].reducer
+    if isinstance(reducer, TracedReducer) and mentions(reducer.arithmetic.element, "count"):
+        return False
+    return math.prod(problem.input_shapes[0]) * numpy_dtype(problem.input_dtypes[0]).itemsize >= SMALL_BYTES
+
+
+def _steps(memory: Memory, array: Any) -> list[float]:
+    """The strides in elements. An axis of one element gets the stride that it would have in a dense array."""
+    steps, inner, storage = list[float](), 1.0, memory.storage(array)
+    for size, stride in zip(reversed(storage.shape), reversed(storage.strides), strict=True):
+        steps.insert(0, inner if size == 1 else stride / storage.item_bytes)
+        inner = steps[0] * size
+    return steps
+
+
+def joins(memory: Memory, array: Any) -> list[bool]:
+    """For each axis but the last, whether it and the next are one axis in memory."""
+    steps = _steps(memory, array)
+    return [steps[axis] == steps[axis + 1] * array.shape[axis + 1] for axis in range(array.ndim - 1)]
+
+
+def is_dense(memory: Memory, array: Any) -> bool:
+    wanted = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
+    return memory.storage(array).is_usable and _steps(memory, array) == wanted
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Part of one dimension: what is read, what is written, and the axis and border between them."""
+
+    read: Any
+    written: slice
+    axis: Axis | None = None
+    border: Border | None = None
+
+    @property
+    def outputs(self) -> int:
+        return int(self.written.stop - self.written.start)
+
+    @property
+    def inputs(self) -> int:
+        return int((self.border or self.axis).size) if self.axis else self.outputs
+
+
+def _cut(axis: Axis | None, border: Border | None, start: int, stop: int) -> _Cut:
+    written = slice(start, stop)
+    if axis is None or stop - start == axis.out:
+        return _Cut(slice(None) if axis else written, written, axis, border)
+    if isinstance(axis, Channels):
+        return _Cut(written, written, Columns(stop - start, stop - start))
+    assert isinstance(axis, Sliding)
+    first = axis.origin(start)
+    low, high = max(first, 0), min(first + axis.span(stop - start), axis.size)
+    part = replace(axis, size=high - low, out=stop - start, begin=low - first, end=axis.end * (high == axis.size))
+    if border is None:
+        return _Cut(slice(low, high), written, part)
+    low, high = low - border.begin, high - border.begin
+    if border.mode == "constant" or (low >= 0 and high <= border.size):
+        kept = range(border.size)[max(low, 0) : max(high, 0)]
+        return _Cut(slice(kept.start, kept.stop), written, part, Border(len(kept), max(-low, 0), border.mode))
+    return _Cut(stored_indices(low, high, border.size, border.mode), written, part, Border(high - low, 0, border.mode))
+
+
+def _taken(array: Any, reads: Sequence[Any]) -> Any:
+    array = array[tuple(read if isinstance(read, slice) else slice(None) for read in reads)]
+    for axis, read in enumerate(reads):
+        array = array if isinstance(read, slice) else array[(*[slice(None)] * axis, read)]
+    return array
+
+
+class _Run:
+    """Every array has the planes' dimensions, and then one for each axis. A parameter has one only for channels."""
+
+    def __init__(self, plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        problem = plan.problem
+        assert isinstance(problem.spec, PoolSpec)
+        self.plan, self.memory, self.spec, (self.branch,) = plan, memory, problem.spec, problem.spec.branches
+        sizes, axes = [size for size in problem.input_shapes[0] if size != 1], self.branch.axes
+        self.planes = next(sizes[:n] for n in range(len(sizes) + 1) if math.prod(sizes[:n]) == problem.counts[0])
+        channels = axes[len(spatial(axes)) :]
+        if isinstance(axes[0], Whole):
+            pooled = sizes[len(self.planes) : len(sizes) - len(channels)]
+            if not all(joins(memory, inputs[0].reshape(sizes))[len(self.planes) :][: max(len(pooled) - 1, 0)]):
+                axes = (*(Adaptive(size, 1) for size in pooled), *channels)
+        self.axes, self.borders = axes, [*self.spec.borders, *[None] * len(axes)][: len(axes)]
+        stored = [(border or axis).size for axis, border in zip(axes, self.borders, strict=True)]
+        self.outs = [*self.planes, *(axis.out for axis in axes)]
+        sources, beside = len(self.spec.sources), len(self.spec.sources) + len(self.spec.operands)
+        self.sources = [array.reshape([*self.planes, *stored]) for array in inputs[:sources]]
+        self.operands = [array.reshape(self.outs) for array in inputs[sources:beside]]
+        self.parameters = [array.reshape([*self.planes, *(a.size for a in channels)]) for array in inputs[beside:]]
+        self.outputs = [array.reshape(self.outs) for array in outputs]
+        self.outcome = Outcome.DONE
+
+    def _cuts(self, starts: Sequence[int], extents: Sequence[int]) -> list[_Cut]:
+        axes, borders = ([*[None] * len(self.planes), *own] for own in (self.axes, self.borders))
+        places = zip(axes, borders, starts, extents, self.outs, strict=True)
+        return [_cut(axis, border, start, min(start + extent, out)) for axis, border, start, extent, out in places]
+
+    def _plan(self, piece: Sequence[_Cut], pitches: Sequence[Pitch | None] = ()) -> Plan:
+        """The piece may lack leading dimensions. Its shapes come from its axes, for the gate to hold arrays to."""
+        planes, own = [cut.outputs for cut in piece if not cut.axis], [cut for cut in piece if cut.axis]
+        axes, borders = tuple(cut.axis for cut in own if cut.axis), tuple(cut.border for cut in own)
+        uncut = zip(self.branch.counted, self.axes, axes, strict=False)
+        counted = tuple(axis if given == whole else given for given, whole, axis in uncut)
+        spec = replace(
+            self.spec,
+            branches=(replace(self.branch, axes=axes, counted=counted),),
+            borders=borders if any(borders) else (),
+            pitches=tuple(pitches) if any(pitches) else (),
+        )
+        read, written = tuple(cut.inputs for cut in piece), tuple(cut.outputs for cut in piece)
+        unpooled = (*planes, *(axis.size for axis in axes[len(spatial(axes)) :]))
+        problem = replace(
+            self.plan.problem,
+            spec=spec,
+            counts=(math.prod(planes),),
+            input_shapes=(read,) * len(self.sources)
+            + (written,) * len(self.operands)
+            + (unpooled,) * len(self.parameters),
+            output_shapes=(written,) * len(self.plan.problem.output_shapes),
+        )
+        return self.plan.for_problem(problem, any_size=axes != self.axes)
+
+    def _launch(self, plan: Plan, arrays: Sequence[Any]) -> None:
+        outcome = plan.run(self.memory, arrays, bounds_workspace=False)
+        if outcome is Outcome.WRONG_LAYOUT:
+            raise ArgumentError("an array's address is not a multiple of the size of its elements")
+        if outcome is not Outcome.DONE:
+            self.outcome = outcome
+
+    def in_place(self) -> bool:
+        """False if it cannot be done. Leading dimensions that are not one in memory take a call each."""
+        memory, first, lead = self.memory, self.sources[0], len(self.planes)
+        steps, joined = _steps(memory, first), joins(memory, first)
+        if self.plan.target.name == "cuda" and memory.device is None:  # only dense arrays are copied to a card
+            return False
+        if not all(memory.storage(each).is_usable and _steps(memory, each) == steps for each in self.sources):
+            return False
+        looped = max((axis + 1 for axis in range(lead - 1) if not joined[axis]), default=0)
+        is_small = looped and math.prod(first.shape[looped:]) * first.itemsize < SMALL_BYTES
+        if is_small or steps[-1] != 1 or not all(is_dense(memory, each) for each in (*self.operands, *self.outputs)):
+            return False
+        pitches = [
+            None if axis < 0 or joined[axis] else Pitch(int(steps[axis])) for axis in range(lead - 1, len(joined))
+        ]
+        plan = self._plan(self._cuts([0] * len(self.outs), self.outs)[looped:], pitches)
+        if plan.workspace_bytes > MOST_WORKSPACE_BYTES:
+            return False
+        for at in itertools.product(*map(range, self.planes[:looped])):
+            # The ellipsis keeps an array of no axes from becoming a scalar.
+            inputs = [each[(*at, ...)] for each in (*self.sources, *self.operands)]
+            inputs += [memory.dense(each[(*at, ...)]) for each in self.parameters]
+            self._launch(plan, [*inputs, *(each[(*at, ...)] for each in self.outputs)])
+        return True
+
+    def _can_cut(self, number: int) -> bool:
+        """Whether this dimension can be cut."""
+        if number < len(self.planes) or isinstance(axis := self.axes[number - len(self.planes)], Channels):
+            return True
+        is_trimmed = self.branch.counted and self.branch.counted[number - len(self.planes)] != axis
+        return isinstance(axis, Sliding) and not (axis.oversized or is_trimmed or _depends_on_position(self.branch))
+
+    def _extents_in_cache(self) -> list[int]:
+        """The outputs of a piece that is copied. The dimensions that are farthest apart in memory are cut first."""
+        first, extents, reads = self.sources[0], list(self.outs), list(self.sources[0].shape)
+        steps, budget = (
+            _steps(self.memory, first),
+            _HOST_PIECE_BYTES if self.memory.device is None else _DEVICE_PIECE_BYTES,
+        )
+        for number in sorted(filter(self._can_cut, range(len(extents))), key=lambda number: -abs(steps[number])):
+            axis, out = [*[None] * len(self.planes), *self.axes][number], self.outs[number]
+            shared = axis.extent - axis.stride if isinstance(axis, Sliding) else 0
+            fewest = max(ceil_div(_OUTPUTS_PER_SHARED_INPUT * shared, getattr(axis, "stride", 1)), 1)
+            wanted = out * budget // (math.prod(reads) * first.itemsize)
+            extents[number] = ceil_div(out, ceil_div(out, max(wanted, fewest)))
+            reads[number] = ceil_div(reads[number] * extents[number], out)
+            if wanted >= fewest:
+                break
+        return extents
+
+    def _cost(self, extents: Sequence[int], is_copied: bool) -> tuple[int, float]:
+        """The bytes that a middle piece takes, and its work as a multiple of the same outputs' work with no halo."""
+        piece = self._cuts(
+            [out // extent // 2 * extent for out, extent in zip(self.outs, extents, strict=True)], extents
+        )
+        plan, whole = self._plan(piece), self.sources[0].shape
+        outer = next((number for number, cut in enumerate(piece) if cut.inputs > 1), len(piece))
+        is_slab = extents[outer + 1 :] == self.outs[outer + 1 :] and (outer < len(self.planes) or not any(self.borders))
+        forms = plan.gate.forms if is_copied or not is_slab else ()
+        copies = sum(math.prod(form.shape) * numpy_dtype(form.dtype).itemsize for form in forms)
+        # The axes are reduced in turn, and each pass still carries the halos of the axes that come after it.
+        growth = [
+            max(cut.inputs * out / (cut.outputs * n), 1) for cut, out, n in zip(piece, self.outs, whole, strict=True)
+        ]
+        passes = range(len(self.planes), len(piece))
+        return plan.workspace_bytes + copies, sum(math.prod(growth[first:]) for first in passes) / len(passes)
+
+    def _extents(self) -> list[int]:
+        """A piece's outputs. They are halved until it fits, each time where that repeats the least work."""
+        is_copied = bool(self.plan.problem.failure) or not all(
+            is_dense(self.memory, each) for each in (*self.sources, *self.operands, *self.outputs)
+        )
+        extents = self._extents_in_cache() if is_copied else list(self.outs)
+        size, work = self._cost(extents, is_copied)
+        while size > MOST_WORKSPACE_BYTES and self.plan.target.name == "cpu":
+            options = []
+            for number in filter(self._can_cut, range(len(extents))):
+                if extents[number] <= (_SHORTEST_ROW if number == len(extents) - 1 else 1):
+                    continue
+                halved = [ceil_div(extent, 1 + (n == number)) for n, extent in enumerate(extents)]
+                new_size, new_work = self._cost(halved, is_copied)
+                if new_size < size and new_work <= _MOST_REPEATED_WORK:
+                    gain = math.log(size / max(new_size, 1)) / (math.log(new_work / work) + 0.05 * (1 + number))
+                    options.append((gain, halved, new_size, new_work))
+                if number < len(self.planes):  # planes have no halo, and cutting them changes no bit of the result
+                    break
+            if not options:
+                break
+            _, extents, size, work = max(options)
+        return extents
+
+    def in_pieces(self) -> None:
+        memory, lead, problem, extents = self.memory, len(self.planes), self.plan.problem, self._extents()
+        for starts in itertools.product(*map(range, [0] * len(extents), self.outs, extents)):
+            piece = self._cuts(starts, extents)
+            written = tuple(cut.written for cut in piece)
+            inputs = [_taken(each, [cut.read for cut in piece]) for each in self.sources]
+            inputs += [each[written] for each in self.operands]
+            inputs += [each[(*(*written[:lead], *written[-1:])[: each.ndim], ...)] for each in self.parameters]
+            wanted = [each[written] for each in self.outputs]
+            outputs = [
+                wanted[n] if n < len(wanted) and is_dense(memory, wanted[n]) else memory.empty(wanted[0].shape, dtype)
+                for n, dtype in enumerate(problem.output_dtypes)
+            ]
+            self._launch(self._plan(piece), [*map(memory.dense, inputs), *outputs])
+            if problem.failure and outputs[-1].any():
+                raise ArgumentError(problem.failure)
+            for array, result in zip(wanted, outputs, strict=False):
+                if array is not result:
+                    array[...] = result
+
+
+def run(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> Outcome:
+    """The arrays have the problem's shapes and types. Its failure flags, if it has any, are not among the `outputs`."""
+    if plan.problem.is_empty:
+        return Outcome.DONE
+    pool = _Run(plan, memory, inputs, outputs)
+    if plan.problem.failure or not pool.in_place():
+        pool.in_pieces()
+    return pool.outcome
