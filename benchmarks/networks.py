@@ -84,7 +84,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     rows = [measure(name, arguments.rounds) for name in tqdm(arguments.names, leave=False, disable=None)]
     print(
-        tabulate(
-            rows, ["model", "ONNX Runtime (ms)", "compile_onnx", "built, fastest", "built"], "github", floatfmt=".2f"
-        )
+        tabulate(rows, ["model", "ONNX Runtime (ms)", "compile_onnx", "built", "built, ours"], "github", floatfmt=".2f")
     )

@@ -7,7 +7,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from graph_ops import dispatch, forks
+from graph_ops import array_kinds, forks
 from graph_ops.arrays import coarsen, rolling
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import GraphOpsError, ToolError
@@ -81,7 +81,7 @@ __all__ = [
 
 if "torch" in sys.modules:  # so that saved programs find our operators
     with contextlib.suppress(ToolError):  # a PyTorch that we cannot use matters only once we are given its tensors
-        dispatch.for_torch()
+        array_kinds.for_torch()
 
 
 def __getattr__(name: str) -> ModuleType:

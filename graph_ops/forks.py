@@ -6,12 +6,14 @@ held for ever. If another was starting a process, the child inherits a pipe whos
 
 from __future__ import annotations
 
-# Handlers run in the reverse order of their registration. These modules' handlers take locks that an import may need,
-# so they must be registered first, and take their locks only once ours is held.
+# Three of these modules register fork handlers of their own, which must be in place before ours. Handlers run in
+# reverse order, so theirs then take their locks only once ours is held, and none is added while a fork waits for ours.
 import concurrent.futures.thread  # noqa: F401
 import logging  # noqa: F401
 import os
 import threading
+
+import filelock  # noqa: F401
 
 # Hold it briefly: a fork in any other thread waits for it.
 postponed = threading.RLock()

@@ -42,14 +42,14 @@ def forget() -> None:
         clear()
 
 
-def recall(key: Any, prepare: Callable[[], Result]) -> Result:
+def recall(key: Any, prepare: Callable[..., Result], *arguments: Any) -> Result:
     """For a key made of a user's arguments, which may not be hashable."""
     try:
         found: Result | None = _by_key.get(key)
     except TypeError:
-        return prepare()  # no such argument is valid, and the checks will say which it is
+        return prepare(*arguments)  # no such argument is valid, and the checks will say which it is
     if found is None:
         if len(_by_key) >= CAPACITY:
             _by_key.clear()
-        found = _by_key[key] = prepare()
+        found = _by_key[key] = prepare(*arguments)
     return found

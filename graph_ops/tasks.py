@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graph_ops import compiler, dispatch, memo
+from graph_ops import array_kinds, compiler, memo
 from graph_ops.definitions.dtypes import dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Problem, SourceSpec
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, type_name
@@ -67,7 +67,7 @@ class CompiledTask:
             results = self(*(array.torch() if isinstance(array, hidet.Tensor) else array for array in arrays))
             return single_or_tuple([*map(hidet.from_torch, results if isinstance(results, tuple) else [results])])
         is_number = [isinstance(array, numbers.Real | np.bool_) for array in arrays]
-        memory = dispatch.shared_memory([a for a, number in zip(arrays, is_number, strict=True) if not number], out)
+        memory = array_kinds.shared_memory([a for a, number in zip(arrays, is_number, strict=True) if not number], out)
         with memory.current():
             given = [
                 memory.from_numpy(np.asarray(array, numpy_dtype(dtype))) if number else array

@@ -147,7 +147,7 @@ def is_count(node: Expr) -> bool:
 def _label(node: Expr) -> tuple[object, ...]:
     """What tells a node from another with the same children."""
     if isinstance(node, expr.Constant):
-        return repr(node.value), node.type.name
+        return repr(node.value), getattr(node.type, "name", "string")
     if isinstance(node, expr.Cast):
         return (node.target_type.name,)
     if isinstance(node, expr.TensorElement):

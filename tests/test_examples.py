@@ -5,10 +5,13 @@ import sys
 
 import hidet
 import numpy as np
+import onnx
 import pytest
+import timm
+import torch
 import zarr
 from dask.distributed import LocalCluster
-from helpers import ROOT, check_against_runtime, python
+from helpers import ROOT, check_against_runtime, export, python
 
 from graph_ops import compiler
 
@@ -49,6 +52,16 @@ def test_the_photograph_is_classified_on_the_fast_rules(target, monkeypatch, cap
     runpy.run_path(str(EXAMPLES / "classify_image.py"), run_name="__main__")
     assert "tabby" in capfd.readouterr().out
     assert sorted(rules) == [["separable" if target == "cpu" else "register_tiles"], ["whole_planes"]]
+
+
+def test_its_network_builds_for_cuda_with_no_driver(tmp_path):
+    """In a process of its own, where several threads make the first calls into NVRTC at once."""
+    network = timm.create_model("resnet18").eval()
+    onnx.save(export(network, torch.zeros(1, 3, 224, 224)), tmp_path / "resnet.onnx")
+    python("-m", "graph_ops", "build", "resnet.onnx", "--target", "cuda", "--output", "built", cwd=tmp_path)
+    nodes = onnx.load(tmp_path / "built/model.onnx").graph.node
+    assert sum(node.domain.startswith("graph_ops.") for node in nodes) == 2
+    assert b".target sm_80" in (tmp_path / "built/kernels.so").read_bytes()  # the PTX, for cards yet to come
 
 
 @pytest.mark.parametrize(("name", "kernels"), [("keypoint_suppression", 5), ("open_close_mask", 3), ("yolo_sppf", 1)])

@@ -1,5 +1,6 @@
 """Every snippet in the manual runs."""
 
+import configparser
 import re
 import shlex
 
@@ -11,7 +12,7 @@ from helpers import ROOT, parse
 from graph_ops.cli import main
 from graph_ops.testing import PoolingSuite
 
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
+PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
 
 
 def snippets(page, language):
@@ -47,9 +48,11 @@ def test_commands(line, tmp_path, monkeypatch):
     if program == "make":
         assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
     elif program == "pip":
-        assert all(
-            f"\n{extra} =" in (ROOT / "setup.cfg").read_text() for extra in re.findall(r"\[(\w+)\]", arguments[1])
-        )
+        command, requirement = arguments
+        folder, _, extra = requirement.removesuffix("]").partition("[")
+        (project := configparser.ConfigParser()).read(ROOT / folder / "setup.cfg")
+        assert command == "install"
+        assert (project["options.extras_require"][extra] if extra else project["options"]["install_requires"]).split()
     else:
         monkeypatch.chdir(tmp_path)
         onnx.save(parse("g (float[1, 3, 224, 224] x) => (y) { a = Sin(x)  y = GlobalMaxPool(a) }"), "model.onnx")

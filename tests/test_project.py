@@ -1,11 +1,17 @@
 import ast
+import configparser
 import graphlib
+import importlib.metadata
 import re
 import shutil
 import subprocess
 
 import pytest
 from helpers import ROOT, python
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from graph_ops.array_kinds import OLDEST_TORCH
 
 
 def imports():
@@ -87,3 +93,29 @@ def test_gpu_check_logic_on_the_simulator(tmp_path):
     assert re.search(r"simulator.*resnet_global_avg, CL f16 \| 1x8x7x7.*not timed", table.read_text(), re.DOTALL)
     assert python(*command, "--stage", "suite", "--only", "fu", "--tests", "(", check=False).returncode == 1
     assert re.search(r"not timed.*functional \| FAILED.*fusion \| FAILED", table.read_text(), re.DOTALL)
+
+
+def test_the_stated_bounds():
+    """Each is where something was seen to break; the comments in setup.cfg say what."""
+    (project := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    lines = project["options"]["install_requires"].strip().splitlines()
+    bounds = {requirement.name: requirement.specifier for requirement in map(Requirement, lines)}
+    assert str(bounds["torch"]) == f">={OLDEST_TORCH}"
+    assert [version in bounds["cuda-bindings"] for version in ("12.9.7", "12.9.8")] == [False, True]
+    assert list(SpecifierSet(project["options"]["python_requires"]).filter(["3.10", "3.11", "3.13", "3.14"])) == [
+        "3.11",
+        "3.13",
+    ]
+    for name, bound in bounds.items():
+        assert importlib.metadata.version(name) in bound
+
+
+@pytest.mark.slow
+def test_a_pytorch_that_lacks_our_private_names_does_not_break_the_import():
+    script = """import sys, numpy, torch
+sys.modules["torch._C._dynamo.eval_frame"] = None
+import graph_ops
+print(graph_ops.max_pool1d(numpy.float32([[1, 2]]), 2))
+try: graph_ops.max_pool1d(torch.ones(1, 2), 2)
+except graph_ops.GraphOpsError as error: print(error)"""
+    assert re.match(rf"\[\[2.\]\]\n.*needs {OLDEST_TORCH} or later", python("-c", script).stdout)

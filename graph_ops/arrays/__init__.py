@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graph_ops import dispatch, forks, memo
+from graph_ops import array_kinds, forks, memo
 from graph_ops.arrays import blocks
 from graph_ops.arrays.jobs import Request, job_of
 from graph_ops.definitions.dtypes import dtype_name
@@ -71,9 +71,9 @@ def _pool(request: Request, x: Any, out: Any, target: str | None) -> Any:
     if type(x) is np.ndarray and type(request.how) is str:
         key = request.key(), x.shape, x.strides, x.dtype, target
         return memo.recall(key, lambda: blocks.PreparedCall(job_of(request, x.shape, dtype_name(x)), x, target))(x, out)
-    if dispatch.is_torch(x):
-        dispatch.for_torch()
-        with dispatch.importing_for_torch():
+    if array_kinds.is_torch(x):
+        array_kinds.for_torch()
+        with array_kinds.importing_for_torch():
             from graph_ops.arrays.tensors import pool_tensor
         return pool_tensor(request, x, out, target)
     if _is(x, "xarray", "DataArray") or _is(x, "xarray", "Dataset"):
@@ -91,4 +91,4 @@ def _pool(request: Request, x: Any, out: Any, target: str | None) -> Any:
             f"Dataset. Try {advice}"
         )
     job = job_of(request, x.shape, dtype_name(x), isinstance(x, np.ma.MaskedArray))
-    return blocks.pool_array(job, dispatch.memory_of(x), x, out, target)
+    return blocks.pool_array(job, array_kinds.memory_of(x), x, out, target)

@@ -22,7 +22,7 @@ from graph_ops.runtime.gate import TensorForm, check_array
 from graph_ops.runtime.host_arrays import HOST
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.outputs import check_out
-from graph_ops.runtime.plan import plan_for
+from graph_ops.runtime.plan import SMALL_BYTES, plan_for
 from graph_ops.runtime.targets import check_target
 
 _FEW_CHANNELS = 4  # as in a colour image; a kernel is built for each such number
@@ -105,7 +105,7 @@ def _run(
         single, vectors = replace(job, shape=(1,), reaches=(Reach(),)), [a.reshape(1) for a in (*sources, *given)]
         results = _run(single, memory, vectors[: len(sources)], vectors[len(sources) :], target, is_worker)
         return [result.reshape(()) for result in results]
-    if x.nbytes < pieces.SMALL_BYTES:
+    if x.nbytes < SMALL_BYTES:
         sources = [*map(memory.dense, sources)]
     order = _memory_order(job, memory, sources[0])
     sources, outputs = ([_permuted(array, order) for array in own] for own in (sources, given))
@@ -140,14 +140,14 @@ def _kept_fill_value(x: Any, dtype: np.dtype[Any]) -> Any:
 
 def pool_array(job: Job, memory: Memory, x: Any, out: Any, target: str | None, is_worker: bool = False) -> Any:
     check_target(target)
-    given = [] if out is None else [out]
+    given, input_form = [] if out is None else [out], TensorForm("x", tuple(x.shape), (0,) * x.ndim, job.dtype, False)
+    check_array(memory, x, input_form)
     if given:
         form = TensorForm("out", job.output_shape(x.shape), (0,) * x.ndim, job.reducer.gives[0], True)
-        check_out(memory, [x], given, [form])
+        check_out(memory, [x], given, [input_form], [form])
         if job.is_masked and not isinstance(out, np.ma.MaskedArray):
             raise ArgumentTypeError(f"out is a {type_name(out)}; it must be a masked array, as the input is")
         memory.mark_changed(out)
-    check_array(memory, x, TensorForm("x", tuple(x.shape), (0,) * x.ndim, job.dtype, False))
     sources = [memory.bare(x), *([np.ma.getmaskarray(x)] if job.is_masked else [])]
     with memory.current():
         values, *mask = _run(job, memory, sources, [*map(memory.bare, given)], target, is_worker)

@@ -29,7 +29,7 @@ def _by_number(request: Request, dimensions: tuple[Any, ...]) -> Request:
     return request._replace(axes=numbers, size=size)
 
 
-def _coarsened_labels(labels: xarray.Variable, windows: Mapping[Any, int], keeps_rest: bool) -> xarray.Variable:
+def _coarsened_labels(labels: Any, windows: Mapping[Any, int], keeps_rest: bool) -> Any:
     """Labels, which may be dates of any calendar or zone, are xarray's to average.
 
     It cannot pad all of them, so a ragged last block is averaged as a whole block of its own.
@@ -39,9 +39,8 @@ def _coarsened_labels(labels: xarray.Variable, windows: Mapping[Any, int], keeps
         if keeps_rest and (rest := labels.sizes[dimension] - whole):
             parts = [(slice(whole), factor)] * bool(whole) + [(slice(whole, None), rest)]
             averaged = [_coarsened_labels(labels[{dimension: at}], {**windows, dimension: n}, True) for at, n in parts]
-            return xarray.Variable.concat(averaged, dimension)
-    averaged_labels: xarray.Variable = labels.to_base_variable().coarsen(windows, "mean", "trim")
-    return averaged_labels
+            return averaged[0].concat(averaged, dimension)
+    return labels.to_base_variable().coarsen(windows, "mean", "trim")
 
 
 def _coarsened_coordinates(x: Any, factors: Mapping[Any, int], keeps_rest: bool) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from dask.array import overlap
 from dask.base import tokenize
 
-from graph_ops import dispatch
+from graph_ops import array_kinds
 from graph_ops.arrays.blocks import pool_array
 from graph_ops.arrays.jobs import Job, Reach, Request, job_of
 from graph_ops.definitions.dtypes import ALL, FLOATS, dtype_name, numpy_dtype, require_dtype
@@ -42,7 +42,7 @@ def _conformed(block: Any, dtype: np.dtype[Any], chunks: Sequence[Chunks], block
     """Dask declares a type and chunk sizes, but checks neither. A chunk of a narrower type is widened here."""
     block = np.asanyarray(block) if isinstance(block, np.generic | int | float) else block
     shape = tuple(own[number] for own, number in zip(chunks, block_id, strict=True))
-    if not isinstance(block, np.ndarray) and dispatch.kind_of(block) != "CuPy":
+    if not isinstance(block, np.ndarray) and array_kinds.kind_of(block) != "CuPy":
         raise ArgumentTypeError(f"a chunk is a {type_name(block)}; it must be a NumPy or CuPy array")
     if block.shape != shape:
         raise ArgumentError(f"chunk {tuple(block_id)} has shape {block.shape}, but the Dask array declares {shape}")
@@ -87,7 +87,7 @@ def _pool_block(
         reaches.append(replace(reach, begin=reach.begin * (not before), end=reach.end * (not after)))
     if isinstance(block, np.ma.MaskedArray) and not job.is_masked:
         raise ArgumentError("a chunk is a masked array, but the Dask array does not say so; use dask.array.ma")
-    job, memory = replace(job, reaches=tuple(reaches)), dispatch.memory_of(block)
+    job, memory = replace(job, reaches=tuple(reaches)), array_kinds.memory_of(block)
     return pool_array(job, memory, block[(*kept, ...)], None, target, is_worker=True)
 
 

@@ -40,8 +40,8 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, sizes.split(",")))
 
 
-def _add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    parser.add_argument("model", type=Path, nargs="?" if optional else None, metavar="MODEL", help="an ONNX file")
+def _add_model(parser: argparse.ArgumentParser, optional: bool = False, what: str = "an ONNX file") -> None:
+    parser.add_argument("model", type=Path, nargs="?" if optional else None, metavar="MODEL", help=what)
     parser.add_argument(
         "--shape",
         type=_shape,
@@ -51,7 +51,10 @@ def _add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
         help="fix a symbolic input's shape",
     )
     parser.add_argument(
-        "--placement", choices=("ours", "fastest"), default="ours", help="who runs each pool (default: ours)"
+        "--placement",
+        choices=("ours", "fastest"),
+        default="ours",
+        help="who runs each pool (default: ours, but fastest for a cpu build)",
     )
 
 
@@ -60,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     run = commands.add_parser("run", help="run a model")
-    _add_model(run)
+    _add_model(run, what="an ONNX file, or a folder from `graph-ops build`")
     run.add_argument(
         "--input",
         action="append",
@@ -84,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
 
     build = commands.add_parser("build", help="write a model and a library that stock ONNX Runtime loads")
     _add_model(build)
+    build.set_defaults(placement=None)
     build.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
     build.add_argument("--output", type=Path, required=True, metavar="DIR")
 

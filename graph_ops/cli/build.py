@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from graph_ops.cli import files
+from graph_ops.onnx_frontend.built import LIBRARY, MODEL, WEIGHTS, record_source
 from graph_ops.onnx_frontend.program import Program
 from graph_ops.onnx_frontend.rewriting import rewritten
 from graph_ops.onnx_frontend.sessions import Session, Settings
@@ -19,30 +20,35 @@ from graph_ops.shipping.library import Library
 from graph_ops.shipping.standalone import standalone_library
 
 _LARGEST_SINGLE_FILE = 2**31 - 2**20
-_WEIGHTS, _PAGE = "weights.bin", 4096
+_PAGE = 4096
 
 
 def _into_one_file(model: onnx.ModelProto, weights: Weights) -> Iterator[Any]:
     offset = 0
     for tensor, buffer in weights.held_in(model):
-        point_to(tensor, _WEIGHTS, offset, len(buffer))
+        point_to(tensor, WEIGHTS, offset, len(buffer))
         yield from (buffer, bytes(-len(buffer) % _PAGE))
         offset += len(buffer) + -len(buffer) % _PAGE
 
 
 def main(arguments: Namespace) -> int:
-    program = Program(arguments.model, arguments.placement, shapes=dict(arguments.shape))
-    for name in ("model.onnx", "kernels.so"):
+    # Only on the CPU does ONNX Runtime keep a layout of its own between convolutions, which our nodes would interrupt.
+    placement = arguments.placement or ("fastest" if arguments.target == "cpu" else "ours")
+    program = Program(arguments.model, placement, shapes=dict(arguments.shape))
+    for name in (MODEL, LIBRARY):
         files.refuse_to_overwrite(arguments.output / name, program.files)
     library, numbers = Library(program.descriptors.values(), arguments.target == "cuda"), itertools.count()
     model = rewritten(program, lambda step, inputs, outputs: library.node(step, inputs, outputs, next(numbers)))
-    contents = {"kernels.so": [binary := standalone_library(library, arguments.target)]}
+    contents = {LIBRARY: [binary := standalone_library(library, arguments.target)]}
     if arguments.target == "cpu":  # a model for the GPU may hold nodes that only the CUDA provider runs
         with cache.Entry(binary, {}).as_file() as path:
             Session(model, program.weights, Settings(libraries=[path]))
+    record_source(model, program.source, program.weights)
     if model.ByteSize() + sum(len(buffer) for _, buffer in program.weights.held_in(model)) > _LARGEST_SINGLE_FILE:
-        contents[_WEIGHTS] = list(_into_one_file(model, program.weights))
+        contents[WEIGHTS] = list(_into_one_file(model, program.weights))
     else:
         model = program.weights.put_back(model)
-    files.write_folder(arguments.output, {"model.onnx": [model.SerializeToString()], **contents}, program.files)
+    files.write_folder(arguments.output, {MODEL: [model.SerializeToString()], **contents}, program.files)
+    for node, reason in program.left_to_runtime():
+        print(f"Left to ONNX Runtime: {node.title}, because {reason}")
     return 0

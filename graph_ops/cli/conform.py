@@ -31,7 +31,8 @@ def main(arguments: Namespace) -> int:
             print(f"{title}\n\n{tabulate(rows, ['feature', *VERDICTS], 'github')}\n")
         for report in (report for report in group if report.failures):
             first, note = report.failures[0], f" ({report.feature.dispute})" * disputed
-            print(f"{report.feature.name}{note}\n  {first.case}\n  {first.verdict}: {first.detail}\n")
+            beyond = ", beyond the dispute" * (disputed and first.verdict == "wrong" and first.fails(report.feature))
+            print(f"{report.feature.name}{note}\n  {first.case}\n  {first.verdict}{beyond}: {first.detail}\n")
     failures = [(report.feature, outcome) for report in reports for outcome in report.failures]
     for feature, outcome in failures:
         text = f"{outcome.case}\n{outcome.verdict}: {outcome.detail}\n"

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from graph_ops import compiler
-from graph_ops.onnx_frontend.converters import DOMAINS, OPERATORS
 from graph_ops.onnx_frontend.graph import Graph
 from graph_ops.onnx_frontend.placement import among_convolutions
 from graph_ops.onnx_frontend.program import Program
@@ -30,12 +29,8 @@ def _graphs(program: Program) -> Iterator[str]:
     left = [item for schedule in program.schedules.values() for item in schedule.items if isinstance(item, Node)]
     yield from [f"  {'ONNX Runtime':14}{_census(left)}"] * bool(program.runtime_nodes)
     yield f"Kernels: {len(program.steps)}. ONNX Runtime sessions: {int(bool(program.runtime_nodes))}."
-    for node in left:
-        reason = next((own.unclaimed[node] for own in program.schedules.values() if node in own.unclaimed), "")
-        if node.origin.op_type in OPERATORS and node.origin.domain not in DOMAINS:
-            reason = f"it belongs to the domain {node.origin.domain!r}"
-        if reason:
-            yield f"Left to ONNX Runtime: {node.title}, because {reason}"
+    for node, reason in program.left_to_runtime():
+        yield f"Left to ONNX Runtime: {node.title}, because {reason}"
 
 
 def _kernel(graph: Graph, step: Step, descriptor: Descriptor, target: Target) -> Iterator[str]:

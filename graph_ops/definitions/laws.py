@@ -136,7 +136,7 @@ def _counterexamples(
                     f"its identity is not one: the elements {elements} give {finish(state)}, "
                     f"and combined with the identity {finish(joined)}"
                 )
-    triples = [[[x] for x in samples[:3]], *([[a], [b], [b]] for a, b in pairs)]
+    triples = [[[x] for x in [*samples, *samples][:3]], *([[a], [b], [b]] for a, b in pairs)]
     triples += [[draw.choices(samples, k=draw.randint(1, 2)) for _ in range(3)] for _ in range(_TRIALS)]
     for runs in triples:
         a, b, c = map(sampler.state, runs)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,25 +21,41 @@ from graph_ops.definitions.python_numbers import TypedReducer, uses_integers
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.state_types import state_dtypes
 from graph_ops.definitions.terms import Term, from_table, leaves, number_of, parts_of, substituted
-from graph_ops.definitions.tracing import Table, Traced, is_tensor
+from graph_ops.definitions.tracing import Table, Traced
 from graph_ops.errors import ArgumentError, one_line
 
 _IN_MACHINE_TYPES, _AS_TRACED = 1, 2
-Leaf = Callable[[str, int], Traced]  # given its kind and number
+
+_SIDES = ("earlier", "later", "total")
+
+
+class Leaves:
+    """The arguments of a reducer's methods. `make` is given a leaf's kind and number."""
+
+    def __init__(self, make: Callable[[str, int], Traced]) -> None:
+        self.make, self.x, self.count = make, make("x", 0), make("count", 0)
+        self.single_states = [make(side, 0) for side in _SIDES]
+        self._tuple_states: dict[int, list[Any]] = {}
+
+    def tuple_states(self, parts: int) -> list[Any]:
+        if parts not in self._tuple_states:
+            self._tuple_states[parts] = [tuple([self.make(side, n) for n in range(parts)]) for side in _SIDES]
+        return self._tuple_states[parts]
 
 
 def tensor_attributes(reducer: Reducer) -> dict[str, Any]:
-    """Its own, and a module's parameters and buffers."""
-    own = reducer.__dict__
-    found = [*own.items(), *own.get("_parameters", {}).items(), *own.get("_buffers", {}).items()]
-    return {name: value for name, value in found if is_tensor(value)}
+    """Its own, and a module's parameters and buffers. PyTorch must have been imported."""
+    own, tensor = reducer.__dict__, sys.modules["torch"].Tensor
+    if "_parameters" in own:
+        own = {**own, **own["_parameters"], **own.get("_buffers", {})}
+    return {name: value for name, value in own.items() if isinstance(value, tensor)}
 
 
 def with_attributes(reducer: Reducer, attributes: dict[str, Any]) -> Reducer:
     """A copy, in which traced values can stand for tensors, so that arithmetic on them is recorded and not done."""
     copy = object.__new__(type(reducer))
-    for name, value in [*reducer.__dict__.items(), *attributes.items()]:
-        object.__setattr__(copy, name, value)
+    for name, value in {**reducer.__dict__, **attributes}.items():
+        copy.__dict__[name] = value
     return copy
 
 
@@ -49,16 +66,13 @@ def _parts(value: Any, method: str, count: int | None = None) -> tuple[Any, ...]
     return parts
 
 
-def trace(reducer: Reducer, leaf: Leaf) -> tuple[tuple[Any, ...], ...]:
-    """What `map`, `combine` and `finish` return. The state is a tuple if `map` returns one."""
-    element = reducer.map(leaf("x", 0))
-    count = len(_parts(element, "map"))
-    if isinstance(element, tuple):
-        earlier, later, total = [tuple([leaf(kind, n) for n in range(count)]) for kind in ("earlier", "later", "total")]
-    else:
-        earlier, later, total = leaf("earlier", 0), leaf("later", 0), leaf("total", 0)  # type: ignore[assignment]
-    combined = _parts(reducer.combine(earlier, later), "combine", count)
-    return _parts(element, "map"), combined, _parts(reducer.finish(total, leaf("count", 0)), "finish", 1)
+def trace(reducer: Reducer, leaves: Leaves) -> tuple[tuple[Any, ...], ...]:
+    """What `map`, `combine` and `finish` return, each as a tuple. The state is a tuple if `map` returns one."""
+    element = reducer.map(leaves.x)
+    parts = _parts(element, "map")
+    earlier, later, total = leaves.tuple_states(len(parts)) if parts is element else leaves.single_states
+    combined = _parts(reducer.combine(earlier, later), "combine", len(parts))
+    return parts, combined, _parts(reducer.finish(total, leaves.count), "finish", 1)
 
 
 def _inner(dtype: str) -> str:

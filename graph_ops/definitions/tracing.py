@@ -76,16 +76,19 @@ class Traced:
         return power(base, self)
 
 
-Known = dict[tuple[Any, ...], Traced]
+class Known:
+    """Interned values. An operation is looked up by its operands' `id`s, and failing that by their values."""
+
+    def __init__(self) -> None:
+        self.by_identity: dict[tuple[Any, ...], Traced] = {}
+        self.by_value: dict[tuple[Any, ...], Traced] = {}
+        self.operands: list[Sequence[Any]] = []  # kept alive, so that no other object is given one of their ids
 
 
-def _method(op: str, reflected: bool = False) -> Callable[[Traced, Any], Any]:
-    if reflected:
-        return lambda self, other: apply(op, other, self)
-
+def _method(op: str) -> Callable[[Traced, Any], Any]:
     def method(self: Traced, other: Any) -> Any:
-        if self.known is not None:  # the lookup that `apply` makes, at a third of its cost
-            found = self.known.get((op, "", id(self), other.hex() if type(other) is float else id(other)))
+        if self.known is not None:  # the lookup that `apply` makes, at half its cost
+            found = self.known.by_identity.get((op, "", id(self), id(other)))
             if found is not None:
                 return found
         return apply(op, self, other)
@@ -93,10 +96,14 @@ def _method(op: str, reflected: bool = False) -> Callable[[Traced, Any], Any]:
     return method
 
 
+def _reflected_method(op: str) -> Callable[[Traced, Any], Any]:
+    return lambda self, other: apply(op, other, self)
+
+
 for _op in (*BINARY_OPERATORS, *COMPARISONS):
     setattr(Traced, f"__{_op}__", _method(_op))
 for _op in BINARY_OPERATORS:
-    setattr(Traced, f"__r{_op}__", _method(_op, reflected=True))
+    setattr(Traced, f"__r{_op}__", _reflected_method(_op))
 
 
 @functools.cache
@@ -157,26 +164,36 @@ def key_of(value: Any, known: Known) -> Any:
     return value.hex() if type(value) is float else (type(value), value) if type(value) in (int, bool) else None
 
 
-def apply(op: str, *args: Any, dtype: str = "") -> Any:
-    known, key = None, None
-    for arg in args:
-        if isinstance(arg, Traced) and arg.known is not None:
-            known = arg.known
-            key = (op, dtype, *[key_of(each, known) for each in args])
-            if (found := known.get(key)) is not None:
-                return found
-            break
+def _new(op: str, dtype: str, args: Sequence[Any], known: Known | None = None) -> Traced:
     parts = [_as_traced(arg) for arg in args]
     kinds = [type(part) for part in parts if type(part) is not Traced]
-    if known is None or key is None or None in key:
-        return (kinds[0] if kinds else Traced)(op, dtype, 0, parts)
-    return known.setdefault(key, (kinds[0] if kinds else Traced)(op, dtype, 0, parts, known))
+    return (kinds[0] if kinds else Traced)(op, dtype, 0, parts, known)
+
+
+def apply(op: str, *args: Any, dtype: str = "") -> Any:
+    for arg in args:
+        if isinstance(arg, Traced) and (known := arg.known) is not None:
+            break
+    else:
+        return _new(op, dtype, args)
+    found = known.by_identity.get(identities := (op, dtype, *map(id, args)))
+    if found is None:
+        values = (op, dtype, *[key_of(arg, known) for arg in args])
+        found = known.by_value.get(values)
+        if found is None:
+            if None in values:
+                return _new(op, dtype, args)
+            known.operands.append(args)
+            found = known.by_identity[identities] = known.by_value.setdefault(values, _new(op, dtype, args, known))
+    return found
 
 
 def power(x: Any, exponent: Any) -> Any:
     """`x ** exponent`. Small whole exponents become multiplications."""
-    if isinstance(exponent, Traced) or is_tensor(exponent):
+    if type(exponent) is not float and (isinstance(exponent, Traced) or is_tensor(exponent)):
         return apply("pow", x, exponent)
+    if exponent == 2:
+        return x * x
     if exponent == 0.5:
         return apply("Sqrt", x)
     if not 0 < abs(exponent) <= _LARGEST_MULTIPLIED_POWER or exponent != int(exponent):

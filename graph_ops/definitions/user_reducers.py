@@ -6,7 +6,7 @@ ends on the same objects, whose identities then find the text.
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,24 +27,31 @@ class _Attribute(NamedTuple):
     number: int
 
 
+class _Text(NamedTuple):
+    """A trace's text, with what a later trace must match to share it."""
+
+    text: str
+    parameters: list[Any]  # each an `_Attribute`
+    state_dtype: str  # what `identity` is told
+    identity: Any  # what it returned
+
+
 class _Traces:
     """Interned values, and the texts of the traces that were made of them."""
 
     def __init__(self, kind: type[Traced]) -> None:
-        self.kind = kind
-        self.known: Known = {}
-        self.texts: dict[tuple[Any, ...], tuple[str, list[Any], str, list[Any]]] = {}
+        self.known, self.texts = (known := Known()), dict[tuple[Any, ...], _Text]()
 
-    def leaf(self, op: str, number: int) -> Traced:
-        found = self.known.get((op, number))
-        if found is None:
-            held = _Attribute(number) if op == "parameter" else number
-            found = self.known.setdefault((op, number), self.kind(op, value=held, known=self.known))
-        return found
+        @functools.cache
+        def leaf(op: str, number: int) -> Traced:
+            return kind(op, value=_Attribute(number) if op == "parameter" else number, known=known)
+
+        self.leaves = recording.Leaves(leaf)
 
     def keys(self, values: Any) -> list[Any]:
         known = self.known
-        return [key_of(value, known) for value in (values if type(values) is tuple else (values,))]
+        parts = values if type(values) is tuple else (values,)
+        return [id(part) if getattr(part, "known", None) is known else key_of(part, known) for part in parts]
 
 
 _traces: dict[type[Traced], _Traces] = memo.table()
@@ -61,19 +68,27 @@ def check_reducer(reducer: object, dtype: str) -> None:
 
 
 def _recorded(reducer: Reducer, dtype: str, tensors: Sequence[Any], traces: _Traces) -> tuple[str, list[Any]]:
-    element, combined, results = traced = recording.trace(reducer, traces.leaf)
+    element, combined, results = traced = recording.trace(reducer, traces.leaves)
     flags = not reducer.commutative, not reducer.idempotent, not reducer.count_padding, str(reducer.result_dtype)
-    key = (*traces.keys(element + combined + results), flags, dtype, *[tensor.dtype for tensor in tensors])
-    text, held, state_dtype, identity = traces.texts.get(key) or ("", [], "", [])
-    if not text or traces.keys(reducer.identity(state_dtype)) != identity:
+    key = (*traces.keys(element + combined + results), flags, dtype)
+    if tensors:
+        with sys.modules["torch"]._C.DisableTorchFunction():  # the caller watches tensors through a slow mode
+            key += tuple([tensor.dtype for tensor in tensors])
+    found = traces.texts.get(key)
+    if found is None or not _is_same(reducer.identity(found.state_dtype), found.identity, traces):
         with forks.postponed:  # numbering the values marks them, and other threads share them
-            found = recording.Recording(traced, dtype, lambda p: (tensors[p[0]] if type(p) is _Attribute else p).dtype)
-        numbers = reducer.identity(found.first_state_dtype)
-        text, held = found.text(reducer, numbers), found.parameters
-        recording.parse(text, dtype)
-        if None not in key and None not in (identity := traces.keys(numbers)):
-            traces.texts[key] = text, held, found.first_state_dtype, identity
-    return text, [tensors[each.number] if type(each) is _Attribute else each for each in held]
+            new = recording.Recording(traced, dtype, lambda p: (tensors[p[0]] if type(p) is _Attribute else p).dtype)
+        identity = reducer.identity(new.first_state_dtype)
+        found = _Text(new.text(reducer, identity), new.parameters, new.first_state_dtype, identity)
+        recording.parse(found.text, dtype)
+        if None not in key and None not in traces.keys(identity):
+            traces.texts[key] = found
+    held = found.parameters
+    return found.text, held and [tensors[each.number] if type(each) is _Attribute else each for each in held]
+
+
+def _is_same(numbers: Any, earlier: Any, traces: _Traces) -> bool:
+    return numbers is earlier or traces.keys(numbers) == traces.keys(earlier)
 
 
 def recorded(reducer: Any, dtype: str) -> tuple[str, list[Any]]:
@@ -81,16 +96,19 @@ def recorded(reducer: Any, dtype: str) -> tuple[str, list[Any]]:
     check_reducer(reducer, dtype)
     kind = traced_class()
     traces = _traces.get(kind)
-    if traces is None or len(traces.known) > _MOST_KNOWN_VALUES:
+    if traces is None or len(traces.known.operands) > _MOST_KNOWN_VALUES:
         traces = _traces[kind] = _Traces(kind)
     try:
-        attributes = recording.tensor_attributes(reducer) if "torch" in sys.modules and reducer.__dict__ else None
+        attributes = recording.tensor_attributes(reducer) if reducer.__dict__ and "torch" in sys.modules else None
         if attributes:
-            tensors = list(attributes.values())
-            ids = [*map(id, tensors)]  # two names for one tensor are one parameter
-            symbols = {name: traces.leaf("parameter", ids.index(id(tensor))) for name, tensor in attributes.items()}
-            with contextlib.suppress(Exception):  # if it does more with a tensor than arithmetic, it gets the real one
+            tensors = [*attributes.values()]
+            ids, symbols = [*map(id, tensors)], {}
+            for name, tensor in attributes.items():  # two names for one tensor are one parameter
+                symbols[name] = traces.leaves.make("parameter", ids.index(id(tensor)))
+            try:
                 return _recorded(recording.with_attributes(reducer, symbols), dtype, tensors, traces)
+            except Exception:  # it does more with a tensor than arithmetic, so it gets the real one
+                pass
         return _recorded(reducer, dtype, (), traces)
     except (NotImplementedError, TypeError, ArgumentError) as error:
         raise ArgumentError(f"reducer {type(reducer).__name__}: {error}") from error

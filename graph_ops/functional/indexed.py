@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graph_ops import dispatch, forks
+from graph_ops import array_kinds, dispatch, forks
 from graph_ops.definitions.calls import Call, fractional_sizes, integers, sliding_window, unpooled_sizes
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.index_problems import (
@@ -42,9 +42,9 @@ def _max_unpool(rank: int) -> Callable[..., Any]:
         """Puts each value where its index says, in a plane of zeros. Of equal indices the last wins."""
         if channels_last and isinstance(output_size, (list, tuple)) and len(output_size) == rank + 2:
             output_size = output_size[1:-1]
-        if dispatch.is_torch(input):
+        if array_kinds.is_torch(input):
             call = Call("unpool", rank, channels_last, kernel_size, False, stride, padding)
-            return dispatch.for_torch().unpool(call, input, indices, output_size, out, target)
+            return array_kinds.for_torch().unpool(call, input, indices, output_size, out, target)
         window = sliding_window(rank, kernel_size, stride, padding, 1, False)
 
         def sizes_for(shape: Sequence[int]) -> tuple[Layout, tuple[int, ...]]:
@@ -80,10 +80,10 @@ def _fractional_max_pool(rank: int) -> Callable[..., Any]:
         target: str | None = None,
     ) -> Any:
         """The maximum of windows that start at random. `_random_samples` has one in [0, 1) for each plane and axis."""
-        if dispatch.is_torch(input):
+        if array_kinds.is_torch(input):
             arguments = input, kernel_size, output_size, output_ratio, return_indices, _random_samples
-            return dispatch.for_torch().fractional(rank, *arguments, target)
-        dispatch.kind_of(input)
+            return array_kinds.for_torch().fractional(rank, *arguments, target)
+        array_kinds.kind_of(input)
         pooled = fractional_sizes(Layout.of(input.shape, rank, False).spatial, output_size, output_ratio)
         problem = fractional_problem(input.shape, dtype_name(input), integers("kernel_size", kernel_size, rank), pooled)
         samples, wanted = _random_samples, (problem.input_shapes[1], dtype_name(input))
@@ -120,7 +120,7 @@ def max_roi_pool(
         problem = roi_problem(shapes[0], dtypes[0], shapes[1], dtypes[1], pooled, float(spatial_scale))
         if isinstance(rois, np.ndarray):
             check_rois(rois, shapes[0][0])
-        elif dispatch.is_torch(rois) and rois.device.type == "cpu":
+        elif array_kinds.is_torch(rois) and rois.device.type == "cpu":
             check_rois(rois.detach().double().numpy(), shapes[0][0])
         return problem
 

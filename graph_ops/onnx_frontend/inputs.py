@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graph_ops import dispatch
+from graph_ops import array_kinds
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, type_name
 from graph_ops.onnx_frontend.graph import Graph
@@ -45,7 +45,7 @@ class Inputs:
             if declared is None:
                 raise ArgumentError(f"the model has no input {name!r}; its inputs are {sorted(self._required)}")
             if declared.dtype is not None:
-                if dispatch.is_torch(value) or isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+                if array_kinds.is_torch(value) or isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
                     others[name] = value
                 elif isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.ma.MaskedArray):
                     value = plain(np.asarray(value))
@@ -63,7 +63,7 @@ class Inputs:
         if missing := self._required.difference(values):
             raise ArgumentError(f"input {min(missing)!r} is missing; the model's inputs are {sorted(self._required)}")
         with naming(f"the inputs {list(others)}"):
-            memory = dispatch.shared_memory(list(others.values()))
+            memory = array_kinds.shared_memory(list(others.values()))
             if len({memory.storage(value).device for value in others.values()}) > 1:
                 raise ArgumentError("they lie on different devices; all must share one")
         return values, memory

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -18,7 +19,9 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError, one_line
 from graph_ops.onnx_frontend.weights import LARGE_BYTES, Weights, fill, without
 
 _LFS_POINTER = b"version https://git-lfs"
-_TEXT_FORMATS = ("textproto", "json", "onnxtxt")
+# Each with a pattern for how it starts.
+_TEXT_FORMATS = {"textproto": r"\w+\s*[:{]", "json": r"\{", "onnxtxt": r"<\s*\w+\s*:|\w+\s*\("}
+_SNIFFED_BYTES = 4096
 _LARGEST_FILE = 2**31  # protobuf's own limit; larger models keep their weights as external data
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -52,19 +55,34 @@ def read_file(path: Path, limit: int | None = None) -> bytes:
     return content
 
 
+def _likely_text_format(text: str, path: Path) -> str | None:
+    """The format that a file which no parser took was meant to be in: by how it starts, or else by its suffix."""
+    by_start = (form for form, start in _TEXT_FORMATS.items() if re.match(rf"(\s|#.*\n)*({start})", text))
+    return next(by_start, onnx.serialization.registry.get_format_from_file_extension(path.suffix))
+
+
 def _parse(content: bytes, path: Path) -> onnx.ModelProto:
     """By content rather than by suffix, because files get renamed."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8-sig")
+    reasons = {}
     for form in ("protobuf", *_TEXT_FORMATS):
         try:
             with warnings.catch_warnings(action="ignore"):
                 data = content if form == "protobuf" else content.decode(encoding).encode()
                 model = onnx.load_model_from_string(data, form)
-        except Exception:  # each parser has its own errors
+        except Exception as error:  # each parser has its own errors
+            reasons[form] = error
             continue
         if model.HasField("graph"):
             return model
-    raise ArgumentError(f"{path} is not an ONNX model, or is truncated")
+    likely = _likely_text_format(content[:_SNIFFED_BYTES].decode(encoding, "ignore"), path)
+    if likely not in _TEXT_FORMATS or likely not in reasons:
+        raise ArgumentError(f"{path} is not an ONNX model, or is truncated")
+    # ONNX's own parser gives its message as bytes. Parsers quote the line, which may be the whole file.
+    first = reasons[likely].args[0]
+    reason = " ".join((first.decode(errors="replace") if isinstance(first, bytes) else str(reasons[likely])).split())
+    reason = reason if len(reason) < 400 else f"{reason[:200]} ... {reason[-200:]}"
+    raise ArgumentError(f"{path} is not an ONNX model in the {likely} format: {reason}")
 
 
 def _external_bytes(model: Path, entries: dict[str, str], mapped: Callable[[Path], Any]) -> tuple[Any, Path]:

@@ -17,7 +17,7 @@ from onnx import helper
 
 from graph_ops._schedules.window import ceil_div
 from graph_ops.compiler import processes
-from graph_ops.errors import GraphOpsError
+from graph_ops.errors import ArgumentError, GraphOpsError
 from graph_ops.onnx_frontend.graph import Graph
 from graph_ops.onnx_frontend.inference import info_of
 from graph_ops.onnx_frontend.loading import Loaded, load
@@ -79,10 +79,21 @@ class MixedModel:
         is_elsewhere = first_provider != (CUDA_PROVIDER if target.name == "cuda" else CPU_PROVIDER)
         may_defer = provider_names(settings.providers) == [CPU_PROVIDER] and target.name == "cpu"
         deferred = among_convolutions(program.graph) if may_defer else []
+        try:
+            self._open(program, deferred, is_elsewhere)
+        except ArgumentError:
+            # ONNX Runtime cannot load every model that it saves: the names that it adds inside an If, Loop or Scan
+            # may collide with those that it adds outside. Without deferred pools, nothing has to be loaded again.
+            if not deferred:
+                raise
+            self._open(program, [], is_elsewhere)
+
+    def _open(self, program: Program, deferred: list[Node], is_elsewhere: bool) -> None:
         while True:
             program.plan(deferred, is_elsewhere)
             names = {node: f"deferred pool {number}" for number, node in enumerate(deferred)}
-            self._operators = [HostedOperators(list(program.descriptors.values()), target, settings.threads)]
+            descriptors = list(program.descriptors.values())
+            self._operators = [HostedOperators(descriptors, self._target, self._settings.threads)]
             loaded: Loaded | None = Loaded(rewritten(program, self._operators[0].node, names), program.weights, set())
             if deferred and loaded:
                 loaded, deferred = self._swapped_after_optimising(program.graph, loaded, names)

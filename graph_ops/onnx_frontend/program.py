@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
 
 from graph_ops.errors import ArgumentError
 from graph_ops.fusion import fuse as fuse_neighbours
+from graph_ops.onnx_frontend.converters import DOMAINS, OPERATORS
 from graph_ops.onnx_frontend.elementwise import Elementwise
 from graph_ops.onnx_frontend.graph import Graph, Model
 from graph_ops.onnx_frontend.inference import infer
@@ -51,8 +52,8 @@ class Program:
         if placement not in PLACEMENTS:
             raise ArgumentError(f"placement is {placement!r}; it must be one of {', '.join(PLACEMENTS)}")
         self._placement, self._fuses = placement, fuse
-        self._original, self.weights, self.files = load(model)
-        inlined = with_pooling_inlined(self._original)
+        self.source, self.weights, self.files = load(model)
+        inlined = with_pooling_inlined(self.source)
         self.graph = Graph(inlined.graph, Model(inlined, self.weights, evaluate_constant))
         infer(self.graph, shapes or {})
         self._planned_for: object = None
@@ -88,6 +89,15 @@ class Program:
         descriptors = {item: _descriptor(tasks.graph, item) for item in items if isinstance(item, Step)}
         return Schedule(items, descriptors, tasks.unclaimed)
 
+    def left_to_runtime(self) -> Iterator[tuple[Node, str]]:
+        """Each pooling node that ONNX Runtime will run, and why."""
+        for schedule in self.schedules.values():
+            for node in (item for item in schedule.items if isinstance(item, Node)):
+                if node.origin.op_type in OPERATORS and node.origin.domain not in DOMAINS:
+                    yield node, f"it belongs to the domain {node.origin.domain!r}"
+                elif reason := schedule.unclaimed.get(node):
+                    yield node, reason
+
     def whole_model(self) -> onnx.ModelProto:
         """As it was given, with its weights inside."""
-        return self.weights.put_back(self._original)
+        return self.weights.put_back(self.source)

@@ -31,14 +31,16 @@ _UINT16_PLANE = 2**16 - 1  # the last value is left for a window that holds noth
 
 
 def is_ordinary(x: Tensor) -> bool:
+    """Whether the tensor has plain memory, and nothing is tracing or intercepting what is done to it."""
+    c = torch._C
     return (
         type(x) in _PLAIN
         and (x.is_cpu or x.is_cuda)
-        and x.layout == torch.strided
-        and not (x.is_neg() or x.is_nested or torch._C._is_torch_function_mode_enabled())
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
-        and not (torch.jit.is_tracing() or forward_ad._current_level >= 0)  # type: ignore[attr-defined,no-untyped-call]
-        and torch._C._has_storage(x)
+        and x.layout is torch.strided
+        and not (x.is_neg() or x.is_nested or c._is_torch_function_mode_enabled())
+        and not (c._len_torch_dispatch_stack() or c._are_functorch_transforms_active())
+        and not (c._is_tracing() or forward_ad._current_level >= 0)
+        and c._has_storage(x)
         and not x._is_zerotensor()
     )
 
@@ -57,14 +59,17 @@ class Kernel:
     def takes(self, *tensors: Tensor) -> bool:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors] == self.inputs
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+    def __call__(self, *tensors: Tensor, allocated: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The `allocated` inputs come last, and were just made from `self.inputs`."""
         outputs = [
             in_huge_pages(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
             for shape, strides, dtype in self._outputs
         ]
-        outcome = self._plan.run(self._memory, (*tensors, *outputs), gate=self._gate)
+        outcome = self._plan.run(self._memory, tensors, (*allocated, *outputs), gate=self._gate)
         if outcome is not Outcome.DONE:
-            read, written = ([x.movedim(1, -1) if self._permuted else x for x in own] for own in (tensors, outputs))
+            read, written = (
+                [x.movedim(1, -1) if self._permuted else x for x in own] for own in ((*tensors, *allocated), outputs)
+            )
             complete(self._plan, self._memory, read, written, outcome)
         return outputs
 

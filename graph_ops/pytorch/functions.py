@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
@@ -107,7 +108,8 @@ def pool(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any
         return _in_fx(pool_node, x, tuple(call), out, target, tune)
     _check_target(target)
     if out is not None:
-        problem = calls.problem_of(_with_numbers(call), tuple(x.shape), dtype_name(x))
+        call, given = _with_numbers(call), (tuple(x.shape), dtype_name(x))
+        problem = memo.recall((call.key(), *given), calls.problem_of, call, *given)
         return single_or_tuple(execute(problem, [x], target, tune, as_outputs(out)))
     if call.kind == "lp" and isinstance(call.parameter, Tensor):
         return _norm_by_tensor(call, x, target, tune)
@@ -155,30 +157,45 @@ class KeepingGradients(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+_KEEPING_GRADIENTS = KeepingGradients()
+
+
 def reduce(call: Call, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
     """The call's parameter is a user's reducer."""
     reducer = call.parameter
     if isinstance(x, Proxy):
         raise ArgumentError("torch.fx does not know the input's type, so make the module that calls pool a leaf")
     _check_target(target)
-    if not torch.compiler.is_dynamo_compiling():
-        with KeepingGradients():
-            text, parameters = recorded(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x))
-        return reduce_recorded(call, text, parameters, x, out, target, tune)
-    check_reducer(reducer, dtype_name(x))
-    try:
+    if torch.compiler.is_dynamo_compiling():
         text, parameters = _recorded_by_dynamo(reducer, dtype_name(x))
-    except Exception:  # it does more with a tensor than arithmetic, so this call leaves the graph
-        return torch.compiler.disable(reduce)(call, x, out, target, tune)  # type: ignore[no-untyped-call]
+    else:
+        text, parameters = _recorded_eagerly(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x))
     return reduce_recorded(call, text, parameters, x, out, target, tune)
+
+
+def _recorded_eagerly(reducer: Reducer, dtype: str) -> tuple[str, list[Tensor]]:
+    """This is `torch.compiler.disable` and `with KeepingGradients()`, at a fraction of their cost.
+
+    After a graph break, torch.compile runs our caller eagerly, but would still compile the trace piece by piece.
+    """
+    compiling = set_eval_frame(None)
+    torch._C._push_on_torch_function_stack(_KEEPING_GRADIENTS)
+    try:
+        return recorded(reducer, dtype)
+    finally:
+        torch._C._pop_torch_function_stack()
+        set_eval_frame(compiling)
 
 
 def _recorded_by_dynamo(reducer: Reducer, dtype: str) -> tuple[str, list[Tensor]]:
     """torch.compile follows the trace, and so guards everything that the reducer reads."""
-    tensors = recording.tensor_attributes(reducer)
-    symbols = {name: Traced("parameter", value=tensor) for name, tensor in tensors.items()}
-    reducer = recording.with_attributes(reducer, symbols) if symbols else reducer
-    traced = recording.trace(reducer, lambda op, number: Traced(op, value=number))
+    check_reducer(reducer, dtype)
+    symbols = {name: Traced("parameter", value=tensor) for name, tensor in recording.tensor_attributes(reducer).items()}
+    leaves = recording.Leaves(lambda op, number: Traced(op, value=number))
+    try:
+        traced = recording.trace(recording.with_attributes(reducer, symbols) if symbols else reducer, leaves)
+    except Exception:  # it does more with a tensor than arithmetic, so it gets the real one
+        traced = recording.trace(reducer, leaves)
     found = recording.Recording(traced, dtype, number=torch.fx.experimental.symbolic_shapes.guard_scalar)
     return found.text(reducer, reducer.identity(found.first_state_dtype)), found.parameters
 
@@ -188,12 +205,11 @@ def reduce_recorded(
 ) -> Any:
     if out is None and not torch.compiler.is_compiling() and is_ordinary(x):
         is_on = torch.is_grad_enabled()
-        key = [text, call.window_key(), x.stride(), x.dtype, x.get_device(), target, tune]
-        for tensor in (x, *parameters):
-            key.append((type(tensor), tensor.shape, is_on and tensor.requires_grad))
-        if prepared := memo.recall(
-            tuple(key), lambda: _prepared_reduction(Call(*call[:-1], text), x, parameters, target, tune)
-        ):
+        key = text, call.window_key(), x.shape, x.stride(), x.dtype, x.get_device(), target, tune
+        tracked: tuple[Any, ...] = (is_on and x.requires_grad,)
+        for tensor in parameters:
+            tracked += type(tensor), tensor.shape, is_on and tensor.requires_grad
+        if prepared := memo.recall((key, tracked), _prepared_reduction, call, text, x, parameters, target, tune):
             return prepared(x, parameters)
     call = Call(*call[:-1], text)
     if out is None:
@@ -202,8 +218,11 @@ def reduce_recorded(
     return execute(problem, [x, *_spread_all(call, x, parameters)], target, tune, as_outputs(out))[0]
 
 
-def _prepared_reduction(call: Call, x: Tensor, parameters: Sequence[Tensor], target: str | None, tune: bool) -> Any:
+def _prepared_reduction(
+    call: Call, text: str, x: Tensor, parameters: Sequence[Tensor], target: str | None, tune: bool
+) -> Any:
     """False for a call that has to go through the operator."""
+    call = Call(*call[:-1], text)
     if holds_tensors(call) or not all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in parameters):
         return False
     is_on = torch.is_grad_enabled() and recording.result_dtype(call.parameter, dtype_name(x)) in FLOATS

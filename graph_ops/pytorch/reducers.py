@@ -173,7 +173,7 @@ class PreparedReduction:
         ]
 
     def forward(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
-        return self._forward(x, *self._spread(parameters))
+        return self._forward(x, allocated=self._spread(parameters))
 
     @memo.lazy_property
     def _backward(self) -> list[Kernel]:

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from filelock import FileLock
 
-from graph_ops import _schedules, forks
+from graph_ops import _schedules
 from graph_ops.compiler import processes
 from graph_ops.errors import ArgumentError, ToolError
 
@@ -146,9 +147,6 @@ def get_or_build(key: str, build: Callable[[], Entry]) -> Entry:
     """A cache that cannot be written costs a warning and a compile, nothing more."""
     if entry := read(key):
         return entry
-    with forks.postponed:
-        from filelock import FileLock
-
     limit = limit_bytes()
     with contextlib.ExitStack() as held:
         try:

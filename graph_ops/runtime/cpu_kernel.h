@@ -35,10 +35,18 @@ struct Scratch {
   }
 };
 
-static inline uint8_t* new_workspace(int64_t bytes) {
-  constexpr int64_t huge_page = 2 << 20;
-  uint8_t* const memory = bytes ? (uint8_t*)aligned_alloc(64, bytes) : nullptr;
-  if (memory && bytes >= 2 * huge_page)  // or faulting its pages in takes longer than the kernel
-    madvise(memory + -(uintptr_t)memory % huge_page, bytes - huge_page, MADV_HUGEPAGE);
-  return memory;
-}
+// It aligns a plain allocation itself. glibc cannot reuse a freed aligned block for another of the same size, so with
+// aligned_alloc the heap would grow with each piece of a large array.
+struct Workspace {
+  void* const allocation;
+  uint8_t* const memory;  // null if none was asked for, or none is left
+
+  explicit Workspace(int64_t bytes)
+      : allocation(bytes ? malloc(bytes + 63) : nullptr), memory((uint8_t*)(((uintptr_t)allocation + 63) & -64)) {
+    constexpr int64_t huge_page = 2 << 20;
+    if (memory && bytes >= 2 * huge_page)  // or faulting its pages in takes longer than the kernel
+      madvise(memory + -(uintptr_t)memory % huge_page, bytes - huge_page, MADV_HUGEPAGE);
+  }
+  Workspace(const Workspace&) = delete;
+  ~Workspace() { free(allocation); }
+};

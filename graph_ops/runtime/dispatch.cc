@@ -201,7 +201,8 @@ void run_on_threads(Progress* progress, int64_t items, int64_t threads) {
 
 extern "C" int dispatch(const Call* call) {
   const int64_t bytes = call->kernel.workspace_bytes(call->arguments);
-  Progress progress{call, new_workspace(bytes)};
+  const Workspace workspace(bytes);
+  Progress progress{call, workspace.memory};
   if (bytes && !progress.workspace) return out_of_memory;
   for (; progress.step < call->kernel.steps && !progress.status; ++progress.step) {
     const int64_t items = call->kernel.items(progress.step, call->arguments);
@@ -210,7 +211,6 @@ extern "C" int dispatch(const Call* call) {
     if (threads > 1) run_on_threads(&progress, items, threads);
     else run_range(&progress, 0, items);
   }
-  free(progress.workspace);
   if (progress.status == out_of_range) memcpy(this_thread.fault, progress.fault, sizeof progress.fault);
   return !progress.status && progress.exceeded_range ? float_range_exceeded : progress.status.load();
 }

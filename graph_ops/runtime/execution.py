@@ -13,20 +13,24 @@ from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.outputs import check_out
 from graph_ops.runtime.plan import Outcome, Plan
 
-_DONE = Outcome.DONE
+_DONE, _WRONG_LAYOUT = Outcome.DONE, Outcome.WRONG_LAYOUT
 
 
 def execute(plan: Plan, memory: Memory, inputs: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
     """The results, which are the arrays of `out` if that is given."""
-    if out is None:
-        outputs = [memory.empty(form.shape, form.dtype) for form in plan.results]
-    else:
-        for array, form in zip(inputs, plan.gate.forms, strict=False):
-            check_array(memory, array, form)
-        check_out(memory, inputs, outputs := list(out), plan.results)
+    if out is not None:
+        check_out(memory, inputs, outputs := list(out), plan.gate.forms[: len(inputs)], plan.results)
         for array in outputs:
             memory.mark_changed(array)
-    fill(plan, memory, inputs, outputs)
+        fill(plan, memory, inputs, outputs)
+        return outputs
+    outputs = [memory.empty(form.shape, form.dtype) for form in plan.results]
+    outcome = plan.run(memory, inputs, outputs)
+    if outcome is not _DONE:
+        if outcome is _WRONG_LAYOUT and plan.is_small:  # the commonest case of `complete`, at a third of its cost
+            outcome = plan.run(memory, [*map(memory.dense, inputs)], outputs)
+        if outcome is not _DONE:
+            complete(plan, memory, inputs, outputs, outcome)
     return outputs
 
 
@@ -56,7 +60,7 @@ def complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequenc
 def _through_dense_copies(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> Outcome:
     dense, failure = [*map(memory.dense, outputs)], plan.problem.failure
     flags = [memory.empty(plan.problem.output_shapes[-1], "bool")] if failure else []
-    outcome = plan.run(memory, [*map(memory.dense, inputs), *dense, *flags], pieces.can_cut(plan.problem))
+    outcome = plan.run(memory, [*map(memory.dense, inputs), *dense], flags, pieces.can_cut(plan.problem))
     if outcome is Outcome.WRONG_LAYOUT:
         raise ArgumentError("an array's address is not a multiple of the size of its elements")
     if outcome is not Outcome.WORKSPACE_TOO_LARGE:

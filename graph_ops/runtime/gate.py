@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graph_ops.definitions.specs import PoolSpec, Problem
 from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
-from graph_ops.runtime.memory import Memory
+from graph_ops.runtime.memory import Memory, Storage
 
 
 class TensorForm(NamedTuple):
@@ -47,8 +47,8 @@ def forms_of(problem: Problem) -> list[TensorForm]:
     return [*forms, *(TensorForm("out", shape, _strides(shape), dtype, True) for shape, dtype in outputs)]
 
 
-def check_array(memory: Memory, array: Any, form: TensorForm) -> bool:
-    """Raises unless the array has the form's kind, device, type and shape. Returns whether it has its layout too."""
+def check_array(memory: Memory, array: Any, form: TensorForm) -> Storage:
+    """Raises unless the array has the form's kind, device, type and shape. Its layout may be another."""
     if not isinstance(array, memory.array_type):
         wanted = f"{memory.array_type.__module__}.{memory.array_type.__name__}"
         raise ArgumentTypeError(f"{form.name} is a {type_name(array)}; it must be a {wanted}, as the input is")
@@ -62,31 +62,40 @@ def check_array(memory: Memory, array: Any, form: TensorForm) -> bool:
         raise ArgumentTypeError(f"{form.name} has type {found.dtype}, but {expected} type {form.dtype}")
     if form.is_output and not found.is_writable:
         raise ArgumentError(f"{form.name} is read-only")
+    return found
+
+
+def _has_layout(found: Storage, form: TensorForm) -> bool:
     axes = zip(form.shape, form.strides, found.strides, strict=True)
     is_laid_out = all(size == 1 or stride * found.item_bytes == given for size, stride, given in axes)
     return 0 in form.shape or (is_laid_out and found.is_usable)
 
 
 class Gate:
-    """It remembers its last verdict of each sort by the arrays' fingerprint, so a warm call only compares that."""
+    """It remembers its last verdicts by the arrays' fingerprint, so a warm call only compares that."""
 
     def __init__(self, forms: Sequence[TensorForm]) -> None:
         self.forms = forms
         self._admitted: object = None
         self._misplaced: object = None
 
-    def addresses(self, memory: Memory, arrays: Sequence[Any]) -> list[int] | None:
-        """None if the arrays hold the right values in a layout that the kernel does not read."""
+    def addresses(self, memory: Memory, given: Sequence[Any], allocated: Sequence[Any] = ()) -> list[int] | None:
+        """None if the arrays hold the right values in a layout that the kernel does not read.
+
+        The `allocated` arrays come last. They were just made from their forms, so they are alike on every call.
+        """
         try:
-            fingerprint: object = type(memory), memory.device, memory.fingerprint(arrays)
+            fingerprint: object = type(memory), memory.device, memory.fingerprint(given)
         except (AttributeError, RuntimeError):  # it is not a strided array of this kind, as the full check will say
             fingerprint = object()
+        arrays = (*given, *allocated)
+        if len(arrays) != len(self.forms):
+            raise ArgumentError(f"the kernel takes {len(self.forms)} arrays, and was given {len(arrays)}")
         if fingerprint != self._admitted:
             if fingerprint == self._misplaced:
                 return None
-            if len(arrays) != len(self.forms):
-                raise ArgumentError(f"the kernel takes {len(self.forms)} arrays, and was given {len(arrays)}")
-            if not all([check_array(memory, *pair) for pair in zip(arrays, self.forms, strict=True)]):  # noqa: C419
+            storages = [check_array(memory, *pair) for pair in zip(arrays, self.forms, strict=True)]
+            if not all(map(_has_layout, storages, self.forms)):
                 self._misplaced = fingerprint
                 return None
             self._admitted = fingerprint

@@ -11,7 +11,8 @@ import numpy as np
 from graph_ops.definitions.dtypes import Array, dtype_name, numpy_dtype
 from graph_ops.runtime.memory import Memory, Storage
 
-_OBJECT_HEADER_BYTES = object.__basicsize__
+# NumPy's ABI puts the data pointer first after the object header. `.ctypes.data` takes five times as long to read it.
+_DATA_OFFSET = object.__basicsize__
 _read_pointer = ctypes.c_int64.from_address
 
 
@@ -27,21 +28,25 @@ class _HostMemory(Memory):
 
     def storage(self, array: Array) -> Storage:
         array = np.asarray(array)
-        layout = array.ctypes.data, array.shape, array.strides, dtype_name(array), array.itemsize
+        layout = (
+            _read_pointer(id(array) + _DATA_OFFSET).value,
+            array.shape,
+            array.strides,
+            dtype_name(array),
+            array.itemsize,
+        )
         return Storage(*layout, None, array.dtype.isnative, array.flags.writeable)
 
     def fingerprint(self, arrays: Sequence[Any]) -> list[Any]:
         return [(type(array), array.shape, array.strides, array.dtype, array.flags.num) for array in arrays]
 
     def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        """NumPy's ABI puts the data pointer first after the object header. `.ctypes.data` takes five times as long."""
-        return [_read_pointer(id(array) + _OBJECT_HEADER_BYTES).value for array in arrays]
+        return [_read_pointer(id(array) + _DATA_OFFSET).value for array in arrays]
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return np.empty(shape, numpy_dtype(dtype))
 
-    def dense(self, array: Array) -> Array:
-        return plain(array)
+    dense = staticmethod(plain)
 
     def from_numpy(self, array: Array) -> Array:
         return array

@@ -55,7 +55,17 @@ def _in_its_file(memory: Memory, array: Any, storage: Storage) -> tuple[object, 
     return mapping.file, storage._replace(address=storage.address - mapping.addresses.start + mapping.offset)
 
 
+def _bounds(storage: Storage) -> tuple[int, int]:
+    low, high = storage.address, storage.address + storage.item_bytes
+    for stride, size in zip(storage.strides, storage.shape, strict=True):
+        low, high = (low, high + stride * (size - 1)) if stride > 0 else (low + stride * (size - 1), high)
+    return low, high
+
+
 def _share_bytes(a: Storage, b: Storage) -> bool:
+    (low, high), (other_low, other_high) = _bounds(a), _bounds(b)
+    if high <= other_low or other_high <= low:
+        return False
     # NumPy takes no null address, and an offset in a file may be 0.
     first, second = (raw_view(each.address + 1, each.shape, each.strides, each.item_bytes) for each in (a, b))
     try:
@@ -74,16 +84,23 @@ def _overlaps_itself(storage: Storage) -> bool:
     return False
 
 
-def check_out(memory: Memory, inputs: Sequence[Any], out: Sequence[Any], forms: Sequence[TensorForm]) -> None:
-    """`forms` are those of the results."""
+def check_out(
+    memory: Memory,
+    inputs: Sequence[Any],
+    out: Sequence[Any],
+    input_forms: Sequence[TensorForm],
+    forms: Sequence[TensorForm],
+) -> None:
+    """Raises unless each array of `out` can take its result without changing an input or another result."""
     if len(out) != len(forms):
         raise ArgumentError(f"out holds {len(out)} array(s), but there are {len(forms)} result(s)")
-    earlier = [(array, memory.storage(array)) for array in inputs if 0 not in array.shape]
+    checked = [(array, check_array(memory, array, form)) for array, form in zip(inputs, input_forms, strict=True)]
+    earlier = [(array, storage) for array, storage in checked if 0 not in storage.shape]
     for array, form in zip(out, forms, strict=True):
-        check_array(memory, array, form)
+        storage = check_array(memory, array, form)
         if 0 in form.shape:
             continue
-        if _overlaps_itself(storage := memory.storage(array)):
+        if _overlaps_itself(storage):
             raise ArgumentError(f"out has the strides {storage.strides}, so some of its elements share memory")
         file, in_file = _in_its_file(memory, array, storage)
         for other, other_storage in earlier:

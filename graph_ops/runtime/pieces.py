@@ -20,9 +20,8 @@ from graph_ops.definitions.specs import Border, Branch, Pitch, PoolSpec, Problem
 from graph_ops.definitions.terms import mentions
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.memory import Memory
-from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, Outcome, Plan
+from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, SMALL_BYTES, Outcome, Plan
 
-SMALL_BYTES = 64 << 10  # copying this takes less than choosing a kernel for its strides
 _HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 2 << 20, 128 << 20  # to stay in cache, and to fill a card
 _OUTPUTS_PER_SHARED_INPUT = 4  # in a piece, so that its halo adds a quarter at most
 _MOST_REPEATED_WORK = 16  # a window whose halos would cost more than this multiple gets a larger workspace instead

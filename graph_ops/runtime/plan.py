@@ -20,6 +20,7 @@ from graph_ops.runtime.memory import Memory, raw_view
 from graph_ops.runtime.targets import Target, resolve_target
 
 MOST_WORKSPACE_BYTES = 48 << 20
+SMALL_BYTES = 64 << 10  # copying this takes less than choosing a kernel for its strides
 _ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
 
 
@@ -65,6 +66,8 @@ class Plan:
         self.launch: cuda.Launch = self._launch_until_final
         self._is_empty, self._is_on_cpu = problem.is_empty, target.name == "cpu"
         elements = sum(map(math.prod, (*problem.input_shapes, *problem.output_shapes)))
+        first = self.gate.forms[0]
+        self.is_small = not problem.failure and math.prod(first.shape) * numpy_dtype(first.dtype).itemsize < SMALL_BYTES
         self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
         self._threads = min(1 if is_worker else threads or default_threads(), self._useful_threads)
         guarded = extreme_ranges.guarded_reducer(problem.spec)
@@ -91,12 +94,17 @@ class Plan:
         return kernel, self.problem.counts + sizes
 
     def run(
-        self, memory: Memory, arrays: Sequence[Any], bounds_workspace: bool = True, gate: Gate | None = None
+        self,
+        memory: Memory,
+        given: Sequence[Any],
+        allocated: Sequence[Any] = (),
+        bounds_workspace: bool = True,
+        gate: Gate | None = None,
     ) -> Outcome:
-        """`arrays` are the inputs, then the outputs. Another `gate` may take the same memory in other shapes."""
-        if self.problem.failure and len(arrays) < len(self.gate.forms):
+        """The arrays are the inputs, then the outputs. Another `gate` may take the same memory in other shapes."""
+        if self.problem.failure and len(given) + len(allocated) < len(self.gate.forms):
             return Outcome.WRONG_LAYOUT
-        addresses = (gate or self.gate).addresses(memory, arrays)
+        addresses = (gate or self.gate).addresses(memory, given, allocated)
         if addresses is None:
             return Outcome.WRONG_LAYOUT
         if self._is_empty:
@@ -109,7 +117,8 @@ class Plan:
             return _DONE
         if bounds_workspace and self.workspace_bytes > MOST_WORKSPACE_BYTES:
             return Outcome.WORKSPACE_TOO_LARGE
-        (kernel, sizes), openmp = self.kernel.next_call(), memory.openmp_threads()
+        kernel, sizes = self.kernel.next_call()
+        openmp = memory.openmp_threads() if self._useful_threads > 1 else 0
         threads = min(openmp, self._useful_threads) if openmp else self._threads
         exceeded = kernel.run(addresses, self.problem.counts + sizes, threads, bool(openmp), self._watched_flags)
         return Outcome.FLOAT_RANGE_EXCEEDED if exceeded else _DONE

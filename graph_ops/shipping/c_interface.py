@@ -65,14 +65,16 @@ class Emitted:
             names = ("BOXES", "BATCH", "CHANNELS") if descriptor.kind == "roi" else ("PLANES", "CHANNELS")
             yield from zip(names, problem.counts, strict=False)
 
-    def _comment(self) -> Iterator[str]:
+    def _comment(self, arguments: Sequence[str]) -> Iterator[str]:
+        """Says which of the model's tensors each of the C functions' `arguments` is."""
         descriptor = self.descriptor
         yield _plain(descriptor.title)
-        for number, name in enumerate(self.tensors):
+        dtypes = descriptor.input_dtypes + descriptor.output_dtypes
+        for number, (argument, name, dtype) in enumerate(zip(arguments, self.tensors, dtypes, strict=True)):
             is_source, is_boxes = number < descriptor.sources, descriptor.kind == "roi" and number == 1
-            yield f"  {_plain(name)}: " + (
-                "the input's shape" if is_source else "(boxes, 5)" if is_boxes else "the output's shape"
-            )
+            shape = "the input's shape" if is_source else "the shape (boxes, 5)" if is_boxes else "the output's shape"
+            role = "reads" if number < len(descriptor.input_dtypes) else "writes"
+            yield f"  {argument}: {role} '{_plain(name)}', {dtype}, of {shape}"
         if descriptor.kind == "roi" or descriptor.takes_shape:
             more = "the values of output_shape" if descriptor.takes_shape else "the number of boxes"
             yield f"input_shape goes on with {more}."
@@ -85,8 +87,9 @@ class Emitted:
         kernel, raw = standalone_source(descriptor.spec, target, architecture, name)
         parameters, count = raw[raw.index("(") + 1 : -1].split(", "), len(descriptor.cases[0].integers)
         tensors, stream = parameters[: len(self.tensors)], parameters[len(self.tensors) + count :]
+        arguments = [text.split()[-1] for text in tensors]
         passed = [
-            *(text.split()[-1] for text in tensors),
+            *arguments,
             *(f"integers[{n}]" for n in range(count)),
             *["stream"] * len(stream),
         ]
@@ -114,6 +117,6 @@ extern "C" {run} {{
   return {name}({", ".join(passed)});
 }}
 """
-        lines = ["/* " + "\n * ".join(self._comment()) + " */"]
+        lines = ["/* " + "\n * ".join(self._comment(arguments)) + " */"]
         lines += [f"#define {name.upper()}_{constant} {value}" for constant, value in self._constants()]
         return kernel + functions, "\n".join([*lines, f"{shape};", f"{run};", f"{raw};\n"])

@@ -196,7 +196,8 @@ void run_share(void* shared, size_t share) {
 
 const char* run_on_cpu(Call& call, const CpuKernel& kernel) {
   const int64_t bytes = kernel.workspace_bytes(call.arguments);
-  Shares shares = {kernel, call.arguments, new_workspace(bytes)};
+  const Workspace workspace(bytes);
+  Shares shares = {kernel, call.arguments, workspace.memory};
   shares.status = bytes && !shares.workspace ? out_of_memory : 0;
   for (; shares.step < kernel.steps && !shares.status; ++shares.step) {
     shares.items = kernel.items(shares.step, call.arguments);
@@ -204,7 +205,6 @@ const char* run_on_cpu(Call& call, const CpuKernel& kernel) {
     if (shares.count <= 1) shares.count = 1, run_share(&shares, 0);
     else if (KernelContext_ParallelFor(call.context, run_share, shares.count, 0, &shares)) shares.status = out_of_memory;
   }
-  free(shares.workspace);
   return shares.status == out_of_memory ? "there is no memory for the kernel's workspace" : shares.status ? "index out of range" : nullptr;
 }
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from graph_ops.errors import ArgumentError
 from graph_ops.testing.cases import Case
@@ -23,12 +24,16 @@ class Outcome:
     case: Case
     verdict: str
     detail: str = ""
-    is_arguable: bool = False  # it only differs from the reference
+    outputs: Sequence[Any] | None = None  # what the engine gave, if that differs from the reference
+
+    def breach(self, feature: Feature) -> str | None:
+        """What is wrong beyond the feature's disputed point, if anything. No dispute excuses a crash."""
+        if self.outputs is not None:
+            return feature.settled(self.case, self.outputs)
+        return self.detail if self.verdict in ("wrong", "crashed") else None
 
     def fails(self, feature: Feature, strict: bool = False) -> bool:
-        """Where ONNX's text is disputed an engine may answer otherwise, but it still may not crash."""
-        excused = self.is_arguable and bool(feature.dispute) and not strict
-        return self.verdict in ("wrong", "crashed") and not excused
+        return self.verdict in ("wrong", "crashed") and (strict or self.breach(feature) is not None)
 
 
 @dataclass
@@ -51,11 +56,12 @@ def judge(engine: Engine, case: Case) -> Outcome:
         verdict = {EngineCrashError: "crashed", RefusalError: "refused", ChangedInputError: "wrong"}[type(error)]
         return Outcome(case, verdict, str(error)[:300])
     cause = case.difference(outputs)
-    return Outcome(case, "wrong", cause, is_arguable=True) if cause else Outcome(case, "right")
+    return Outcome(case, "wrong", cause, outputs) if cause else Outcome(case, "right")
 
 
 def minimal(engine: Engine, feature: Feature, failure: Outcome, known: dict[object, Outcome]) -> Outcome:
     """`known` remembers outcomes, since one feature's failures shrink along the same paths."""
+    kind = failure.verdict, failure.fails(feature)
 
     def outcome(case: Case) -> Outcome:
         key = (repr(case), *(array.tobytes() for array in case.inputs))
@@ -65,7 +71,7 @@ def minimal(engine: Engine, feature: Feature, failure: Outcome, known: dict[obje
 
     def still_fails(case: Case) -> bool:
         found = outcome(case) if feature.admits(case) else None
-        return found is not None and (found.verdict, found.is_arguable) == (failure.verdict, failure.is_arguable)
+        return found is not None and (found.verdict, found.fails(feature)) == kind
 
     case = shrink(failure.case, still_fails, _SHRINKING_SECONDS)
     return failure if case is failure.case else outcome(case)
@@ -79,12 +85,14 @@ def check_feature(
     for case in draw_cases(feature, count, seed):
         outcome = judge(engine, case)
         report.counts[outcome.verdict] += 1
-        kinds[outcome.verdict, outcome.is_arguable] += 1
-        if outcome.verdict in ("wrong", "crashed") and kinds[outcome.verdict, outcome.is_arguable] <= _MOST_SHRUNK:
+        kinds[kind := (outcome.verdict, outcome.fails(feature))] += 1
+        if outcome.verdict in ("wrong", "crashed") and kinds[kind] <= _MOST_SHRUNK:
             outcome = minimal(engine, feature, outcome, known)
+            outcome = replace(outcome, detail=outcome.breach(feature) or outcome.detail)
             failures.setdefault(repr(outcome.case), outcome)
         advance()
     report.failures = sorted(
-        failures.values(), key=lambda outcome: (outcome.verdict != "wrong", outcome.case.inputs[0].size)
+        failures.values(),
+        key=lambda outcome: (not outcome.fails(feature), outcome.verdict != "wrong", outcome.case.inputs[0].size),
     )
     return report

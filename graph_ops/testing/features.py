@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graph_ops.testing import reference
+from graph_ops.testing import disputes, reference
 from graph_ops.testing.cases import Case
 
 WINDOWED = ("MaxPool", "AveragePool", "LpPool")
@@ -27,6 +27,7 @@ class Feature:
     op_types: tuple[str, ...] = WINDOWED[:2]
     choices: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # attribute -> its values
     dispute: str = ""  # why the text does not settle it
+    settled: disputes.Check = Case.difference  # checks the part of a result that the dispute does not touch
     allows: frozenset[str] = frozenset()  # traits that a case may also have
     dtypes: tuple[str, ...] = ("float32",)
     ranks: tuple[int, ...] = (1, 2, 3)
@@ -102,8 +103,17 @@ FEATURES = (
     _feature("wide rows", scale="width"),
     _feature("large kernels", ranks=(2, 1), op_types=WINDOWED, scale="kernel"),
     _feature("long sums", op_types=GLOBAL[1:2], dtypes=("float32", "float16"), scale="sum"),
-    _feature("NaN", "nan", dispute="the text does not mention NaN; we propagate it"),
-    _feature("index ties", "ties", op_types=_MAX, outputs=2, dispute="the text names no winner; we keep the first"),
+    _feature(
+        "NaN", "nan", dispute="the text does not mention NaN; we propagate it", settled=disputes.windows_without_nan
+    ),
+    _feature(
+        "index ties",
+        "ties",
+        op_types=_MAX,
+        outputs=2,
+        dispute="the text names no winner; we keep the first",
+        settled=disputes.indices_of_any_maximum,
+    ),
     _feature(
         "storage order",
         op_types=_MAX,
@@ -111,12 +121,14 @@ FEATURES = (
         choices={"storage_order": (1,)},
         ranks=(2, 3),
         dispute="the text may also mean N and C; we reverse the spatial axes",
+        settled=disputes.values_but_not_indices,
     ),
     _feature(
         "SAME with a long stride",
         "negative pad, negative pad on both sides",
         choices={"auto_pad": _SAME},
         dispute="the text's padding is negative; we clamp it to zero",
+        settled=disputes.windows_at_any_shift,
     ),
     _feature(
         "divisor in ceil mode",
@@ -125,12 +137,14 @@ FEATURES = (
         op_types=_AVERAGE,
         choices=_CEIL | _COUNTED,
         dispute="the text is unclear; we do not count taps beyond the padding",
+        settled=disputes.windows_without_overhang,
     ),
     _feature(
         "VALID in ceil mode",
         "overhang",
         choices={**_CEIL, "auto_pad": ("VALID",)},
         dispute="the text ignores ceil_mode and shape inference does not; we apply it",
+        settled=disputes.all_but_the_last_window,
     ),
     _feature(
         "ceil mode before opset 22",
@@ -139,13 +153,25 @@ FEATURES = (
         choices=_CEIL,
         opset=19,
         dispute="the text keeps a window that runtimes drop; we drop it",
+        settled=disputes.all_but_the_last_window,
     ),
     _feature(
-        "windows of padding", "padding only", "large pad, dilation", dispute="the text is silent; we give -inf or 0"
+        "windows of padding",
+        "padding only",
+        "large pad, dilation",
+        dispute="the text is silent; we give -inf or 0",
+        settled=disputes.windows_with_a_real_tap,
     ),
-    _feature("empty batch", "empty", dispute="the text is silent; we give an empty result"),
     _feature(
-        "RoI", op_types=("MaxRoiPool",), ranks=(2,), opset=21, dispute="the text gives no rule for bins; we use Caffe's"
+        "empty batch", "empty", dispute="the text is silent; we give an empty result", settled=disputes.any_empty_result
+    ),
+    _feature(
+        "RoI",
+        op_types=("MaxRoiPool",),
+        ranks=(2,),
+        opset=21,
+        dispute="the text gives no rule for bins; we use Caffe's",
+        settled=disputes.elements_of_the_right_plane,
     ),
 )
 BY_NAME = {feature.name: feature for feature in FEATURES}

@@ -30,7 +30,7 @@ class PoolingSuite:
         if not self._is_supported(feature):
             pytest.skip("declared unsupported")
         report = check_feature(engine_for(self.backend), feature, self.cases, self.seed)
-        for outcome in sorted(report.failures, key=lambda outcome: not outcome.fails(feature, self.strict)):
+        for outcome in report.failures:
             message = f"{outcome.verdict}: {outcome.case}: {outcome.detail}"
             if outcome.fails(feature, self.strict):
                 pytest.fail(message, pytrace=False)

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray
+import zarr
 from helpers import seeds
 from windows_by_numpy import HOWS
 
@@ -56,6 +57,44 @@ def test_a_data_array_on_dask_stays_lazy():
     lazy = graph_ops.coarsen(x.chunk(time=5, lat=3), "mean", (4, 2), axes=("time", "lat"), skipna=True)
     assert isinstance(lazy.data, dask.array.Array)
     assert_alike(lazy.compute(), x.coarsen(time=4, lat=2, boundary="pad").mean())
+
+
+def test_an_integer_data_array_follows_xarray():
+    x = xarray.DataArray(np.int16([1, 2, 7, 8]), dims="time")
+    xarray.testing.assert_identical(graph_ops.coarsen(x, "mean", {"time": 2}), x.coarsen(time=2).mean())
+    for how in ("mean", "max", "sum"):
+        rolled = graph_ops.rolling(x, how, {"time": 2}, align="trailing", min_count=2)
+        xarray.testing.assert_identical(rolled, getattr(x.astype("f8").rolling(time=2), how)())
+    assert graph_ops.coarsen(x, "mean", 2, dtype="int16").values.tolist() == [2, 8]
+
+
+def test_a_dataset_pools_the_variables_that_have_the_dimension():
+    x = xarray.Dataset({"t": climate(), "height": ("lat", np.arange(7)), "name": "run"}, attrs={"source": "test"})
+    pooled = graph_ops.coarsen(x, "max", {"time": 4}, skipna=True)
+    xarray.testing.assert_identical(pooled, x.coarsen(time=4, boundary="pad").max())
+
+
+@pytest.mark.parametrize("options", [{"tz": "UTC"}, {"calendar": "noleap", "use_cftime": True}], ids=["UTC", "cftime"])
+def test_a_ragged_last_block_of_dates(options):
+    days, halves = (
+        xarray.date_range("2001-02-26", periods=n, freq=step, **options) for n, step in ((5, "D"), (9, "12h"))
+    )
+    pooled = graph_ops.coarsen(xarray.DataArray(np.arange(5.0), {"time": days}), "mean", 3)
+    assert pooled.values.tolist() == [1, 3.5]
+    assert list(pooled.indexes["time"]) == [halves[2], halves[7]]
+
+
+def test_a_masked_result_keeps_the_fill_value():
+    x = np.ma.masked_equal(np.int16([1, 2, -9999, -9999]), -9999)
+    assert graph_ops.coarsen(x, "mean", 2, dtype="float32").filled().tolist() == [1.5, -9999]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_refuses_another_shape():
+    traced = torch.jit.trace(lambda x: graph_ops.rolling(x, "max", 3), x := torch.rand(48, 64))
+    assert torch.equal(traced(x), torch.nn.functional.max_pool2d(x[None], 3, 1, 1)[0])
+    with pytest.raises((RuntimeError, torch.jit.Error), match="64, 48"):
+        traced(torch.rand(64, 48))
 
 
 GRADIENTS = [
@@ -109,6 +148,7 @@ IMAGE = np.zeros((4, 6), np.uint8)
         ({"dtype": "complex64"}, "dtype is 'complex64'"),
         ({"x": IMAGE.astype(complex)}, "x has type complex128"),
         ({"x": [1, 2]}, "x is a list"),
+        ({"x": zarr.zeros(4)}, r"x is a zarr.Array; .* Try dask.array.from_zarr\(x\)"),
         ({"out": IMAGE}, "out overlaps"),
         ({"out": np.zeros((4, 6))}, "out has type float64"),
         ({"x": climate(), "size": {"depth": 3}}, "size names 'depth'"),

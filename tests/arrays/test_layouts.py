@@ -9,7 +9,9 @@ from helpers import assert_same, python, seeds
 from windows_by_numpy import MODES, assert_matches, coarsened, rolled, values
 
 import graph_ops
-from graph_ops.runtime import host_arrays, strided
+from graph_ops.arrays import blocks
+from graph_ops.runtime import pieces, plan
+from graph_ops.runtime.host_arrays import HOST
 
 VIEWS = {
     "crop": lambda x: x[..., 1:-2, 4:-4],
@@ -27,16 +29,16 @@ IN_PLACE = list(VIEWS)[:5]
 @pytest.fixture
 def copies(monkeypatch):
     """Makes small arrays count as large. Lists the bytes of each copy that is made of an input."""
-    made, dense, start = [], host_arrays.HostMemory.dense, host_arrays.HostMemory.__init__
+    made, dense = [], HOST.dense
 
-    def recorded(memory, array):
-        made.extend([array.nbytes] * ((result := dense(memory, array)) is not array))
+    def recorded(array):
+        made.extend([array.nbytes] * ((result := dense(array)) is not array))
         return result
 
-    for module in (strided, graph_ops.dispatch):
+    for module in (plan, pieces, blocks):
         monkeypatch.setattr(module, "SMALL_BYTES", 0)
-    monkeypatch.setattr(host_arrays.HostMemory, "dense", recorded)
-    monkeypatch.setattr(host_arrays.HostMemory, "__init__", lambda *given: start(*given[:3], piece_bytes=600))
+    monkeypatch.setattr(type(HOST), "dense", staticmethod(recorded))
+    monkeypatch.setattr(pieces, "_HOST_PIECE_BYTES", 600)
     return made
 
 

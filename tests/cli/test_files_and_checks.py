@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -117,3 +119,18 @@ def test_check_holds_a_small_result_to_its_own_size(monkeypatch):
     assert main(["run", "a.onnx", "--input", "x.npy", "--check"]) == 0
     with_outputs_changed(monkeypatch, lambda y: y + np.float32([0, 4]))
     assert main(["run", "a.onnx", "--input", "x.npy", "--check"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("form", "damage", "reason"),
+    [
+        ("json", ('"GlobalMaxPool"', '"GlobalMaxPool",'), r"json format: .* line \d+ column \d+"),
+        ("textproto", ("op_type:", "op_type;"), r"textproto format: \d+:\d+ .*Expected"),
+        ("onnxtxt", ("= Global", "= @Global"), r"onnxtxt format: .*line: \d+ column: \d+"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+def test_a_typing_error_in_a_text_model_is_located(form, damage, reason, tmp_path, capsys):
+    onnx.save(parse("g (float[1, 1, 4] x) => (y) { y = GlobalMaxPool(x) }"), path := tmp_path / "model.txt", form)
+    path.write_text(path.read_text().replace(*damage), "utf-16")
+    assert re.search(reason, refusal(capsys, "run", "model.txt"))

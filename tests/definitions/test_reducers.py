@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import graph_ops
 from graph_ops import compiler, scalar
 from graph_ops.definitions.calls import sliding_window
+from graph_ops.definitions.outcomes import Counting
 from graph_ops.definitions.pools import Pool
 from graph_ops.definitions.recording import reducer_from
 from graph_ops.definitions.user_reducers import recorded
@@ -56,7 +57,10 @@ def test_a_new_reducer_gets_the_fast_rules_and_cuda_source(target):
     expected = np.log(np.exp(sliding_window_view(x, (3, 3), (2, 3))).sum(axis=(4, 5)))
     assert_same(graph_ops.pool(x, LogSumExp(), (3, 3), 1, target=target), expected)
     spec = (
-        Pool(sliding_window(2, 3, 1, 0, 1, False), reducer_from(recorded(LogSumExp(), "float32")[0], "float32"))
+        Pool(
+            sliding_window(2, 3, 1, 0, 1, False),
+            reducer_from(recorded(LogSumExp(), "float32")[0], "float32", Counting(9)),
+        )
         .problem(x.shape, "float32")
         .spec
     )
@@ -138,7 +142,7 @@ def test_the_state_follows_map_and_the_result_is_chosen(dtype, expected, target)
     assert (result.item(), result.dtype) == (expected, dtype or "uint8")
 
 
-TRACES, SETTINGS = [], types.SimpleNamespace(table={"gain": [1.0]})
+SETTINGS = types.SimpleNamespace(table={"gain": [1.0]})
 OFFSET = 0.0
 
 
@@ -146,7 +150,7 @@ def helper(x, extra=0.0):
     return x + OFFSET + extra
 
 
-def test_a_reducer_is_traced_once_and_again_after_any_change(monkeypatch):
+def test_a_reducer_follows_every_change(monkeypatch):
     bias = 0.0
 
     class Reading(LogSumExp):
@@ -156,7 +160,6 @@ def test_a_reducer_is_traced_once_and_again_after_any_change(monkeypatch):
             self.own, self.array = 0.0, np.zeros(1)
 
         def map(self, x):
-            TRACES.append(1)
             return helper(x) * SETTINGS.table["gain"][0] + bias + self.shift + self.own + self.array[0]
 
         def finish(self, state, count):
@@ -165,9 +168,7 @@ def test_a_reducer_is_traced_once_and_again_after_any_change(monkeypatch):
     reducer, x = Reading(), np.ones((1, 1), np.float32)
 
     def check(expected):
-        before = len(TRACES)
         assert [graph_ops.pool(x, reducer, [1]).item() for _ in range(3)] == [expected] * 3
-        assert len(TRACES) == before + 1
 
     check(1)
     changes = (

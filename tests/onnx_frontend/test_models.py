@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from helpers import assert_same, check_against_runtime, parse, python, random_array, random_inputs, runtime_ops
 from onnx import numpy_helper
 
@@ -150,3 +151,22 @@ def test_later_runs_leave_inputs_and_earlier_results_alone():
     inputs = [np.full((1, 2, 9), value, np.float32) for value in (1, 2, 4, 8)]
     results = [compiled.run({"x": x})[0] for x in inputs]
     assert [np.unique(array).tolist() for array in inputs + results] == [[1], [2], [4], [8]] * 2
+
+
+def test_a_model_that_onnx_runtime_cannot_reload_once_it_has_optimised_it():
+    model = parse("""g (float[1, 16, 8, 8] x, bool flag) => (float[1, 16, 7, 7] y) {
+        a = Conv(x, w)  b = MaxPool<kernel_shape = [2, 2]>(a)
+        y = If(flag) <then_branch = t () => (float[1, 16, 7, 7] c) { c = Conv(b, v) },
+                      else_branch = e () => (float[1, 16, 7, 7] d) { d = Neg(b) }> }""")
+    for graph, name in ((model.graph, "w"), (model.graph.node[2].attribute[0].g, "v")):
+        graph.initializer.append(onnx.numpy_helper.from_array(random_array((16, 16, 1, 1)), name))
+    check_against_runtime(model, {"x": random_array((1, 16, 8, 8)), "flag": np.array(True)})
+
+
+@pytest.mark.parametrize("other", ["Neg", "Sin"])
+def test_tensors_go_in_and_come_out(other):
+    compiled = graph_ops.compile_onnx(parse(f"g (float[N, 2, 6] x) => (y) {{ a = {other}(x)  y = GlobalMaxPool(a) }}"))
+    x = torch.randn(3, 6, 2).transpose(1, 2)
+    torch.testing.assert_close(compiled.run({"x": x}), [getattr(x, other.lower())().amax(2, keepdim=True)])
+    with pytest.raises(ValueError, match="requires grad"):
+        compiled.run({"x": x.requires_grad_()})

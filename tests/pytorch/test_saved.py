@@ -1,4 +1,4 @@
-"""What the first release saved still loads, and gives what PyTorch's own operators give."""
+"""What earlier releases saved still loads, and gives the same results."""
 
 import pickle
 
@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import graph_ops.nn
 
-FORMAT_1 = ROOT / "tests/data/format1"
+FORMAT_1, FORMAT_2 = (ROOT / f"tests/data/format{number}" for number in (1, 2))
 
 
 def test_pickled_modules():
@@ -39,7 +39,19 @@ def test_saved_programs(name):
     assert_close(list(program(x)), expected)
 
 
-def test_schemas():
-    for schema in (FORMAT_1 / "schemas.txt").read_text().splitlines():
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["network.pt2", "network.pt", "filters.pt"])
+def test_saved_programs_that_hold_reducers(name):
+    """The results and gradients are those that the release which saved them computed."""
+    path, expected = FORMAT_2 / name, torch.load(FORMAT_2 / "expected.pt")
+    program = torch.export.load(path).module() if name.endswith("2") else torch.jit.load(path)
+    outputs = program(x := expected["x"].requires_grad_())
+    gradients = torch.autograd.grad(sum(y.sum() for y in outputs if y.requires_grad), [x, *program.parameters()])
+    assert_close([*outputs, *gradients], expected[path.stem])
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_schemas(folder):
+    for schema in (folder / "schemas.txt").read_text().splitlines():
         name = schema.removeprefix("graph_ops::").partition("(")[0]
         assert str(getattr(torch.ops.graph_ops, name).default._schema) == schema

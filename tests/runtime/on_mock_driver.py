@@ -15,12 +15,15 @@ import onnxruntime
 import pytest
 import torch
 from helpers import assert_same, built_runner, parse, random_array, random_inputs
+from hidet.ir import Task
+from hidet.ir.compute import compute, tensor_input
 from layers import LAYERS
 
 import graph_ops
 from graph_ops import compiler
 from graph_ops.cli import main
 from graph_ops.compiler import background
+from graph_ops.onnx_frontend.program import Program
 from graph_ops.runtime import cache, cuda, gpu
 from graph_ops.runtime.cards import driver_call
 from graph_ops.testing.peers import onnxruntime_runner
@@ -59,10 +62,15 @@ def cupy(driver, monkeypatch):
         def __getitem__(self, index):
             return DeviceArray(self.array[index], is_view=True)
 
+        def get(self):
+            driver.log.append("copy")
+            return self.array.copy()
+
     with gpu.queue(1):
         stream = types.SimpleNamespace(ptr=int(driver_call("cuStreamCreate", 0)))
     module = types.SimpleNamespace(ndarray=DeviceArray, ascontiguousarray=lambda array: array, stream=stream.ptr)
     module.empty = lambda *arguments: DeviceArray(np.empty(*arguments))
+    module.asarray = lambda array: DeviceArray(np.array(array))
     module.cuda = types.SimpleNamespace(get_current_stream=lambda: stream)
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.setattr(driver, "memory", dict(driver.memory))
@@ -172,12 +180,55 @@ MIXED = """g (float[1, 2, 8, 8] x) => (float[1, 2, 2, 2] y) {
     y = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(b) }"""
 
 
-def test_auto_keeps_a_mixed_model_beside_its_neighbours(driver):
-    model = parse(MIXED)
-    assert graph_ops.compile_onnx(model).target == "cpu"
-    assert graph_ops.compile_onnx(parse("g (float[1, 1, 4] x) => (y) { y = GlobalMaxPool(x) }")).target == "cuda"
-    inputs = random_inputs(model)
-    assert_same(graph_ops.compile_onnx(model, "cuda").run(inputs), onnxruntime_runner(model, 1)(inputs))
+ALL_OURS = MIXED.replace("Sin", "Neg")
+
+
+@pytest.mark.parametrize("text", [MIXED, ALL_OURS], ids=["mixed", "all ours"])
+def test_host_arrays_stay_on_the_cpu_unless_the_target_is_cuda(text, driver):
+    inputs = random_inputs(model := parse(text))
+    expected = onnxruntime_runner(model, 1)(inputs)
+    assert_same((compiled := graph_ops.compile_onnx(model)).run(inputs), expected)
+    assert (compiled.target, driver.log) == ("cpu", [])
+    assert_same(graph_ops.compile_onnx(model, "cuda").run(inputs), expected)
+    assert driver.log.count(LAUNCH) == 2
+
+
+def test_a_model_keeps_device_arrays_on_their_device_and_stream(driver, cupy):
+    x = random_inputs(model := parse(ALL_OURS))["x"]
+    (y,) = graph_ops.compile_onnx(model).run({"x": cupy.ndarray(x)})
+    assert_same(y.array, onnxruntime_runner(model, 1)({"x": x}))
+    assert driver.log == [("launch", 1, cupy.stream)] * 2
+    with pytest.raises(ValueError, match="the input is on a GPU"):
+        graph_ops.compile_onnx(model, "cpu").run({"x": cupy.ndarray(x)})
+
+
+def test_a_mixed_model_with_no_cuda_provider_gives_device_arrays_back(driver, cupy):
+    x = random_inputs(model := parse(MIXED))["x"]
+    (y,) = graph_ops.compile_onnx(model).run({"x": cupy.ndarray(x)})
+    assert_same(y.array, onnxruntime_runner(model, 1)({"x": x}))
+
+
+def outside_read(cupy):
+    x = tensor_input("signal", "float32", [4])
+    return graph_ops.compile_task(Task("ahead", [x], [compute("y", [4], lambda t: x[t + 1])]))(
+        cupy.asarray(PLANE[0, 0, 0])
+    )
+
+
+PLANE = np.ones((1, 1, 1, 4), np.float32)
+BAD_INDICES = {
+    "holds 9": lambda cupy: graph_ops.max_unpool2d(*map(cupy.asarray, (PLANE, np.int64([[[[0, 2, 9, 6]]]]))), (1, 2)),
+    "batch id 3": lambda cupy: graph_ops.max_roi_pool(*map(cupy.asarray, (PLANE, np.float32([[3, 0, 0, 1, 0]]))), 1),
+    "'signal' is read at 4": outside_read,
+}
+
+
+@pytest.mark.parametrize("message", BAD_INDICES)
+def test_a_bad_index_on_the_device_fails_the_next_call_there(message, driver, cupy):
+    BAD_INDICES[message](cupy)
+    with pytest.raises(ValueError, match=f"an earlier call on GPU 1 failed: .*{message}"):
+        graph_ops.max_pool2d(cupy.asarray(PLANE), 1)
+    assert_same(graph_ops.max_pool2d(cupy.asarray(PLANE), 1).array, PLANE)
 
 
 @pytest.fixture
@@ -217,13 +268,34 @@ def test_under_the_cuda_provider_a_node_launches_on_its_stream_and_never_waits(d
     assert driver.log == [("launch", 1, cuda_provider)] * 2
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("built")
-    model = parse("g (float[N, 2, W] x) => (y) { a = Sin(x)  y = GlobalMaxPool(a) }")
+def build_for_cuda(model, folder):
     onnx.save(model, folder / "given.onnx")
     assert main(["build", str(folder / "given.onnx"), "--target", "cuda", "--output", str(folder)]) == 0
     return folder
+
+
+def test_a_build_whose_kernel_takes_hundreds_of_integers(driver, tmp_path):
+    sizes = [(2 * n + 3, n + 1) for n in range(6)]
+    pools = (f"y{k} = MaxPool<kernel_shape = {[k] * 3}, pads = {[pad] * 6}>(x)" for k, pad in sizes)
+    model = parse(f"g (float[N, C, D, H, W] x) => ({', '.join(f'y{k}' for k, _ in sizes)}) {{ {' '.join(pools)} }}")
+    inputs = {"x": random_array((1, 2, 5, 6, 7))}
+    assert len(Program(model).steps) == 1
+    assert_same(built_runner(build_for_cuda(model, tmp_path))(inputs), onnxruntime_runner(model, 1)(inputs))
+
+
+def test_a_build_reports_a_bad_index_on_the_device(driver, cuda_provider, tmp_path):
+    model = parse("g (float[1, 1, 2] x, int64[1, 1, 2] i) => (y) { y = MaxUnpool<kernel_shape = [2]>(x, i) }")
+    run, x = built_runner(build_for_cuda(model, tmp_path)), np.float32([[[5, 6]]])
+    with pytest.raises(Exception, match="out of range"):
+        for indices in ([0, 3], [0, 2]):
+            run({"x": x, "i": np.int64([[indices]])})
+    assert run({"x": x, "i": np.int64([[[0, 2]]])})[0].tolist() == [[[5, 0, 6]]]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    model = parse("g (float[N, 2, W] x) => (y) { a = Sin(x)  y = GlobalMaxPool(a) }")
+    return build_for_cuda(model, tmp_path_factory.mktemp("built"))
 
 
 def check_built(folder):

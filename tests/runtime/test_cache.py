@@ -61,9 +61,12 @@ def test_an_entry_under_another_name_is_not_served():
 
 @pytest.mark.parametrize(("method", "code"), [("write_bytes", errno.ENOSPC), ("mkdir", errno.EROFS)])
 def test_a_full_disk_or_read_only_cache_only_warns(monkeypatch, method, code):
-    def fail(*arguments, **keywords):
-        raise OSError(code, os.strerror(code))
+    def fail(path, *arguments, **keywords):
+        if path.is_relative_to(cache.folder()):
+            raise OSError(code, os.strerror(code))
+        return original(path, *arguments, **keywords)
 
+    original = getattr(Path, method)
     monkeypatch.setattr(Path, method, fail)
     with pytest.warns(RuntimeWarning, match=os.strerror(code)):
         assert graph_ops.max_pool1d(X, 2).tolist() == [[5, 3]]

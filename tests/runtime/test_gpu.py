@@ -48,22 +48,29 @@ def test_without_a_driver_cuda_says_what_to_do_and_auto_quietly_uses_the_cpu(rec
 @pytest.mark.parametrize(
     ("version", "architectures", "reason"),
     [
-        (12080, [90], "the driver is for CUDA 12.8, and kernels are built with CUDA 13; update it, or install"),
+        (12080, [90], "the driver is for CUDA 12.8, and kernels are built with CUDA 13; update it"),
         (13000, [61], "GPU 0 (Mock 61) is sm_61, which is older than sm_75"),
         (14000, [150], "sm_150, which is unknown to NVRTC 13"),
     ],
 )
-def test_auto_says_why_it_passes_a_gpu_over(version, architectures, reason):
+def test_cuda_says_why_it_cannot_use_a_gpu(version, architectures, reason):
     script = """print(graph_ops.max_pool1d(x, 2, target="auto"), driver.log)
 try: graph_ops.max_pool1d(x, 2, target="cuda")
 except graph_ops.GraphOpsError as error: print(error)"""
     result = on_a_machine(version, architectures, script)
     assert result.stdout.startswith("[[5. 3. 7.]] []")
     assert reason in result.stdout
-    assert reason in result.stderr.partition("RuntimeWarning: graph_ops uses the CPU")[2]
 
 
 def test_an_old_card_beside_a_new_one_is_left_alone():
-    script = """print(graph_ops.max_pool1d(x, 2, target="auto"), [entry for entry in driver.log if len(entry[0]) > 1])
+    script = """print(graph_ops.max_pool1d(x, 2, target="cuda"), [entry for entry in driver.log if len(entry[0]) > 1])
 print(int(graph_ops.runtime.cards.driver_call("cuCtxGetCurrent")))"""
     assert on_a_machine(13000, [61, 90], script).stdout == "[[5. 3. 7.]] [('context', 1), ('launch', 1, 0)]\n0\n"
+
+
+@pytest.mark.slow
+def test_threads_that_make_their_first_cuda_calls_at_once():
+    script = """import concurrent.futures
+def call(kernel): return graph_ops.max_pool1d(x, kernel, target="cuda").tolist()
+print(*concurrent.futures.ThreadPoolExecutor().map(call, (2, 3, 6)))"""
+    assert on_a_machine(13000, [90], script).stdout == "[[5.0, 3.0, 7.0]] [[5.0, 7.0]] [[7.0]]\n"

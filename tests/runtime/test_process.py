@@ -1,5 +1,8 @@
 """Compiling and running leave the user's process alone."""
 
+import contextlib
+
+import psutil
 import pytest
 from helpers import python
 
@@ -110,3 +113,59 @@ except KeyboardInterrupt:
 def test_a_signal_stops_a_call_that_would_take_years(outputs, convert):
     """Its handler first returns, and itself pools."""
     assert python("-c", PRELUDE + ENDLESS.format(outputs=outputs, convert=convert)).stdout == "stopped 9.0\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["pool()", "graph_ops.rolling(numpy.ma.ones(4), 'max', 3)"])
+def test_a_fork_at_any_point_of_another_threads_first_call(call, script):
+    printed = script(f"""
+import time, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads, from Python 3.12 on
+(first := threading.Thread(target=lambda: {call})).start()
+children = []
+for delay in (0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5):
+    time.sleep(delay)
+    if not (child := os.fork()):
+        signal.alarm(120)
+        {call}
+        os._exit(pool() != [[5, 3]])
+    children.append(child)
+print([os.waitpid(child, 0)[1] for child in children])
+first.join()
+""")
+    assert printed == f"{[0] * 8}\n"
+
+
+RECURRING_SIZE = """
+pool()
+for _ in range(17):
+    graph_ops.max_pool1d(numpy.ones((1, 50), "float32"), 2)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_pool_started_while_a_size_is_being_specialised(script):
+    printed = script(f"""{RECURRING_SIZE}
+import multiprocessing, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+with multiprocessing.get_context("fork").Pool(16) as workers:
+    print(workers.map(pool, [2] * 16) == [[[5, 3]]] * 16)
+""")
+    assert printed == "True\n"
+
+
+@pytest.mark.slow
+def test_exit_does_not_wait_for_a_background_build(script, tmp_path):
+    """The background's g++ is one that never ends."""
+    (tmp_path / "g++").write_text(f"#!/bin/sh\necho $$ > '{tmp_path}/started'\nexec sleep 10000")
+    (tmp_path / "g++").chmod(0o700)
+    script(f"""
+import time
+pool(), graph_ops.max_pool1d(numpy.ones((1, 50), "float32"), 2)
+os.environ["PATH"] = os.getcwd() + os.pathsep + os.environ["PATH"]{RECURRING_SIZE}
+while not (os.path.exists("started") and os.path.getsize("started")):
+    time.sleep(0.05)
+""")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        compiler = psutil.Process(int((tmp_path / "started").read_text()))
+        assert compiler.status() == psutil.STATUS_ZOMBIE or compiler.wait(60) is None

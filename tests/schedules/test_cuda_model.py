@@ -1,5 +1,7 @@
 """The model's counts, and the aims that the kernels are held to by it. Nothing here is timed."""
 
+import math
+
 import cuda_traffic
 import numpy as np
 import pytest
@@ -23,12 +25,36 @@ def marked(layers):
     return [pytest.param(each, id=each.name, marks=[pytest.mark.slow] * (each.name not in QUICK)) for each in layers]
 
 
+def shortfalls(problem, **choices):
+    """Judges the machine code's counts against an H100's published rates, and not by the model that chose the kernel.
+
+    Each resource must keep up with memory by itself. Rates are for a microsecond.
+    """
+    found, sms, cycles = cuda_traffic.model(problem, **choices), 132, 1980
+    memory = cuda_traffic.needed_bytes(problem) / 3.0e6
+    allowed = 1.25 * memory + 4
+    used = {"issue": 0, "L1": 0, "L2": 0, "latency": 0}
+    for _, blocks, block in found.launches:
+        on_one_sm = math.ceil(blocks / sms)
+        resident = min(32, 2048 // block.threads, 65536 // (block.threads * math.ceil(block.registers / 8) * 8))
+        resident = min(resident, (228 << 10) // (block.shared_bytes + 1024))
+        used["issue"] += on_one_sm * block.instructions / (4 * cycles)
+        used["L1"] += on_one_sm * block.passes / cycles
+        used["L2"] += blocks * block.cache_bytes / 5.5e6
+        used["latency"] += math.ceil(on_one_sm / resident) * block.trips * 0.5
+    limits = {"issue": max(0.6 * memory, 2), "L1": allowed, "L2": allowed, "latency": allowed}
+    idle = found.outputs >= 100_000 and found.launches[0][1] < sms
+    return (
+        [name for name in used if used[name] > limits[name]] + ["blocks"] * idle + ["spills"] * bool(found.local_bytes)
+    )
+
+
 @pytest.mark.parametrize(
     "layer", marked([*benchmark_layers(), *(x for x in network_layers()[::3] if x.dtype == "float32")])
 )
 def test_layers_meet_the_aims(layer):
     for problem in layer.problems():
-        assert cuda_traffic.model(problem).misses() == []
+        assert shortfalls(problem) == []
 
 
 @pytest.mark.slow
@@ -46,6 +72,7 @@ def test_the_gradient_of_unpooling_issues_little():
 
 def test_the_general_rule_misses_them():
     problem = Layer("", "max", (8, 64, 112, 112), (3, 3), 2, 1, trains=True).problems()[1]
+    assert "issue" in shortfalls(problem, rule="general")
     assert cuda_traffic.model(problem, rule="general").misses() == ["issue", "whole"]
 
 

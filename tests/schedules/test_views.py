@@ -20,8 +20,8 @@ CASES = [
 
 def make(shape, dtype, sizes, mode):
     x = values(np.random.default_rng(0), shape, dtype)
-    job = job_of(Request(False, "mean", sizes, None, mode, 2, "center", False, 1, None), x)
-    return blocks.dense_problem(job, shape), x, rolled(x, "mean", sizes, mode, 2)
+    job = job_of(Request(False, "mean", sizes, None, mode, 2, "center", False, 1, None), shape, dtype)
+    return blocks.PreparedCall(job, x, "cpu")._plan.problem, x, rolled(x, "mean", sizes, mode, 2)
 
 
 @pytest.mark.slow

@@ -198,3 +198,56 @@ def test_two_emitted_models_link_into_one_c_program(tmp_path, monkeypatch):
     subprocess.run(["gcc", "-std=c99", "-Wall", "-Werror", "main.c", "fixed0.o", "any0.o", "-lm"], check=True)
     printed = subprocess.check_output(["./a.out"], text=True)
     assert printed.startswith("2 11 2\n1 10 2\n-1 no window fits spatial axis 0")
+
+
+def test_the_header_says_which_tensor_each_argument_is(tmp_path):
+    model = parse("""g (float[1, 1, 4] image, float[1, 1, 2] bias) => (shifted) {
+        a = MaxPool<kernel_shape = [2], strides = [2]>(image)  shifted = Add(a, bias) }""")
+    onnx.save(model, tmp_path / "m.onnx")
+    assert main(["emit", str(tmp_path / "m.onnx"), "--target", "cpu", "--output", str(tmp_path)]) == 0
+    header = (tmp_path / "pools.h").read_text()
+    described = re.findall(r"(\w+): (reads|writes) '(\w+)', float32", header)
+    assert [rest for _, *rest in described] == [["reads", "image"], ["reads", "bias"], ["writes", "shifted"]]
+    assert re.findall(r"(\w+)[,)]", header.partition("int pool0_run(")[2])[1:4] == [name for name, *_ in described]
+
+
+def convolutional(weights=16):
+    model = parse("""g (float[1, 16, 32, 32] x) => (y) { a = Conv(x, w)  b = MaxPool<kernel_shape = [2, 2]>(a)
+        c = Conv(b, v)  y = MaxPool<kernel_shape = [21, 21]>(c) }""")
+    for name, shape in (("w", (weights, 16, 1, 1)), ("v", (16, weights, 3, 3))):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random_array(shape), name))
+    return model
+
+
+def test_by_default_a_build_leaves_onnx_runtime_the_pools_that_it_runs_faster(tmp_path, capsys):
+    for options, ours in (((), 1), (("--placement", "ours"), 2)):
+        nodes = onnx.load(build(convolutional(), tmp_path / "built", *options) / "model.onnx").graph.node
+        assert sum(node.domain.startswith("graph_ops.") for node in nodes) == ours
+        assert ("Left to ONNX Runtime: MaxPool node 'b', because" in capsys.readouterr().out) == (ours == 1)
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one file", "weights apart"])
+def test_a_built_folder_can_be_checked_without_its_source(apart, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(build_command, "_LARGEST_SINGLE_FILE", 1000 if apart else 2**30)
+    folder = build(convolutional(weights=128), tmp_path / "built")
+    assert sum(path.stat().st_size for path in folder.glob("[mw]*")) < folder.with_suffix(".onnx").stat().st_size + 8192
+    folder.with_suffix(".onnx").unlink()
+    for path in (folder, folder / "model.onnx"):
+        assert main(["run", str(path), "--check"]) == 0
+        assert "matches the reference" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda model: setattr(model.graph.node[0], "op_type", "Cos"), "mismatch with the reference"),
+        (lambda model: model.ClearField("metadata_props"), "build it again"),
+        (lambda model: setattr(model.metadata_props[0], "value", "AAAA"), "changed since it was built"),
+    ],
+)
+def test_checking_a_built_folder_can_fail(damage, cause, built, tmp_path, capsys):
+    folder = shutil.copytree(built, tmp_path / "built")
+    damage(model := onnx.load(folder / "model.onnx"))
+    onnx.save(model, folder / "model.onnx")
+    assert main(["run", str(folder), "--check", "--shape", "x=1,2,9,9"]) == 1
+    assert cause in capsys.readouterr().err

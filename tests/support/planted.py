@@ -158,3 +158,13 @@ def _no_lp(op, attributes, inputs):
 
 refuses_everything, modest = engine(_refuse), engine(_no_lp)
 modest.unsupported = ["bfloat16"]
+
+
+def nudged(y):
+    return np.where(np.isfinite(y), y + 1, y).astype(y.dtype)
+
+
+@planted
+def maximum_is_off_under_storage_order(op, attributes, inputs):
+    y, *indices = run_node(op, attributes, inputs)
+    return [nudged(y) if attributes.get("storage_order") else y, *indices]

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 
 from graph_ops.cli import main
-from graph_ops.testing import PoolingSuite
+from graph_ops.testing import PoolingSuite, reference
 from graph_ops.testing.cases import Case
 from graph_ops.testing.comparison import difference
 from graph_ops.testing.conformance import judge
@@ -28,6 +28,41 @@ def default_cases():
 def test_the_default_cases_catch(name):
     engine = engine_for(planted.ENGINES[name])
     assert any(judge(engine, case).fails(feature) for feature, case in default_cases())
+
+
+DISPUTED = [feature for feature in FEATURES if feature.dispute]
+
+
+@pytest.mark.parametrize("feature", DISPUTED, ids=lambda feature: feature.name)
+def test_a_dispute_excuses_only_its_own_point(feature):
+    def off_by_one(*node):
+        y, *indices = reference.run_node(*node)
+        return [planted.nudged(y) if y.size else np.zeros(1, y.dtype), *indices]
+
+    engine = engine_for(planted.engine(off_by_one))
+    assert any(judge(engine, case).fails(feature) for case in draw_cases(feature, 5, 0))
+
+
+def last_of_ties(op, attributes, inputs):
+    """Adding a tiny ramp makes the last of equal values win."""
+    x = inputs[0]
+    ramped = x + np.arange(x.size).reshape(x.shape) * 1e-9
+    return [reference.run_node(op, attributes, inputs)[0], reference.run_node(op, attributes, [ramped])[1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "run"),
+    [
+        ("index ties", last_of_ties),
+        ("storage order", lambda op, attributes, x: reference.run_node(op, attributes | {"storage_order": 0}, x)),
+        ("NaN", lambda op, attributes, x: reference.run_node(op, attributes, [np.nan_to_num(x[0])])),
+        ("VALID in ceil mode", lambda op, attributes, x: reference.run_node(op, attributes | {"ceil_mode": 0}, x)),
+    ],
+)
+def test_another_reading_of_a_disputed_point_is_excused(name, run):
+    outcomes = [judge(engine_for(planted.engine(run)), case) for case in draw_cases(BY_NAME[name], 10, 0)]
+    assert any(outcome.verdict == "wrong" for outcome in outcomes)
+    assert not any(outcome.fails(BY_NAME[name]) for outcome in outcomes if outcome.verdict == "wrong")
 
 
 def test_the_default_cases_reach_the_sizes_where_engines_break():
