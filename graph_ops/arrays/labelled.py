@@ -30,10 +30,15 @@ def _by_number(request: Request, dimensions: tuple[Any, ...]) -> Request:
 
 
 def _coarsened_labels(labels: Any, windows: Mapping[Any, int], keeps_rest: bool) -> Any:
-    """Labels, which may be dates of any calendar or zone, are xarray's to average.
+    """xarray averages the labels, which may be dates of any calendar.
 
-    It cannot pad all of them, so a ragged last block is averaged as a whole block of its own.
+    It cannot pad dates, so a ragged last block is averaged separately. Nor can it average dates that have a time zone,
+    so those are averaged in UTC.
     """
+    if zone := getattr(labels.dtype, "tz", None):
+        in_utc = xarray.Variable(labels.dims, labels.to_index().tz_convert(None), labels.attrs)
+        averaged = _coarsened_labels(in_utc, windows, keeps_rest)
+        return xarray.Variable(labels.dims, averaged.to_index().tz_localize("UTC").tz_convert(zone), labels.attrs)
     for dimension, factor in windows.items():
         whole = labels.sizes[dimension] // factor * factor
         if keeps_rest and (rest := labels.sizes[dimension] - whole):

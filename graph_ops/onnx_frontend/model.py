@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from graph_ops import forks
 from graph_ops.definitions.dtypes import ALL, dtype_name
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.onnx_frontend.direct import DirectModel
@@ -67,7 +67,6 @@ class CompiledModel:
         self._program = program if may_move else None
         is_on_gpu = target.name == "cuda" and (runtime_gpu is not None or not program.runtime_nodes)
         self._by_gpu = {target.device: self._runner} if is_on_gpu else {}
-        self._building = threading.Lock()
 
     def _new_runner(self, program: Program, target: Target, providers: Any) -> DirectModel | MixedModel:
         if program.runtime_nodes:
@@ -78,7 +77,7 @@ class CompiledModel:
         """None if ONNX Runtime runs the model's other nodes somewhere else."""
         if device not in self._by_gpu:
             target = resolve_target(self._options.target, device, self._options.tune)
-            with self._building:
+            with forks.postponed:
                 if self._program and device not in self._by_gpu:
                     providers = [(CUDA_PROVIDER, {"device_id": device}), CPU_PROVIDER]
                     self._by_gpu[device] = self._new_runner(self._program, target, providers)

@@ -74,7 +74,9 @@ def test_a_dataset_pools_the_variables_that_have_the_dimension():
     xarray.testing.assert_identical(pooled, x.coarsen(time=4, boundary="pad").max())
 
 
-@pytest.mark.parametrize("options", [{"tz": "UTC"}, {"calendar": "noleap", "use_cftime": True}], ids=["UTC", "cftime"])
+@pytest.mark.parametrize(
+    "options", [{"tz": "UTC"}, {"tz": "Asia/Tokyo"}, {"calendar": "noleap", "use_cftime": True}], ids=str
+)
 def test_a_ragged_last_block_of_dates(options):
     days, halves = (
         xarray.date_range("2001-02-26", periods=n, freq=step, **options) for n, step in ((5, "D"), (9, "12h"))

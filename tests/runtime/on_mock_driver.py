@@ -286,7 +286,7 @@ def test_a_build_whose_kernel_takes_hundreds_of_integers(driver, tmp_path):
 def test_a_build_reports_a_bad_index_on_the_device(driver, cuda_provider, tmp_path):
     model = parse("g (float[1, 1, 2] x, int64[1, 1, 2] i) => (y) { y = MaxUnpool<kernel_shape = [2]>(x, i) }")
     run, x = built_runner(build_for_cuda(model, tmp_path)), np.float32([[[5, 6]]])
-    with pytest.raises(Exception, match="out of range"):
+    with pytest.raises(Exception, match="an index or a box holds 3"):
         for indices in ([0, 3], [0, 2]):
             run({"x": x, "i": np.int64([[indices]])})
     assert run({"x": x, "i": np.int64([[[0, 2]]])})[0].tolist() == [[[5, 0, 6]]]

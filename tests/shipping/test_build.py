@@ -213,7 +213,7 @@ def test_the_header_says_which_tensor_each_argument_is(tmp_path):
 
 def convolutional(weights=16):
     model = parse("""g (float[1, 16, 32, 32] x) => (y) { a = Conv(x, w)  b = MaxPool<kernel_shape = [2, 2]>(a)
-        c = Conv(b, v)  y = MaxPool<kernel_shape = [21, 21]>(c) }""")
+        c = Conv(b, v)  y = MaxPool<kernel_shape = [21, 21], pads = [10, 10, 10, 10]>(c) }""")
     for name, shape in (("w", (weights, 16, 1, 1)), ("v", (16, weights, 3, 3))):
         model.graph.initializer.append(onnx.numpy_helper.from_array(random_array(shape), name))
     return model
