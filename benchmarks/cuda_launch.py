@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from cuda_layers import Layer
 from tabulate import tabulate
 
 import graph_ops
-from graph_ops.definitions.calls import Call, pool_of
-from graph_ops.runtime import gpu
-from graph_ops.runtime.plan import plan_for
+from graph_ops.runtime.cuda import gpu
+from graph_ops.runtime.plan import shared_plan
+from graph_ops.runtime.targets import resolve_target
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import mock_driver
@@ -26,10 +27,8 @@ def main():
     mock_driver.install().listen(False)
     torch.set_num_threads(1)
     tiny, memory = torch.rand(1, 1, 4, 4), np.empty(64)
-    stem = plan_for(
-        pool_of(Call("max", 2, False, 3, False, 2, 1)).problem((8, 64, 112, 112), "float32"), None, 0, False
-    )
-    mean = plan_for(pool_of(Call("avg", 2, False, 1, True)).problem((1, 3, 1080, 1920), "float32"), None, 0, False)
+    layers = Layer("", "max", (8, 64, 112, 112), (3, 3), 2, 1), Layer("", "avg", (1, 3, 1080, 1920), (1, 1))
+    stem, mean = (shared_plan(layer.problems()[0], resolve_target("cuda", 0)) for layer in layers)
     addresses, workspace = [memory.ctypes.data] * 2, (memory, memory.ctypes.data)
     calls = {
         "PyTorch's whole call, on a tiny CPU tensor": lambda: torch.nn.functional.max_pool2d(tiny, 3, 2, 1),

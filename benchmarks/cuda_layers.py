@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 from graph_ops.bench.workloads import workloads
-from graph_ops.definitions.calls import Call, pool_of
-from graph_ops.definitions.gradients import gradient_problem
+from graph_ops.definitions.gradients.backward import backward_of
+from graph_ops.definitions.problems import problem_of
+from graph_ops.definitions.requests import Gradient
+from graph_ops.frontends.layer_arguments import PoolArguments
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,14 @@ class Layer:
     def problems(self):
         """The forward one, and in training the gradient. Training keeps a maximum's indices in 32 bits."""
         window = self.size, self.stride is None, self.stride, self.padding, self.dilation, self.ceil_mode
-        indexed = self.kind == "argmax" or (self.kind == "max" and self.trains)
-        call = Call(self.kind[-3:], len(self.size), self.channels_last, *window, indexed, self.count_padding)
-        pool = pool_of(call)
-        if indexed and self.kind == "max":
-            pool = replace(pool, index_dtype="int32")
+        name, flags = "avg_pool" if self.kind == "avg" else "max", (self.kind == "argmax", self.count_padding)
         shape = (self.shape[0], *self.shape[2:], self.shape[1]) if self.channels_last else tuple(self.shape)
-        return [
-            pool.problem(shape, self.dtype),
-            *[gradient_problem(pool, shape, self.dtype) for _ in range(self.trains)],
-        ]
+        arguments = PoolArguments(name, len(self.size), self.channels_last, *window, *flags)
+        request = arguments.request([SimpleNamespace(shape=shape)])
+        if not self.trains:
+            return [problem_of(request, [shape], [self.dtype])]
+        passes = backward_of(request._replace(gradient=Gradient((True,), "int32")), shape, [self.dtype])
+        return [passes.forward, *(kernel.problem for kernel in passes.kernels)]
 
 
 def _of_workload(workload):

@@ -19,8 +19,8 @@ from tqdm import tqdm
 from graph_ops import compiler
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import PoolSpec, erase_sizes
-from graph_ops.runtime.grids import grids_of
-from graph_ops.runtime.nvrtc import compile_cubin
+from graph_ops.runtime.cuda.grids import grids_of
+from graph_ops.runtime.cuda.nvrtc import compile_cubin
 
 ARCHITECTURE = "sm_90"
 CARD = cost.card_of(ARCHITECTURE)

@@ -120,9 +120,9 @@ class Worker:
 def card_name():
     import torch
 
-    from graph_ops.runtime import cards
+    from graph_ops.runtime.cuda import devices
 
-    return f"{cards.card(None).name}, with PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
+    return f"{devices.card(None).name}, with PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
 
 
 def run_stage(checks, worker, is_real, seconds):

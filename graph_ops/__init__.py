@@ -7,11 +7,12 @@ import importlib
 import sys
 from types import ModuleType
 
-from graph_ops import array_kinds, forks
-from graph_ops.arrays import coarsen, rolling
+from graph_ops import forks
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import GraphOpsError, ToolError
-from graph_ops.functional.indexed import (
+from graph_ops.frontends import dispatch
+from graph_ops.frontends.arrays import coarsen, rolling
+from graph_ops.frontends.functional.indexed import (
     fractional_max_pool2d,
     fractional_max_pool3d,
     max_roi_pool,
@@ -19,7 +20,7 @@ from graph_ops.functional.indexed import (
     max_unpool2d,
     max_unpool3d,
 )
-from graph_ops.functional.pooling import (
+from graph_ops.frontends.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
@@ -40,9 +41,9 @@ from graph_ops.functional.pooling import (
     min_pool3d,
     pool,
 )
-from graph_ops.hidet_plugin import register_with_hidet
-from graph_ops.onnx_frontend import compile_onnx
-from graph_ops.tasks import compile_task
+from graph_ops.frontends.hidet import register_with_hidet
+from graph_ops.frontends.onnx import compile_onnx
+from graph_ops.frontends.tasks import compile_task
 
 __all__ = [
     "GraphOpsError",
@@ -81,7 +82,7 @@ __all__ = [
 
 if "torch" in sys.modules:  # so that saved programs find our operators
     with contextlib.suppress(ToolError):  # a PyTorch that we cannot use matters only once we are given its tensors
-        array_kinds.for_torch()
+        dispatch.for_torch()
 
 
 def __getattr__(name: str) -> ModuleType:

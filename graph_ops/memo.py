@@ -43,7 +43,7 @@ def forget() -> None:
 
 
 def recall(key: Any, prepare: Callable[..., Result], *arguments: Any) -> Result:
-    """For a key made of a user's arguments, which may not be hashable."""
+    """The cache of prepared calls. A key is made of a user's arguments, so it may not be hashable."""
     try:
         found: Result | None = _by_key.get(key)
     except TypeError:

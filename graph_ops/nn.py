@@ -17,9 +17,9 @@ from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
 import graph_ops
-from graph_ops import array_kinds
 from graph_ops.definitions.dtypes import ALL, FLOATS, dtype_name
 from graph_ops.errors import ArgumentTypeError, type_name
+from graph_ops.frontends import dispatch
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -48,7 +48,7 @@ __all__ = [
     "restore_pooling",
 ]
 
-array_kinds.for_torch()  # registers the operators now, not in the middle of a trace
+dispatch.for_torch()  # registers the operators now, not in the middle of a trace
 
 
 def _is_served(name: str, x: Any) -> bool:

@@ -11,9 +11,9 @@ from onnx import helper
 from onnx.backend import base
 
 from graph_ops.errors import ArgumentError
-from graph_ops.onnx_frontend import compile_onnx
-from graph_ops.onnx_frontend.model import CompiledModel
-from graph_ops.runtime import cards
+from graph_ops.frontends.onnx import compile_onnx
+from graph_ops.frontends.onnx.model import CompiledModel
+from graph_ops.runtime.cuda import devices
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -39,7 +39,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device == "CPU" or (device in ("CUDA", "CUDA:0") and cards.is_usable())
+        return device == "CPU" or (device in ("CUDA", "CUDA:0") and devices.is_usable())
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:

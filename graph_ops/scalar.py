@@ -3,7 +3,7 @@
 Python's arithmetic and comparison operators work on the same values.
 """
 
-from graph_ops.definitions.scalars import (
+from graph_ops.definitions.terms.scalars import (
     Scalar,
     absolute,
     both,
@@ -19,7 +19,7 @@ from graph_ops.definitions.scalars import (
     sqrt,
     where,
 )
-from graph_ops.definitions.tracing import power
+from graph_ops.definitions.terms.tracing import power
 
 __all__ = [
     "Scalar", "absolute", "both", "cast", "either", "exp", "is_nan", "log", "log1p", "maximum", "minimum",

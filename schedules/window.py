@@ -11,7 +11,8 @@ from .integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_
 
 __all__ = [
     "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Sized", "Sliding", "Whole",
-    "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "product", "sliding", "spatial", "unflatten",
+    "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "power_of_two_from", "product", "sliding",
+    "spatial", "unflatten",
 ]  # fmt: skip
 
 _ALWAYS_PADDED_EXTENT = 64  # up to here, visiting padding costs less than working around it
@@ -75,6 +76,10 @@ class Axis(Sized):
     def count(self, index: Int, padding: bool) -> Int:
         """This axis's factor in an average's divisor; never below 1."""
         return most(self.reach(index)[1], 1)
+
+    def trimmed(self) -> Axis:
+        """An axis with the same real taps, and fewer of the taps that always miss the input."""
+        return self
 
     def transposed(self) -> Axis:
         """The axis that gives, for each input, the outputs that read it."""

@@ -11,7 +11,7 @@ from helpers import ROOT, python
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from graph_ops.array_kinds import OLDEST_TORCH
+from graph_ops.frontends.dispatch import OLDEST_TORCH
 
 
 def imports():
@@ -38,17 +38,18 @@ def test_imports_run_one_way(depth):
     for module, imported in imports().items():
         owner, *others = (".".join(name.split(".")[:depth]) for name in (module, *imported))
         graph.setdefault(owner, set()).update(set(others) - {owner})
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 20
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 15
 
 
 @pytest.mark.parametrize(
     ("package", "unknown"),
     [
         ("schedules", "graph_ops"),
-        ("graph_ops.taskgraph", "graph_ops.onnx_frontend"),
-        ("graph_ops.fusion", "graph_ops.onnx_frontend"),
-        ("graph_ops.pytorch", "graph_ops.functional"),
-        ("graph_ops.functional", "graph_ops.pytorch"),
+        ("graph_ops.definitions", "graph_ops.runtime"),
+        ("graph_ops.graph", "graph_ops.frontends"),
+        ("graph_ops.runtime", "graph_ops.frontends"),
+        ("graph_ops.frontends.pytorch", "graph_ops.frontends.functional"),
+        ("graph_ops.frontends.functional", "graph_ops.frontends.pytorch"),
     ],
 )
 def test_layers_that_know_nothing_of_others(package, unknown):

@@ -13,7 +13,7 @@ from graph_ops.bench import report, suites
 from graph_ops.bench.workloads import image_workloads, workloads
 from graph_ops.cli import files
 from graph_ops.errors import ArgumentError
-from graph_ops.onnx_frontend.program import Program
+from graph_ops.frontends.onnx.program import Program
 
 
 def _jobs(arguments: Namespace) -> list[Callable[[], suites.Result]]:

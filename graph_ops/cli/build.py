@@ -10,11 +10,11 @@ from typing import Any
 import onnx
 
 from graph_ops.cli import files
-from graph_ops.onnx_frontend.built import LIBRARY, MODEL, WEIGHTS, record_source
-from graph_ops.onnx_frontend.program import Program
-from graph_ops.onnx_frontend.rewriting import rewritten
-from graph_ops.onnx_frontend.sessions import Session, Settings
-from graph_ops.onnx_frontend.weights import Weights, point_to
+from graph_ops.frontends.onnx.built import LIBRARY, MODEL, WEIGHTS, record_source
+from graph_ops.frontends.onnx.program import Program
+from graph_ops.frontends.onnx.rewriting import rewritten
+from graph_ops.frontends.onnx.sessions import Session, Settings
+from graph_ops.frontends.onnx.weights import Weights, point_to
 from graph_ops.runtime import cache
 from graph_ops.shipping.library import Library
 from graph_ops.shipping.standalone import standalone_library

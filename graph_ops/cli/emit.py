@@ -8,13 +8,13 @@ from argparse import Namespace
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
 from graph_ops.cli import files
 from graph_ops.errors import ArgumentError
-from graph_ops.onnx_frontend.graph import Graph
-from graph_ops.onnx_frontend.program import Program
-from graph_ops.runtime.cards import OLDEST_ARCHITECTURE
+from graph_ops.frontends.onnx.graph import Graph
+from graph_ops.frontends.onnx.program import Program
+from graph_ops.graph.dataflow import TensorInfo
+from graph_ops.graph.descriptors import Descriptor, describe
+from graph_ops.graph.steps import Step
+from graph_ops.runtime.cuda.devices import OLDEST_ARCHITECTURE
 from graph_ops.shipping.c_interface import Emitted, header
-from graph_ops.taskgraph.descriptors import Descriptor, describe
-from graph_ops.taskgraph.graph import TensorInfo
-from graph_ops.taskgraph.steps import Step
 
 
 def _architecture(target: str, given: str | None) -> str:

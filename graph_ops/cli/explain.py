@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from graph_ops import compiler
-from graph_ops.onnx_frontend.graph import Graph
-from graph_ops.onnx_frontend.placement import among_convolutions
-from graph_ops.onnx_frontend.program import Program
+from graph_ops.frontends.onnx.graph import Graph
+from graph_ops.frontends.onnx.placement import among_convolutions
+from graph_ops.frontends.onnx.program import Program
+from graph_ops.graph.dataflow import Node
+from graph_ops.graph.descriptors import Descriptor
+from graph_ops.graph.steps import Step
 from graph_ops.runtime.targets import Target, generation_target
-from graph_ops.taskgraph.descriptors import Descriptor
-from graph_ops.taskgraph.graph import Node
-from graph_ops.taskgraph.steps import Step
 
 
 def _census(nodes: Iterable[Node]) -> str:

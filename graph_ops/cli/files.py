@@ -19,10 +19,10 @@ from onnx import external_data_helper
 from graph_ops.definitions.dtypes import FLOATS, Array, numpy_dtype
 from graph_ops.definitions.windows import check_size
 from graph_ops.errors import ArgumentError, one_line
-from graph_ops.onnx_frontend.graph import Graph, to_array
-from graph_ops.onnx_frontend.inference import info_of
-from graph_ops.onnx_frontend.loading import read_file
-from graph_ops.taskgraph.graph import TensorInfo
+from graph_ops.frontends.onnx.graph import Graph, to_array
+from graph_ops.frontends.onnx.inference import info_of
+from graph_ops.frontends.onnx.loading import read_file
+from graph_ops.graph.dataflow import TensorInfo
 
 _OTHER_FORMATS = {
     b"\x89PNG": "a PNG image", b"\xff\xd8\xff": "a JPEG image", b"GIF8": "a GIF image", b"II*\0": "a TIFF image",

@@ -8,11 +8,11 @@ import numpy as np
 
 from graph_ops.cli import files
 from graph_ops.errors import ArgumentError
-from graph_ops.onnx_frontend.built import LIBRARY, MODEL, BuiltModel, is_built
-from graph_ops.onnx_frontend.inference import check_shape
-from graph_ops.onnx_frontend.inputs import Inputs
-from graph_ops.onnx_frontend.model import CompiledModel, Options
-from graph_ops.onnx_frontend.program import Program
+from graph_ops.frontends.onnx.built import LIBRARY, MODEL, BuiltModel, is_built
+from graph_ops.frontends.onnx.inference import check_shape
+from graph_ops.frontends.onnx.inputs import Inputs
+from graph_ops.frontends.onnx.model import CompiledModel, Options
+from graph_ops.frontends.onnx.program import Program
 from graph_ops.runtime.plan import default_threads
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from graph_ops._schedules.generate import Declined, Definition, Foreign, Generated, UnsupportedError, as_data
-from graph_ops.definitions import build
+from graph_ops.compiler import nodes
 from graph_ops.definitions.signatures import Signature
 from graph_ops.definitions.specs import SourceSpec, Spec
 from graph_ops.errors import ArgumentError
@@ -28,12 +28,12 @@ def _library(definition: Definition, target: str, *choices: Any) -> tuple[str, d
 
 @_reporting()
 def library(spec: Spec, target: str, variant: str, rule: str | None, candidate: int) -> tuple[str, dict[str, Any]]:
-    return _library(build.definition_of(spec), target, variant, rule, candidate)
+    return _library(nodes.definition_of(spec), target, variant, rule, candidate)
 
 
 @_reporting()
 def standalone(spec: Spec, target: str, variant: str, name: str) -> tuple[str, str]:
-    return Generated(build.definition_of(spec), target != "cpu", variant).source.standalone(name)
+    return Generated(nodes.definition_of(spec), target != "cpu", variant).source.standalone(name)
 
 
 @_reporting()

@@ -1,1 +1,1 @@
-"""What each operator computes. Nothing here names a target."""
+"""What is to be computed: requests, and the kernel specs that follow from them. Nothing here names a target."""

@@ -34,7 +34,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def dtype_name(array: Any) -> str:
-    """Of a NumPy, CuPy, hidet or PyTorch array."""
+    """The name of the element type of a NumPy, CuPy, hidet or PyTorch array."""
     dtype = array.dtype
     if isinstance(dtype, np.dtype):
         return _numpy_name(dtype)
@@ -43,7 +43,7 @@ def dtype_name(array: Any) -> str:
 
 @functools.lru_cache(256)
 def _numpy_name(dtype: np.dtype[Any]) -> str:
-    """NumPy takes microseconds to work a name out."""
+    """Cached, because `dtype.name` takes microseconds."""
     return dtype.name
 
 
@@ -53,7 +53,7 @@ def widened(name: str) -> str:
 
 
 def count_dtype(name: str) -> str:
-    """Of the `count` that a reducer is given."""
+    """The type of the `count` that a reducer of this input type is given."""
     return widened(name) if name in FLOATS else "int64"
 
 
@@ -70,3 +70,18 @@ def limits(name: str) -> tuple[float, float]:
 def require_dtype(name: str, allowed: Collection[str], argument: str = "input") -> None:
     if name not in allowed:
         raise ArgumentTypeError(f"{argument} has type {name}; this operator takes {', '.join(allowed)}")
+
+
+def value_range(name: str) -> tuple[float, float]:
+    return (0, 1) if name == "bool" else limits(name)
+
+
+def stored_as(name: str) -> str:
+    """Kernels have no boolean tensors, so they load and store those as bytes."""
+    return "uint8" if name == "bool" else name
+
+
+def narrowest_integer(low: float, high: float) -> str | None:
+    """The narrowest integer type that holds this range, if any does."""
+    names = (f"{'' if low < 0 else 'u'}int{bits}" for bits in (8, 16, 32, 64))
+    return next((name for name in names if limits(name)[0] <= low and high <= limits(name)[1]), None)

@@ -1,22 +1,24 @@
-"""Plain descriptions of kernels. They key the cache, so running a cached kernel needs no hidet."""
+"""Plain descriptions of kernels. A spec keys the kernel cache, so running a cached kernel does not need hidet."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
-from graph_ops._schedules.window import Axis, Channels, Int, Sized, Sliding
-from graph_ops.definitions.arithmetic import TracedReducer
-from graph_ops.definitions.reducers import Reducer
+import numpy as np
+
+from graph_ops._schedules.window import Axis, Channels, Int, Sized
+from graph_ops.definitions.dtypes import Array
+from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.terms import Term
 
-Resize: TypeAlias = Callable[[Any], Any]  # from a Sized record to one of its own kind
+Resize: TypeAlias = Callable[[Any], Any]  # maps a `Sized` record to another of the same class
 
 
 @dataclass(frozen=True)
 class Border(Sized):
-    """An axis has only `size` stored elements, from position `begin`. The rest follow scipy.ndimage's `mode`."""
+    """Only `size` elements of an axis are stored, starting at position `begin`. The rest follow `mode`."""
 
     size: Int
     begin: Int
@@ -24,9 +26,20 @@ class Border(Sized):
 
     size_fields: ClassVar[tuple[str, ...]] = ("size", "begin")
 
+    def stored_indices(self, start: int, stop: int) -> Array:
+        """The stored elements whose values these positions have, in any mode but "constant"."""
+        positions, size = np.arange(start, stop) - int(self.begin), int(self.size)
+        if self.mode in ("nearest", "wrap"):
+            return positions.clip(0, size - 1) if self.mode == "nearest" else positions % size
+        period = 2 * size if self.mode == "reflect" else max(2 * size - 2, 1)
+        phases = positions % period
+        return np.where(phases < size, phases, period - (self.mode == "reflect") - phases)
+
 
 @dataclass(frozen=True)
 class Pitch(Sized):
+    """The distance in memory between neighbours along an axis that is not dense."""
+
     elements: Int
 
     size_fields: ClassVar[tuple[str, ...]] = ("elements",)
@@ -34,51 +47,65 @@ class Pitch(Sized):
 
 @dataclass(frozen=True)
 class Branch:
-    """One pool: `results(reduce(element(sources)), operands)`."""
+    """One pool of a kernel: `results(reduce(inputs(sources)), operands)`. Fusion adds to the inputs and the results."""
 
     axes: tuple[Axis, ...]
-    reducer: Reducer
-    element: Term
-    results: tuple[Term, ...]
-    counted: tuple[Axis, ...] = ()  # the windows whose taps are counted, if not these: a gradient's, or untrimmed ones
+    reducer: TracedReducer
+    inputs: tuple[Term, ...]  # the reducer's "x" leaves, in terms of the "source" leaves
+    results: tuple[Term, ...]  # in terms of "operand" leaves, and of "pooled" ones for the reducer's results
+    counted: tuple[Axis, ...] = ()  # the windows that `count` refers to, if they are not `axes`
 
     @staticmethod
     def of(
-        axes: tuple[Axis, ...],
-        reducer: Reducer,
-        element: Term,
-        results: tuple[Term, ...],
-        counted: tuple[Axis, ...] = (),
+        axes: Iterable[Axis], reducer: TracedReducer, inputs: Iterable[Term], counted: Iterable[Axis] = ()
     ) -> Branch:
-        """A window far longer than its input is trimmed, so that its cost follows the input's size."""
-        trimmed = tuple(axis.trimmed() if isinstance(axis, Sliding) else axis for axis in axes)
-        return Branch(trimmed, reducer, element, results, counted or (() if trimmed == axes else axes))
+        """A window far longer than its input is trimmed here, so that its cost follows the input's size."""
+        axes, inputs = tuple(axes), tuple(x.cast("uint8") if x.dtype == "bool" else x for x in inputs)
+        trimmed = tuple(axis.trimmed() for axis in axes)
+        results = tuple(Term("pooled", dtype, value=number) for number, dtype in enumerate(reducer.result_dtypes))
+        return Branch(trimmed, reducer, inputs, results, tuple(counted) or (() if trimmed == axes else axes))
+
+
+def source_terms(dtypes: Iterable[str]) -> list[Term]:
+    return [Term("source", dtype, value=number) for number, dtype in enumerate(dtypes)]
 
 
 @dataclass(frozen=True)
-class PoolSpec:
-    """Inputs are the sources, shaped as the pool's input, then the operands, shaped as its output.
-
-    Then come the parameters, which have a value for each plane and channel.
-    """
-
-    sources: tuple[str, ...]
+class _WindowSpec:
+    sources: tuple[str, ...]  # the types of the tensors that the windows slide over
     branches: tuple[Branch, ...]
-    operands: tuple[str, ...] = ()
-    concatenated: bool = False  # along the channels, into one output
-    parameters: tuple[str, ...] = ()
     borders: tuple[Border | None, ...] = ()  # of the sources, on each axis
-    fill: Term | None = None  # the first source's value in a constant border. The others' is 0
-    pitches: tuple[Pitch | None, ...] = ()  # of the sources' planes, and of each axis, where they are not dense
+    fill: Term | None = None  # the first source's value in a constant border; the others' is 0
+    pitches: tuple[Pitch | None, ...] = ()  # of the sources' planes and of each axis, where they are not dense
 
-    def map_axes(self, change: Resize) -> PoolSpec:
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return self.branches[0].reducer.parameter_dtypes
+
+    def map_axes(self, change: Resize) -> Self:
         branches = tuple(
-            Branch(tuple(map(change, b.axes)), b.reducer, b.element, b.results, tuple(map(change, b.counted)))
-            for b in self.branches
+            replace(branch, axes=tuple(map(change, branch.axes)), counted=tuple(map(change, branch.counted)))
+            for branch in self.branches
         )
         borders = tuple(border and change(border) for border in self.borders)
         pitches = tuple(pitch and change(pitch) for pitch in self.pitches)
         return replace(self, branches=branches, borders=borders, pitches=pitches)
+
+
+@dataclass(frozen=True)
+class PoolSpec(_WindowSpec):
+    """A pooling kernel. It takes the sources, then the operands, which have the output's shape, then the parameters."""
+
+    operands: tuple[str, ...] = ()
+    concatenated: bool = False  # the branches' results are joined along the channels, into one output
+
+
+@dataclass(frozen=True)
+class ChainRuleSpec(_WindowSpec):
+    """The gradient of its one branch, for any reducer. It takes the result's gradient, the sources and parameters."""
+
+    taps: tuple[int, ...] = ()  # a bound for each pooled axis
+    wanted: tuple[int, ...] = ()  # the sources whose gradients it gives
 
 
 @dataclass(frozen=True)
@@ -96,21 +123,8 @@ class IndexSpec:
 
 
 @dataclass(frozen=True)
-class ChainSpec:
-    """The input's gradient for any reducer, from the result's, the input and the parameters."""
-
-    dtype: str
-    axes: tuple[Axis, ...]
-    taps: tuple[int, ...]  # a bound for each pooled axis
-    reducer: TracedReducer
-
-    def map_axes(self, change: Resize) -> ChainSpec:
-        return replace(self, axes=tuple(map(change, self.axes)))
-
-
-@dataclass(frozen=True)
 class SourceSpec:
-    """A user's task, which is known by the source generated from it."""
+    """A user's task. Its generated source identifies it."""
 
     source: str
     details: dict[str, Any] = field(hash=False)
@@ -119,11 +133,14 @@ class SourceSpec:
         return self
 
 
-Spec: TypeAlias = PoolSpec | IndexSpec | ChainSpec | SourceSpec
+Spec: TypeAlias = PoolSpec | IndexSpec | ChainRuleSpec | SourceSpec
 
 
 def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[Int, ...]]:
-    """The spec of the kernel that takes its sizes at run time, and the sizes to give it. Channels seldom vary."""
+    """The spec of a kernel that takes its sizes as arguments, and the sizes to pass it.
+
+    A fixed number of channels stays compiled in, since it seldom varies between calls.
+    """
     sizes: list[Int] = []
 
     def erase(axis: Sized) -> Sized:
@@ -143,7 +160,7 @@ def with_sizes(spec: Spec, sizes: Iterable[int]) -> Spec:
 
 @dataclass(frozen=True)
 class Problem:
-    """A checked call: the kernel, its leading integer arguments, and what to allocate."""
+    """A spec with the tensors of one call. `counts` are the kernel's first integer arguments."""
 
     spec: Spec
     counts: tuple[int, ...]
@@ -152,6 +169,7 @@ class Problem:
     output_dtypes: tuple[str, ...]
     input_dtypes: tuple[str, ...]
     failure: str = ""  # if given, the last output holds flags, and this is the error to raise if any is set
+    order: tuple[int, ...] = ()  # the shapes are in memory order; this is the caller's number for each dimension
 
     @property
     def is_empty(self) -> bool:

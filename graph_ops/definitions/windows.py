@@ -1,20 +1,21 @@
-"""Resolves a frontend's conventions into axes. Output size has its one home here."""
+"""The one description of a window, which every frontend translates into. Output sizes are computed only here."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from graph_ops._schedules.window import Adaptive, Axis, Int, Whole, most, sliding
+from graph_ops._schedules.window import Adaptive, Axis, Int, most, power_of_two_from, sliding
 from graph_ops.errors import ArgumentError
 
 MAX_RANK = 8
-MAX_ATTRIBUTE = 2**31 - 1  # any kernel, stride, dilation, pad or output size
+MAX_ATTRIBUTE = 2**31 - 1  # of any kernel, stride, dilation, pad or output size
 MAX_ELEMENTS = 2**40
+FITS = ("floor", "ceil", "same_upper", "same_lower", "bins")
+BORDER_MODES = ("reflect", "mirror", "nearest", "wrap", "constant")  # scipy.ndimage's names
 
-Padding: TypeAlias = tuple[int, int] | str  # (begin, end), "same_upper" or "same_lower"
+Shape: TypeAlias = tuple[Int, ...]
 
 
 def check_range(name: str, values: Sequence[int], lowest: int) -> None:
@@ -33,107 +34,153 @@ def check_size(name: str, shape: Sequence[Int]) -> None:
 
 
 def is_symbolic(size: Int) -> bool:
-    """A hidet expression, whose value is not known until the graph runs. PyTorch's symbols act as integers."""
+    """Whether the size is unknown until a graph runs. PyTorch's symbols do not count, since they act as integers."""
     return not hasattr(size, "__index__")
 
 
-def _check_not_empty(sizes: Sequence[Int]) -> None:
-    if any(size == 0 for size in sizes):
-        raise ArgumentError(f"the input's spatial shape is {tuple(sizes)}; no window fits an empty axis")
+class AxisWindow(NamedTuple):
+    """How one axis is pooled. Output `o` has its taps at `o * stride - begin + j * dilation`, for `j < kernel`.
 
+    Taps in the padding, `begin` and `end`, are left out. A `border` is different: it lengthens the input, with values
+    that follow `mode`, and its taps count like any other.
 
-@dataclass(frozen=True)
-class SlidingWindow:
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    padding: tuple[Padding, ...]
-    ceil_mode: bool = False
+    `fit` decides the number of outputs. It is "floor" or "ceil", for how a last partial window is rounded;
+    "same_upper" or "same_lower", for ONNX's automatic padding; or "bins", for that many adaptive windows.
+    """
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    begin: int = 0
+    end: int = 0
+    bins: Int = 0
+    fit: str = "floor"
+    border: tuple[int, int] = (0, 0)
+    mode: str = ""
 
     @property
-    def rank(self) -> int:
-        return len(self.kernel)
+    def extent(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
 
-    def extent(self, axis: int) -> int:
-        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+    @property
+    def has_automatic_padding(self) -> bool:
+        return self.fit in ("same_upper", "same_lower")
 
-    def floor_end(self, axis: int, end: int) -> int:
-        """The end pad that gives as many outputs without `ceil_mode`, which drops a last window that starts in it."""
-        return max(min(end + self.stride[axis] - 1, self.extent(axis) - 1), end - 1) if self.ceil_mode else end
+    @property
+    def keeps_size(self) -> bool:
+        """Whether there are as many outputs as inputs, for any input size."""
+        if self.stride != 1 or self.fit == "bins":
+            return False
+        added = self.extent - 1 if self.has_automatic_padding else self.begin + self.end
+        return added + sum(self.border) == self.extent - 1
 
-    def _output_size(self, axis: int, size: Int) -> Int:
-        stride, padding = self.stride[axis], self.padding[axis]
-        if isinstance(padding, str):
-            return (size + stride - 1) // stride
-        begin, end = padding
-        out = (size + (begin + self.floor_end(axis, end) - self.extent(axis) + stride)) // stride
-        if not is_symbolic(out) and out < 1:
-            raise ArgumentError(
-                f"no window fits spatial axis {axis}: kernel {self.kernel[axis]} with dilation {self.dilation[axis]} "
-                f"is larger than size {size} with padding ({begin}, {end})"
-            )
-        return out
+    @property
+    def floor_end(self) -> int:
+        """The end pad that gives as many outputs when rounding down. "ceil" drops a window that starts in that pad."""
+        if self.fit != "ceil":
+            return self.end
+        return max(min(self.end + self.stride - 1, self.extent - 1), self.end - 1)
 
-    def output_sizes(self, sizes: Sequence[Int]) -> tuple[Int, ...]:
-        _check_not_empty(sizes)
-        return tuple(self._output_size(axis, size) for axis, size in enumerate(sizes))
+    def bordered(self, size: Int) -> Int:
+        return size + sum(self.border) if self.mode else size
 
-    def pads(self, axis: int, size: Int) -> tuple[Int, Int]:
-        padding = self.padding[axis]
-        if not isinstance(padding, str):
-            return padding
-        missing = (self._output_size(axis, size) - 1) * self.stride[axis] + self.extent(axis) - size
+    def output_size(self, size: Int) -> Int:
+        """It is below 1 if no window fits."""
+        if self.fit == "bins":
+            return self.bins
+        if self.has_automatic_padding:
+            return (self.bordered(size) + self.stride - 1) // self.stride
+        return (self.bordered(size) + (self.begin + self.floor_end - self.extent + self.stride)) // self.stride
+
+    def pads(self, size: Int) -> tuple[Int, Int]:
+        if not self.has_automatic_padding:
+            return self.begin, self.end
+        missing = (self.output_size(size) - 1) * self.stride + self.extent - self.bordered(size)
         total = most(missing, 0) if is_symbolic(missing) else max(missing, 0)
-        begin = total // 2 if padding == "same_upper" else total - total // 2
+        begin = total // 2 if self.fit == "same_upper" else total - total // 2
         return begin, total - begin
 
-    def unpooled_sizes(self, sizes: Sequence[Int]) -> list[Int]:
-        return [(n - 1) * self.stride[a] + self.kernel[a] - sum(self.pads(a, n)) for a, n in enumerate(sizes)]
+    def unpooled_size(self, size: Int) -> Int:
+        return (size - 1) * self.stride + self.kernel - sum(self.pads(size))
 
-    def axes(self, sizes: Sequence[Int], may_flatten: bool = True) -> tuple[Axis, ...]:
-        """A window that is exactly the plane becomes one global axis, if it `may_flatten`."""
-        axes = [
-            sliding(size, out, self.kernel[axis], self.stride[axis], self.dilation[axis], *self.pads(axis, size))
-            for axis, (size, out) in enumerate(zip(sizes, self.output_sizes(sizes), strict=True))
-        ]
-        if may_flatten and all(
-            a.is_static and (a.out, a.begin, a.end, *a.reach(0)) == (1, 0, 0, 0, a.size) for a in axes
-        ):
-            return (Whole(math.prod(sizes)),)
-        return tuple(axes)
+    def axis(self, size: Int) -> Axis:
+        """The scheduler's form of this window, over `size` inputs and their border."""
+        if self.fit != "bins":
+            window = self.kernel, self.stride, self.dilation
+            return sliding(self.bordered(size), self.output_size(size), *window, *self.pads(size))
+        if not is_symbolic(size) and size > MAX_ATTRIBUTE:
+            raise ArgumentError(f"a spatial axis has the size {size}; the limit for adaptive bins is {MAX_ATTRIBUTE}")
+        return Adaptive(size, self.bins, not is_symbolic(size) and self.bins > size)
+
+
+def into_bins(count: Int) -> AxisWindow:
+    return AxisWindow(bins=count, fit="bins")
+
+
+class TapCount(NamedTuple):
+    """What is known about the number of taps in a window. Reducers size their accumulators by it."""
+
+    most: int  # a bound on the real taps
+    with_padding: int  # a bound on all taps
+    is_exact: bool  # every window has exactly `most` real taps
+
+
+class Window(NamedTuple):
+    """A window over an array's last `len(axes)` dimensions. None marks a dimension that is not pooled."""
+
+    axes: tuple[AxisWindow | None, ...]
+    fill: float = 0  # the value in a "constant" border
+    may_be_empty: bool = False  # whether an input that no window fits gives an empty result, rather than an error
+    # Up to this many trailing unpooled elements are compiled in as a constant. None means any number, which suits a
+    # layer, whose channels never change.
+    most_fixed_channels: int | None = None
 
     @property
-    def keeps_size(self) -> bool:
-        """Whether the output has the input's shape, whatever that is."""
-        return all(
-            self.stride[axis] == 1 and (isinstance(padding, str) or sum(padding) == self.extent(axis) - 1)
-            for axis, padding in enumerate(self.padding)
-        )
+    def pooled(self) -> list[AxisWindow]:
+        return [axis for axis in self.axes if axis is not None]
+
+    def over(self, rank: int) -> tuple[AxisWindow | None, ...]:
+        """The window of every dimension, for an array of this rank."""
+        if rank < len(self.axes):
+            raise ArgumentError(f"the input has {rank} axes, but the window spans {len(self.axes)}")
+        return (None,) * (rank - len(self.axes)) + self.axes
+
+    def output_shape(self, shape: Sequence[Int]) -> Shape:
+        pairs, outputs = list(zip(self.over(len(shape)), shape, strict=True)), list[Int]()
+        for axis, size in pairs:
+            out = size if axis is None else axis.output_size(size)
+            if axis is not None and self.may_be_empty:
+                out = out if is_symbolic(out) else max(out, 0)
+            elif axis is not None and axis.bordered(size) == 0:
+                spatial = tuple(size for axis, size in pairs if axis is not None)
+                raise ArgumentError(f"the input's spatial shape is {spatial}; no window fits an empty axis")
+            elif axis is not None and axis.fit != "bins" and not is_symbolic(out) and out < 1:
+                number = sum(other is not None for other, _ in pairs[: len(outputs)])
+                raise ArgumentError(
+                    f"no window fits spatial axis {number}: kernel {axis.kernel} with dilation {axis.dilation} "
+                    f"is larger than size {axis.bordered(size)} with padding ({axis.begin}, {axis.end})"
+                )
+            outputs.append(out)
+        return tuple(outputs)
+
+    def tap_count(self, shape: Sequence[Int] | None = None) -> TapCount:
+        """Without a shape, the answer holds for every input."""
+        real, padded, is_exact = 1, 1, True
+        sizes: Sequence[Int] = shape or [None] * len(self.axes)
+        for axis, size in zip(self.axes[::-1], sizes[::-1], strict=False):
+            is_known = isinstance(size, int)
+            if axis is not None and axis.fit == "bins":  # rounded up, so that few kernels serve all sizes
+                bound = power_of_two_from(size) if is_known else MAX_ELEMENTS
+                real, padded, is_exact = min(real * bound, MAX_ELEMENTS), min(padded * bound, MAX_ELEMENTS), False
+            elif axis is not None:
+                real *= min(axis.kernel, axis.bordered(size)) if is_known else axis.kernel
+                padded *= axis.kernel
+                fits_evenly = is_known and size >= axis.extent and (size - axis.extent) % axis.stride == 0
+                is_unpadded = axis.fit == "floor" or (axis.fit == "ceil" and fits_evenly)
+                is_exact = is_exact and is_unpadded and axis.begin == axis.end == 0
+        return TapCount(max(real, 1), padded, is_exact)
 
 
-@dataclass(frozen=True)
-class AdaptiveWindow:
-    output: tuple[int | None, ...]  # None keeps an axis
-
-    @property
-    def rank(self) -> int:
-        return len(self.output)
-
-    @property
-    def keeps_size(self) -> bool:
-        return all(out is None for out in self.output)
-
-    def output_sizes(self, sizes: Sequence[Int]) -> tuple[Int, ...]:
-        _check_not_empty(sizes)
-        return tuple(size if out is None else out for size, out in zip(sizes, self.output, strict=True))
-
-    def axes(self, sizes: Sequence[Int], may_flatten: bool = True) -> tuple[Axis, ...]:
-        outs = self.output_sizes(sizes)
-        if may_flatten and all(out == 1 for out in outs):
-            return (Whole(math.prod(sizes)),)
-        if any(not is_symbolic(size) and size > MAX_ATTRIBUTE for size in sizes):
-            raise ArgumentError(f"the input's spatial shape is {tuple(sizes)}; the limit is {MAX_ATTRIBUTE} an axis")
-        return tuple(Adaptive(n, out, not is_symbolic(n) and out > n) for n, out in zip(sizes, outs, strict=True))
-
-
-Window: TypeAlias = SlidingWindow | AdaptiveWindow
+def layer_window(spatial: Sequence[AxisWindow], channels_last: bool = False) -> Window:
+    """The window of a neural-network layer, over channels and spatial axes that may follow a batch."""
+    return Window((*spatial, None) if channels_last else (None, *spatial))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from graph_ops.definitions import extreme_ranges
+from graph_ops.definitions.repairs import repairs_of
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import pieces
-from graph_ops.runtime.gate import check_array
 from graph_ops.runtime.memory import Memory
-from graph_ops.runtime.outputs import check_out
+from graph_ops.runtime.memory.gate import check_array
+from graph_ops.runtime.memory.outputs import check_out
 from graph_ops.runtime.plan import Outcome, Plan
 
 _DONE, _WRONG_LAYOUT = Outcome.DONE, Outcome.WRONG_LAYOUT
@@ -24,13 +25,13 @@ def execute(plan: Plan, memory: Memory, inputs: Sequence[Any], out: Sequence[Any
             memory.mark_changed(array)
         fill(plan, memory, inputs, outputs)
         return outputs
-    outputs = [memory.empty(form.shape, form.dtype) for form in plan.results]
+    outputs = [*map(memory.allocate, plan.results)]
     outcome = plan.run(memory, inputs, outputs)
     if outcome is not _DONE:
-        if outcome is _WRONG_LAYOUT and plan.is_small:  # the commonest case of `complete`, at a third of its cost
+        if outcome is _WRONG_LAYOUT and plan.copies_views:  # the commonest case of `_complete`, at a third of its cost
             outcome = plan.run(memory, [*map(memory.dense, inputs)], outputs)
         if outcome is not _DONE:
-            complete(plan, memory, inputs, outputs, outcome)
+            _complete(plan, memory, inputs, outputs, outcome)
     return outputs
 
 
@@ -38,22 +39,28 @@ def fill(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[An
     """Computes the results into outputs that overlap nothing."""
     outcome = plan.run(memory, (*inputs, *outputs))
     if outcome is not _DONE:
-        complete(plan, memory, inputs, outputs, outcome)
+        _complete(plan, memory, inputs, outputs, outcome)
 
 
-def complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any], outcome: Outcome) -> None:
-    """Does what is left after a first attempt had this `outcome`."""
+def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any], outcome: Outcome) -> None:
+    """Finishes a call whose first attempt had this `outcome`: by copies, in pieces, or by repairing overflows."""
     problem = plan.problem
     if problem.failure:  # the gate has not seen the arrays, since there is none yet for the flags
         for array, form in zip((*inputs, *outputs), plan.gate.forms, strict=False):
             check_array(memory, array, form)
+    if order := problem.order:  # from here on, the arrays have their dimensions in the kernel's order
+        inputs, outputs = (
+            [memory.permuted(memory.bare(array), order) if array.ndim == len(order) else array for array in own]
+            for own in (inputs, outputs)
+        )
+        plan = plan.for_problem(problem := replace(problem, order=()))
     needs_copies = outcome is Outcome.WRONG_LAYOUT and not pieces.is_worth_reading_in_place(problem)
     if needs_copies or (outcome is Outcome.WORKSPACE_TOO_LARGE and not pieces.can_cut(problem)):
         outcome = _through_dense_copies(plan, memory, inputs, outputs)
     if outcome in (Outcome.WRONG_LAYOUT, Outcome.WORKSPACE_TOO_LARGE):
         outcome = pieces.run(plan, memory, [*map(memory.bare, inputs)], [*map(memory.bare, outputs)])
     if outcome is Outcome.FLOAT_RANGE_EXCEEDED:
-        for repair in extreme_ranges.repairs_of(problem):
+        for repair in repairs_of(problem):
             fill(plan.for_problem(repair), memory, [*inputs, outputs[0]][: len(repair.input_shapes)], outputs)
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from graph_ops.errors import ArgumentError
-from graph_ops.runtime import gpu
-from graph_ops.runtime.cards import driver, driver_call
+from graph_ops.runtime.cuda import gpu
+from graph_ops.runtime.cuda.devices import driver, driver_call
 
 Record = ctypes.c_int64 * 2  # `FaultRecord` in schedules/scalars.h
 _SIZE_BITS = 41

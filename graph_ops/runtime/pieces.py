@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from graph_ops._schedules.window import Adaptive, Axis, Channels, Columns, Sliding, Whole, ceil_div, spatial
-from graph_ops.definitions.arithmetic import TracedReducer
-from graph_ops.definitions.borders import stored_indices
+from graph_ops._schedules.window import Adaptive, Axis, Carried, Channels, Columns, Sliding, Whole, ceil_div, spatial
 from graph_ops.definitions.dtypes import numpy_dtype
-from graph_ops.definitions.reducers import IndexedExtreme
 from graph_ops.definitions.specs import Border, Branch, Pitch, PoolSpec, Problem
 from graph_ops.definitions.terms import mentions
 from graph_ops.errors import ArgumentError
@@ -33,15 +31,12 @@ def can_cut(problem: Problem) -> bool:
     spec = problem.spec
     if not isinstance(spec, PoolSpec) or len(spec.branches) > 1 or spec.concatenated:
         return False
-    return not getattr(spec.branches[0].reducer, "across_planes", False)
+    return not mentions(spec.branches[0].reducer.results, "plane")
 
 
 def _depends_on_position(branch: Branch) -> bool:
     """An index counts from the start of its plane, and a gradient divides by counts at the taps' positions."""
-    reducer = branch.reducer
-    if isinstance(reducer, TracedReducer):
-        return any(mentions(reducer.arithmetic.element, leaf) for leaf in ("position", "count"))
-    return isinstance(reducer, IndexedExtreme)
+    return any(mentions(branch.reducer.element, leaf) for leaf in ("position", "count"))
 
 
 def is_worth_reading_in_place(problem: Problem) -> bool:
@@ -49,8 +44,7 @@ def is_worth_reading_in_place(problem: Problem) -> bool:
     spec = problem.spec
     if not isinstance(spec, PoolSpec) or not can_cut(problem) or set(spec.sources[1:]) - {"bool"}:
         return False
-    reducer = spec.branches[0].reducer
-    if isinstance(reducer, TracedReducer) and mentions(reducer.arithmetic.element, "count"):
+    if mentions(spec.branches[0].reducer.element, "count"):
         return False
     return math.prod(problem.input_shapes[0]) * numpy_dtype(problem.input_dtypes[0]).itemsize >= SMALL_BYTES
 
@@ -64,13 +58,13 @@ def _steps(memory: Memory, array: Any) -> list[float]:
     return steps
 
 
-def joins(memory: Memory, array: Any) -> list[bool]:
+def _joins(memory: Memory, array: Any) -> list[bool]:
     """For each axis but the last, whether it and the next are one axis in memory."""
     steps = _steps(memory, array)
     return [steps[axis] == steps[axis + 1] * array.shape[axis + 1] for axis in range(array.ndim - 1)]
 
 
-def is_dense(memory: Memory, array: Any) -> bool:
+def _is_dense(memory: Memory, array: Any) -> bool:
     wanted = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
     return memory.storage(array).is_usable and _steps(memory, array) == wanted
 
@@ -105,11 +99,12 @@ def _cut(axis: Axis | None, border: Border | None, start: int, stop: int) -> _Cu
     part = replace(axis, size=high - low, out=stop - start, begin=low - first, end=axis.end * (high == axis.size))
     if border is None:
         return _Cut(slice(low, high), written, part)
+    indices = partial(border.stored_indices, low, high)
     low, high = low - border.begin, high - border.begin
     if border.mode == "constant" or (low >= 0 and high <= border.size):
         kept = range(border.size)[max(low, 0) : max(high, 0)]
         return _Cut(slice(kept.start, kept.stop), written, part, Border(len(kept), max(-low, 0), border.mode))
-    return _Cut(stored_indices(low, high, border.size, border.mode), written, part, Border(high - low, 0, border.mode))
+    return _Cut(indices(), written, part, Border(high - low, 0, border.mode))
 
 
 def _taken(array: Any, reads: Sequence[Any]) -> Any:
@@ -119,6 +114,37 @@ def _taken(array: Any, reads: Sequence[Any]) -> Any:
     return array
 
 
+def _merged_dimensions(
+    memory: Memory, array: Any, planes: int, sizes: Sequence[int]
+) -> Iterator[tuple[list[int], bool]]:
+    """For each axis, the sizes of the array's dimensions that it merges, and whether they are one axis in memory."""
+    shape = [size for size in array.shape if size != 1]
+    joined, stop = _joins(memory, array.reshape(shape)), planes
+    for size in sizes:
+        start, stop = stop, next(n for n in range(stop, len(shape) + 1) if math.prod(shape[stop:n]) == size)
+        yield shape[start:stop], all(joined[start : max(stop - 1, 0)])
+
+
+def _view_axes(
+    memory: Memory, spec: PoolSpec, planes: int, sources: Sequence[Any], results: Sequence[Any]
+) -> Iterator[tuple[Axis, Border | None, Axis | None]]:
+    """Each axis with its border and its `counted` axis. One that merges dimensions which lie apart is split again."""
+    (branch,) = spec.branches
+    axes = list(itertools.zip_longest(branch.axes, spec.borders, branch.counted))
+    stored, outs = [(border or axis).size for axis, border, _ in axes], [axis.out for axis in branch.axes]
+    found = [_merged_dimensions(memory, array, planes, stored) for array in sources]
+    found += [_merged_dimensions(memory, array, planes, outs) for array in results]
+    for (axis, border, counted), *merged in zip(axes, *found, strict=True):
+        sizes = merged[0][0]
+        if all(is_joined for _, is_joined in merged):
+            yield axis, border, counted
+        elif isinstance(axis, Whole):
+            yield from ((Adaptive(size, 1), None, None) for size in sizes)
+        else:
+            kinds = [*[Carried] * (len(sizes) - 1), Columns if isinstance(axis, Channels) else Carried]
+            yield from ((own := kind(n, n), None, counted and own) for kind, n in zip(kinds, sizes, strict=True))
+
+
 class _Run:
     """Every array has the planes' dimensions, and then one for each axis. A parameter has one only for channels."""
 
@@ -126,20 +152,20 @@ class _Run:
         problem = plan.problem
         assert isinstance(problem.spec, PoolSpec)
         self.plan, self.memory, self.spec, (self.branch,) = plan, memory, problem.spec, problem.spec.branches
-        sizes, axes = [size for size in problem.input_shapes[0] if size != 1], self.branch.axes
+        sources, beside = len(self.spec.sources), len(self.spec.sources) + len(self.spec.operands)
+        sizes = [size for size in problem.input_shapes[0] if size != 1]
         self.planes = next(sizes[:n] for n in range(len(sizes) + 1) if math.prod(sizes[:n]) == problem.counts[0])
+        found = _view_axes(memory, self.spec, len(self.planes), inputs[:sources], [*inputs[sources:beside], *outputs])
+        self.axes, self.borders, self.counted = axes, _, _ = tuple(zip(*found, strict=True))
         channels = axes[len(spatial(axes)) :]
-        if isinstance(axes[0], Whole):
-            pooled = sizes[len(self.planes) : len(sizes) - len(channels)]
-            if not all(joins(memory, inputs[0].reshape(sizes))[len(self.planes) :][: max(len(pooled) - 1, 0)]):
-                axes = (*(Adaptive(size, 1) for size in pooled), *channels)
-        self.axes, self.borders = axes, [*self.spec.borders, *[None] * len(axes)][: len(axes)]
         stored = [(border or axis).size for axis, border in zip(axes, self.borders, strict=True)]
         self.outs = [*self.planes, *(axis.out for axis in axes)]
-        sources, beside = len(self.spec.sources), len(self.spec.sources) + len(self.spec.operands)
         self.sources = [array.reshape([*self.planes, *stored]) for array in inputs[:sources]]
         self.operands = [array.reshape(self.outs) for array in inputs[sources:beside]]
-        self.parameters = [array.reshape([*self.planes, *(a.size for a in channels)]) for array in inputs[beside:]]
+        # Channels are split only for `rolling` and `coarsen`, whose parameters are the same in every channel.
+        kept = math.prod(axis.size for axis in channels)
+        shape = [*self.planes, *(axis.size for axis in channels)]
+        self.parameters = [array.reshape([*self.planes, -1])[..., :kept].reshape(shape) for array in inputs[beside:]]
         self.outputs = [array.reshape(self.outs) for array in outputs]
         self.outcome = Outcome.DONE
 
@@ -152,8 +178,8 @@ class _Run:
         """The piece may lack leading dimensions. Its shapes come from its axes, for the gate to hold arrays to."""
         planes, own = [cut.outputs for cut in piece if not cut.axis], [cut for cut in piece if cut.axis]
         axes, borders = tuple(cut.axis for cut in own if cut.axis), tuple(cut.border for cut in own)
-        uncut = zip(self.branch.counted, self.axes, axes, strict=False)
-        counted = tuple(axis if given == whole else given for given, whole, axis in uncut)
+        uncut = zip(self.counted, self.axes, axes, strict=True)
+        counted = tuple(axis if given == whole else given for given, whole, axis in uncut if given)
         spec = replace(
             self.spec,
             branches=(replace(self.branch, axes=axes, counted=counted),),
@@ -183,14 +209,14 @@ class _Run:
     def in_place(self) -> bool:
         """False if it cannot be done. Leading dimensions that are not one in memory take a call each."""
         memory, first, lead = self.memory, self.sources[0], len(self.planes)
-        steps, joined = _steps(memory, first), joins(memory, first)
+        steps, joined = _steps(memory, first), _joins(memory, first)
         if self.plan.target.name == "cuda" and memory.device is None:  # only dense arrays are copied to a card
             return False
         if not all(memory.storage(each).is_usable and _steps(memory, each) == steps for each in self.sources):
             return False
         looped = max((axis + 1 for axis in range(lead - 1) if not joined[axis]), default=0)
         is_small = looped and math.prod(first.shape[looped:]) * first.itemsize < SMALL_BYTES
-        if is_small or steps[-1] != 1 or not all(is_dense(memory, each) for each in (*self.operands, *self.outputs)):
+        if is_small or steps[-1] != 1 or not all(_is_dense(memory, each) for each in (*self.operands, *self.outputs)):
             return False
         pitches = [
             None if axis < 0 or joined[axis] else Pitch(int(steps[axis])) for axis in range(lead - 1, len(joined))
@@ -209,7 +235,7 @@ class _Run:
         """Whether this dimension can be cut."""
         if number < len(self.planes) or isinstance(axis := self.axes[number - len(self.planes)], Channels):
             return True
-        is_trimmed = self.branch.counted and self.branch.counted[number - len(self.planes)] != axis
+        is_trimmed = self.counted[number - len(self.planes)] not in (None, axis)
         return isinstance(axis, Sliding) and not (axis.oversized or is_trimmed or _depends_on_position(self.branch))
 
     def _extents_in_cache(self) -> list[int]:
@@ -250,7 +276,7 @@ class _Run:
     def _extents(self) -> list[int]:
         """A piece's outputs. They are halved until it fits, each time where that repeats the least work."""
         is_copied = bool(self.plan.problem.failure) or not all(
-            is_dense(self.memory, each) for each in (*self.sources, *self.operands, *self.outputs)
+            _is_dense(self.memory, each) for each in (*self.sources, *self.operands, *self.outputs)
         )
         extents = self._extents_in_cache() if is_copied else list(self.outs)
         size, work = self._cost(extents, is_copied)
@@ -281,7 +307,7 @@ class _Run:
             inputs += [each[(*(*written[:lead], *written[-1:])[: each.ndim], ...)] for each in self.parameters]
             wanted = [each[written] for each in self.outputs]
             outputs = [
-                wanted[n] if n < len(wanted) and is_dense(memory, wanted[n]) else memory.empty(wanted[0].shape, dtype)
+                wanted[n] if n < len(wanted) and _is_dense(memory, wanted[n]) else memory.empty(wanted[0].shape, dtype)
                 for n, dtype in enumerate(problem.output_dtypes)
             ]
             self._launch(self._plan(piece), [*map(memory.dense, inputs), *outputs])

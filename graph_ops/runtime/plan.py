@@ -9,15 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from graph_ops import memo
-from graph_ops.definitions import extreme_ranges
 from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.definitions.reducers.full_range import suffers_from_underflow
+from graph_ops.definitions.repairs import at_full_range, repairable_reducer
 from graph_ops.definitions.specs import Problem, Spec, erase_sizes
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cpu, cuda
-from graph_ops.runtime.gate import Gate, forms_of
 from graph_ops.runtime.kernels import SizedKernel, kernel_for_a_call, sized_kernel
 from graph_ops.runtime.memory import Memory, raw_view
-from graph_ops.runtime.targets import Target, resolve_target
+from graph_ops.runtime.memory.gate import Gate, forms_of
+from graph_ops.runtime.targets import Target
 
 MOST_WORKSPACE_BYTES = 48 << 20
 SMALL_BYTES = 64 << 10  # copying this takes less than choosing a kernel for its strides
@@ -35,7 +36,7 @@ def default_threads() -> int:
 
 class Outcome(enum.Enum):
     DONE = enum.auto()
-    FLOAT_RANGE_EXCEEDED = enum.auto()  # it ran, but some results must be recomputed; see `extreme_ranges`
+    FLOAT_RANGE_EXCEEDED = enum.auto()  # it ran, but some results must be recomputed; see `definitions/repairs.py`
     WRONG_LAYOUT = enum.auto()  # nothing ran: an array needs converting, or there is none for the failure flags
     WORKSPACE_TOO_LARGE = enum.auto()  # nothing ran
 
@@ -44,9 +45,9 @@ _DONE = Outcome.DONE
 
 
 class Plan:
-    """`general` is a kernel for any size, with the sizes to give it. Without one, `kernel_for_a_call` chooses.
+    """`general` is the spec of a kernel for any size, and the sizes to pass it. By default `kernel_for_a_call` chooses.
 
-    A worker is one of many that a scheduler runs side by side, so it has one thread and no background builds.
+    `is_worker` marks one of many calls that Dask runs side by side, so it gets one thread and no background builds.
     """
 
     def __init__(
@@ -67,11 +68,12 @@ class Plan:
         self._is_empty, self._is_on_cpu = problem.is_empty, target.name == "cpu"
         elements = sum(map(math.prod, (*problem.input_shapes, *problem.output_shapes)))
         first = self.gate.forms[0]
-        self.is_small = not problem.failure and math.prod(first.shape) * numpy_dtype(first.dtype).itemsize < SMALL_BYTES
+        is_small = math.prod(first.shape) * numpy_dtype(first.dtype).itemsize < SMALL_BYTES
+        self.copies_views = is_small and not problem.failure and not problem.order
         self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
         self._threads = min(1 if is_worker else threads or default_threads(), self._useful_threads)
-        guarded = extreme_ranges.guarded_reducer(problem.spec)
-        self._watched_flags = cpu.OVERFLOW | cpu.UNDERFLOW * extreme_ranges.minds_underflow(guarded) if guarded else 0
+        reducer = repairable_reducer(problem.spec)
+        self._watched_flags = cpu.OVERFLOW | cpu.UNDERFLOW * suffers_from_underflow(reducer) if reducer else 0
 
     @memo.lazy_property
     def kernel(self) -> SizedKernel:
@@ -94,17 +96,12 @@ class Plan:
         return kernel, self.problem.counts + sizes
 
     def run(
-        self,
-        memory: Memory,
-        given: Sequence[Any],
-        allocated: Sequence[Any] = (),
-        bounds_workspace: bool = True,
-        gate: Gate | None = None,
+        self, memory: Memory, given: Sequence[Any], allocated: Sequence[Any] = (), bounds_workspace: bool = True
     ) -> Outcome:
-        """The arrays are the inputs, then the outputs. Another `gate` may take the same memory in other shapes."""
+        """The arrays are the inputs, then the outputs. The `allocated` ones are last, and were made to fit."""
         if self.problem.failure and len(given) + len(allocated) < len(self.gate.forms):
             return Outcome.WRONG_LAYOUT
-        addresses = (gate or self.gate).addresses(memory, given, allocated)
+        addresses = self.gate.addresses(memory, given, allocated)
         if addresses is None:
             return Outcome.WRONG_LAYOUT
         if self._is_empty:
@@ -157,13 +154,5 @@ def shared_plan(
 ) -> Plan:
     """With `any_size` it takes the kernel whose sizes are arguments, as a worker always does."""
     if target.name != "cpu":  # a GPU has no status flags to tell that the quick arithmetic failed
-        problem = extreme_ranges.at_full_range(problem)
+        problem = at_full_range(problem)
     return Plan(problem, target, threads, erase_sizes(problem.spec) if any_size or is_worker else None, is_worker)
-
-
-@memo.remembered
-def plan_for(
-    problem: Problem, target: str | None, device: int | None, tune: bool = False, is_worker: bool = False
-) -> Plan:
-    """`device` is the GPU that holds the arrays, or None for host memory."""
-    return shared_plan(problem, resolve_target(target, device, tune), False, is_worker)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graph_ops.errors import ArgumentError
-from graph_ops.runtime import cards, cpu
+from graph_ops.runtime import cpu
+from graph_ops.runtime.cuda import devices
 
 TARGETS = ("auto", "cpu", "cuda", "cuda-sim")
 _ASSUMED_ARCHITECTURE = "sm_90"
@@ -32,11 +33,11 @@ def resolve_target(name: object, device: int | None = None, tune: bool = False) 
     if name == "cuda-sim":
         return Target("cuda-sim", _ASSUMED_ARCHITECTURE)
     if name == "cuda" or device is not None:
-        card = cards.card(device)
+        card = devices.card(device)
         return Target("cuda", card.architecture, card.number, tune)
     return Target("cpu", cpu.host_variant())
 
 
 def generation_target(name: object) -> Target:
     """CUDA source can be generated with no GPU."""
-    return Target("cuda", _ASSUMED_ARCHITECTURE) if name == "cuda" and not cards.is_usable() else resolve_target(name)
+    return Target("cuda", _ASSUMED_ARCHITECTURE) if name == "cuda" and not devices.is_usable() else resolve_target(name)

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from graph_ops.definitions.specs import Spec
-from graph_ops.runtime import cache, cards, gpu
-from graph_ops.runtime.cuda import Allocate, CudaKernel, Launch
+from graph_ops.runtime import cache
+from graph_ops.runtime.cuda import Allocate, CudaKernel, Launch, devices, gpu
 from graph_ops.runtime.targets import Target
 
 _TIMINGS = 3
@@ -42,7 +42,9 @@ class TunedKernel:
         def launch(addresses: Sequence[int], stream: int, allocate: Allocate | None) -> None:
             if not winner:
                 kernel = CudaKernel.key(self._spec, self._target.variant)
-                key = cache.key_of("tuned", kernel, cards.card(device).name, [int(size).bit_length() for size in sizes])
+                key = cache.key_of(
+                    "tuned", kernel, devices.card(device).name, [int(size).bit_length() for size in sizes]
+                )
                 entry = cache.get_or_build(key, lambda: self._fastest(sizes, addresses, stream))
                 winner.append(CudaKernel(entry).prepare(sizes, device))
             winner[0](addresses, stream, allocate)

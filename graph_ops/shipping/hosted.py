@@ -14,11 +14,11 @@ from typing import Any
 
 import onnx
 
-from graph_ops.runtime import gxx
+from graph_ops.graph.descriptors import Descriptor
+from graph_ops.runtime.cpu import gxx
 from graph_ops.runtime.targets import Target
 from graph_ops.shipping.kernels import StepKernel
 from graph_ops.shipping.library import Library
-from graph_ops.taskgraph.descriptors import Descriptor
 
 _Integers = ctypes.POINTER(ctypes.c_int64)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +10,12 @@ import numpy as np
 
 from graph_ops import memo
 from graph_ops.definitions.index_problems import check_rois, check_unpool_indices
-from graph_ops.definitions.layouts import Shape
+from graph_ops.definitions.windows import Shape
 from graph_ops.errors import ArgumentError, naming
+from graph_ops.graph.descriptors import Descriptor
 from graph_ops.runtime.kernels import kernel_for
 from graph_ops.runtime.plan import Plan
 from graph_ops.runtime.targets import Target
-from graph_ops.taskgraph.descriptors import Descriptor
 
 
 class StepKernel:
@@ -24,8 +23,11 @@ class StepKernel:
 
     def __init__(self, descriptor: Descriptor, target: Target, threads: int) -> None:
         self.descriptor, self._target, self._threads = descriptor, target, threads
-        self.plan_for = functools.lru_cache(memo.CAPACITY)(self._new_plan)
+        self._key = object()  # not `self`, which the cache would keep alive
         kernel_for(descriptor.spec, target)
+
+    def plan_for(self, shape: Shape, more: Shape) -> Plan:
+        return memo.recall((self._key, shape, more), self._new_plan, shape, more)
 
     def _new_plan(self, shape: Shape, more: Shape) -> Plan:
         problem, sizes = self.descriptor.bind(shape, more)

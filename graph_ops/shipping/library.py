@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from graph_ops.definitions.dtypes import numpy_dtype
-from graph_ops.runtime import cache, gxx
-from graph_ops.taskgraph.descriptors import Descriptor
+from graph_ops.graph.descriptors import Descriptor
+from graph_ops.runtime import cache
+from graph_ops.runtime.cpu import gxx
 
 _LINKING = ("-shared", "-fvisibility=hidden", "-pthread", "-s", "-Wl,--as-needed,-Bsymbolic,--exclude-libs,ALL", "-ldl")
 
 
 def _source(*names: str) -> str:
-    own = (Path(__file__).with_name(name).read_text() for name in ("runtime_api.h", "steps.h", *names))
-    return gxx.own_source("cpu_kernel.h") + "".join(own)
+    own = (f"shipping/{name}" for name in ("runtime_api.h", "steps.h", *names))
+    return gxx.own_source("runtime/cpu/cpu_kernel.h", *own)
 
 
 def fixed_part(name: str) -> bytes:

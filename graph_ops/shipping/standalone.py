@@ -11,9 +11,11 @@ from tqdm import tqdm
 
 from graph_ops import compiler
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
-from graph_ops.definitions.formulas import Statements
+from graph_ops.definitions.size_formulas import Statements
 from graph_ops.definitions.specs import Spec
-from graph_ops.runtime import cache, cards, gxx, nvrtc
+from graph_ops.runtime import cache
+from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cuda import devices, nvrtc
 from graph_ops.shipping.library import Library, fixed_part
 
 Result = TypeVar("Result")
@@ -67,7 +69,7 @@ def _gpu_image(spec: Spec, architecture: str) -> cache.Entry:
         source = cache.get_or_build(cache.key_of("source", spec, _TILED_FOR), generated)
         return cache.Entry(nvrtc.compile_cubin(source.binary.decode(), architecture)[0], source.details)
 
-    return cache.get_or_build(cache.key_of("image", spec, architecture, cards.nvrtc_version()), build)
+    return cache.get_or_build(cache.key_of("image", spec, architecture, devices.nvrtc_version()), build)
 
 
 def _sizing(details: dict[str, Any], integers: int) -> str:

@@ -17,7 +17,7 @@ import onnx
 
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import ArgumentError, one_line
-from graph_ops.onnx_frontend import compile_onnx
+from graph_ops.frontends.onnx import compile_onnx
 from graph_ops.runtime.targets import resolve_target
 from graph_ops.testing.interpreter import Interpreter
 from graph_ops.testing.models import feeds

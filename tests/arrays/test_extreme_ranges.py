@@ -10,7 +10,6 @@ import torch
 from helpers import random_array, seeds
 
 import graph_ops
-from graph_ops.definitions import extreme_ranges
 
 LOWEST, NETCDF_FILL = np.finfo("f4").min, 9.96921e36
 
@@ -83,5 +82,5 @@ def test_ordinary_data_takes_one_pass(how, size, monkeypatch):
     x = random_array((61, 131))
     x[5, 5], x[20:50, 20:100] = np.nan, 0
     graph_ops.rolling(np.full_like(x, 3e38), how, size)
-    monkeypatch.setattr(extreme_ranges, "repairs_of", lambda problem: pytest.fail("a second pass"))
+    monkeypatch.setattr("graph_ops.runtime.execution.repairs_of", lambda problem: pytest.fail("a second pass"))
     assert np.isnan(graph_ops.rolling(x, how, size)).sum() == min(size[0], 26) * min(size[1], 41)

@@ -91,14 +91,6 @@ def test_a_masked_result_keeps_the_fill_value():
     assert graph_ops.coarsen(x, "mean", 2, dtype="float32").filled().tolist() == [1.5, -9999]
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_a_trace_refuses_another_shape():
-    traced = torch.jit.trace(lambda x: graph_ops.rolling(x, "max", 3), x := torch.rand(48, 64))
-    assert torch.equal(traced(x), torch.nn.functional.max_pool2d(x[None], 3, 1, 1)[0])
-    with pytest.raises((RuntimeError, torch.jit.Error), match="64, 48"):
-        traced(torch.rand(64, 48))
-
-
 GRADIENTS = [
     (graph_ops.rolling, "mean", (3, 1, 2), {"mode": "reflect"}),
     (graph_ops.rolling, "max", (1, 3, 1), {"mode": "constant", "cval": 0.2}),

@@ -9,9 +9,9 @@ from helpers import assert_same, python, seeds
 from windows_by_numpy import MODES, assert_matches, coarsened, rolled, values
 
 import graph_ops
-from graph_ops.arrays import blocks
+from graph_ops.frontends.arrays import arguments
 from graph_ops.runtime import pieces, plan
-from graph_ops.runtime.host_arrays import HOST
+from graph_ops.runtime.memory.host import HOST
 
 VIEWS = {
     "crop": lambda x: x[..., 1:-2, 4:-4],
@@ -35,7 +35,7 @@ def copies(monkeypatch):
         made.extend([array.nbytes] * ((result := dense(array)) is not array))
         return result
 
-    for module in (plan, pieces, blocks):
+    for module in (plan, pieces, arguments):
         monkeypatch.setattr(module, "SMALL_BYTES", 0)
     monkeypatch.setattr(type(HOST), "dense", staticmethod(recorded))
     monkeypatch.setattr(pieces, "_HOST_PIECE_BYTES", 600)

@@ -8,6 +8,9 @@ from windows_by_numpy import HOWS, MODES, assert_matches, coarsened, rolled, val
 
 import graph_ops
 from graph_ops.definitions.dtypes import ALL, INTEGERS, numpy_dtype
+from graph_ops.definitions.reducers.resolve import reducer_for
+from graph_ops.definitions.requests import Reduction
+from graph_ops.definitions.windows import TapCount
 
 FILTERS = {
     "max": scipy.ndimage.maximum_filter,
@@ -101,9 +104,7 @@ def test_every_tie_goes_to_even(target):
 
 @pytest.mark.parametrize(("size", "accumulator"), [(256, "uint16"), (258, "uint32")])
 def test_the_accumulator_is_the_narrowest_that_holds_the_sum(size, accumulator):
-    from graph_ops.definitions.statistics import statistic
-
-    assert statistic("mean", "uint8", "uint8", size, False).reducer.wide == accumulator
+    assert reducer_for(Reduction("mean"), "uint8", TapCount(size, size, False)).state_dtypes == (accumulator,)
     assert (graph_ops.rolling(np.full(700, 255, np.uint8), "mean", size) == 255).all()
 
 

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from onnxruntime import quantization
 
 from graph_ops.cli import main
-from graph_ops.onnx_frontend.model import CompiledModel
+from graph_ops.frontends.onnx.model import CompiledModel
 
 
 @pytest.fixture(autouse=True)

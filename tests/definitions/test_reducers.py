@@ -9,12 +9,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import graph_ops
 from graph_ops import compiler, scalar
-from graph_ops.definitions.calls import sliding_window
-from graph_ops.definitions.outcomes import Counting
-from graph_ops.definitions.pools import Pool
-from graph_ops.definitions.recording import reducer_from
-from graph_ops.definitions.user_reducers import recorded
-from graph_ops.runtime import cpu, nvrtc
+from graph_ops.definitions.problems import problem_of
+from graph_ops.definitions.reducers.user import recorded
+from graph_ops.frontends.layer_arguments import PoolArguments
+from graph_ops.runtime import cpu
+from graph_ops.runtime.cuda import nvrtc
 
 
 class LogSumExp(graph_ops.Reducer):
@@ -56,14 +55,8 @@ def test_a_new_reducer_gets_the_fast_rules_and_cuda_source(target):
     x = random_array((2, 3, 12, 40))
     expected = np.log(np.exp(sliding_window_view(x, (3, 3), (2, 3))).sum(axis=(4, 5)))
     assert_same(graph_ops.pool(x, LogSumExp(), (3, 3), 1, target=target), expected)
-    spec = (
-        Pool(
-            sliding_window(2, 3, 1, 0, 1, False),
-            reducer_from(recorded(LogSumExp(), "float32")[0], "float32", Counting(9)),
-        )
-        .problem(x.shape, "float32")
-        .spec
-    )
+    arguments = PoolArguments("", 2, False, 3, False, 1, argument=recorded(LogSumExp(), "float32")[0])
+    spec = problem_of(arguments.request([x]), [x.shape], ["float32"]).spec
     assert cpu.CpuKernel.build(spec, "x86-64").details["rules"] == ["separable"]
     source, details = compiler.generate(spec, "cuda", "sm_90")
     assert details["rules"] == ["register_tiles"]

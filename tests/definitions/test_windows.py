@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from graph_ops import GraphOpsError
 from graph_ops._schedules.window import Adaptive, Whole
-from graph_ops.definitions.windows import SlidingWindow
+from graph_ops.definitions.windows import AxisWindow, Window
 from graph_ops.testing import reference
 
 small = st.integers(1, 7)
@@ -31,16 +31,17 @@ def check_axis(axis, expected):
 @settings(max_examples=1500)
 @given(st.integers(1, 15), small, small, st.integers(1, 6), paddings, st.booleans())
 def test_sliding_axes_and_their_transposes(size, kernel, stride, dilation, padding, ceil_mode):
-    window = SlidingWindow((kernel,), (stride,), (dilation,), (padding,), ceil_mode)
+    pads, fit = ((0, 0), padding) if isinstance(padding, str) else (padding, "ceil" if ceil_mode else "floor")
+    window = AxisWindow(kernel, stride, dilation, *pads, fit=fit)
     try:
         expected = reference.sliding(
             size, kernel, stride, dilation, padding.upper() if isinstance(padding, str) else padding, ceil_mode
         )
     except ValueError:
         with pytest.raises(GraphOpsError, match="no window fits"):
-            window.axes([size])
+            Window((window,)).output_shape([size])
         return
-    (axis,) = window.axes([size])
+    axis = window.axis(size)
     check_axis(axis, expected)
     assert [axis.count(output, True) for output in range(axis.out)] == [max(n, 1) for n in expected.padded_counts]
 

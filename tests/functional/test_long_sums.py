@@ -33,7 +33,7 @@ def test_every_rule(name, way, target):
     layer = LONG[name]
     if way == "general" and name in ("scanned", "a long axis"):  # one output is enough
         layer = Layer("avg", (1, 1, *layer.size), layer.size, 2, int(name != "scanned"))
-    problem, rule = layer.pool.problem(layer.shape, "float32"), "general" if way == "general" else None
+    problem, rule = layer.problem(layer.shape, "float32"), "general" if way == "general" else None
     assert_level(run_kernel(problem, [np.full(layer.shape, VALUE)], target, rule, way == "any size")[0][0])
 
 

@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import graph_ops
-from graph_ops.onnx_frontend.program import Program
+from graph_ops.frontends.onnx.program import Program
 
 STEPS = [
     "{out} = Add({a}, {b})",

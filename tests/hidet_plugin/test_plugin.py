@@ -84,7 +84,7 @@ def test_the_cuda_object_builds(tmp_path):
 def test_importing_and_pooling_change_nothing_in_hidet():
     script = """from hidet.graph.frontend.onnx.onnx import dispatch_table
 before = dict(dispatch_table)
-import graph_ops.hidet_plugin.converters
+import graph_ops.frontends.hidet.converters
 print(before == dispatch_table, end=" ")
 graph_ops.register_with_hidet()
 print(before == dispatch_table)"""

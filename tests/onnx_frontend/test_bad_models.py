@@ -8,7 +8,7 @@ from helpers import parse, random_array
 from onnx import helper
 
 import graph_ops
-from graph_ops.onnx_frontend.program import Program
+from graph_ops.frontends.onnx.program import Program
 from graph_ops.testing.models import node_model
 
 X = random_array((1, 2, 6, 6))

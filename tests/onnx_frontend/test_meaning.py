@@ -8,7 +8,7 @@ from helpers import assert_same, check_against_runtime, parse, random_array, uno
 from onnx import helper, numpy_helper
 
 import graph_ops
-from graph_ops.onnx_frontend.program import Program
+from graph_ops.frontends.onnx.program import Program
 from graph_ops.testing.interpreter import Interpreter
 
 FUNCTION = """<domain: "local", opset_import: ["" : 22]>

@@ -8,9 +8,9 @@ from helpers import assert_same, check_against_runtime, parse, python, random_ar
 from onnx import numpy_helper
 
 import graph_ops
-from graph_ops.onnx_frontend.converters import OPERATORS
-from graph_ops.onnx_frontend.placement import runtime_can_run
-from graph_ops.onnx_frontend.program import Program
+from graph_ops.frontends.onnx.converters import OPERATORS
+from graph_ops.frontends.onnx.placement import runtime_can_run
+from graph_ops.frontends.onnx.program import Program
 from graph_ops.testing.conformance import judge
 from graph_ops.testing.drawing import draw_cases
 from graph_ops.testing.engines import engine_for

@@ -11,7 +11,7 @@ from helpers import ROOT, check_against_runtime, export, random_array, runtime_o
 from onnxruntime import quantization
 
 import graph_ops
-from graph_ops.onnx_frontend.converters import OPERATORS
+from graph_ops.frontends.onnx.converters import OPERATORS
 
 pytestmark = pytest.mark.slow
 

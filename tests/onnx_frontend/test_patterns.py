@@ -5,7 +5,7 @@ from helpers import as_module, check_against_runtime, export, parse, random_arra
 from torch.nn import functional
 
 import graph_ops
-from graph_ops.onnx_frontend.program import Program
+from graph_ops.frontends.onnx.program import Program
 from graph_ops.testing.interpreter import Interpreter
 
 EXPORTED = {

@@ -143,7 +143,7 @@ def test_the_eager_short_cut_and_the_operators_agree(monkeypatch):
         return outputs, [torch.autograd.grad(y.square().sum(), x) for y in outputs]
 
     eager = results()
-    monkeypatch.setattr("graph_ops.pytorch.functions.is_ordinary", lambda x: False)
+    monkeypatch.setattr("graph_ops.frontends.pytorch.autograd.are_ordinary", lambda x: False)
     assert_close(results(), eager, rtol=0, atol=0, check_stride=True)
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import graph_ops
 import graph_ops.nn
-from graph_ops.pytorch import functions
+from graph_ops.frontends.pytorch import functions
 from graph_ops.testing.peers import onnxruntime_runner
 
 X = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
@@ -73,8 +73,8 @@ def test_swapped_models_export_standard_nodes(dynamo):
 
 
 def test_functional_calls_are_redirected_inside_the_context_only(monkeypatch):
-    calls, pool = [], functions.pool
-    monkeypatch.setattr(functions, "pool", lambda *arguments: calls.append(1) or pool(*arguments))
+    calls, pool = [], functions.layer
+    monkeypatch.setattr(functions, "layer", lambda *arguments: calls.append(1) or pool(*arguments))
     model, x = torchvision.models.inception_v3(init_weights=False).eval(), torch.randn(1, 3, 107, 107)
     expected, with_indices = model(x), functional.max_pool2d(X, 2, return_indices=True)
     with graph_ops.nn.redirect_functional():

@@ -12,12 +12,10 @@ from user_reducers import REDUCERS, Decay, GeM, Mixed, Product, Range, Sums, win
 
 import graph_ops
 from graph_ops import compiler, scalar
-from graph_ops.definitions.derived import Derived
-from graph_ops.definitions.outcomes import Counting
-from graph_ops.definitions.pools import Pool
-from graph_ops.definitions.recording import reducer_from
-from graph_ops.definitions.user_reducers import recorded
-from graph_ops.definitions.windows import SlidingWindow
+from graph_ops.definitions.gradients.backward import backward_of
+from graph_ops.definitions.reducers.user import recorded
+from graph_ops.definitions.requests import Gradient, Reduction, Request
+from graph_ops.definitions.windows import AxisWindow, layer_window
 
 # Each one's arguments on a 7x9 plane, and the rows and columns that its outputs read.
 WINDOWS = {
@@ -111,10 +109,14 @@ def test_ties_go_to_the_first_tap_and_a_zero_factor_keeps_its_gradient(target):
 
 @pytest.mark.parametrize(("name", "variant"), [("cpu", "avx2"), ("cuda", "sm_90")])
 def test_sums_and_extremes_get_the_fast_rules(name, variant):
-    reducer = reducer_from(recorded(made(Mixed)[0], "float32")[0], "float32", Counting(3136))
-    pool = Pool(SlidingWindow((3, 3), (2, 2), (1, 1), ((1, 1),) * 2), reducer)
-    derived = Derived(pool, (8, 64, 56, 56), "float32", True, [0])
-    for problem in (derived.forward, *(launch.problem for launch in derived.backward)):
+    reduction, window = (
+        Reduction("", recorded(made(Mixed)[0], "float32")[0]),
+        layer_window([AxisWindow(3, 2, 1, 1, 1)] * 2),
+    )
+    passes = backward_of(
+        Request(window, reduction, 1, gradient=Gradient((True, True))), (8, 64, 56, 56), ["float32"] * 2
+    )
+    for problem in (passes.forward, *(kernel.problem for kernel in passes.kernels)):
         assert "general" not in compiler.generate(problem.spec, name, variant)[1]["rules"]
 
 

@@ -15,8 +15,11 @@ from user_reducers import Mixed
 
 import graph_ops
 import graph_ops.nn
-from graph_ops.definitions.user_reducers import recorded
-from graph_ops.pytorch.settings import Settings
+from graph_ops.definitions.reducers.user import recorded
+from graph_ops.definitions.requests import Gradient
+from graph_ops.frontends.arrays.arguments import ArrayArguments
+from graph_ops.frontends.layer_arguments import PoolArguments
+from graph_ops.frontends.pytorch.encoding import encode
 
 pytestmark = pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "error:.*batching rule")
 X = torch.from_numpy(random_array((3, 2, 4, 6), "float64"))
@@ -62,12 +65,16 @@ def operators_and_arguments():
 
     def settings(kind, index_dtype="", adaptive=False):
         window = ([2, 3], [], [], []) if adaptive else ([2, 2], [2, 2], [0] * 4, [1, 1])
-        return Settings(
-            kind, *window, False, False, None, 2.0 if kind == "lp" else None, False, index_dtype, None, False
-        )
+        return kind, *window, False, False, None, 2.0 if kind == "lp" else None, False, index_dtype, None, False
 
-    user = settings(recorded(Mixed(p), "float64")[0])
+    text, last = recorded(Mixed(p), "float64")[0], X.contiguous(memory_format=torch.channels_last).requires_grad_()
+    user, layer = settings(text), PoolArguments("", 2, False, 2, argument=text).request([last, p[0]])
+    mirrored = ArrayArguments(False, "std", 3, (0, 2), "mirror", 0, "center", False, 1, None).request([x])
+    backward = mirrored._replace(gradient=Gradient((True,), "int64", ("float64",), tuple(x.shape)), recomputes=True)
     return [
+        ("pooling", ([last, p[0].detach().requires_grad_()], *encode(layer), None, False)),
+        ("pooling", ([x], *encode(mirrored), None, False)),
+        ("pooling", ([x.detach().cos().requires_grad_(), x], *encode(backward), None, False)),
         *(("pool", (x, *settings(*kind))) for kind in (("max", "int64"), ("max",), ("avg",), ("lp",))),
         ("adaptive_pool", (x, *settings("avg", adaptive=True))),
         ("pool_backward", (y, indices, None, x.shape, *settings("max", "int64"))),

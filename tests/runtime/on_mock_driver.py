@@ -23,9 +23,10 @@ import graph_ops
 from graph_ops import compiler
 from graph_ops.cli import main
 from graph_ops.compiler import background
-from graph_ops.onnx_frontend.program import Program
-from graph_ops.runtime import cache, cuda, gpu
-from graph_ops.runtime.cards import driver_call
+from graph_ops.frontends.onnx.program import Program
+from graph_ops.runtime import cache, cuda
+from graph_ops.runtime.cuda import gpu
+from graph_ops.runtime.cuda.devices import driver_call
 from graph_ops.testing.peers import onnxruntime_runner
 
 LAUNCH = ("launch", 0, 0)

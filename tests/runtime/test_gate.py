@@ -13,14 +13,15 @@ import xarray
 from helpers import assert_same, built_runner, parse, random_array, seeds
 from hidet.ir import Task
 from hidet.ir.compute import compute, reduce, tensor_input
+from layers import Layer
 from user_reducers import GeM
 
 import graph_ops
 from graph_ops.cli import main
-from graph_ops.definitions.calls import Call, problem_of
 from graph_ops.runtime.execution import execute
-from graph_ops.runtime.host_arrays import HOST
-from graph_ops.runtime.plan import plan_for
+from graph_ops.runtime.memory.host import HOST
+from graph_ops.runtime.plan import shared_plan
+from graph_ops.runtime.targets import resolve_target
 
 SHAPE, POOLED = (2, 3, 8), (2, 3, 4)
 MODEL = "g (float[2, 3, 8] x) => (y) { %s y = MaxPool<kernel_shape = [2], strides = [2]>(%s) }"
@@ -83,7 +84,7 @@ def model_frontend(target, *parts):
 
 def plan_frontend(target):
     """A frontend that forgets every check of its own."""
-    plan = plan_for(problem_of(Call("max", 1, False, 2), SHAPE, "float32"), target, None)
+    plan = shared_plan(Layer("max", (), [2], 2).problem(SHAPE, "float32"), resolve_target(target))
     return lambda x: execute(plan, HOST, [x])[0]
 
 

@@ -64,7 +64,7 @@ except graph_ops.GraphOpsError as error: print(error)"""
 
 def test_an_old_card_beside_a_new_one_is_left_alone():
     script = """print(graph_ops.max_pool1d(x, 2, target="cuda"), [entry for entry in driver.log if len(entry[0]) > 1])
-print(int(graph_ops.runtime.cards.driver_call("cuCtxGetCurrent")))"""
+print(int(graph_ops.runtime.cuda.devices.driver_call("cuCtxGetCurrent")))"""
     assert on_a_machine(13000, [61, 90], script).stdout == "[[5. 3. 7.]] [('context', 1), ('launch', 1, 0)]\n0\n"
 
 

@@ -9,7 +9,8 @@ import torch
 from helpers import python, random_array
 
 import graph_ops
-from graph_ops.runtime import cache, cpu, gxx
+from graph_ops.runtime import cache, cpu
+from graph_ops.runtime.cpu import gxx
 
 X = random_array((4, 16, 64, 64))
 POOLED = X.reshape(4, 16, 32, 2, 32, 2).max(axis=(3, 5))

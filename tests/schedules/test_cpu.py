@@ -9,8 +9,8 @@ from sanitiser import run_sanitised
 
 from graph_ops import compiler
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
-from graph_ops.definitions.gradients import gradient_problem
-from graph_ops.runtime import cpu, gxx
+from graph_ops.runtime import cpu
+from graph_ops.runtime.cpu import gxx
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -82,9 +82,9 @@ def test_a_nan_in_any_place_survives_the_optimistic_maximum():
 def test_scratch_memory_does_not_grow_with_the_image(kernel):
     def scratch_bytes(elements):
         shape = (1, 1, *[round(elements ** (1 / len(kernel)))] * len(kernel))
-        details = compiler.generate(
-            Layer("argmax", (), kernel, 1, 1).pool.problem(shape, "float32").spec, "cpu", "avx512"
-        )[1]
+        details = compiler.generate(Layer("argmax", (), kernel, 1, 1).problem(shape, "float32").spec, "cpu", "avx512")[
+            1
+        ]
         assert "general" not in details["rules"]
         return details["scratch_bytes"]
 
@@ -103,7 +103,7 @@ def test_under_address_sanitizer(number, name, tmp_path):
 @pytest.mark.parametrize("name", ["stride 11", "global", "bins", "stride 3, indices"])
 def test_gradients_under_address_sanitizer(name, tmp_path):
     _, x, pooled = LAYERS[name].make()
-    result = run_sanitised(gradient_problem(LAYERS[name].pool, x.shape, "float32"), [*pooled, x], False, tmp_path)
+    result = run_sanitised(LAYERS[name].gradient_problem(x.shape, "float32"), [*pooled, x], False, tmp_path)
     assert result.returncode == 0, result.stderr
 
 

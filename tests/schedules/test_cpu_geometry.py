@@ -8,7 +8,6 @@ from helpers import assert_same, random_array, run_kernel, seeds
 from layers import Layer
 from sanitiser import run_sanitised
 
-from graph_ops.definitions.gradients import gradient_problem
 from graph_ops.runtime import cpu
 
 RULES = "chosen_windows", "scatter"
@@ -67,7 +66,7 @@ def test_the_gradient_of_a_maximum_in_vectors(seed):
     expected = np.zeros((*shape[:2], math.prod(shape[2:])))
     np.add.at(expected, (*np.indices(first[1].shape)[:2], first[1]), first[0].astype(np.float64))
     expected = np.moveaxis(expected.reshape(shape), 1, -1 if channels_last else 1).astype(x.dtype)
-    problem, variant = gradient_problem(layer.pool, x.shape, dtype), drawn_variant(random)
+    problem, variant = layer.gradient_problem(x.shape, dtype), drawn_variant(random)
     asked, scattered = (run_kernel(problem, given, "cpu", rule, variant=variant)[0][0] for rule in RULES)
     assert_same(asked, expected)
     assert asked.tobytes() == scattered.tobytes()

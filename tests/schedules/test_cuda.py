@@ -3,14 +3,12 @@ import os
 import numpy as np
 import pytest
 from helpers import assert_same, first_problem, parse, run_kernel
-from layers import LAYERS, Layer
+from layers import LAYERS, Layer, indexed_problem
 
 from graph_ops import compiler
-from graph_ops.definitions.gradients import gradient_problem
-from graph_ops.definitions.index_problems import roi_problem, take_problem, unpool_problem
-from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import erase_sizes
-from graph_ops.runtime import cuda, grids
+from graph_ops.runtime import cuda
+from graph_ops.runtime.cuda import grids
 from graph_ops.runtime.simulator import SimulatedKernel
 
 TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
@@ -58,7 +56,7 @@ def test_pointers_that_are_not_16_byte_aligned(name):
 )
 def test_offsets_past_2_to_the_31(shape, size, stride):
     """Only the last blocks run, so the untouched gigabytes are never given memory."""
-    problem = Layer("max", (), size, stride).pool.problem(shape, "uint8")
+    problem = Layer("max", (), size, stride).problem(shape, "uint8")
     x, y = np.zeros(shape, np.uint8), np.zeros(problem.output_shapes[0], np.uint8)
     x.flat[-1] = 200
     kernel = SimulatedKernel(SimulatedKernel.build(problem.spec, "sm_90"))
@@ -90,24 +88,23 @@ def test_nvrtc_builds_what_the_simulator_runs(name):
     problem, x, _ = LAYERS[name].make()
     for spec in (
         problem.spec,
-        gradient_problem(LAYERS[name].pool, x.shape, LAYERS[name].dtype).spec if name != "volume" else problem.spec,
+        LAYERS[name].gradient_problem(x.shape, LAYERS[name].dtype).spec if name != "volume" else problem.spec,
     ):
         assert cuda.CudaKernel.build(spec, "sm_80").binary.startswith(b"\x7fELF")
 
 
 def other_kinds_of_kernel():
-    plane, bytes_ = Layout((2,), (4, 5), ()), Layer("max", (), (1, 1), None).pool
     fused = """g (bfloat16[1, 2, 8, 8] x) => (y) { a = Abs(x)  b = LpPool<kernel_shape = [1, 1], p = 3>(a)
         c = Greater(b, x)  d = Not(c)  y = Xor(c, d) }"""
     return {
-        "unpool": unpool_problem(plane, (8, 10), "float16", (2, 4, 5), "int64"),
-        "take": take_problem(plane, (2, 2), "float32", "int32"),
-        "roi": roi_problem((1, 2, 8, 8), "float16", (3, 5), "float16", (2, 2), 0.5),
-        "global bytes": bytes_.problem((2, 64, 64), "int8"),
-        "global uint64": Layer("min", (), (1, 1), None).pool.problem((2, 9, 9), "uint64"),
-        "masks": Layer("max", (), (3, 3), 2, 1).pool.problem((2, 32, 32), "bool"),
-        "packed bfloat16": Layer("min", (), (3, 3), 2, 1).pool.problem((2, 32, 32), "bfloat16"),
-        "wide int64": Layer("avg", (), (9, 9), 1, 4).pool.problem((2, 32, 32), "int64"),
+        "unpool": indexed_problem("unpool", (8, 10), [(2, 4, 5)] * 2, ["float16", "int64"]),
+        "take": indexed_problem("take", (2, 2), [(2, 4, 5)], ["float32", "int32"]),
+        "roi": indexed_problem("roi_max", (2, 2), [(1, 2, 8, 8), (3, 5)], ["float16"] * 2, 0.5),
+        "global bytes": Layer("max", (), (1, 1), None).problem((2, 64, 64), "int8"),
+        "global uint64": Layer("min", (), (1, 1), None).problem((2, 9, 9), "uint64"),
+        "masks": Layer("max", (), (3, 3), 2, 1).problem((2, 32, 32), "bool"),
+        "packed bfloat16": Layer("min", (), (3, 3), 2, 1).problem((2, 32, 32), "bfloat16"),
+        "wide int64": Layer("avg", (), (9, 9), 1, 4).problem((2, 32, 32), "int64"),
         "fused": first_problem(parse(fused), (1, 2, 8, 8)),
     }
 

@@ -14,7 +14,7 @@ from helpers import assert_same, awkward_array, random_array, run_kernel
 
 from graph_ops import compiler
 from graph_ops.definitions.dtypes import numpy_dtype
-from graph_ops.runtime.grids import grids_of
+from graph_ops.runtime.cuda.grids import grids_of
 
 
 def expectations(layer):

@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 from cuda_layers import Layer, benchmark_layers, network_layers
 from graph_ops._schedules.cuda import cost
+from layers import indexed_problem
 from machine_code import disassemble, step_through
 
 from graph_ops import compiler
 from graph_ops.definitions.dtypes import numpy_dtype
-from graph_ops.definitions.index_problems import take_problem
-from graph_ops.definitions.layouts import Layout
 from graph_ops.definitions.specs import erase_sizes
-from graph_ops.runtime.grids import grids_of
-from graph_ops.runtime.nvrtc import compile_cubin
+from graph_ops.runtime.cuda.grids import grids_of
+from graph_ops.runtime.cuda.nvrtc import compile_cubin
 from graph_ops.runtime.simulator import SimulatedKernel
 
 QUICK = ("keypoint_nms_max9", "inception_avg, CL f16", "stem, training")
@@ -66,7 +65,7 @@ def test_bins_of_run_time_size_are_bound_by_memory(size):
 
 
 def test_the_gradient_of_unpooling_issues_little():
-    problem = take_problem(Layout((4, 64), (224, 224), ()), (112, 112), "float32", "int64")
+    problem = indexed_problem("take", (112, 112), [(4, 64, 224, 224)], ["float32", "int64"])
     assert "issue" not in cuda_traffic.model(problem, any_size=True).misses()
 
 

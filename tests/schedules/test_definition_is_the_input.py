@@ -8,14 +8,11 @@ from graph_ops._schedules.cuda import source as cuda
 from graph_ops._schedules.expressions import rewrite
 from helpers import assert_same, first_problem, parse, random_array, run_kernel
 from hidet.ir import expr
-from layers import LAYERS, Layer
+from layers import LAYERS, Layer, indexed_problem
 
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import grid
-from graph_ops.definitions import build
-from graph_ops.definitions.gradients import gradient_problem
-from graph_ops.definitions.index_problems import take_problem, unpool_problem
-from graph_ops.definitions.layouts import Layout
+from graph_ops.compiler import nodes
 
 
 def pooling(layer):
@@ -24,19 +21,19 @@ def pooling(layer):
 
 
 def unpooling():
-    problem = unpool_problem(Layout((2,), (3,), ()), (7,), "uint8", (2, 3), "int64")
+    problem = indexed_problem("unpool", [7], [(2, 3)] * 2, ["uint8", "int64"])
     return problem, [np.uint8([[1, 2, 3], [4, 5, 6]]), np.int64([[0, 2, 6], [1, 3, 4]])]
 
 
 def taking():
-    problem = take_problem(Layout((2,), (3,), ()), (2,), "uint8", "int64")
+    problem = indexed_problem("take", [2], [(2, 3)], ["uint8", "int64"])
     return problem, [np.uint8([[1, 2, 3], [4, 5, 6]]), np.int64([[0, 2], [1, 1]])]
 
 
 def routing():
     layer = LAYERS["stride 3, indices"]
     _, x, (y, indices) = layer.make()
-    return gradient_problem(layer.pool, x.shape, "float32"), [random_array(y.shape), indices]
+    return layer.gradient_problem(x.shape, "float32"), [random_array(y.shape), indices]
 
 
 def two_windows():
@@ -83,8 +80,8 @@ def with_first_input_doubled(definition):
 def test_every_rule_follows_the_definition(target, rule, monkeypatch):
     problem, inputs = CASES[rule]()
     before, _ = run_kernel(problem, inputs, target, rule)
-    definition_of = build.definition_of
-    monkeypatch.setattr(build, "definition_of", lambda spec: with_first_input_doubled(definition_of(spec)))
+    definition_of = nodes.definition_of
+    monkeypatch.setattr(nodes, "definition_of", lambda spec: with_first_input_doubled(definition_of(spec)))
     after, _ = run_kernel(problem, inputs, target, rule)
     assert all(result.any() for result in before)
     assert_same(after, [2 * result for result in before])

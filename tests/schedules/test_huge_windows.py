@@ -13,7 +13,7 @@ from scipy import ndimage
 import graph_ops
 from graph_ops import compiler
 from graph_ops.definitions.specs import erase_sizes
-from graph_ops.runtime import gxx
+from graph_ops.runtime.cpu import gxx
 from graph_ops.testing import reference
 
 HUGE = {
@@ -41,7 +41,7 @@ def test_against_scipy(name, any_size, target):
         total, count = (ndimage.uniform_filter(a, size, np.float64, "constant") for a in (x, np.ones_like(x)))
         expected = (total / count).astype(x.dtype)
     x, expected = (np.moveaxis(a, 1, -1).copy() if layer.channels_last else a for a in (x, expected))
-    (result,), kernel = run_kernel(layer.pool.problem(x.shape, layer.dtype), [x], target, any_size=any_size)
+    (result,), kernel = run_kernel(layer.problem(x.shape, layer.dtype), [x], target, any_size=any_size)
     assert "general" not in kernel.rules
     assert_same(result, expected)
 
@@ -101,7 +101,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(target):
 def test_no_stride_1_window_reaches_the_general_rule(size, channels_last):
     spatial = [2 * taps + 3 for taps in size]
     shape = (2, *spatial, 6) if channels_last else (2, 6, *spatial)
-    spec = Layer("argmax", (), size, 1, "same", channels_last=channels_last).pool.problem(shape, "float32").spec
+    spec = Layer("argmax", (), size, 1, "same", channels_last=channels_last).problem(shape, "float32").spec
     for each in (spec, erase_sizes(spec)[0]):
         for target, variant in (("cuda", "sm_90"), ("cpu", "avx2")):
             assert "general" not in compiler.generate(each, target, variant)[1]["rules"]

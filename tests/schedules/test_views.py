@@ -6,8 +6,8 @@ from helpers import run_kernel
 from sanitiser import run_sanitised
 from windows_by_numpy import assert_matches, rolled, values
 
-from graph_ops.arrays import blocks
-from graph_ops.arrays.jobs import Request, job_of
+from graph_ops.definitions.problems import problem_of
+from graph_ops.frontends.arrays.arguments import ArrayArguments
 
 CASES = [
     ((20, 72), "uint8", (3, 3), "mirror"),
@@ -20,8 +20,8 @@ CASES = [
 
 def make(shape, dtype, sizes, mode):
     x = values(np.random.default_rng(0), shape, dtype)
-    job = job_of(Request(False, "mean", sizes, None, mode, 2, "center", False, 1, None), shape, dtype)
-    return blocks.PreparedCall(job, x, "cpu")._plan.problem, x, rolled(x, "mean", sizes, mode, 2)
+    request = ArrayArguments(False, "mean", sizes, None, mode, 2, "center", False, 1, None).request([x])
+    return problem_of(request, [shape], [dtype]), x, rolled(x, "mean", sizes, mode, 2)
 
 
 @pytest.mark.slow

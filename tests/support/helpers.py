@@ -13,10 +13,10 @@ import onnx
 
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import erase_sizes
-from graph_ops.onnx_frontend import compile_onnx
-from graph_ops.onnx_frontend.program import Program
-from graph_ops.onnx_frontend.sessions import Session, Settings
-from graph_ops.onnx_frontend.weights import Weights
+from graph_ops.frontends.onnx import compile_onnx
+from graph_ops.frontends.onnx.program import Program
+from graph_ops.frontends.onnx.sessions import Session, Settings
+from graph_ops.frontends.onnx.weights import Weights
 from graph_ops.runtime import cuda
 from graph_ops.runtime.kernels import KERNEL_TYPES
 from graph_ops.runtime.targets import resolve_target
@@ -162,7 +162,7 @@ def as_module(function):
 def backend_cases():
     from onnx.backend.test.loader import load_model_tests
 
-    from graph_ops.onnx_frontend.converters import OPERATORS
+    from graph_ops.frontends.onnx.converters import OPERATORS
 
     with warnings.catch_warnings(action="ignore"):
         return {

@@ -1,12 +1,22 @@
 """Layers chosen to reach each rule and pass, with their inputs and reference results."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 from helpers import awkward_array, random_array
 
-from graph_ops.definitions.calls import Call, pool_of
+from graph_ops.definitions.gradients.backward import backward_of
+from graph_ops.definitions.problems import problem_of
+from graph_ops.definitions.requests import Gradient, Reduction, Request
+from graph_ops.definitions.windows import into_bins, layer_window
+from graph_ops.frontends.layer_arguments import PoolArguments
 from graph_ops.testing import reference
+
+
+def indexed_problem(name, sizes, shapes, dtypes, scale=None):
+    """Of "unpool", "take" or "roi_max", into planes of these sizes."""
+    return problem_of(Request(layer_window([*map(into_bins, sizes)]), Reduction(name, argument=scale)), shapes, dtypes)
 
 
 @dataclass
@@ -20,12 +30,18 @@ class Layer:
     dtype: str = "float32"
     channels_last: bool = False
 
-    @property
-    def pool(self):
+    def request(self, shape):
+        name = {"avg": "avg_pool", "argmax": "max"}.get(self.kind, self.kind)
         window = (self.size, self.stride is None, self.stride, self.padding, self.dilation)
-        return pool_of(
-            Call(self.kind.replace("arg", ""), len(self.size), self.channels_last, *window, indices="arg" in self.kind)
-        )
+        arguments = PoolArguments(name, len(self.size), self.channels_last, *window, indices="arg" in self.kind)
+        return arguments.request([SimpleNamespace(shape=shape)])
+
+    def problem(self, shape, dtype):
+        return problem_of(self.request(shape), [shape], [dtype])
+
+    def gradient_problem(self, shape, dtype):
+        (kernel,) = backward_of(self.request(shape)._replace(gradient=Gradient((True,))), shape, [dtype]).kernels
+        return kernel.problem
 
     @property
     def looseness(self):
@@ -48,7 +64,7 @@ class Layer:
         x, *expected = (
             np.ascontiguousarray(np.moveaxis(a, 1, -1)) if self.channels_last else a for a in (x, *expected)
         )
-        return self.pool.problem(x.shape, self.dtype), x, expected
+        return self.problem(x.shape, self.dtype), x, expected
 
 
 LAYERS = {

@@ -13,7 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from graph_ops.runtime import cache, gxx, nvrtc, simulator
+from graph_ops.runtime import cache, simulator
+from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cuda import nvrtc
 
 _Values = ctypes.POINTER(ctypes.c_int64)
 _Listener = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_char_p, _Values, _Values)

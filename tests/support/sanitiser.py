@@ -5,7 +5,8 @@ import subprocess
 
 from graph_ops import compiler
 from graph_ops.definitions.specs import erase_sizes
-from graph_ops.runtime import cpu, gxx
+from graph_ops.runtime import cpu
+from graph_ops.runtime.cpu import gxx
 
 SANITISED_MAIN = """
 #include <sanitizer/asan_interface.h>

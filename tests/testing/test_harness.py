@@ -7,7 +7,7 @@ from onnx import numpy_helper
 from graph_ops import scalar
 from graph_ops._schedules import window
 from graph_ops.cli import main
-from graph_ops.definitions import reducers
+from graph_ops.definitions.reducers import statistics
 from graph_ops.runtime import cache
 from graph_ops.testing import PoolingSuite, reference
 from graph_ops.testing.conformance import check_feature, judge
@@ -59,7 +59,7 @@ FAULTS = {
     ),
     "a schedule's gap too short": ("windows", along, "padding_gap", lambda axis: 0),
     "a wrong divisor": ("divisor in ceil mode", window.Sliding, "count", lambda self, index, padding: self.kernel),
-    "a dropped NaN": ("NaN", reducers.Extreme, "combine", lambda self, a, b: scalar.where(b > a, b, a)),
+    "a dropped NaN": ("NaN", statistics.Extreme, "combine", lambda self, a, b: scalar.where(b > a, b, a)),
 }
 
 

@@ -1,0 +1,30 @@
+"""From a plain spec to its compute nodes."""
+
+from __future__ import annotations
+
+from graph_ops._schedules.generate import Definition
+from graph_ops._schedules.nodes import Expr, size_symbol
+from graph_ops._schedules.window import Sized
+from graph_ops.compiler.nodes.chain_rule import chain_gradient
+from graph_ops.compiler.nodes.indexed import DEFINITIONS
+from graph_ops.compiler.nodes.pooling import pool_definition
+from graph_ops.definitions.specs import ChainRuleSpec, IndexSpec, PoolSpec, Spec
+
+
+def definition_of(spec: Spec) -> Definition:
+    """Sizes that `erase_sizes` took out become the kernel's last arguments, in the same order."""
+    symbols: list[Expr] = []
+
+    def with_symbols(axis: Sized) -> Sized:
+        if axis.is_static:
+            return axis
+        symbols.extend([size_symbol(f"{field}{len(symbols)}") for field in axis.size_fields])
+        return axis.with_sizes(symbols[-len(axis.size_fields) :])
+
+    spec = spec.map_axes(with_symbols)
+    if isinstance(spec, IndexSpec):
+        return DEFINITIONS[spec.kind](spec, symbols)
+    if isinstance(spec, ChainRuleSpec):
+        return chain_gradient(spec, symbols)
+    assert isinstance(spec, PoolSpec)
+    return pool_definition(spec, symbols)

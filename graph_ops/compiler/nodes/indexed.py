@@ -1,0 +1,142 @@
+"""Compute nodes for the operators that read indices or boxes. Each is a gather: every output is defined on its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from hidet.ir.compute import tensor_input
+
+from graph_ops._schedules.generate import Definition
+from graph_ops._schedules.nodes import (
+    Expr,
+    all_of,
+    call,
+    cast,
+    fold,
+    grid,
+    index_var,
+    latest,
+    names,
+    required_within,
+    select,
+    size_symbol,
+    within,
+)
+from graph_ops._schedules.window import Fractional, ceil_div, channel_count, flatten, least, most, spatial
+from graph_ops.compiler.nodes.expressions import Translation
+from graph_ops.compiler.nodes.pooling import fold_window, monoid_of
+from graph_ops.definitions.dtypes import widened
+from graph_ops.definitions.reducers import Reducer
+from graph_ops.definitions.reducers.indices import with_indices
+from graph_ops.definitions.reducers.statistics import Extreme, Sum
+from graph_ops.definitions.reducers.traced import TracedReducer
+from graph_ops.definitions.specs import IndexSpec
+
+_FARTHEST_CORNER = 2.0**29  # keeps the arithmetic on any box, even an infinite one, inside int64
+
+
+def _traced(reducer: Reducer, spec: IndexSpec) -> TracedReducer:
+    return TracedReducer.of(reducer, [widened(spec.dtype)], spec.dtype)
+
+
+def _whole_number(value: Expr) -> Expr:
+    near = call("maximum", call("minimum", value, _FARTHEST_CORNER), -_FARTHEST_CORNER)
+    return cast(select(value != value, -1, near), "int64")
+
+
+def unpool(spec: IndexSpec, sizes: list[Expr]) -> Definition:
+    planes, (count, size), channels = size_symbol("planes"), (a.size for a in spec.axes[:2]), channel_count(spec.axes)
+    values = tensor_input("values", spec.dtype, [planes, count, channels])
+    indices = tensor_input("indices", spec.index_dtype, [planes, count, channels])
+    plane, position, channel, source = map(index_var, ("plane", "position", "channel", "source"))
+    named, zero = names(indices[plane, source, channel], position), cast(0, spec.dtype)
+    state = select(named, 1, 0), select(named, values[plane, source, channel], zero)
+    _, value = fold(latest(spec.dtype), {source: count}, state)
+    output = grid("result", [planes, size, channels], [plane, position, channel], value, spec.dtype)
+    return Definition([values, indices], [output], [planes, *sizes])
+
+
+def take(spec: IndexSpec, sizes: list[Expr]) -> Definition:
+    planes, (size, count), channels = size_symbol("planes"), (a.size for a in spec.axes[:2]), channel_count(spec.axes)
+    values = tensor_input("values", spec.dtype, [planes, size, channels])
+    indices = tensor_input("indices", spec.index_dtype, [planes, count, channels])
+    plane, position, channel = map(index_var, ("plane", "position", "channel"))
+    index = indices[plane, position, channel]
+    value = select(within(index, size), values[plane, index, channel], cast(0, spec.dtype))
+    output = grid("result", [planes, count, channels], [plane, position, channel], value, spec.dtype)
+    return Definition([values, indices], [output], [planes, *sizes])
+
+
+def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
+    """Each element sums the gradients of the windows that chose it, in the windows' order."""
+    planes, pooled = size_symbol("planes"), spatial(spec.axes)
+    gradient = tensor_input("gradient", spec.dtype, [planes, *(axis.out for axis in spec.axes)])
+    indices = tensor_input("indices", spec.index_dtype, gradient.shape)
+    plane, coords = index_var("plane"), [index_var("at") for _ in spec.axes]
+    position = flatten(coords[: len(pooled)], [axis.size for axis in pooled])
+
+    def share(window: list[Expr]) -> list[Expr]:
+        return [select(names(indices[(plane, *window)], position), gradient[(plane, *window)], 0)]
+
+    adding = monoid_of(_traced(Sum(), spec))
+    (total,) = fold_window(adding, [axis.transposed() for axis in spec.axes], coords, share)
+    output = grid("result", [planes, *(axis.size for axis in spec.axes)], [plane, *coords], total, spec.dtype)
+    return Definition([gradient, indices], [output], [planes, *sizes])
+
+
+def fractional_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
+    """As on PyTorch's CPU, window starts are computed in the samples' type, and in 2-D the width's sample is first."""
+    planes, axes, rank = size_symbol("planes"), spec.axes, len(spec.axes)
+    x = tensor_input("x", spec.dtype, [planes, *(axis.size for axis in axes)])
+    samples = tensor_input("samples", spec.index_dtype, [planes, rank])
+    plane, coords, taps, positions = index_var("plane"), [index_var("at") for _ in axes], {}, []
+
+    def rounded(value: Expr) -> Expr:
+        return cast(value, spec.index_dtype)
+
+    for number, (axis, coord) in enumerate(zip(axes, coords, strict=True)):
+        assert isinstance(axis, Fractional)
+        sample, last = samples[plane, 1 - number if rank == 2 else number], axis.size - axis.kernel
+        pitch = rounded(rounded(last) / rounded(most(axis.out - 1, 1)))
+        reached, first = (_whole_number(rounded(at * pitch)) for at in (rounded(rounded(coord) + sample), sample))
+        taps[tap := index_var("tap")] = axis.kernel
+        positions.append(select(coord == axis.out - 1, last, least(most(reached - first, 0), last)) + tap)
+    reducer = with_indices(_traced(Extreme(True), spec), "int64", "int64")
+    element = Translation({"x": [x[(plane, *positions)]], "position": [flatten(positions, [a.size for a in axes])]})
+    total = fold(monoid_of(reducer), taps, list(map(element, reducer.element)))
+    results = zip(map(Translation({"total": total}), reducer.results), (spec.dtype, "int64"), strict=True)
+    outputs = [grid("result", [planes, *(a.out for a in axes)], [plane, *coords], *result) for result in results]
+    return Definition([x, samples], outputs, [planes, *sizes])
+
+
+def roi_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
+    boxes, batch, channels = map(size_symbol, ("boxes", "batch", "channels"))
+    image = tensor_input("image", spec.dtype, [batch, channels, *(axis.size for axis in spec.axes)])
+    rois = tensor_input("rois", spec.index_dtype, [boxes, 5])
+    box, channel, *coords = map(index_var, ("box", "channel", "row", "column"))
+
+    bins: list[tuple[Expr, Expr]] = []
+    for axis, coord, field in zip(spec.axes, coords, (2, 1), strict=True):
+        start, stop = (_whole_number(call("round", rois[box, at] * spec.scale)) for at in (field, field + 2))
+        length = most(stop - start + 1, 1)
+        edges = start + coord * length // axis.out, start + ceil_div((coord + 1) * length, axis.out)
+        low, high = (least(most(edge, 0), axis.size) for edge in edges)
+        bins.append((low, high - low))
+    item, largest = _whole_number(call("floor", rois[box, 0])), monoid_of(_traced(Extreme(True), spec))
+    row, column = index_var("row"), index_var("column")
+    element = image[item, channel, bins[0][0] + row, bins[1][0] + column]
+    (value,) = fold(largest, {row: bins[0][1], column: bins[1][1]}, [element])
+    is_finite = all_of(*(call("abs", rois[box, field]) < math.inf for field in range(5)))
+    is_valid = all_of(
+        required_within(select(is_finite, 0, 1), 1, "a row of rois is not finite"),
+        required_within(item, batch, "rois holds the batch id {index}; it must be from 0 to {last}"),
+    )
+    value = select(all_of(is_valid, bins[0][1] > 0, bins[1][1] > 0), value, cast(0, widened(spec.dtype)))
+    output = grid("result", [boxes, channels, *(a.out for a in spec.axes)], [box, channel, *coords], value, spec.dtype)
+    return Definition([image, rois], [output], [boxes, batch, channels, *sizes])
+
+
+DEFINITIONS: dict[str, Callable[[IndexSpec, list[Expr]], Definition]] = {
+    definition.__name__: definition for definition in (unpool, take, extreme_gradient, fractional_max, roi_max)
+}

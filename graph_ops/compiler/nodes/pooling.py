@@ -1,0 +1,149 @@
+"""Pooling as compute nodes. They say what each output is; the scheduler decides how to compute it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from hidet.ir import expr
+from hidet.ir.compute import tensor_input
+from hidet.ir.type import data_type
+
+from graph_ops._schedules.generate import Definition, Placement, Tensor
+from graph_ops._schedules.nodes import (
+    Expr,
+    Monoid,
+    State,
+    call,
+    cast,
+    fold,
+    grid,
+    index_var,
+    select,
+    size_symbol,
+    tap_count,
+    window,
+)
+from graph_ops._schedules.window import Axis, Int, flatten, product, spatial
+from graph_ops.compiler.nodes.expressions import Translation
+from graph_ops.definitions.dtypes import FLOATS, count_dtype, stored_as
+from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer
+from graph_ops.definitions.specs import Branch, ChainRuleSpec, PoolSpec
+from graph_ops.definitions.terms import number_of, subterms
+
+
+def monoid_of(reducer: TracedReducer) -> Monoid:
+    def combine(earlier: State, later: State) -> list[Expr]:
+        return list(map(Translation({"earlier": earlier, "later": later}), reducer.combined))
+
+    types = map(data_type, reducer.state_dtypes)
+    identity = [expr.Constant(number_of(term), dtype) for term, dtype in zip(reducer.identity, types, strict=True)]
+    return Monoid.of(identity, combine, commutative=reducer.commutative, idempotent=reducer.idempotent)
+
+
+def fold_window(
+    monoid: Monoid, axes: Sequence[Axis], coords: Sequence[Expr], element: Callable[[list[Expr]], Sequence[Expr]]
+) -> State:
+    """Combines `element(positions)` over an output's real taps. A channel's position is its own coordinate."""
+    windows = {index_var("tap"): window(axis, coord) for axis, coord in zip(spatial(axes), coords, strict=False)}
+    return fold(monoid, windows, element([*windows, *coords[len(windows) :]]))
+
+
+def window_count(axes: Sequence[Axis], coords: Sequence[Int], padding: bool, dtype: str) -> Expr:
+    factors = [tap_count(axis, coord, padding) for axis, coord in zip(spatial(axes), coords, strict=False)]
+    constant = product(factor for factor in factors if isinstance(factor, int))
+    count = expr.Constant(float(constant) if dtype in FLOATS else constant, data_type(dtype))
+    for factor in factors:
+        count = count if isinstance(factor, int) else count * cast(factor, dtype)
+    return count
+
+
+def _count(branch: Branch, coords: Sequence[Int]) -> Expr:
+    dtype = count_dtype(branch.inputs[0].dtype)
+    return window_count(branch.counted or branch.axes, coords, branch.reducer.count_padding, dtype)
+
+
+def parameter_inputs(dtypes: Sequence[str], planes: Sequence[Int], axes: Sequence[Axis]) -> list[Expr]:
+    channels = [axis.size for axis in axes[len(spatial(axes)) :]]
+    return [tensor_input("parameter", dtype, [*planes, *channels]) for dtype in dtypes]
+
+
+def parameters_at(
+    parameters: Sequence[Expr], plane: Sequence[Int], at: Sequence[Int], axes: Sequence[Axis]
+) -> list[Expr]:
+    return [parameter[(*plane, *at[len(spatial(axes)) :])] for parameter in parameters]
+
+
+def _pooled(
+    branch: Branch,
+    sources: Sequence[Expr],
+    operands: Sequence[Expr],
+    parameters: Sequence[Expr],
+    plane: Sequence[Expr],
+    coords: Sequence[Expr],
+) -> State:
+    """The definition of every pooling operator."""
+    reducer, sizes = branch.reducer, [axis.size for axis in spatial(branch.axes)]
+    position_dtype = "int32" if {"int32", "int64"} & {*reducer.state_dtypes} == {"int32"} else "int64"
+
+    def element(positions: list[Expr]) -> list[Expr]:
+        read = {"source": [source[(*plane, *positions)] for source in sources]}
+        read["parameter"] = parameters_at(parameters, plane, positions, branch.axes)
+        position = cast(flatten(positions[: len(sizes)], sizes), position_dtype)
+        inputs = list(map(Translation(read), branch.inputs))
+        leaves = {"x": inputs, "position": [position], "count": [_count(branch, positions)]}
+        return list(map(Translation(read | leaves), reducer.element))
+
+    total = fold_window(monoid_of(reducer), branch.axes, coords, element)
+    beside = [operand[(*plane, *coords)] for operand in operands]
+    counts = [_count(branch, coords)]
+    if COUNT_AS_STATE in subterms(reducer.results):
+        counts.append(window_count(branch.counted or branch.axes, coords, False, reducer.state_dtypes[0]))
+    known = {"total": total, "count": counts, "plane": plane, "plane_shape": sizes, "operand": beside}
+    finish = Translation(known | {"parameter": parameters_at(parameters, plane, coords, branch.axes)})
+    return tuple(map(Translation({"pooled": list(map(finish, reducer.results)), "operand": beside}), branch.results))
+
+
+def _over_one_input(branches: Sequence[Branch]) -> list[Branch]:
+    """Gives every branch the first one's size symbols, since they all read one input and fill one output shape."""
+    shapes = [{"size": axis.size, "out": axis.out} for axis in branches[0].axes]
+    return [replace(b, axes=tuple(replace(a, **s) for a, s in zip(b.axes, shapes, strict=True))) for b in branches]
+
+
+def source_inputs(spec: PoolSpec | ChainRuleSpec, planes: Sequence[Int], axes: Sequence[Axis]) -> list[Expr]:
+    """The tensors that the windows slide over. Their shapes include the borders, which are not stored."""
+    shape, types = [*planes, *(axis.size for axis in axes)], [data_type(stored_as(dtype)) for dtype in spec.sources]
+    if not any((*spec.borders, *spec.pitches)):
+        return [tensor_input("source", dtype, shape) for dtype in types]
+    view: list[Placement] = []
+    for size, border, given in reversed([*itertools.zip_longest(shape, (None, *spec.borders), spec.pitches)]):
+        pitch = given.elements if given else view[0].size * view[0].pitch if view else 1
+        view.insert(0, Placement(border.size, pitch, border.begin, border.mode) if border else Placement(size, pitch))
+    fills = [Translation({})(spec.fill) if spec.fill else 0, *[0] * len(types)]
+    return [Tensor("source", dtype, shape, "input", view, fill) for dtype, fill in zip(types, fills, strict=False)]
+
+
+def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
+    branches, counts = _over_one_input(spec.branches), [size_symbol("planes")]
+    axes, leading = branches[0].axes, list(counts)
+    if spec.concatenated:
+        counts.append(size_symbol("channels"))
+        leading = [call("floor_divide", *counts), counts[1]]
+    outs, plane, coords = [a.out for a in axes], [index_var("plane") for _ in leading], [index_var("at") for _ in axes]
+    sources = source_inputs(spec, leading, axes)
+    operands = [tensor_input("operand", stored_as(dtype), [*leading, *outs]) for dtype in spec.operands]
+    parameters = parameter_inputs(spec.parameters, leading, axes)
+    values = [value for branch in branches for value in _pooled(branch, sources, operands, parameters, plane, coords)]
+    dtypes = [stored_as(term.dtype) for branch in branches for term in branch.results]
+    if spec.concatenated:
+        part, joined = index_var("part"), values[-1]
+        for number in reversed(range(len(values) - 1)):
+            joined = select(part < number + 1, values[number], joined)
+        shape = [leading[0], len(values), leading[1], *outs]
+        outputs = [grid("result", shape, [plane[0], part, plane[1], *coords], joined, dtypes[0])]
+    else:
+        outputs = [
+            grid("result", [*leading, *outs], [*plane, *coords], v, d) for v, d in zip(values, dtypes, strict=True)
+        ]
+    return Definition([*sources, *operands, *parameters], outputs, [*counts, *sizes])

@@ -1,0 +1,1 @@
+"""Derivatives of any reducer, derived from its terms."""

@@ -1,0 +1,270 @@
+"""Reverse-mode differentiation of a request: what its forward pass saves, and the kernels of its backward pass.
+
+| Gradient of | Method |
+|---|---|
+| An input, through a sum | Each element gathers the gradients of the windows that hold it, by the transposed windows |
+| An input, through an extreme | The forward pass saves each winner's position, and the gradient is routed there |
+| An input, through any other state | The chain rule over running totals, in `compiler/nodes/chain_rule.py` |
+| A parameter | The forward pass saves the result's derivative by it, and a dot product with the gradient follows |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from graph_ops import memo
+from graph_ops._schedules.window import Axis, Sliding, Whole, power_of_two_from, spatial
+from graph_ops.definitions.dtypes import FLOATS, require_dtype
+from graph_ops.definitions.geometry import Geometry
+from graph_ops.definitions.gradients.tangents import one, tangents, total_of, with_state_tangents
+from graph_ops.definitions.index_problems import fractional_gradient_problem
+from graph_ops.definitions.problems import fill_of, pool_problem, problem_of, reducer_of
+from graph_ops.definitions.reducers.indices import position_dtype, with_position
+from graph_ops.definitions.reducers.traced import TracedReducer
+from graph_ops.definitions.requests import Request
+from graph_ops.definitions.specs import Border, Branch, ChainRuleSpec, IndexSpec, PoolSpec, Problem, Spec, source_terms
+from graph_ops.definitions.terms import ZERO, Term, leaves, mentions, substituted, subterms
+from graph_ops.definitions.windows import AxisWindow, Shape, Window
+
+
+class Value(NamedTuple):
+    """A tensor that the backward pass reads or writes."""
+
+    name: str
+    shape: Shape
+    dtype: str
+
+
+@dataclass(frozen=True)
+class GradientKernel:
+    """If the input has `borders`, the kernel writes their gradients too, and those must be folded into the input's."""
+
+    problem: Problem
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    borders: tuple[Border | None, ...] = ()  # of each dimension, in memory order
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A differentiated request. The kernels read the values that `inputs` names, and write those of `outputs`."""
+
+    forward: Problem
+    kernels: Sequence[GradientKernel]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+class Saving(NamedTuple):
+    """What a backward pass needs from the forward one. It does not depend on the input's size."""
+
+    dtypes: tuple[str, ...]  # of the saved tensors, which have the result's shape
+    keeps_inputs: bool
+
+
+class _Derivation:
+    def __init__(self, request: Request, shape: Shape, dtypes: Sequence[str]) -> None:
+        assert request.gradient
+        whole, self._geometry = reducer_of(request, dtypes[0]), (geometry := Geometry.of(request, shape))
+        require_dtype(whole.result_dtypes[0], FLOATS, "the gradient")
+        self._reducer = replace(whole, results=whole.results[:1], result_dtypes=whole.result_dtypes[:1], failure="")
+        self._saving = self._reducer  # it grows the parts of the state that the saved values need
+        self._wide = "float64" if "float64" in (*dtypes[:1], *whole.state_dtypes) else "float32"
+        self._axes, self._fill = geometry.axes(), fill_of(request.window, dtypes[0])
+        self._index_dtype = request.reduction.index_dtype or request.gradient.index_dtype
+        count, needs = len(dtypes) - request.parameters, request.gradient.needs
+        self.arrays = [Value(f"input {n}", geometry.input_shape, dtype) for n, dtype in enumerate(dtypes[:count])]
+        self.parameters = [
+            Value(f"input {n}", geometry.shape(()), t) for n, t in enumerate(whole.parameter_dtypes, count)
+        ]
+        self._gradient = Value("gradient", geometry.output_shape, whole.result_dtypes[0])
+        self.saved: dict[Term, Value] = {}
+        self.kernels: list[GradientKernel] = []
+        wanted = [number for number in range(count) if needs[number]]
+        self.is_plain_extreme = (whole.element, whole.results) == ((Term("x"),), (Term("total"),)) and (
+            whole.simple_operators in (("max",), ("min",)) and self._gradient.dtype == dtypes[0]
+        )
+        if wanted and self.is_plain_extreme:
+            self._route(0, self._gradient, _gradient_of(self.arrays[0]))
+        elif wanted and (operators := whole.simple_operators):
+            self._through_sums_and_extremes(operators, wanted)
+        elif wanted:
+            self._through_any_reducer(wanted)
+        for number in (number for number in range(request.parameters) if needs[count + number]):
+            self._to_parameter(number)
+        results = (whole.results[0], *self.saved, *whole.results[1:])
+        types = (whole.result_dtypes[0], *(value.dtype for value in self.saved.values()), *whole.result_dtypes[1:])
+        saving = replace(self._saving, results=results, result_dtypes=types, failure=whole.failure)
+        branch = Branch.of(self._axes, saving, source_terms(dtypes[:count]))
+        self.forward = pool_problem(geometry, [branch], dtypes[:count], self._fill)
+
+    def _save(self, result: Term, dtype: str) -> Value:
+        return self.saved.setdefault(result, Value(f"saved {len(self.saved)}", self._gradient.shape, dtype))
+
+    def _launch(self, spec: Spec, reads: Sequence[Value], writes: Sequence[Value], has_border: bool = False) -> None:
+        """With `has_border`, the kernel writes at every position that the forward pass read."""
+        geometry, borders = self._geometry, tuple[Border | None, ...]()
+        reads = reads if isinstance(spec, IndexSpec) else [*reads, *self.parameters]
+        outputs = tuple(geometry.shape(geometry.bordered) if has_border else value.shape for value in writes)
+        (read, inputs, input_dtypes), (written, _, dtypes) = zip(*reads, strict=True), zip(*writes, strict=True)
+        if has_border and geometry.borders():
+            pairs = zip(geometry.windows, geometry.spatial, strict=True)
+            own = [Border(size, axis.border[0], axis.mode) if axis and axis.mode else None for axis, size in pairs]
+            borders = (*[None] * len(geometry.planes), *own, *[None] * len(geometry.channels))
+        problem = Problem(spec, geometry.counts, inputs, outputs, dtypes, input_dtypes, order=geometry.order)
+        self.kernels.append(GradientKernel(problem, read, written, borders))
+
+    def _sum(
+        self,
+        axes: Sequence[Axis],
+        sources: Sequence[Value],
+        element: Sequence[Term],
+        results: dict[Value, Term],
+        operands: Sequence[Value] = (),
+        has_border: bool = False,
+    ) -> None:
+        """Sums the terms of `element` over these windows. Their "count" is that of the forward window at the tap."""
+        reducer = replace(
+            TracedReducer.of_sums(self._wide, element, tuple(results.values())),
+            result_dtypes=tuple(value.dtype for value in results),
+            count_padding=self._reducer.count_padding,
+            parameter_dtypes=self._reducer.parameter_dtypes,
+        )
+        counted = self._axes if mentions(element, "count") else ()
+        branch = Branch.of(axes, reducer, [Term("source", self._wide)], counted)
+        spec = PoolSpec(tuple(v.dtype for v in sources), (branch,), operands=tuple(v.dtype for v in operands))
+        self._launch(spec, [*sources, *operands], list(results), has_border)
+
+    def _elementwise(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
+        return self._geometry.with_channels([Sliding(size, size) for size in sizes])
+
+    def _total_gradients(self, parts: Sequence[int]) -> tuple[list[Value], list[Term]]:
+        """The gradients of these parts of a window's total, as terms, and the tensors that are their sources.
+
+        A slope that depends on the total is saved by the forward pass.
+        """
+        sources, gradients, results = {self._gradient: Term("source")}, [], self._reducer.results
+        for total in (Term("total", value=part) for part in parts):
+            slope = tangents(results, {total: one(self._wide)})[0] or ZERO
+            if mentions([slope], "total"):
+                saved = sources.setdefault(self._save(slope, self._wide), Term("source", value=len(sources)))
+                gradients.append(Term("source") * saved)
+            else:
+                gradients.append(tangents(results, {total: Term("source")})[0] or ZERO)
+        return list(sources), gradients
+
+    def _route(self, part: int, gradient: Value, result: Value) -> None:
+        """Sends each window's `gradient` to the element that won this part of its state."""
+        rank_dtype = position_dtype(self._reducer.state_dtypes[part], self._geometry.plane_size)
+        self._saving, index = with_position(self._saving, part, rank_dtype)
+        spec = IndexSpec("extreme_gradient", gradient.dtype, self._index_dtype, self._axes)
+        self._launch(spec, [gradient, self._save(index, self._index_dtype)], [result], has_border=True)
+
+    def _through_sums_and_extremes(self, operators: Sequence[str], wanted: Sequence[int]) -> None:
+        """First the gradient of each part of an element's state is found, and then `map`'s slopes are applied."""
+        reducer, unit, x = self._reducer, one(self._wide), self.arrays[0]
+        slopes = [tangents(reducer.element, {Term("x", value=number): unit}) for number in wanted]
+        parts = [
+            part
+            for part, total in enumerate(leaves("total", len(operators)))
+            if any(own[part] for own in slopes) and tangents(reducer.results, {total: unit})[0]
+        ]
+        added, extremes = ([part for part in parts if (operators[part] == "add") == flag] for flag in (True, False))
+        in_memory = {part: Value(f"part {part}", x.shape, self._wide) for part in extremes}
+        if extremes:
+            shares = [Value(f"share {part}", self._gradient.shape, self._wide) for part in extremes]
+            outputs = self._elementwise([axis.out for axis in spatial(self._axes)])
+            self._sum(
+                outputs, *self._total_gradients(extremes), dict(zip(shares, leaves("total", len(shares)), strict=True))
+            )
+            for part, share in zip(extremes, shares, strict=True):
+                self._route(part, share, in_memory[part])
+        transposed, totals = [axis.transposed() for axis in self._axes], leaves("total", len(added))
+        reads_inputs = mentions([own[part] or ZERO for own in slopes for part in parts], "x")
+        if added and self._geometry.borders() and (extremes or reads_inputs):
+            # The last kernel reads tensors that have no border, so the sums are folded before it.
+            sums = {part: Value(f"part {part}", x.shape, self._wide) for part in added}
+            results = dict(zip(sums.values(), totals, strict=True))
+            self._sum(transposed, *self._total_gradients(added), results, has_border=True)
+            in_memory, added = in_memory | sums, []
+        if added:
+            axes, (sources, element), operands = transposed, self._total_gradients(added), list(in_memory.values())
+            arriving = dict(zip((*added, *in_memory), (*totals, *leaves("operand", len(operands))), strict=True))
+        else:
+            borders = self._geometry.borders() or [None] * len(self._axes)
+            axes = list(self._elementwise([(b or a).size for a, b in zip(spatial(self._axes), borders, strict=False)]))
+            sources, operands = list(in_memory.values()) or [x], []
+            element, arriving = (
+                list(leaves("source", len(sources))),
+                dict(zip(in_memory, leaves("total", len(sources)), strict=False)),
+            )
+        # Adding zero turns -0.0 into 0.0, so that the sign does not depend on how a schedule pads.
+        found = [
+            (total_of(own[p] and share * (own[p] or ZERO) for p, share in arriving.items()) or ZERO) + ZERO
+            for own in slopes
+        ]
+        read = [node for node in subterms(found) if node.op == "x"]
+        gradients = substituted(found, dict(zip(read, leaves("operand", len(read), len(operands)), strict=True)))
+        results = dict(zip((_gradient_of(self.arrays[number]) for number in wanted), gradients, strict=True))
+        operands += [self.arrays[int(node.value)] for node in read]
+        self._sum(axes, sources, element, results, operands, has_border=bool(added))
+
+    def _through_any_reducer(self, wanted: Sequence[int]) -> None:
+        # A bound that depends on the input's size is rounded up, so that few kernels serve all sizes.
+        taps = [min(power_of_two_from(a.max_taps() or 1), a.taps_at_any_size() or 2**62) for a in spatial(self._axes)]
+        dtypes = tuple(value.dtype for value in self.arrays)
+        branch = Branch(self._axes, self._reducer, tuple(source_terms(dtypes)), ())
+        spec = ChainRuleSpec(dtypes, (branch,), self._geometry.borders(), self._fill, (), tuple(taps), tuple(wanted))
+        self._launch(spec, [self._gradient, *self.arrays], [_gradient_of(self.arrays[n]) for n in wanted], True)
+
+    def _to_parameter(self, number: int) -> None:
+        parameter, guards_zeros = self.parameters[number], not self._reducer.simple_operators
+        seeds = {Term("parameter", value=number): one(parameter.dtype)}
+        self._saving, slope = with_state_tangents(self._saving, seeds, guards_zeros)
+        axes = self._geometry.with_channels([Whole(math.prod(self._geometry.pooled))])
+        sources, (gradient, saved) = [self._gradient, self._save(slope, self._wide)], leaves("source", 2)
+        self._sum(axes, sources, [gradient * saved], {_gradient_of(parameter): Term("total")})
+
+
+def _gradient_of(value: Value) -> Value:
+    return value._replace(name=f"gradient of {value.name}")
+
+
+@memo.remembered
+def _saving(request: Request, dtypes: tuple[str, ...], has_border: bool) -> Saving:
+    derivation = _Derivation(request, (1,), dtypes)
+    reads_inputs = any(name.startswith("input") for kernel in derivation.kernels for name in kernel.reads)
+    # Second derivatives need the inputs too, unless the pool is linear or its indices say where each result came from.
+    is_selection = derivation.is_plain_extreme and not has_border
+    saved = tuple(value.dtype for value in derivation.saved.values())
+    return Saving(saved, reads_inputs or len(dtypes) > 1 or (bool(saved) and not is_selection))
+
+
+def saving_of(request: Request, dtypes: Sequence[str]) -> Saving:
+    """The answer is the same for any geometry, so it is derived for one element. Symbolic sizes then stay symbolic."""
+    if request.reduction.name == "fractional_max":
+        return Saving(("int64",), False)
+    window, taps = request.window, request.taps or request.window.tap_count()
+    gradient = request.gradient and request.gradient._replace(input_sizes=())
+    trivial = request._replace(window=Window((AxisWindow(),)), order=(), taps=taps, gradient=gradient)
+    return _saving(trivial, tuple(dtypes), any(axis.mode for axis in window.pooled))
+
+
+def backward_of(request: Request, shape: Shape, dtypes: Sequence[str]) -> Backward:
+    """Both passes of a request that has a `gradient`. The shape and types are those of the forward pass's inputs."""
+    assert request.gradient
+    inputs = [f"input {number}" for number in range(len(dtypes))]
+    outputs = [f"gradient of {name}" for name, need in zip(inputs, request.gradient.needs, strict=True) if need]
+    if request.reduction.name == "fractional_max":
+        forward, saved = problem_of(request, [shape], dtypes), ["saved 0"]
+        kernels = [GradientKernel(fractional_gradient_problem(forward), ("gradient", *saved), tuple(outputs))]
+    else:
+        derivation = _Derivation(request, shape, dtypes)
+        forward, saved, kernels = derivation.forward, [v.name for v in derivation.saved.values()], derivation.kernels
+    if request.recomputes:
+        again = [GradientKernel(forward, tuple(inputs), ("result", *saved))] * bool(saved)
+        return Backward(forward, [*again, *kernels], ["gradient", *inputs], outputs)
+    return Backward(forward, kernels, ["gradient", *saved, *inputs * saving_of(request, dtypes).keeps_inputs], outputs)

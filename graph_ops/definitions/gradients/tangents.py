@@ -1,0 +1,105 @@
+"""Forward-mode differentiation of terms and of reducers. A tangent of None is known to be zero."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from graph_ops.definitions.dtypes import FLOATS
+from graph_ops.definitions.reducers.full_range import with_full_range
+from graph_ops.definitions.reducers.indices import with_position
+from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
+from graph_ops.definitions.terms import ZERO, Term, leaves, substituted, subterms, term
+from graph_ops.definitions.terms.operators import OPERATORS
+
+# The other operators only pass a tangent on or drop it.
+_SCALING = ("mul", "div", "truediv", "rem", "sqrt", "exp", "log", "log1p", "pow")
+
+
+def one(dtype: str) -> Term:
+    return Term.constant(1.0, dtype)
+
+
+def total_of(terms: Iterable[Term | None]) -> Term | None:
+    given = [each for each in terms if each]
+    return functools.reduce(Term.__add__, given) if given else None
+
+
+def zero_where_zero(factors: Sequence[Term], product: Term) -> Term:
+    """Makes `0 * inf` zero. That product arises where an identity such as -inf takes part in `combine`."""
+    is_zero = functools.reduce(functools.partial(term, "logical_or"), (term("eq", each, ZERO) for each in factors))
+    return term("where", is_zero, ZERO, product)
+
+
+def tangents(roots: Sequence[Term], seeds: Mapping[Term, Term | None], guards_zeros: bool = False) -> list[Term | None]:
+    """The tangent of each root, given the `seeds` as the tangents of leaves."""
+    found = dict(seeds)
+    for node in (node for node in subterms(roots) if node not in found):
+        is_differentiable = node.op in OPERATORS and node.dtype in ("", *FLOATS)
+        shares = []
+        for rule, arg in zip(OPERATORS[node.op].tangents if is_differentiable else (), node.args, strict=False):
+            if rule and (tangent := found[arg]):
+                shares.append(rule(tangent, node, *node.args))
+                if guards_zeros and node.op in _SCALING:
+                    shares[-1] = zero_where_zero([tangent, rule(one("float32"), node, *node.args)], shares[-1])
+        found[node] = total_of(shares)
+    return [found[root] for root in roots]
+
+
+def with_state_tangents(
+    reducer: TracedReducer, seeds: Mapping[Term, Term], guards_zeros: bool
+) -> tuple[TracedReducer, Term]:
+    """Adds the state's tangent to the state, and also returns the result's. `seeds` are for inputs and parameters."""
+    count, entering = len(reducer.element), tangents(reducer.element, seeds)
+    moving = [part for part, tangent in enumerate(entering) if tangent]
+
+    def state_seeds() -> dict[Term, Term]:
+        return {Term(side, value=part): Term(side, value=count + n) for side in SIDES for n, part in enumerate(moving)}
+
+    for _ in range(count):  # `combine` may pass a tangent from one part to another
+        joined = tangents(reducer.combined, state_seeds(), guards_zeros)
+        moving = sorted({*moving, *(part for part, tangent in enumerate(joined) if tangent)})
+    joined, wider = tangents(reducer.combined, state_seeds(), guards_zeros), reducer
+    for part in moving:
+        wider = wider.with_part(reducer.state_dtypes[part], ZERO, entering[part] or ZERO, joined[part] or ZERO)
+    return wider, tangents(reducer.results[:1], {**seeds, **state_seeds()}, guards_zeros)[0] or ZERO
+
+
+def _without_unused_parts(reducer: TracedReducer) -> TracedReducer:
+    def parts_in(roots: Iterable[Term]) -> set[int]:
+        return {int(node.value) for node in subterms(roots) if node.op in SIDES}
+
+    used = parts_in(reducer.results) or {0}
+    for _ in reducer.combined:
+        used |= parts_in(reducer.combined[part] for part in used)
+    kept = sorted(used)
+    moved = {Term(side, value=part): Term(side, value=number) for side in SIDES for number, part in enumerate(kept)}
+    pruned = replace(
+        reducer, identity=(), element=(), combined=(), state_dtypes=(), results=substituted(reducer.results, moved)
+    )
+    for part, combined in zip(kept, substituted([reducer.combined[part] for part in kept], moved), strict=True):
+        pruned = pruned.with_part(reducer.state_dtypes[part], reducer.identity[part], reducer.element[part], combined)
+    return pruned
+
+
+def with_tangents(reducer: TracedReducer, has_tangent: Sequence[bool]) -> TracedReducer:
+    """The reducer whose result is this one's directional derivative. It takes the tangents as more inputs.
+
+    That is an ordinary reducer, so it runs on the same rules and can be differentiated in its turn.
+    """
+    reducer, types = with_full_range(reducer), reducer.parameter_dtypes
+    operators, arrays, seeds = reducer.simple_operators, len(has_tangent) - len(types), dict[Term, Term]()
+    for kind, flags in (("x", has_tangent[:arrays]), ("parameter", has_tangent[arrays:])):
+        given = [leaf for leaf, flag in zip(leaves(kind, len(flags)), flags, strict=True) if flag]
+        seeds |= zip(given, leaves(kind, len(given), len(flags)), strict=True)
+    for part in (part for part, op in enumerate(operators or ()) if op != "add"):
+        reducer = with_position(reducer, part, "int64")[0]  # so that a tie goes to the same tap in any order
+    wider, result = with_state_tangents(reducer, seeds, not operators)
+    more = tuple(own for own, flag in zip(types, has_tangent[arrays:], strict=True) if flag)
+    # Other reducers break a tie by the order of `combine`'s arguments, so their taps must keep that order.
+    wider = wider if operators else replace(wider, commutative=False, idempotent=False)
+    found = replace(
+        wider, results=(result,), result_dtypes=reducer.result_dtypes[:1], parameter_dtypes=types + more, failure=""
+    )
+    return _without_unused_parts(found)

@@ -1,0 +1,109 @@
+"""From a request and its arrays' shapes and types to the problem that a kernel solves. Nothing is computed here."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import FLOATS, numpy_dtype, value_range
+from graph_ops.definitions.geometry import Geometry
+from graph_ops.definitions.gradients.tangents import with_tangents
+from graph_ops.definitions.index_problems import INDEX_OPERATORS
+from graph_ops.definitions.reducers.indices import position_dtype, with_indices
+from graph_ops.definitions.reducers.resolve import reducer_for, result_dtype
+from graph_ops.definitions.reducers.traced import TracedReducer
+from graph_ops.definitions.requests import Request
+from graph_ops.definitions.specs import Branch, PoolSpec, Problem, source_terms
+from graph_ops.definitions.terms import Term, mentions
+from graph_ops.definitions.windows import AxisWindow, Shape, Window
+from graph_ops.errors import ArgumentError
+
+
+def reducer_of(request: Request, dtype: str, shape: Shape | None = None) -> TracedReducer:
+    """The request's reducer, without indices. With no shape, its accumulators suit an input of any size."""
+    reducer = reducer_for(request.reduction, dtype, request.taps or request.window.tap_count(shape))
+    for has_tangent in request.tangents:
+        reducer = with_tangents(reducer, has_tangent)
+    return reducer
+
+
+def fill_of(window: Window, dtype: str) -> Term | None:
+    """The value of a constant border, which the input's type must hold."""
+    if not any(axis.mode == "constant" for axis in window.pooled):
+        return None
+    fill = window.fill
+    with np.errstate(over="ignore"), contextlib.suppress(OverflowError, ValueError):
+        if dtype in FLOATS:
+            stored = float(np.array(float(fill)).astype(numpy_dtype(dtype)))
+            if math.isfinite(stored) or not math.isfinite(fill):
+                return Term.constant(stored, dtype)
+        elif int(fill) == fill and value_range(dtype)[0] <= fill <= value_range(dtype)[1]:
+            return Term.constant(int(fill), dtype)
+    raise ArgumentError(f"cval is {fill!r}, which the type {dtype} cannot hold")
+
+
+def _only_repeats_real_taps(axis: AxisWindow) -> bool:
+    """Whether every element that a window finds in the border is also among that window's real taps."""
+    longest = {"nearest": axis.kernel - 1, "reflect": axis.kernel // 2, "mirror": (axis.kernel - 1) // 2}
+    is_plain = axis[1:5] == (1, 1, 0, 0) and axis.fit == "floor"
+    return is_plain and max(axis.border) <= longest.get(axis.mode, -1)
+
+
+def without_redundant_borders(request: Request, reducer: TracedReducer) -> Request:
+    """Repeated taps do not change a maximum, so its border may become padding, which is cheaper."""
+    ignores_repeats = reducer.idempotent and reducer.commutative and not mentions(reducer.results, "count")
+    bordered = [axis for axis in request.window.pooled if axis.mode]
+    if not (bordered and ignores_repeats and all(map(_only_repeats_real_taps, bordered))):
+        return request
+    axes = tuple(AxisWindow(a.kernel, 1, 1, *a.border) if a and a.mode else a for a in request.window.axes)
+    return request._replace(window=request.window._replace(axes=axes))
+
+
+def branch_of(
+    request: Request, reducer: TracedReducer, geometry: Geometry, inputs: Sequence[Term], may_flatten: bool = True
+) -> Branch:
+    """The pool, with its indices if the request asks for them."""
+    reduction = request.reduction
+    axes = geometry.axes(may_flatten and reduction.index_numbering != "column-major")
+    if reduction.index_dtype:
+        rank_dtype = position_dtype(inputs[0].dtype, geometry.plane_size)
+        pooled_axes = len(axes) - len(geometry.with_channels([]))
+        reducer = with_indices(reducer, rank_dtype, reduction.index_dtype, reduction.index_numbering, pooled_axes)
+    return Branch.of(axes, reducer, inputs)
+
+
+def pool_problem(
+    geometry: Geometry,
+    branches: Sequence[Branch],
+    sources: Sequence[str],
+    fill: Term | None,
+    operands: Sequence[str] = (),
+) -> Problem:
+    """The problem for pools that share their input and their output's shape."""
+    spec = PoolSpec(tuple(sources), tuple(branches), geometry.borders(), fill, operands=tuple(operands))
+    inputs = (geometry.input_shape,) * len(sources) + (geometry.output_shape,) * len(operands)
+    inputs += (geometry.shape(()),) * len(spec.parameters)
+    results = tuple(result.dtype for branch in branches for result in branch.results)
+    outputs, dtypes = (geometry.output_shape,) * len(results), (*sources, *operands, *spec.parameters)
+    return Problem(spec, geometry.counts, inputs, outputs, results, dtypes, branches[0].reducer.failure, geometry.order)
+
+
+def problem_of(request: Request, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Problem:
+    """The problem for a request that has no `gradient`. Those that do are resolved in `gradients/backward.py`."""
+    if request.reduction.name in INDEX_OPERATORS:
+        return INDEX_OPERATORS[request.reduction.name](request, shapes, dtypes)
+    reducer, sources = reducer_of(request, dtypes[0], shapes[0]), dtypes[: len(dtypes) - request.parameters]
+    geometry = Geometry.of(without_redundant_borders(request, reducer), shapes[0])
+    branch = branch_of(request, reducer, geometry, source_terms(sources))
+    return pool_problem(geometry, [branch], sources, fill_of(request.window, dtypes[0]))
+
+
+def results_of(request: Request, shapes: Sequence[Shape], dtype: str) -> list[tuple[Shape, str]]:
+    """The shape and type of each result. Unlike `problem_of`, it does not fix the value of PyTorch's symbolic sizes."""
+    reduction, shape = request.reduction, request.window.output_shape(shapes[0])
+    if reduction.name == "roi_max":
+        shape = (shapes[1][0], *shape[1:])
+    return [(shape, own) for own in (result_dtype(reduction, dtype), reduction.index_dtype) if own]

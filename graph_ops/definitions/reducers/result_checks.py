@@ -1,0 +1,103 @@
+"""Adds what a request asks beyond a reducer's own arithmetic: skipped taps, `min_count`, and the result's type."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graph_ops.definitions.dtypes import (
+    FLOATS,
+    count_dtype,
+    limits,
+    narrowest_integer,
+    numpy_dtype,
+    value_range,
+    widened,
+)
+from graph_ops.definitions.reducers.full_range import with_full_range
+from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer, TypedValue
+from graph_ops.definitions.requests import Reduction
+from graph_ops.definitions.terms import Term, mentions, scalars, substituted, term
+from graph_ops.definitions.terms.scalars import Scalar, cast, where
+from graph_ops.definitions.terms.tracing import terms_of, traced
+
+_LARGEST_FLOAT32_COUNT = 2**24
+_WHOLE_FROM = 2.0**52  # every float64 this large is a whole number
+
+
+def _counter_dtype(first: str, taps: int) -> str:
+    """A type that can count the taps. It is as wide as the state's `first` part, so that both fill the same lanes."""
+    if first in FLOATS:
+        return first if taps <= _LARGEST_FLOAT32_COUNT else "float64"
+    options = first if taps <= limits(first)[1] else "uint8", narrowest_integer(0, taps) or "uint64"
+    return max(options, key=lambda dtype: numpy_dtype(dtype).itemsize)
+
+
+def _skipping(reducer: TracedReducer, dtype: str, reduction: Reduction, taps: int) -> tuple[TracedReducer, Scalar]:
+    """Replaces NaN or masked taps with the identity. Also returns the number of the other taps.
+
+    Where it only matters whether there is any such tap, that number saturates at 1, so a maximum stays idempotent.
+    """
+    reasons = [scalars.is_nan(traced(Term("x")))] * reduction.skipna
+    reasons += [traced(Term("x", "bool", value=1))] * reduction.is_masked
+    is_missing, (earlier, later, total) = functools.reduce(scalars.either, reasons), reducer.next_part
+    counts = reduction.min_count > 1 or mentions(reducer.results, "count") or not reducer.idempotent
+    counter = _counter_dtype(reducer.state_dtypes[0], taps if counts else 1)
+    own = reducer.with_part(
+        counter, Term.constant(0), Term.constant(1), term("add" if counts else "max", earlier, later)
+    )
+    parts = zip(own.state_dtypes, own.identity, own.element, strict=True)
+    element = [where(is_missing, cast(traced(none), kind), cast(traced(one), kind)) for kind, none, one in parts]
+    at_least_one = term("max", total, Term.constant(1))
+    counted = {
+        Term("count"): at_least_one.cast(count_dtype(dtype)),
+        COUNT_AS_STATE: at_least_one.cast(own.state_dtypes[0]),
+    }
+    results, idempotent = substituted(own.results, counted), own.idempotent and not counts
+    return replace(own, element=terms_of(tuple(element)), results=results, idempotent=idempotent), traced(total)
+
+
+def _as_integer(value: Scalar, dtype: str, bounds: Sequence[float], result: str) -> tuple[Scalar, list[Scalar]]:
+    """The value rounded to a whole number, and the conditions under which it lies outside the type `result`."""
+    low, high = value_range(result)
+    if dtype not in FLOATS:
+        return value, [value < low] * (bounds[0] < low) + [value > high] * (bounds[1] > high)
+    value = cast(value, "float64")
+    shift = where(value < 0, cast(-_WHOLE_FROM, "float64"), cast(_WHOLE_FROM, "float64"))
+    whole = where(abs(value) < _WHOLE_FROM, (value + shift) - shift, value)  # the sum rounds half to even
+    fits = scalars.both(whole >= float(low), whole < float(high + 1))
+    return where(fits, whole, 0), [scalars.negate(fits)]
+
+
+def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, taps: int) -> TracedReducer:
+    """The finished reducer, for an input of type `dtype` and windows of at most `taps`.
+
+    Its results are the value, then the mask if the input has one, then a failure flag if the value might not fit.
+    """
+    reducer, count, fewest = typed.reducer, traced(Term("count")), reduction.min_count
+    (result,), skips = reducer.result_dtypes, reduction.skipna or reduction.is_masked
+    if result not in FLOATS:  # an integer result has no infinity to show which windows overflowed
+        reducer = with_full_range(reducer)
+    if skips:
+        reducer, count = _skipping(reducer, dtype, reduction, taps)
+    value, *failures = map(traced, reducer.results)
+    causes = ["an integer that it is computed from needs more than 64 bits"] * len(failures)
+    if result not in FLOATS:
+        causes.insert(0, "it is NaN")
+        value, out_of_range = _as_integer(value, typed.dtype, typed.bounds or value_range(typed.dtype), result)
+        failures += out_of_range
+    has_too_few = count < fewest if fewest <= taps else count >= 0
+    if fewest > (0 if skips else 1):
+        if result in FLOATS:
+            value = where(has_too_few, math.nan, cast(value, typed.dtype if typed.dtype in FLOATS else widened(result)))
+        elif reduction.is_masked:
+            value = where(has_too_few, 0, value)
+            failures = [scalars.both(scalars.negate(has_too_few), failure) for failure in failures]
+        else:
+            failures.append(has_too_few)
+    flags = [has_too_few] * reduction.is_masked + ([functools.reduce(scalars.either, failures)] if failures else [])
+    message = f"a window's result does not fit dtype {result}, or {', or '.join(causes)}; ask for a dtype that holds it"
+    results, dtypes = terms_of((value, *flags)), (result, *["bool"] * len(flags))
+    return replace(reducer, results=results, result_dtypes=dtypes, failure=message if failures else "")

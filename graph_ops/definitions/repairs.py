@@ -1,0 +1,48 @@
+"""Chooses how a kernel whose float state may overflow gets its right results; see `reducers/full_range.py`.
+
+The CPU runs the plain arithmetic and watches the processor's overflow and underflow flags. Only if one is raised does
+it run the rescaled arithmetic, and it keeps every result that was not affected. A GPU has no such flags, so its kernel
+always has the full range.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from graph_ops.definitions.reducers.full_range import rescalings, with_full_range
+from graph_ops.definitions.reducers.traced import TracedReducer
+from graph_ops.definitions.specs import ChainRuleSpec, PoolSpec, Problem, Spec
+from graph_ops.definitions.terms import Term
+
+
+def repairable_reducer(spec: Spec) -> TracedReducer | None:
+    """The spec's reducer, if it can be rerun on rescaled elements."""
+    reducer = spec.branches[0].reducer if isinstance(spec, PoolSpec | ChainRuleSpec) else None
+    return reducer if reducer and reducer.homogeneity else None
+
+
+def at_full_range(problem: Problem) -> Problem:
+    spec = problem.spec
+    if not isinstance(spec, PoolSpec | ChainRuleSpec) or not (reducer := repairable_reducer(spec)):
+        return problem
+    return replace(problem, spec=replace(spec, branches=(replace(spec.branches[0], reducer=with_full_range(reducer)),)))
+
+
+def repairs_of(problem: Problem) -> Iterator[Problem]:
+    """What to run after the problem has raised a flag. A pool's repairs take its first result as one more input."""
+    spec = problem.spec
+    if not isinstance(spec, PoolSpec):
+        yield at_full_range(problem)
+        return
+    assert not spec.operands and not spec.parameters
+    (branch,), dtype = spec.branches, problem.output_dtypes[0]
+    for rescaling in rescalings(branch.reducer):
+        result = rescaling.better_of(Term("operand"), branch.results[0]).cast(dtype)
+        repair = replace(branch, reducer=rescaling.applied(branch.reducer), results=(result, *branch.results[1:]))
+        yield replace(
+            problem,
+            spec=replace(spec, branches=(repair,), operands=(dtype,)),
+            input_shapes=(*problem.input_shapes, problem.output_shapes[0]),
+            input_dtypes=(*problem.input_dtypes, dtype),
+        )

@@ -1,0 +1,95 @@
+"""What a frontend asks for: a window and a reduction. Nothing after this point knows which frontend it was.
+
+A request is plain, hashable data. It holds no array, no user's code and no input size, so it can key a cache, travel to
+a Dask worker, and be stored in a PyTorch program. Stored requests name these fields, so a field keeps its name and its
+default.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from graph_ops.definitions.windows import Shape, TapCount, Window
+
+Item = TypeVar("Item")
+
+
+class Reduction(NamedTuple):
+    """What to compute from each window's taps."""
+
+    name: str  # a key of `STATISTICS`, `LAYER_STATISTICS` or `INDEX_OPERATORS`, or empty for a user's reducer
+    text: str = ""  # a user's reducer, as `reducers/recording.py` writes it
+    argument: float | None = None  # an average's divisor, a norm's p, or RoI pooling's scale
+    count_padding: bool = False
+    index_dtype: str = ""  # if given, an extreme's index is a second result
+    # ONNX counts indices from the start of the tensor, in "row-major" or "column-major" planes. By default they are
+    # row-major offsets into the plane.
+    index_numbering: str = ""
+    result_dtype: str = ""  # empty for the statistic's default
+    skipna: bool = False
+    is_masked: bool = False  # the second array is the input's mask, and the second result is the output's
+    min_count: int = 1
+
+
+class Gradient(NamedTuple):
+    """Makes a request one of the two passes of reverse-mode differentiation.
+
+    | Pass | Takes | Gives |
+    |---|---|---|
+    | Forward | The inputs | The result, then the tensors that the backward pass needs saved |
+    | Backward | The result's gradient, the saved tensors, and the inputs if it reads them | The gradients it `needs` |
+
+    If the request `recomputes`, nothing is saved, and the backward pass takes the result's gradient and the inputs.
+    """
+
+    needs: tuple[bool, ...]  # for each input
+    index_dtype: str = "int64"  # in which the positions of extremes are saved
+    input_dtypes: tuple[str, ...] = ()  # given only for the backward pass
+    input_sizes: Shape = ()  # likewise: the first input's sizes in the window's dimensions
+
+
+class Request(NamedTuple):
+    """Its arrays are the input, any others of the same shape, and then the reducer's `parameters`."""
+
+    window: Window
+    reduction: Reduction
+    parameters: int = 0
+    # The window's dimensions in the order of the arrays' memory, outermost first. Results are laid out the same way.
+    order: tuple[int, ...] = ()
+    taps: TapCount | None = None  # overrides the bound from the input's shape, so that blocks of it share a kernel
+    # Each entry asks for a directional derivative, and says which inputs come with a tangent. The tangents of arrays
+    # follow the arrays, and those of parameters follow the parameters.
+    tangents: tuple[tuple[bool, ...], ...] = ()
+    gradient: Gradient | None = None
+    recomputes: bool = False
+
+    @property
+    def is_backward(self) -> bool:
+        return self.gradient is not None and len(self.gradient.input_dtypes) > 0
+
+    def key(self) -> tuple[Request, str]:
+        """With `request`, this lets a request stand wherever a frontend's arguments can."""
+        return self, repr(self.window.fill)  # -0.0 equals 0.0
+
+    def request(self, arrays: Sequence[Any]) -> Request:
+        return self
+
+    def input_shape(self, gradient_shape: Shape) -> Shape:
+        """For a backward pass: the shape of the forward pass's first input."""
+        sizes = self.gradient.input_sizes if self.gradient else ()
+        return (*gradient_shape[: len(gradient_shape) - len(sizes)], *sizes)
+
+    def memory_order(self, rank: int) -> tuple[int, ...]:
+        """`order` for every dimension of an array of this rank."""
+        leading = rank - len(self.order)
+        return (*range(leading), *(leading + number for number in self.order))
+
+    def in_memory_order(self, values: Sequence[Item]) -> tuple[Item, ...]:
+        return tuple(values[number] for number in self.memory_order(len(values)))
+
+    def parameter_shape(self, shape: Sequence[int]) -> Shape:
+        """A kernel takes a parameter with one value for each plane and channel: the sizes around the pooled axes."""
+        is_pooled = [axis is not None for axis in self.in_memory_order(self.window.over(len(shape)))]
+        sizes = enumerate(self.in_memory_order(shape))
+        return tuple(size for n, size in sizes if not (any(is_pooled[: n + 1]) and any(is_pooled[n:])))

@@ -1,0 +1,103 @@
+"""`rolling` and `coarsen`: windows over any axes of any array."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graph_ops import forks
+from graph_ops.definitions.reducers import Reducer
+from graph_ops.errors import ArgumentTypeError, type_name
+from graph_ops.frontends import array_kinds, dispatch
+from graph_ops.frontends.arrays.arguments import ArrayArguments
+from graph_ops.frontends.arrays.masked import pool_masked
+
+Sizes: TypeAlias = int | Sequence[int] | Mapping[Hashable, int]
+Axes: TypeAlias = Hashable | Sequence[Hashable] | None
+
+
+def rolling(
+    x: Any,
+    how: str | Reducer,
+    size: Sizes,
+    *,
+    axes: Axes = None,
+    mode: str = "shrink",
+    cval: float = 0,
+    align: str = "center",
+    skipna: bool = False,
+    min_count: int = 1,
+    dtype: Any = None,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """The "max", "min", "sum", "mean", "var" or "std" of a window that moves over `axes`. The shape is kept.
+
+    `mode` is "shrink", which uses only real elements, or one of scipy.ndimage's: "reflect", "mirror", "nearest",
+    "wrap" or "constant". `align` is "center" or "trailing".
+    """
+    return _pool(ArrayArguments(False, how, size, axes, mode, cval, align, skipna, min_count, dtype), x, out, target)
+
+
+def coarsen(
+    x: Any,
+    how: str | Reducer,
+    factors: Sizes,
+    *,
+    axes: Axes = None,
+    boundary: str = "keep",
+    skipna: bool = False,
+    min_count: int = 1,
+    dtype: Any = None,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """The "max", "min", "sum", "mean", "var" or "std" of each block of `factors` elements along `axes`.
+
+    `boundary` is "keep", which reduces a ragged last block over its real elements, or "trim", which drops it.
+    """
+    return _pool(
+        ArrayArguments(True, how, factors, axes, boundary, 0, "center", skipna, min_count, dtype), x, out, target
+    )
+
+
+def _is(x: object, module: str, name: str) -> bool:
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+
+
+def _pool_in_memory(arguments: ArrayArguments, x: Any, out: Any, target: str | None) -> Any:
+    parameters: list[Any] = []
+    if isinstance(arguments.how, Reducer):
+        text, parameters = dispatch.record(arguments.how, x)
+        arguments = ArrayArguments(arguments.coarsens, None, *arguments[2:-1], text)
+    if isinstance(x, np.ma.MaskedArray):
+        masked = arguments._replace(is_masked=True)
+        return pool_masked(lambda arrays, into: dispatch.run(masked, (*arrays, *parameters), into, target), x, out)
+    result = dispatch.run(arguments, (x, *parameters), out if out is None else (out,), target)
+    if isinstance(out, np.ma.MaskedArray):
+        out.mask = False
+    return result
+
+
+def _pool(arguments: ArrayArguments, x: Any, out: Any, target: str | None) -> Any:
+    if type(x) is np.ndarray and type(arguments.how) is str and out is None:
+        return dispatch.run(arguments, (x,), None, target)
+    if array_kinds.is_torch(x) or isinstance(x, np.ndarray) or _is(x, "cupy", "ndarray"):
+        return _pool_in_memory(arguments, x, out, target)
+    if _is(x, "xarray", "DataArray") or _is(x, "xarray", "Dataset"):
+        with forks.postponed:
+            from graph_ops.frontends.arrays.labelled import pool_labelled
+        return pool_labelled(arguments, x, out, partial(_pool, target=target))
+    if _is(x, "dask.array", "Array"):
+        with forks.postponed:
+            from graph_ops.frontends.arrays.lazy import pool_lazily
+        return pool_lazily(arguments, x, out, target)
+    advice = "dask.array.from_zarr(x)" if _is(x, "zarr", "Array") else "numpy.asarray(x)"
+    raise ArgumentTypeError(
+        f"x is a {type_name(x)}; it must be a NumPy, PyTorch, CuPy or Dask array, or an xarray DataArray or "
+        f"Dataset. Try {advice}"
+    )

@@ -1,0 +1,92 @@
+"""`rolling` and `coarsen` on xarray's DataArrays and Datasets, by the names of their dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import xarray
+
+from graph_ops.errors import ArgumentError, naming
+from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
+from graph_ops.frontends.checks import is_integer
+
+
+def _by_number(arguments: ArrayArguments, dimensions: tuple[Any, ...]) -> ArrayArguments:
+    name, axes, size = "axes", arguments.axes, arguments.size
+    if isinstance(size, Mapping):
+        if axes is not None:
+            raise ArgumentError(
+                f"axes is {axes!r}, but {arguments.size_name} names the dimensions already; leave it out"
+            )
+        name, axes, size = arguments.size_name, list(size), list(size.values())
+    if axes is None:
+        return arguments
+    for axis in as_list(axes):
+        if axis not in dimensions and not is_integer(axis):
+            raise ArgumentError(f"{name} names {axis!r}, but the dimensions are {dimensions}")
+    numbers = [dimensions.index(axis) if axis in dimensions else axis for axis in as_list(axes)]
+    if len({number % max(len(dimensions), 1) for number in numbers}) < len(numbers):
+        raise ArgumentError(f"{name} names {axes!r}, which repeats a dimension")
+    return arguments._replace(axes=numbers, size=size)
+
+
+def _coarsened_labels(labels: Any, windows: Mapping[Any, int], keeps_rest: bool) -> Any:
+    """xarray averages the labels, which may be dates of any calendar.
+
+    It cannot pad dates, so a ragged last block is averaged separately. Nor can it average dates that have a time zone,
+    so those are averaged in UTC.
+    """
+    if zone := getattr(labels.dtype, "tz", None):
+        in_utc = xarray.Variable(labels.dims, labels.to_index().tz_convert(None), labels.attrs)
+        averaged = _coarsened_labels(in_utc, windows, keeps_rest)
+        return xarray.Variable(labels.dims, averaged.to_index().tz_localize("UTC").tz_convert(zone), labels.attrs)
+    for dimension, factor in windows.items():
+        whole = labels.sizes[dimension] // factor * factor
+        if keeps_rest and (rest := labels.sizes[dimension] - whole):
+            parts = [(slice(whole), factor)] * bool(whole) + [(slice(whole, None), rest)]
+            averaged = [_coarsened_labels(labels[{dimension: at}], {**windows, dimension: n}, True) for at, n in parts]
+            return averaged[0].concat(averaged, dimension)
+    return labels.to_base_variable().coarsen(windows, "mean", "trim")
+
+
+def _coarsened_coordinates(x: Any, factors: Mapping[Any, int], keeps_rest: bool) -> Any:
+    changed = {}
+    for name, coordinate in x.coords.items():
+        if windows := {dimension: factors[dimension] for dimension in coordinate.dims if factors[dimension] > 1}:
+            try:
+                changed[name] = _coarsened_labels(coordinate.variable, windows, keeps_rest)
+            except (TypeError, ValueError) as error:
+                raise ArgumentError(
+                    f"the coordinate {name!r} has type {coordinate.dtype}, which has no mean; drop it with drop_vars"
+                ) from error
+    return x.coords.to_dataset().drop_vars(changed).assign_coords(changed).coords
+
+
+def _values_of_out(out: Any, dimensions: tuple[Any, ...]) -> Any:
+    if not isinstance(out, xarray.DataArray):
+        return out
+    if set(out.dims) != set(dimensions):
+        raise ArgumentError(f"out has the dimensions {out.dims}, but the result has {dimensions}")
+    return out.data.transpose(out.get_axis_num(dimensions))
+
+
+def pool_labelled(arguments: ArrayArguments, x: Any, out: Any, pool: Callable[..., Any]) -> Any:
+    """A Dataset's variables are pooled along the dimensions that they have. Those with none pass through."""
+    dimensions = tuple(x.dims)
+    arguments = _by_number(arguments, dimensions)._replace(is_labelled=True)
+    factors = dict(zip(dimensions, arguments.kernels(len(dimensions)), strict=True))
+    coordinates = _coarsened_coordinates(x, factors, arguments.edges != "trim") if arguments.coarsens else x.coords
+    if isinstance(x, xarray.DataArray):
+        values = pool(arguments, x.data, _values_of_out(out, dimensions))
+        return xarray.DataArray(values, coordinates, x.dims, x.name, dict(x.attrs))
+    if out is not None:
+        raise ArgumentError("out is given, but a Dataset has a result for each variable; pool them one at a time")
+    named = {dimensions[axis] for axis in as_list(range(len(dimensions)) if arguments.axes is None else arguments.axes)}
+    variables = {name: array.variable for name, array in x.data_vars.items()}
+    for name, variable in variables.items():
+        if named.intersection(variable.dims):
+            own = arguments._replace(axes=None, size=[factors[dimension] for dimension in variable.dims])
+            with naming(f"variable {name!r}"):
+                variables[name] = xarray.Variable(variable.dims, pool(own, variable.data, None), dict(variable.attrs))
+    return xarray.Dataset(variables, coordinates, dict(x.attrs))

@@ -1,0 +1,138 @@
+"""The one autograd path. Eager calls record its node directly, and traced ones through the operator's autograd kernel.
+
+`torch.library.register_autograd` has no forward mode, and torch.func refuses the Function that it makes. So the kernel
+here is like those that PyTorch generates: it sees one level of transforms, and passes the call on to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from graph_ops import memo
+from graph_ops.definitions.dtypes import FLOATS, dtype_name
+from graph_ops.definitions.reducers.resolve import result_dtype
+from graph_ops.definitions.requests import Request
+from graph_ops.errors import ArgumentError
+from graph_ops.frontends.pytorch.derivatives import (
+    BackwardDerivative,
+    Derivative,
+    MoveDerivative,
+    PoolDerivative,
+    Tensors,
+)
+from graph_ops.frontends.pytorch.encoding import decode, encode
+from graph_ops.frontends.pytorch.jit_sizes import untraced
+from graph_ops.frontends.pytorch.operator import LIBRARY, POOLING, call_operator
+from graph_ops.frontends.pytorch.tensors import are_ordinary, memory_on
+from graph_ops.runtime.prepared import Arguments, prepared
+
+_unpack_dual: Any = forward_ad.unpack_dual
+
+
+class Pooling(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, derivative: Derivative, forward: Callable[[Tensors], Tensors], *inputs: Tensor) -> Any:
+        results = forward(inputs)
+        ctx.derivative, saved, visible = derivative, derivative.saved(inputs, results), results[: derivative.visible]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        if forward_ad._current_level >= 0:
+            ctx.save_for_forward(*saved)
+            ctx.results = len(visible)
+        if len(visible) > 1 and not derivative.forward.is_backward:
+            ctx.mark_non_differentiable(*visible[1:])
+        return tuple(visible)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        has_any = gradients[0] is not None or any(gradient is not None for gradient in gradients)
+        found = ctx.derivative.vjp(ctx.saved_tensors, gradients) if has_any else ()
+        return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, __: None, *tangents: Tensor | None) -> Any:
+        # PyTorch turns forward mode off here, which would hide the tangents of outer transforms too.
+        with forward_ad._set_fwd_grad_enabled(True):
+            found = ctx.derivative.jvp([_unpack_dual(x).primal for x in ctx.saved_tensors], tangents)
+        return *found, *[None] * (ctx.results - len(found))
+
+
+_record: Any = Pooling.apply  # type: ignore[attr-defined]
+
+
+def _derivative(
+    request: Request, inputs: Tensors, needs: tuple[bool, ...], target: str | None, tune: bool, is_eager: bool
+) -> Derivative | None:
+    """None if the result has no gradient."""
+    name, run = request.reduction.name, partial(apply, target=target, tune=tune)
+    if request.is_backward:
+        return BackwardDerivative(request, inputs, needs, run)
+    if name in ("unpool", "take"):
+        return MoveDerivative(request, inputs, needs, run)
+    if name == "roi_max":
+        raise ArgumentError("a tensor requires grad, but RoI pooling has no gradient")
+    needs = (needs[0], False) if name == "fractional_max" else needs
+    if not any(needs) or result_dtype(request.reduction, dtype_name(inputs[0])) not in FLOATS:
+        return None
+    return PoolDerivative(
+        request, inputs, needs, run, is_eager and inputs[0].is_cpu and target in (None, "auto", "cpu")
+    )
+
+
+def _prepare_recording(
+    arguments: Arguments, inputs: Tensors, needs: tuple[bool, ...], target: str | None, tune: bool
+) -> Any:
+    request, memory = arguments.request(inputs), memory_on(inputs[0].device)
+    derivative = _derivative(request, inputs, needs, target, tune, is_eager=True)
+    forward = partial(prepared(derivative.forward if derivative else request, memory, inputs, target, tune), memory)
+    return (lambda tensors: _record(derivative, forward, *tensors)) if derivative else forward
+
+
+def apply(arguments: Arguments, inputs: Tensors, target: str | None, tune: bool) -> Tensors:
+    """Ordinary eager calls skip PyTorch's dispatcher, which would cost more than a small kernel does."""
+    if not are_ordinary(inputs):
+        with untraced():
+            request = arguments.request(inputs)
+        return call_operator(request, inputs, target, tune)
+    memory = memory_on(inputs[0].device)
+    if torch.is_grad_enabled() and True in (needs := tuple([x.requires_grad for x in inputs])):
+        key = arguments.key(), memory.layouts(inputs), memory.device, target, tune, needs
+        results: Tensors = memo.recall(key, _prepare_recording, arguments, inputs, needs, target, tune)(inputs)
+        return results
+    return prepared(arguments, memory, inputs, target, tune)(memory, inputs)
+
+
+def _autograd_kernel(
+    keys: Any, inputs: Tensors, text: str, sizes: Sequence[int], target: str | None, tune: bool
+) -> Any:
+    def below(text: str, sizes: Sequence[int], tensors: Tensors) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return POOLING.redispatch(keys & torch._C._after_autograd_keyset, list(tensors), text, sizes, target, tune)
+
+    is_reverse, is_forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    needs = tuple(
+        (is_reverse and x.requires_grad)
+        or (is_forward and x.is_floating_point() and _unpack_dual(x).tangent is not None)
+        for x in inputs
+    )
+    derivative = _derivative(decode(text, sizes), inputs, needs, target, tune, is_eager=False) if any(needs) else None
+    if derivative is None:
+        return below(text, sizes, inputs)
+
+    def forward(tensors: Tensors) -> Any:
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # for the transforms further out
+            return below(*encode(derivative.forward), tensors)
+
+    with enable_single_level_autograd_function():
+        return list(_record(derivative, forward, *inputs))
+
+
+LIBRARY.impl("pooling", _autograd_kernel, "Autograd", with_keyset=True)

@@ -1,0 +1,104 @@
+"""A request as the arguments of our operator: JSON text, and a list of sizes.
+
+Stored programs hold both. The text is an object with a "version" and the fields of `Request`, by name; a field that has
+its default is left out. The window's integers travel as the sizes instead, so that they can be symbolic: `_AXIS_SIZES`
+for each pooled axis, and then a backward pass's `input_sizes`.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from graph_ops import memo
+from graph_ops.definitions.dtypes import ALL
+from graph_ops.definitions.requests import Gradient, Reduction, Request
+from graph_ops.definitions.windows import BORDER_MODES, FITS, AxisWindow, Window, check_range
+from graph_ops.errors import ArgumentError, one_line
+from graph_ops.frontends.pytorch.dynamo import constant, constant_result
+
+_VERSION = 1
+_AXIS_SIZES = 8  # kernel, stride, dilation, begin, end, bins, and the two sides of the border
+
+
+def _as_json(value: Any) -> Any:
+    if not hasattr(value, "_fields"):
+        return [*map(_as_json, value)] if isinstance(value, tuple) else value
+    fields, defaults = value._asdict().items(), value._field_defaults
+    return {name: _as_json(own) for name, own in fields if name not in defaults or repr(own) != repr(defaults[name])}
+
+
+@constant_result
+def _text(axes: Any, window: Any, reduction: Any, gradient: Any, rest: Any) -> str:
+    """It takes the records as plain tuples, since torch.compile cannot pass it named ones."""
+    own = Window(tuple(axis and AxisWindow(fit=axis[0], mode=axis[1]) for axis in axes), *window)
+    request = Request(own, Reduction(*reduction), *rest)._replace(gradient=gradient and Gradient(*gradient))
+    return json.dumps({"version": _VERSION, **_as_json(request)}, separators=(",", ":"))
+
+
+def encode(request: Request) -> tuple[str, list[int]]:
+    window, reduction, gradient = request.window, request.reduction, request.gradient
+    sizes = [size for axis in window.pooled for size in (*axis[:6], *axis.border)]
+    text = _text(
+        tuple(None if axis is None else (axis.fit, axis.mode) for axis in window.axes),
+        (constant(window.fill), *window[2:]),
+        tuple(reduction._replace(argument=constant(reduction.argument), min_count=constant(reduction.min_count))),
+        None if gradient is None else gradient[:-1],
+        request[2:],
+    )
+    return text, sizes if gradient is None else [*sizes, *gradient.input_sizes]
+
+
+def _as_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _as_tuples(own) for name, own in value.items()}
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+@memo.remembered
+def _parsed(text: str) -> Request:
+    """A program may come from anywhere, and its names of types go into generated source, so it is checked."""
+    try:
+        fields = _as_tuples(json.loads(text))
+        if (version := fields.pop("version")) != _VERSION:
+            raise ValueError(f"it has version {version}, and this release reads {_VERSION}")
+        axes = tuple(None if axis is None else AxisWindow(**axis) for axis in fields["window"]["axes"])
+        window, reduction = Window(**{**fields["window"], "axes": axes}), Reduction(**fields["reduction"])
+        gradient = Gradient(**fields["gradient"]) if "gradient" in fields else None
+        request = Request(**{**fields, "window": window, "reduction": reduction, "gradient": gradient, "taps": None})
+        dtypes = {
+            reduction.index_dtype,
+            reduction.result_dtype,
+            *((gradient.index_dtype, *gradient.input_dtypes) if gradient else ()),
+        }
+        has_names = dtypes <= {"", *ALL} and all(a.fit in FITS and a.mode in ("", *BORDER_MODES) for a in window.pooled)
+        has_numbers = all(type(n) in (int, float) for n in (window.fill, reduction.argument or 0, reduction.min_count))
+        if not (has_names and has_numbers and sorted(request.order) in ([], list(range(len(axes))))):
+            raise ValueError("a field has a value that it cannot take")
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ArgumentError(f"the stored request cannot be read: {one_line(error)}") from None
+    return request
+
+
+def decode(text: str, sizes: Sequence[int]) -> Request:
+    """Only the number of bins and the input's sizes stay symbolic, since kernels take those as arguments."""
+    request, axes, left = _parsed(text), [], list(sizes)
+    if len(left) != _AXIS_SIZES * len(request.window.pooled) + len(request.window.axes) * request.is_backward:
+        raise ArgumentError(f"the stored request does not take {len(left)} sizes")
+    for axis in request.window.axes:
+        if axis is not None:
+            (kernel, stride, dilation, begin, end), bins, (before, after) = (
+                map(int, left[:5]),
+                left[5],
+                map(int, left[6:8]),
+            )
+            check_range("the kernel, stride and dilation", (kernel, stride, dilation), 1)
+            check_range("the pads and borders", (begin, end, before, after), 0)
+            axis, left = (
+                AxisWindow(kernel, stride, dilation, begin, end, bins, axis.fit, (before, after), axis.mode),
+                left[8:],
+            )
+        axes.append(axis)
+    gradient = request.gradient and request.gradient._replace(input_sizes=tuple(left))
+    return request._replace(window=request.window._replace(axes=tuple(axes)), gradient=gradient)

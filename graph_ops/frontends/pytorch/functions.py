@@ -1,0 +1,137 @@
+"""Our functions on torch tensors, with PyTorch's conventions: autocast types, output layouts and random samples.
+
+torch.compile traces through all of this.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+import graph_ops.frontends.pytorch.stored_operators  # noqa: F401  (registers them)
+from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
+from graph_ops.frontends.checks import per_axis
+from graph_ops.frontends.layer_arguments import FractionalArguments, PoolArguments, UnpoolArguments, spatial_shape
+from graph_ops.frontends.pytorch import export
+from graph_ops.frontends.pytorch.autograd import apply
+from graph_ops.frontends.pytorch.jit_sizes import is_tracing, untraced
+from graph_ops.frontends.pytorch.reducers import flattened, record
+from graph_ops.frontends.pytorch.tensors import memory_of, refuse_gradients
+from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
+from graph_ops.runtime.prepared import Arguments, prepared
+
+# `dispatch.for_torch()` returns this module, and these are the names that the other frontends call.
+__all__ = ["flattened", "fractional", "layer", "memory_of", "record", "refuse_gradients", "run", "unpool"]
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _in_fx(function: Callable[..., Any], arguments: Any, x: Proxy, *rest: Any) -> Any:
+    """One node, which calls `function` when the graph runs."""
+    return x.tracer.create_proxy("call_function", function, (arguments, x, *rest), {})
+
+
+def _into(arguments: Arguments, tensors: Sequence[Any], out: Sequence[Any], target: str | None, tune: bool) -> Any:
+    memory = memory_of(*tensors)
+    refuse_gradients([*tensors, *out])
+    return prepared(arguments, memory, tensors, target, tune)(memory, tensors, out)
+
+
+def run(arguments: Arguments, tensors: Sequence[Any], out: Sequence[Any] | None, target: str | None, tune: bool) -> Any:
+    """The results, as a sequence."""
+    x = tensors[0]
+    if isinstance(x, Proxy):
+        return [_in_fx(run_alone, arguments, x, out, target, tune)]
+    if out is not None:
+        into: Any = torch.compiler.disable(_into) if torch.compiler.is_dynamo_compiling() else _into  # type: ignore[no-untyped-call]
+        return into(arguments, tensors, out, target, tune)
+    if export.is_under_way():
+        with untraced():
+            request = arguments.request(tensors)
+        return export.pool(request, x)
+    return apply(arguments, tensors, target, tune)
+
+
+def run_alone(arguments: Arguments, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
+    return single_or_tuple(run(arguments, (x,), as_outputs(out), target, tune))
+
+
+def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:
+    """PyTorch's own operators run in float32 in these cases, so ours return the same type."""
+    if x.dtype not in _HALVES:
+        return x
+    widens = on_cpu if x.device.type == "cpu" else on_cuda and x.device.type == "cuda"
+    return x.float() if widens and torch.is_autocast_enabled(x.device.type) else x
+
+
+def _gives_contiguous(arguments: PoolArguments, x: Tensor) -> bool:
+    """Whether PyTorch's result is contiguous even for a channels-last input. Callers may count on that, with `view`."""
+    is_extreme = arguments.name in ("max", "min") and not arguments.adaptive
+    if arguments.rank == 1:
+        return is_extreme and x.is_cpu and not arguments.indices and not (x.requires_grad and torch.is_grad_enabled())
+    return arguments.rank == 3 and not is_extreme
+
+
+def _norm_by_tensor(arguments: PoolArguments, x: Tensor, target: str | None, tune: bool) -> Any:
+    """Composed as PyTorch composes it, so that the exponent gets a gradient."""
+    mean = layer(arguments._replace(name="avg_pool", argument=None), x.pow(arguments.argument), None, target, tune)
+    volume = math.prod(per_axis("kernel_size", arguments.size, arguments.rank))
+    return (mean.sign() * mean.abs().relu() * volume).pow(1.0 / arguments.argument)
+
+
+def layer(arguments: PoolArguments, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
+    """A function that torch.nn.functional has too."""
+    if isinstance(x, Proxy):
+        return _in_fx(layer, arguments, x, out, target, tune)
+    if out is not None:
+        return run_alone(arguments, x, out, target, tune)
+    is_norm = arguments.name == "lp_pool"
+    if is_norm and isinstance(arguments.argument, Tensor):
+        return _norm_by_tensor(arguments, x, target, tune)
+    x = _autocast(x, arguments.rank == 3 and (arguments.adaptive or not arguments.indices), on_cuda=is_norm)
+    results = run(arguments, (x,), None, target, tune)
+    if arguments.rank != 2 and _gives_contiguous(arguments, x):
+        results = [y.contiguous() for y in results]
+    return tuple(results) if arguments.indices else results[0]
+
+
+def unpool(arguments: UnpoolArguments, x: Tensor, indices: Any, target: str | None) -> Any:
+    if isinstance(x, Proxy):
+        return _in_fx(unpool, arguments, x, indices, target)
+    if not isinstance(indices, Tensor):
+        raise ArgumentTypeError(f"indices is a {type_name(indices)}; with a torch input it must be a tensor")
+    if export.is_under_way():
+        return export.unpool(arguments, x, indices)
+    if is_tracing() and arguments.output_size is None:  # computed here, where the trace follows the input's sizes
+        with untraced():
+            axes = arguments.axes()
+        spatial = zip(axes, spatial_shape(x.shape, arguments.rank, arguments.channels_last), strict=True)
+        arguments = arguments._replace(output_size=[axis.unpooled_size(size) for axis, size in spatial])
+    return apply(arguments, (_autocast(x, on_cpu=True, on_cuda=False), indices), target, False)[0]
+
+
+def fractional(
+    arguments: FractionalArguments, x: Tensor, samples: Any, return_indices: bool, target: str | None
+) -> Any:
+    if isinstance(x, Proxy):
+        return _in_fx(fractional, arguments, x, samples, return_indices, target)
+    rank = arguments.rank
+    spatial_shape(x.shape, rank)
+    wanted = (*(1, *x.shape[:-rank])[-2:], rank)
+    if samples is None:  # drawn as PyTorch draws them, so that a seed gives the same windows
+        samples = torch.rand(wanted, dtype=x.dtype, device=x.device)
+    with untraced():
+        batch, is_volume = x.shape[0] if x.dim() == rank + 2 else 1, isinstance(samples, Tensor) and samples.dim() == 3
+        if not is_volume or samples.shape[0] < batch or samples.shape[1:] != (x.shape[-1 - rank], rank):
+            raise ArgumentError(
+                f"_random_samples is {getattr(samples, 'shape', samples)}; it must be a tensor of shape {wanted}"
+            )
+    samples = samples[: wanted[0]] if x.dim() == rank + 2 else samples[0]
+    inputs = [_autocast(tensor, on_cpu=True, on_cuda=False) for tensor in (x, samples.detach())]
+    results = run(arguments, inputs, None, target, False)
+    return tuple(results) if return_indices else results[0]

@@ -1,0 +1,121 @@
+"""`graph_ops::pooling`, the one operator that PyTorch sees. It takes any request, and any number of tensors.
+
+`autograd.py` adds its autograd kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graph_ops.definitions.dtypes import dtype_name
+from graph_ops.definitions.gradients.backward import saving_of
+from graph_ops.definitions.problems import reducer_of, results_of
+from graph_ops.definitions.requests import Request
+from graph_ops.definitions.windows import Shape
+from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.frontends.checks import TracedSize
+from graph_ops.frontends.pytorch.encoding import decode, encode
+from graph_ops.frontends.pytorch.jit_sizes import is_tracing, scripted_operator, stacked
+from graph_ops.frontends.pytorch.tensors import memory_of
+from graph_ops.runtime.prepared import prepared
+
+LIBRARY: Any = torch.library.Library("graph_ops", "FRAGMENT")  # type: ignore[no-untyped-call]
+LIBRARY.define(
+    "pooling(Tensor[] tensors, str request, SymInt[] sizes, str? target, bool tune) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+POOLING = torch.ops.graph_ops.pooling.default
+
+
+def call_operator(request: Request, tensors: Sequence[Tensor], target: str | None, tune: bool) -> list[Tensor]:
+    if target is not None and not isinstance(target, str):
+        raise ArgumentTypeError(f"target is {target!r}; it must be a string")
+    if not is_tracing():
+        return list(POOLING(list(tensors), *encode(request), target, bool(tune)))
+    # If this trace also records the backward pass, it cannot follow tensors that the autograd kernel saves.
+    text, sizes = encode(request if request.is_backward else request._replace(recomputes=True))
+    if any(isinstance(size, TracedSize) for size in sizes):
+        return list(scripted_operator()(list(tensors), text, stacked(sizes), target, bool(tune)))
+    return list(POOLING(list(tensors), text, sizes, target, bool(tune)))
+
+
+class _Encoded(NamedTuple):
+    text: str
+    sizes: tuple[int, ...]
+
+    def key(self) -> _Encoded:
+        return self
+
+    def request(self, arrays: Sequence[Any]) -> Request:
+        return decode(*self)
+
+
+def _run(tensors: Sequence[Tensor], text: str, sizes: Sequence[int], target: str | None, tune: bool) -> list[Tensor]:
+    memory = memory_of(*tensors)
+    return prepared(_Encoded(text, tuple(sizes)), memory, tensors, target, tune)(memory, tensors)
+
+
+def _results(request: Request, tensors: Sequence[Tensor]) -> list[tuple[Shape, str]]:
+    shapes, dtypes, gradient = [tuple(x.shape) for x in tensors], [*map(dtype_name, tensors)], request.gradient
+    if gradient is None:
+        return results_of(request, shapes, dtypes[0])
+    if not request.is_backward:
+        shape, dtype = results_of(request, shapes, dtypes[0])[0]
+        return [(shape, own) for own in (dtype, *saving_of(request, dtypes).dtypes)]
+    shape, arrays = request.input_shape(shapes[0]), len(gradient.needs) - request.parameters
+    inputs = [(shape, dtype) for dtype in gradient.input_dtypes[:arrays]]
+    if request.parameters:
+        inputs += [(request.parameter_shape(shape), own) for own in reducer_of(request, inputs[0][1]).parameter_dtypes]
+    return [each for each, need in zip(inputs, gradient.needs, strict=True) if need]
+
+
+def _fake(tensors: Sequence[Tensor], text: str, sizes: Sequence[int], target: str | None, tune: bool) -> list[Tensor]:
+    # One meta tensor sends a call here, and the empty result would then pass for a real one.
+    if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+        raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}; all must share a device")
+    request, x, results = decode(text, sizes), tensors[0], []
+    for shape, dtype in _results(request, tensors):
+        order = request.memory_order(x.dim()) if len(shape) == x.dim() else range(len(shape))
+        results.append(torch.empty_permuted(shape, tuple(order), dtype=getattr(torch, dtype), device=x.device))
+    return results
+
+
+def _with_leading_batch(tensors: Sequence[Tensor], is_batched: Sequence[bool], size: int, *arguments: Any) -> Any:
+    """A window covers an array's last dimensions, so a mapped dimension in front is only more planes."""
+    request, batched = decode(*arguments[:2]), list[Tensor]()
+    first_parameter = len(tensors) - request.parameters
+    for number, (x, has_batch) in enumerate(zip(tensors, is_batched, strict=True)):
+        if number < first_parameter:
+            x = x if has_batch else x.expand(size, *x.shape)
+        elif has_batch:  # a parameter broadcasts from the right, so its batch must be moved to the planes' first place
+            x = x[(slice(None), *[None] * (len(request.parameter_shape(batched[0].shape)) - x.dim()))]
+        batched.append(x)
+    return POOLING(batched, *arguments)
+
+
+def _vmap(info: Any, dims: Sequence[Any], tensors: Sequence[Tensor], *arguments: Any) -> tuple[list[Tensor], list[int]]:
+    moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims[0], strict=True)]
+    results = _with_leading_batch(moved, [dim is not None for dim in dims[0]], info.batch_size, *arguments)
+    return results, [0] * len(results)
+
+
+def _legacy_vmap(tensors: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
+    """The batching behind `is_grads_batched` and vectorised Jacobians. Its fallback cannot take lists of tensors."""
+    torch._C._vmapmode_increment_nesting()
+    for level in range(torch._C._vmapmode_decrement_nesting(), 0, -1):
+        moved = [torch._remove_batch_dim(x, level, 0, 0) for x in tensors]  # a tensor with no batch gets an empty one
+        if size := max(len(x) for x in moved):
+            given = [new if len(new) else old for new, old in zip(moved, tensors, strict=True)]
+            results = _with_leading_batch(given, [len(x) > 0 for x in moved], size, *arguments)
+            return [torch._add_batch_dim(result, 0, level) for result in results]
+    raise ArgumentError("a batch of gradients is empty")
+
+
+torch.library.register_kernel(POOLING, ("cpu", "cuda"), _run, lib=LIBRARY)
+torch.library.register_fake(POOLING, _fake, lib=LIBRARY)
+torch.library.register_vmap(POOLING, _vmap, lib=LIBRARY)
+LIBRARY.impl("pooling", _legacy_vmap, "Batched")

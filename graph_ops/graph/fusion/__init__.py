@@ -1,0 +1,18 @@
+"""Passes on the task graph that put more work into each pooling kernel. They know no frontend and no target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graph_ops.graph.fusion.neighbours import fuse_epilogues, fuse_prologues
+from graph_ops.graph.fusion.node_semantics import Meanings
+from graph_ops.graph.fusion.siblings import fuse_concats, merge_siblings, unchain
+from graph_ops.graph.steps import TaskGraph
+
+
+def fuse(tasks: TaskGraph[Any], meanings: Meanings) -> None:
+    unchain(tasks)
+    fuse_concats(tasks, meanings)
+    fuse_epilogues(tasks, meanings)
+    fuse_prologues(tasks, meanings)
+    merge_siblings(tasks)

@@ -1,0 +1,26 @@
+"""What fusion asks a frontend about its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from graph_ops.definitions.terms import Term
+from graph_ops.graph.dataflow import Node
+
+
+class Meanings(Protocol):
+    def is_fusible(self, node: Node) -> bool:
+        """Whether the node is elementwise, with no broadcasting but of single numbers."""
+
+    def term(self, node: Node, term_of: Callable[[str], Term]) -> Term:
+        """A fusible node's result, from those of its inputs."""
+
+    def decoded(self, node: Node) -> Term | None:
+        """The node's result from its first input as the source, if it only widens stored values and may be repeated."""
+
+    def uniform(self, name: str) -> Term | None:
+        """A constant term, if every element of the value is one number."""
+
+    def concatenation_axis(self, node: Node) -> int | None:
+        """The axis along which the node joins its inputs, if that is what it does."""

@@ -1,0 +1,79 @@
+"""The pooling operators of a graph, before the shapes of their inputs are known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from graph_ops.definitions.dtypes import FLOATS, require_dtype
+from graph_ops.definitions.problems import problem_of
+from graph_ops.definitions.requests import Reduction, Request
+from graph_ops.definitions.specs import Problem
+from graph_ops.definitions.terms import Term
+from graph_ops.definitions.windows import AxisWindow, Shape, Window, check_rank, into_bins, is_symbolic, layer_window
+from graph_ops.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class PoolOperator:
+    axes: tuple[AxisWindow, ...]  # empty for a global pool, over however many axes the input has
+    reduction: Reduction
+    channels_last: bool = False
+    batched: bool = True
+    empty_axes: tuple[int, ...] = ()  # spatial axes that may have no elements, since it stands for a Pad or a reduction
+    fill: Term | None = None  # the value in a constant border
+
+    @property
+    def is_maximum(self) -> bool:
+        return self.reduction.name == "max"
+
+    @property
+    def keeps_size(self) -> bool:
+        """Whether the output has the input's shape, with no border to make it so."""
+        return bool(self.axes) and all(axis.keeps_size and not axis.mode for axis in self.axes)
+
+    def request(self, shape: Shape, dtype: str) -> Request:
+        rank = len(shape) - 1 - self.batched
+        if not self.is_maximum:
+            require_dtype(dtype, FLOATS)
+        if rank != (len(self.axes) or max(rank, 1)):
+            wanted = f"{len(self.axes)}, as kernel_shape has" if self.axes else "at least 1"
+            raise ArgumentError(f"the input has shape {tuple(shape)}; its spatial axes must number {wanted}")
+        check_rank(rank)
+        return Request(layer_window(self.axes or [into_bins(1)] * rank, self.channels_last), self.reduction)
+
+    def without_indices(self) -> PoolOperator:
+        return replace(self, reduction=self.reduction._replace(index_dtype="", index_numbering=""))
+
+
+@dataclass(frozen=True)
+class UnpoolOperator:
+    axes: tuple[AxisWindow, ...]
+
+    def problem(self, shape: Shape, dtypes: Sequence[str], requested: Shape) -> Problem:
+        """`requested` is the output's shape, if the node has that input."""
+        if len(shape) != len(self.axes) + 2:
+            raise ArgumentError(f"the input has shape {tuple(shape)}, but kernel_shape has {len(self.axes)} values")
+        if dtypes[2:]:
+            require_dtype(dtypes[2], ("int64",), "output_shape")
+        result = [*shape[:2], *(requested[2:] if dtypes[2:] else map(AxisWindow.unpooled_size, self.axes, shape[2:]))]
+        if len(result) != len(shape) or any(not is_symbolic(n) and n < 1 for n in result[2:]):
+            raise ArgumentError(f"the output's shape would be {result[:12]}, which does not suit an input of {shape}")
+        # The indices address the whole tensor, so it is one plane.
+        window = Window(tuple(map(into_bins, result)))
+        return problem_of(Request(window, Reduction("unpool")), [shape, shape], dtypes[:2])
+
+
+@dataclass(frozen=True)
+class RoiOperator:
+    axes: tuple[AxisWindow, ...]
+    scale: float
+
+    def problem(self, shape: Shape, dtypes: Sequence[str], boxes: Shape) -> Problem:
+        return problem_of(
+            Request(Window(self.axes), Reduction("roi_max", "", self.scale)), [shape, (*boxes, 5)], dtypes
+        )
+
+
+Operator: TypeAlias = PoolOperator | UnpoolOperator | RoiOperator

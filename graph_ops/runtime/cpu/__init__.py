@@ -1,0 +1,90 @@
+"""The CPU target: builds a kernel for the host's instruction set and runs it on a thread pool."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Sequence
+
+from graph_ops import compiler
+from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
+from graph_ops.definitions.specs import Spec
+from graph_ops.errors import ArgumentError
+from graph_ops.runtime import cache, faults
+from graph_ops.runtime.cpu import gxx
+
+_OUT_OF_RANGE, _OUT_OF_MEMORY, _INTERRUPTED, _FLOAT_RANGE_EXCEEDED = 1, 2, 3, 4  # as in dispatch.cc
+OVERFLOW, UNDERFLOW = 0x08, 0x10  # the processor's floating-point status flags
+_CACHE_SIZES = 188, 191  # glibc's _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE, which Python does not name
+_first_process = os.getpid()
+
+
+@functools.cache
+def host_instruction_sets() -> tuple[str, ...]:
+    with open("/proc/cpuinfo") as lines:
+        flags = set(next(line for line in lines if line.startswith("flags")).split())
+    return tuple(name for name, level in INSTRUCTION_SETS.items() if flags.issuperset(level.features))
+
+
+def instruction_set() -> str:
+    available = host_instruction_sets()
+    chosen = os.environ.get("GRAPH_OPS_ISA") or available[-1]
+    if chosen not in available:
+        raise ArgumentError(f"GRAPH_OPS_ISA is {chosen!r}; this CPU runs {', '.join(available)}")
+    return chosen
+
+
+def host_variant() -> str:
+    """A virtual machine may not tell its caches' sizes."""
+    caches = [os.sysconf(name) for name in _CACHE_SIZES]
+    return " ".join([instruction_set(), *map(str, caches * (min(caches) > 0))])
+
+
+@functools.cache
+def _dispatcher(openmp: bool) -> ctypes.CDLL:
+    flags = "-shared", "-fopenmp" if openmp else "-pthread"
+    return gxx.load(gxx.built(gxx.own_source("runtime/cpu/cpu_kernel.h", "runtime/cpu/dispatch.cc"), flags))
+
+
+class CpuKernel:
+    @staticmethod
+    def key(spec: Spec, variant: str) -> str:
+        return cache.key_of("cpu", spec, variant)
+
+    @staticmethod
+    def build(spec: Spec, variant: str, rule: str | None = None) -> cache.Entry:
+        source, details = compiler.generate(spec, "cpu", variant, rule)
+        return cache.Entry(gxx.built(source).binary, details)
+
+    def __init__(self, entry: cache.Entry) -> None:
+        self.rules, self.order, library = entry.details["rules"], entry.details["order"], gxx.load(entry)
+        faults.register(entry.details["checks"])
+        functions = (library.pool_run, library.pool_items, library.pool_workspace_bytes)
+        addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+        self.head = struct.pack("5q", *addresses, len(self.rules), entry.details["scratch_bytes"])  # cpu_kernel.h
+        self._workspace_bytes = library.pool_workspace_bytes
+        self._workspace_bytes.restype = ctypes.c_int64
+
+    def workspace_bytes(self, tensors: int, sizes: Sequence[int]) -> int:
+        return int(self._workspace_bytes(struct.pack(f"{tensors + len(sizes)}q", *[0] * tensors, *sizes)))
+
+    def run(
+        self, addresses: Sequence[int], sizes: Sequence[int], threads: int, openmp: bool = False, watched_flags: int = 0
+    ) -> bool:
+        """Returns whether the kernel's arithmetic raised any of the `watched_flags`."""
+        if openmp and os.getpid() != _first_process:
+            threads = 1  # OpenMP's threads do not survive a fork
+        arguments = struct.pack(f"{2 + len(addresses) + len(sizes)}q", watched_flags, threads, *addresses, *sizes)
+        dispatcher = _dispatcher(openmp and threads > 1)
+        status = dispatcher.dispatch(self.head + arguments)
+        if not status:
+            return False
+        if status == _INTERRUPTED:
+            ctypes.PYFUNCTYPE(None)(("raise_interruption", dispatcher))()
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError("there is no memory for the kernel's workspace")
+        if status == _OUT_OF_RANGE:
+            raise faults.error_in(ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64))(("last_fault", dispatcher))())
+        return bool(status == _FLOAT_RANGE_EXCEEDED)

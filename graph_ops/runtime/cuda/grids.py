@@ -1,0 +1,31 @@
+"""A CUDA kernel's launch sizes, for both the GPU and the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from graph_ops.definitions.size_formulas import evaluate
+from graph_ops.errors import ArgumentError
+
+ALIGNMENT = 16
+MAX_BLOCKS = 2**31 - 1
+
+
+class Grid(NamedTuple):
+    number: int  # of the kernel
+    blocks: int
+    threads: int
+    integers: tuple[int, ...]  # its arguments after the tensors and workspaces
+
+
+def grids_of(details: dict[str, Any], sizes: Sequence[int], is_aligned: bool = True) -> tuple[list[Grid], list[int]]:
+    """The launches to make, and the bytes of each workspace. `is_aligned` is of every tensor's address."""
+    values, grids = (*sizes, is_aligned), []
+    for number, formula in enumerate(details["blocks"]):
+        if (blocks := evaluate(formula, values)) > MAX_BLOCKS:
+            raise ArgumentError(f"the input needs {blocks} blocks, and a CUDA grid holds {MAX_BLOCKS}; split the batch")
+        if blocks:
+            integers = tuple(evaluate(each, values) for each in details["integers"][number])
+            grids.append(Grid(number, blocks, details["threads"][number], integers))
+    return grids, [evaluate(formula, values) for formula in details["workspace_bytes"]]
