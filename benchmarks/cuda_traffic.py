@@ -23,7 +23,7 @@ from graph_ops.runtime.cuda.grids import grids_of
 from graph_ops.runtime.cuda.nvrtc import compile_cubin
 
 ARCHITECTURE = "sm_90"
-CARD = cost.card_of(ARCHITECTURE)
+CARD = cost.model_of(ARCHITECTURE)
 SAMPLED_BLOCKS = 24
 BETWEEN_LAUNCHES = 1.0  # microseconds
 
@@ -75,7 +75,7 @@ def average_block(kernel, report, arguments, blocks, threads):
     counts, shared = step_through(kernel, arguments, sample, threads), re.search(r"(\d+) bytes smem", report)
     totals = counts.instructions, counts.passes, (counts.sectors_read + counts.sectors_stored) * cost.SECTOR_BYTES
     resources = threads, int(report.split()[0]), int(shared[1]) if shared else 0
-    return cost.Block(*resources, *(total / len(sample) for total in totals), counts.trips)
+    return cost.Block(*resources, *(total / len(sample) for total in totals), counts.dependent_loads)
 
 
 def model(problem, any_size=False, rule=None, candidate=0):
@@ -105,10 +105,10 @@ def rows_of(layer, any_size, verbose):
         found = model(problem, any_size)
         label, blocks, block = found.launches[0]
         instructions = sum(n * each.instructions for _, n, each in found.launches) * cost.WARP / found.outputs
-        row = [name, blocks, f"{block.occupancy(CARD):.0%}", round(instructions), block.trips]
+        row = [name, blocks, f"{block.occupancy(CARD):.0%}", round(instructions), block.dependent_loads]
         row += [found.memory, found.issue, found.whole, ", ".join(found.misses())]
         caches = cost.times(CARD, block, blocks, 0)
-        yield row + [caches.first_cache, caches.second_cache, block.registers, label] * verbose
+        yield row + [caches.l1, caches.l2, block.registers, label] * verbose
 
 
 def main():
@@ -126,7 +126,7 @@ def main():
         for layer in tqdm(layers, leave=False, disable=None)
         for row in rows_of(layer, given.any_size, given.verbose)
     ]
-    headers = ["layer", "blocks", "occupancy", "instructions", "trips", "memory", "issue", "whole", "misses"]
+    headers = ["layer", "blocks", "occupancy", "instructions", "loads", "memory", "issue", "whole", "misses"]
     print(tabulate(rows, headers + ["L1", "L2", "registers", "variant"] * given.verbose, "github", floatfmt=".1f"))
     return any(row[len(headers) - 1] for row in rows)
 

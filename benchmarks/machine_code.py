@@ -55,13 +55,13 @@ def disassemble(cubin):
 
 @dataclass
 class Counts:
-    """Summed over the blocks, but for `trips`, which is the mean of each block's longest chain."""
+    """Summed over the blocks, but for `dependent_loads`, which is the mean of each block's longest chain."""
 
     instructions: int = 0
     passes: int = 0
     sectors_read: int = 0  # each once for each block
     sectors_stored: int = 0  # each once for each access of a warp
-    trips: float = 0
+    dependent_loads: float = 0
 
 
 def _distinct(values, present):
@@ -85,7 +85,7 @@ class _Machine:
         self.special = {"SR_TID.X": np.arange(lanes) % threads, "SR_CTAID.X": self.block, "SR_CgaCtaId": 0}
         self.operands = Operands(lanes, bytes(_PARAMETERS_AT) + np.int64(arguments).tobytes(), self.special)
         self.next, self.depth = np.zeros(lanes, np.int64), np.zeros(lanes, np.int64)
-        self.trips = np.zeros(lanes // WARP, np.int64)  # that each warp has waited for
+        self.dependent_loads = np.zeros(lanes // WARP, np.int64)  # that each warp has waited for
         self.arrives = {}  # the trip after which a register holds its value
         self.counts, self.read = Counts(), []
 
@@ -94,7 +94,7 @@ class _Machine:
         while (number := (order := self.next - self.depth * len(self.code)).min()) < _FINISHED // 2:
             active = order == number
             self._step(self.code[number % len(self.code)], active)
-        self.counts.trips = self.trips.reshape(-1, self.threads // WARP).max(axis=1).mean()
+        self.counts.dependent_loads = self.dependent_loads.reshape(-1, self.threads // WARP).max(axis=1).mean()
         self.counts.sectors_read = len(np.unique(np.concatenate([np.int64([]), *self.read])))
         return self.counts
 
@@ -104,12 +104,16 @@ class _Machine:
         self.next[active] += 1
         for name in _REGISTER.findall(" ".join(instruction.operands)):
             if name in self.arrives:
-                self.trips = np.where(warps, np.maximum(self.trips, self.arrives[name]), self.trips)
+                self.dependent_loads = np.where(
+                    warps, np.maximum(self.dependent_loads, self.arrives[name]), self.dependent_loads
+                )
         guard, opcode = self.operands.value(instruction.guard), instruction.opcode
         if opcode in ("BRA", "CALL", "RET", "EXIT"):
             self._jump(instruction, active & (guard == 1))
         elif opcode == "BAR":
-            self.trips = self.trips.reshape(-1, self.threads // WARP).max(axis=1).repeat(self.threads // WARP)
+            self.dependent_loads = (
+                self.dependent_loads.reshape(-1, self.threads // WARP).max(axis=1).repeat(self.threads // WARP)
+            )
         elif opcode in _MEMORY:
             self._access(instruction, active & (guard != 0))
         elif opcode == "R2P":
@@ -173,7 +177,7 @@ class _Machine:
         for _ in range(max(length // 4, 1) if opcode.startswith("LD") else 0):
             self.operands.assign(name, UNKNOWN, active)
             if not is_shared:
-                self.arrives[name] = np.where(present.any(axis=1), self.trips + 1, self.arrives.get(name, 0))
+                self.arrives[name] = np.where(present.any(axis=1), self.dependent_loads + 1, self.arrives.get(name, 0))
             name = Operands.following(name)
 
 

@@ -40,6 +40,6 @@ def one_line(error: BaseException) -> str:
 
 
 def type_name(value: object) -> str:
-    """With its library, since many call a class `Array`: "zarr.Array", but "list"."""
+    """The type's name with its library, since many have an `Array` class: "zarr.Array", but just "list"."""
     library = type(value).__module__.partition(".")[0]
     return type(value).__name__ if library == "builtins" else f"{library}.{type(value).__name__}"

@@ -1,7 +1,7 @@
-"""Keeps `os.fork` out of the few stretches of code that a child process could not survive being copied from.
+"""Delays `os.fork` during the few stretches of code in which a child process would deadlock.
 
-A child has only the thread that forked. If another was importing a module, the child inherits that import's lock,
-held for ever. If another was starting a process, the child inherits a pipe whose closing the parent waits for.
+A child has only the thread that forked. If another thread was importing a module, the child inherits that import's
+lock, held for ever. If another was starting a process, the child inherits a pipe that the parent waits to see closed.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What is remembered in memory between calls: bounded, and forgotten all at once."""
+"""In-memory caches. Each is bounded, and `forget` clears them all."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class lazy_property(Generic[Result]):
 
 
 def table() -> dict[Any, Any]:
-    """For a caller that bounds it."""
+    """A dict that `forget` clears. The caller must bound its size."""
     _clearers.append((found := dict[Any, Any]()).clear)
     return found
 
@@ -47,7 +47,7 @@ def recall(key: Any, prepare: Callable[..., Result], *arguments: Any) -> Result:
     try:
         found: Result | None = _by_key.get(key)
     except TypeError:
-        return prepare(*arguments)  # no such argument is valid, and the checks will say which it is
+        return prepare(*arguments)  # an unhashable argument is never valid, and the checks will name it
     if found is None:
         if len(_by_key) >= CAPACITY:
             _by_key.clear()

@@ -52,7 +52,7 @@ dispatch.for_torch()  # registers the operators now, not in the middle of a trac
 
 
 def _is_served(name: str, x: Any) -> bool:
-    """Other kinds of tensor go to PyTorch's own code."""
+    """Whether our kernels take this tensor. Other kinds go to PyTorch's own code."""
     if not isinstance(x, Tensor):
         return True
     is_plain = (
@@ -74,7 +74,8 @@ class _Ours:
     def _run(self: Any, *tensors: Any, **more: Any) -> Any:
         name, x = f"{self._family}{self._rank}d", tensors[0]
         if isinstance(x, Proxy) and x.tracer.root is not self and not (self._forward_hooks or self._forward_pre_hooks):  # type: ignore[attr-defined]
-            # A leaf, as PyTorch's own modules are. Hooks would run twice, since they have just been traced.
+            # Under torch.fx, stay a leaf as PyTorch's own modules do. With hooks we cannot: they were just traced, and
+            # would run twice.
             return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), tensors, more)  # type: ignore[attr-defined]
         if not _is_served(name, x):
             return super().forward(*tensors, **more)  # type: ignore[misc]

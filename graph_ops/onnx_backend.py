@@ -45,7 +45,8 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
         if device not in ("CPU", "CUDA", "CUDA:0"):
             raise ArgumentError(f"device is {device!r}; it must be 'CPU' or 'CUDA'")
-        options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}  # the test runner's
+        # ONNX's test runner passes its tolerances here too.
+        options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
         return _Prepared(compile_onnx(model, **{"target": cls.target or device[:4].lower(), **options}))
 
     @classmethod

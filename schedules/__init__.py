@@ -1,4 +1,4 @@
-"""Private to graph_ops, which imports it as `graph_ops._schedules`: from a hidet task to C++ or CUDA.
+"""The scheduler, which turns compute nodes into C++ or CUDA. It is private, and imported as `graph_ops._schedules`.
 
-graph_ops uses three modules: `window` and `nodes` to write definitions, and `generate` to lower them.
+graph_ops writes definitions with `window` and `nodes`, and lowers them with `generate`.
 """

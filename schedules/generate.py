@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from .analysis.foreign import Foreign
-from .analysis.stages import Definition, program_of
+from .analysis.plain_hidet import ImportedTask
+from .analysis.stages import Definition, stages_of
 from .cpu.source import CpuSource
 from .cuda.source import CudaSource
-from .explanation import explanation
-from .expressions import UnsupportedError, as_data
-from .stage import Declined, Tensor
-from .views import Placement
+from .ir.expressions import UnsupportedError, as_data
+from .ir.stage import Declined, Tensor
+from .ir.views import ViewAxis
+from .shared.explanation import explanation
 
-__all__ = ["Declined", "Definition", "Foreign", "Generated", "Placement", "Tensor", "UnsupportedError", "as_data"]
+__all__ = ["Declined", "Definition", "Generated", "ImportedTask", "Tensor", "UnsupportedError", "ViewAxis", "as_data"]
 
 
 class Generated:
@@ -22,7 +22,7 @@ class Generated:
     def __init__(
         self, definition: Definition, is_cuda: bool, variant: str, only: str | None = None, candidate: int = 0
     ) -> None:
-        program = program_of(definition)
+        program = stages_of(definition)
         self.source = CudaSource(program, variant, only, candidate) if is_cuda else CpuSource(program, variant, only)
 
     def details(self) -> dict[str, Any]:

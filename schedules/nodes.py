@@ -14,18 +14,18 @@ from hidet.ir import dtypes, expr
 from hidet.ir.compute import GridCompute, ReduceCompute
 from hidet.ir.type import DataType, data_type
 
-from .expressions import Expr, State, call, called, index_var, rewrite, substitute, walk
-from .integers import Int
-from .ir import all_of, within
-from .monoid import Monoid
+from .ir.builder import all_of, within
+from .ir.expressions import Expr, State, call, called, index_var, rewrite, substitute, walk
+from .ir.integers import Int
+from .ir.monoid import Monoid
 from .window import Adaptive, Axis, Covering, Fractional, Sliding, Whole
 
 __all__ = [
     "Expr", "Monoid", "State", "all_of", "call", "cast", "fold", "grid", "in_plain_hidet", "index_var", "latest",
-    "names", "required_within", "select", "size_symbol", "substitute", "tap_count", "window", "within",
+    "points_to", "required_within", "select", "size_symbol", "substitute", "tap_count", "window", "within",
 ]  # fmt: skip
 
-_WINDOWS = {f"{kind.__name__.lower()}_window": kind for kind in (Sliding, Covering, Fractional, Adaptive, Whole)}
+_WINDOWS = {kind.node_name: kind for kind in (Sliding, Covering, Fractional, Adaptive, Whole)}
 
 
 def size_symbol(name: str) -> Expr:
@@ -37,7 +37,7 @@ def cast(value: Expr, dtype: str | DataType) -> Expr:
 
 
 def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
-    """Only the chosen side reads memory."""
+    """A conditional expression. Only the side that is taken reads memory."""
     return expr.IfThenElse(*map(expr.convert, (condition, if_true, if_false)))
 
 
@@ -58,13 +58,13 @@ def in_plain_hidet(size: Int) -> Expr:
 
 
 class KeptGrid(GridCompute):
-    """One that is put in a workspace, and never inlined."""
+    """A grid that is stored in a workspace, and never inlined."""
 
 
 def grid(
     name: str, shape: Sequence[Int], coords: Sequence[Expr], value: Expr, dtype: str | DataType, is_kept: bool = False
 ) -> Expr:
-    """hidet's own `compute` would simplify `value`, and so change its float arithmetic."""
+    """Like hidet's `compute`, which would simplify `value` and so change its float arithmetic."""
     return (KeptGrid if is_kept else GridCompute)(
         name, [expr.convert(size) for size in shape], coords, cast(value, dtype)
     )
@@ -73,7 +73,7 @@ def grid(
 def window(axis: Axis, output: Int) -> Expr:
     """The positions that this output reads."""
     fields = (getattr(axis, field.name) for field in dataclasses.fields(axis))
-    return call(next(name for name, kind in _WINDOWS.items() if isinstance(axis, kind)), output, *fields)
+    return call(axis.node_name, output, *fields)
 
 
 def window_parts(node: Expr) -> tuple[Axis, Expr] | None:
@@ -103,9 +103,9 @@ def counted(node: Expr) -> Int | None:
     return axis.reach(output)[1] if called(node) == "real_taps" else axis.count(output, bool(node.args[1]))
 
 
-def names(index: Expr, position: Expr) -> Expr:
-    """`index == position`, with the promise that it holds for some position, and only inside that one's window."""
-    return call("names", index, position)
+def points_to(index: Expr, position: Expr) -> Expr:
+    """Tests `index == position`, and promises that the index points to some position inside its own window."""
+    return call("points_to", index, position)
 
 
 def required_within(index: Expr, size: Int, message: str) -> Expr:
@@ -115,7 +115,7 @@ def required_within(index: Expr, size: Int, message: str) -> Expr:
 
 @functools.cache
 def latest(dtype: str) -> Monoid:
-    """Of states `(is_present, value)`, the last that is present."""
+    """The monoid on `(is_present, value)` that keeps the last value that is present."""
     identity = expr.Constant(0, dtypes.int32), expr.Constant(0, data_type(dtype))
     return Monoid.of(identity, lambda a, b: [select(b[0] > 0, y, x) for x, y in zip(a, b, strict=True)])
 
@@ -136,12 +136,12 @@ def is_fold(node: Expr) -> bool:
 
 
 def folds(roots: Sequence[Expr]) -> list[Expr]:
-    """The reductions that lie inside no other."""
+    """The outermost reductions in these expressions."""
     return [node for node in walk(roots, lambda node: not is_fold(node)) if is_fold(node)]
 
 
 def with_states(roots: Sequence[Expr], states: Mapping[Expr, State]) -> State:
-    """With the result of each of these folds replaced."""
+    """Replaces the result of each of these reductions with the given state."""
 
     def change(node: Expr, _: object) -> Expr | None:
         known = called(node) == "component" and node.args[0] in states

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from .integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
+from .ir.integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
 __all__ = [
     "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Sized", "Sliding", "Whole",
@@ -15,7 +15,7 @@ __all__ = [
     "spatial", "unflatten",
 ]  # fmt: skip
 
-_ALWAYS_PADDED_EXTENT = 64  # up to here, visiting padding costs less than working around it
+_ALWAYS_PADDED_EXTENT = 64  # up to this extent, visiting the padding costs less than skipping it
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Sized:
     """A record with fields that a run-time-size kernel takes as arguments."""
 
     size_fields: ClassVar[tuple[str, ...]] = ()
+    stays_fixed: ClassVar[bool] = False  # its sizes are compiled in, even where the others are arguments
 
     @property
     def is_static(self) -> bool:
@@ -43,10 +44,61 @@ class Axis(Sized):
     out: Int
 
     size_fields: ClassVar[tuple[str, ...]] = ("size", "out")
+    node_name: ClassVar[str] = ""  # the name of the call that stands for it in a compute node
+
+    slides: ClassVar[bool] = False  # output `o` has `kernel` taps, from `o * stride - begin` and `dilation` apart
+    is_periodic: ClassVar[bool] = False  # its taps repeat in a fixed pattern, as for a sliding window and its gradient
+    is_global: ClassVar[bool] = False  # one output reads every input
+    is_channels: ClassVar[bool] = False  # it is the innermost axis, and is not pooled
+
+    # The answers of an axis that has no such field of its own.
+    kernel = stride = dilation = group = 1
+    begin = end = 0
+    oversized = widening = False
 
     @property
     def step(self) -> int:
         return 1
+
+    @property
+    def extent(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether it slides, and few enough taps miss the input that a schedule may visit them all."""
+        return self.slides and not self.oversized
+
+    @property
+    def overlap(self) -> int:
+        """How many inputs two neighbouring outputs share: the halo of a tile."""
+        return max(self.extent - self.stride, 0) if self.is_regular else 0
+
+    @property
+    def visits(self) -> int:
+        """How many sliding windows read each input."""
+        return int(ceil_div(self.max_taps(), self.stride)) if self.slides else 1
+
+    @property
+    def reuses_inputs(self) -> bool:
+        """Whether most inputs are read by several outputs."""
+        return self.overlap > 0 or self.widening
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the first or last tap of any output may fall outside the input."""
+        return self.may_miss(0) or self.may_miss(self.kernel - 1)
+
+    def may_miss(self, tap: int) -> bool:
+        return True
+
+    def largest_index(self) -> Int:
+        """A bound on the integers that finding a window computes, beyond the sizes themselves."""
+        return self.begin + self.kernel * self.dilation if self.is_periodic else 0
+
+    def typical(self, outputs: int) -> Axis:
+        """For a cost model: a sliding window with about this many `outputs`, or another with its usual sizes."""
+        raise NotImplementedError
 
     @property
     def is_identity(self) -> bool:
@@ -62,11 +114,14 @@ class Axis(Sized):
         raise NotImplementedError
 
     def taps_at_any_size(self) -> int | None:
-        """The same bound, from the window alone. Choices made by it hold for specialised kernels too."""
+        """A bound that does not depend on the sizes.
+
+        Choices that use it are the same in specialised and general kernels.
+        """
         return None
 
     def origin(self, index: Int) -> Int:
-        """A position that no tap of this or any later output comes before."""
+        """A lower bound on the taps of this output and of every later one."""
         return self.reach(index)[0]
 
     def span(self, outputs: Int) -> Int | None:
@@ -95,29 +150,25 @@ class Sliding(Axis):
     dilation: int = 1
     begin: Int = 0
     end: Int = 0
-    # Most taps miss the input, so schedules must visit only the real ones. A field rather than a
-    # test on `size`, so that run-time-size kernels take the same path and sum in the same order.
+    # Most taps miss the input, so a schedule must visit only the real ones. It is a field, and not a test of `size`,
+    # so that a kernel with run-time sizes takes the same path and sums in the same order.
     oversized: bool = False
 
     size_fields: ClassVar[tuple[str, ...]] = ("size", "out", "begin", "end")
+    node_name = "sliding_window"
+    slides = is_periodic = True
 
     @property
     def step(self) -> int:
         return self.dilation
 
     @property
-    def extent(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
     def is_identity(self) -> bool:
         same_size = self.size is self.out or (self.is_static and self.size == self.out)
         return self.kernel == self.stride == 1 and is_exactly(self.begin, 0) and same_size
 
-    @property
-    def is_padded(self) -> bool:
-        """Whether any tap may fall outside the input."""
-        return self.may_miss(0) or self.may_miss(self.kernel - 1)
+    def typical(self, outputs: int) -> Axis:
+        return self.with_sizes([outputs * self.stride, outputs, self.extent // 2, self.extent // 2])
 
     def may_miss(self, tap: int) -> bool:
         if not self.is_static:
@@ -150,7 +201,7 @@ class Sliding(Axis):
     def trimmed(self) -> Sliding:
         """The same real taps, without most of those that no output can reach.
 
-        Sizes count as the next power of two, so that few kernels serve them all.
+        Sizes are rounded up to a power of two here, so that few kernels serve them all.
         """
         if not self.is_static or self.extent <= max(4 * self.size, _ALWAYS_PADDED_EXTENT):
             return self
@@ -177,7 +228,7 @@ class Sliding(Axis):
 
 @dataclass(frozen=True)
 class Interleaved(Sliding):
-    """A strided axis and `group` channels as one row. Only the stride counts whole groups."""
+    """A strided axis with `group` channels merged into it. Everything but the stride is counted in elements."""
 
     group: int = 1
 
@@ -189,7 +240,7 @@ class Interleaved(Sliding):
 
 
 def sliding(size: Int, out: Int, kernel: int, stride: int, dilation: int, begin: Int, end: Int) -> Sliding:
-    """A pad that is an expression must be shorter than the window."""
+    """Makes a sliding axis. A pad that is symbolic must be shorter than the window."""
     extent = (kernel - 1) * dilation + 1
     mostly_misses = isinstance(size, int) and extent > max(4 * size, _ALWAYS_PADDED_EXTENT)
     oversized = mostly_misses or any(isinstance(pad, int) and pad >= extent for pad in (begin, end))
@@ -198,7 +249,7 @@ def sliding(size: Int, out: Int, kernel: int, stride: int, dilation: int, begin:
 
 @dataclass(frozen=True)
 class Covering(Axis):
-    """The windows of a strided axis that hold a given position: the taps of a gradient."""
+    """The transpose of a strided sliding axis: for each input position, the windows that cover it."""
 
     kernel: int = 1
     stride: int = 1
@@ -206,20 +257,25 @@ class Covering(Axis):
     begin: Int = 0
 
     size_fields: ClassVar[tuple[str, ...]] = ("size", "out", "begin")
+    node_name = "covering_window"
+    is_periodic = True
 
     @property
     def step(self) -> int:
         return self.dilation // math.gcd(self.stride, self.dilation)
 
     @property
-    def _last_tap(self) -> int:
-        return (self.kernel - 1) * self.dilation
+    def reuses_inputs(self) -> bool:
+        return True
+
+    def typical(self, outputs: int) -> Axis:
+        return self.with_sizes([ceil_div(outputs, self.stride), outputs, 0])
 
     def origin(self, index: Int) -> Int:
-        return ceil_div(most(index + self.begin - self._last_tap, 0), self.stride)
+        return ceil_div(most(index + self.begin - (self.extent - 1), 0), self.stride)
 
     def span(self, outputs: Int) -> Int:
-        return (outputs - 1 + self._last_tap) // self.stride + 1
+        return (outputs - 1 + (self.extent - 1)) // self.stride + 1
 
     def reach(self, index: Int) -> tuple[Int, Int]:
         padded, first = index + self.begin, self.origin(index)
@@ -236,7 +292,7 @@ class Covering(Axis):
         return min(self.taps_at_any_size(), self.size) if self.is_static else self.taps_at_any_size()
 
     def taps_at_any_size(self) -> int:
-        return self._last_tap // self.stride // self.step + 1
+        return (self.extent - 1) // self.stride // self.step + 1
 
 
 @dataclass(frozen=True)
@@ -244,6 +300,14 @@ class Adaptive(Axis):
     """Output `o` covers `[floor(o * size / out), ceil((o + 1) * size / out))`."""
 
     widening: bool = False  # out > size; a field for the same reason as Sliding.oversized
+
+    node_name = "adaptive_window"
+
+    def largest_index(self) -> Int:
+        return self.size * (self.out + 1)
+
+    def typical(self, outputs: int) -> Axis:
+        return self.with_sizes([7, 28] if self.widening else [28, 7])
 
     def reach(self, index: Int) -> tuple[Int, Int]:
         if self.is_static and self.size % self.out == 0:
@@ -270,13 +334,16 @@ class Adaptive(Axis):
 
 @dataclass(frozen=True)
 class Fractional(Adaptive):
-    """Windows that start about evenly apart, where random samples say. Only its transpose has a `reach`.
+    """The windows of fractional max pooling, whose starts depend on random samples.
 
-    That gives, for each input, the outputs that might hold it. Starts are rounded to one part in `precision`.
+    So `reach` is defined only for the transpose, where it gives the outputs that might cover each input. Starts are
+    accurate to one part in `precision`.
     """
 
     kernel: int = 1
     precision: int = 1
+
+    node_name = "fractional_window"
 
     def _margin(self) -> Int:
         return 2 + self.size // self.precision
@@ -303,6 +370,11 @@ class Whole(Axis):
     out: Int = 1
 
     size_fields: ClassVar[tuple[str, ...]] = ("size",)
+    node_name = "whole_window"
+    is_global = True
+
+    def typical(self, outputs: int) -> Axis:
+        return self.with_sizes([512])
 
     def reach(self, index: Int) -> tuple[Int, Int]:
         return 0, self.size
@@ -338,15 +410,22 @@ class Carried(Sliding):
 class Channels(Carried):
     """The trailing axis of a channels-last tensor."""
 
+    is_channels = stays_fixed = True
+
+    def typical(self, outputs: int) -> Axis:
+        return self.with_sizes([33])
+
 
 @dataclass(frozen=True)
 class Columns(Channels):
-    """The same for a table or a grid, whose width differs from call to call."""
+    """Trailing unpooled elements whose number varies between calls, as a table's columns do."""
+
+    stays_fixed = False
 
 
 def spatial(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-    return tuple(axis for axis in axes if not isinstance(axis, Channels))
+    return tuple(axis for axis in axes if not axis.is_channels)
 
 
 def channel_count(axes: Sequence[Axis]) -> Int:
-    return axes[-1].size if isinstance(axes[-1], Channels) else 1
+    return axes[-1].size if axes[-1].is_channels else 1

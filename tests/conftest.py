@@ -1,7 +1,5 @@
 import os
-import shutil
 import sys
-import tempfile
 
 import hypothesis
 import pytest
@@ -20,10 +18,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """A cold cache, shared by the workers of one run."""
-    if "GRAPH_OPS_CACHE" not in os.environ:
-        folder = os.environ["GRAPH_OPS_CACHE"] = tempfile.mkdtemp(prefix="graph_ops tests é ")
-        config.add_cleanup(lambda: shutil.rmtree(folder))
+    """Kernels are kept between runs. The space and the accent check that nothing mishandles such a path."""
+    os.environ.setdefault("GRAPH_OPS_CACHE", str(config.rootpath / "build/test-cache/é t"))
+    os.environ.setdefault("GRAPH_OPS_CACHE_MB", "2048")
 
 
 @pytest.fixture(params=os.environ.get("GRAPH_OPS_TEST_TARGETS", "cpu,cuda-sim").split(","))

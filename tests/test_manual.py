@@ -1,13 +1,15 @@
 """Every snippet in the manual runs."""
 
 import configparser
+import doctest
 import re
 import shlex
+import shutil
 
 import numpy as np
 import onnx
 import pytest
-from helpers import ROOT, parse
+from helpers import ROOT, parse, python
 
 from graph_ops.cli import main
 from graph_ops.testing import PoolingSuite
@@ -59,3 +61,31 @@ def test_commands(line, tmp_path, monkeypatch):
         np.save("image.npy", np.ones((1, 3, 224, 224), np.float32))
         assert program == "graph-ops"
         assert main(arguments) == ("onnxruntime" in arguments)  # which has faults that conform finds
+
+
+def test_the_call_that_the_architecture_follows():
+    outcome = doctest.testfile(str(ROOT / "docs/architecture.md"), module_relative=False, optionflags=doctest.ELLIPSIS)
+    assert outcome.attempted > 10
+    assert not outcome.failed
+
+
+@pytest.mark.slow
+def test_adding_a_statistic_as_the_manual_says(tmp_path):
+    for folder in ("graph_ops", "schedules"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    (name,) = re.findall(r"both in `(.*?)`", (ROOT / "docs/extending.md").read_text())
+    definition, row = snippets("docs/extending.md", "py")
+    before = (tmp_path / name).read_text()
+    after = re.sub(r"^STATISTICS.*\n", lambda table: f"{definition}\n\n{table[0]}{row}", before, flags=re.MULTILINE)
+    (tmp_path / name).write_text(after)
+    assert 0 < after.count("\n") - before.count("\n") <= 25
+    script = """import graph_ops, torch
+print(graph_ops.__file__)
+x = torch.randn(2, 3, 8, 9, dtype=torch.float64, generator=torch.manual_seed(0), requires_grad=True)
+for target in ("cpu", "cuda-sim"):
+    y = graph_ops.pool(x, "rms", 3, 2, target=target)
+    expected = torch.nn.functional.avg_pool2d(x * x, 3, 2).sqrt()
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().cos().sum(), x) for each in (y, expected)))
+torch.testing.assert_close(graph_ops.coarsen(torch.tensor([3e38, 3e38, 0, 0]), "rms", 2), torch.tensor([3e38, 0]))"""
+    assert python("-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path)).stdout.startswith(str(tmp_path))

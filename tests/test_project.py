@@ -5,6 +5,7 @@ import importlib.metadata
 import re
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 from helpers import ROOT, python
@@ -56,6 +57,13 @@ def test_layers_that_know_nothing_of_others(package, unknown):
     imported = {name for module, names in imports().items() if module.startswith(package) for name in names}
     assert imported
     assert not [name for name in imported if name.startswith(unknown)]
+
+
+def test_no_two_classes_share_a_name():
+    paths = [path for folder in ("graph_ops", "schedules") for path in (ROOT / folder).rglob("*.py")]
+    names = Counter(name for path in paths for name in re.findall(r"^class (\w+)", path.read_text(), re.MULTILINE))
+    assert len(names) > 100
+    assert not [name for name, count in names.items() if count > 1]
 
 
 @pytest.mark.slow

@@ -27,8 +27,8 @@ class ImageWorkload:
     shape: Sequence[int]
     dtype: str
     size: Sequence[int]  # on every axis
-    mode: str = "shrink"  # or "blocks", which coarsens; or "trailing", as for a series
-    has_gaps: bool = False  # NaN, which is skipped
+    mode: str = "shrink"  # a border mode; "blocks" to coarsen; or "trailing", for a series
+    has_gaps: bool = False  # whether the input holds NaN, which is skipped
 
     def input(self) -> Array:
         random = np.random.default_rng(0)
@@ -45,7 +45,7 @@ class ImageWorkload:
         return partial(graph_ops.rolling, x, self.how, tuple(self.size), skipna=self.has_gaps, **edges)  # type: ignore[arg-type]
 
     def expected(self, x: Array) -> Array:
-        """In float64, and not rounded."""
+        """The exact result, in float64."""
         from scipy import ndimage
 
         if self.mode == "blocks":
@@ -65,7 +65,7 @@ class ImageWorkload:
 
 
 def _opencv(cv2: Any, workload: ImageWorkload, x: Array) -> Call | None:
-    """A series is one row, and leading axes that are not pooled go a plane at a time."""
+    """OpenCV's call, or None. A series is passed as one row, and unpooled leading axes one plane at a time."""
     size, how, mode = [1] * (2 - x.ndim) + list(workload.size), workload.how, workload.mode
     has_channels = len(size) == 3 and size[2] == 1
     *planes, height, width = size[: len(size) - has_channels]
@@ -105,7 +105,7 @@ def _bottleneck(bottleneck: Any, workload: ImageWorkload, x: Array) -> Call | No
 
 
 def _tinybrain(tinybrain: Any, workload: ImageWorkload, x: Array) -> Call | None:
-    """Its fast paths are for Fortran order, which the transpose has."""
+    """tinybrain's call, or None. It gets the transpose, because its fast paths are for Fortran order."""
     if workload.mode != "blocks" or workload.how not in ("mean", "max") or workload.has_gaps or x.ndim > 3:
         return None
     halve = tinybrain.downsample_with_averaging if workload.how == "mean" else tinybrain.downsample_with_max_pooling
@@ -132,7 +132,7 @@ _PEERS = {
 
 
 def peers_for(workload: ImageWorkload, x: Array, threads: int, names: Sequence[str] = tuple(_PEERS)) -> dict[str, Call]:
-    """Those that are installed. Only OpenCV can use threads."""
+    """A call for each peer that is installed and can compute the workload. Only OpenCV can use threads."""
     calls = {}
     for name in names:
         module, prepare = _PEERS[name]

@@ -36,7 +36,7 @@ def _table(results: Sequence[Result]) -> str:
 
 
 def as_table(results: Sequence[Result]) -> str:
-    """One for each group, since their peers differ."""
+    """One table for each group, since the groups have different peers."""
     tables = [
         _table([r for r in results if r.group == group]) + "\n" for group in dict.fromkeys(r.group for r in results)
     ]

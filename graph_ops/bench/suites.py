@@ -34,7 +34,7 @@ class Result:
 
     @property
     def speedup(self) -> float | None:
-        """Over the best peer."""
+        """The best peer's time divided by ours."""
         others = [seconds for engine, seconds in self.seconds.items() if engine not in (OURS, COPY)]
         return min(others) / self.seconds[OURS] if others else None
 
@@ -45,7 +45,7 @@ class Result:
 
 
 def by_group(results: Sequence[Result]) -> dict[str, list[Result]]:
-    """Those that have a peer."""
+    """The results that have a peer, by group."""
     compared = [result for result in results if result.speedup]
     return {group: [r for r in compared if r.group == group] for group in dict.fromkeys(r.group for r in compared)}
 
@@ -73,7 +73,7 @@ def _as_arrays(result: Any) -> list[Array]:
 
 
 def copy_of(moved_bytes: int, threads: int) -> Callable[[], Any]:
-    """Reads half of them and writes half, into a new array, on PyTorch's threads."""
+    """A copy that reads half of `moved_bytes` and writes the other half into a new array, on PyTorch's threads."""
     import torch
 
     torch.set_num_threads(threads)
@@ -90,7 +90,10 @@ def _measure(
     rounds: int,
     leniency: Any = 0,
 ) -> Result:
-    """Peers may be off by `leniency` more, so that one which rounds less carefully is still timed."""
+    """Checks the results, and times the calls.
+
+    A peer may be off by `leniency` more than we may, so that one which rounds less carefully is still timed.
+    """
     left_out = {}
     for engine, call in calls.items():
         bounds = allowed if engine == OURS else [allowed[0] + leniency, *allowed[1:]]
@@ -113,7 +116,7 @@ def _onnx_peers(model: onnx.ModelProto, inputs: Mapping[str, Array], threads: in
             call = partial(prepare(model, threads), inputs)
             call()
             calls[engine] = call
-        except Exception as error:  # whatever a peer raises, it cannot run this
+        except Exception as error:  # a peer that raises anything cannot run this workload
             refused[engine] = f"refused: {type(error).__name__}"
     return calls, refused
 
@@ -125,7 +128,7 @@ def _with_backward(call: Callable[..., Any], x: Any, gradient: Any) -> Any:
 
 
 def _time_training(workload: Workload, threads: int, rounds: int) -> Result:
-    """Checked against PyTorch in float64."""
+    """Times a layer on tensors, with its backward pass if it has one. Results are checked against float64."""
     import torch
 
     layout = (torch.channels_last, torch.channels_last_3d)[workload.rank == 3]
@@ -191,7 +194,7 @@ def time_workload(workload: Workload, mode: str, threads: int, rounds: int = tim
         calls[COPY] = copy_of(sum(array.nbytes for array in (*inputs, *expected)), threads)
     magnitudes = workload.expected([abs(inputs[0]), *inputs[1:]])
     allowed = [0 if "Max" in workload.op else rounding_bound(magnitudes), 0]
-    if mode == "backward":  # against PyTorch, which rounds too
+    if mode == "backward":  # the reference here is PyTorch, which rounds too
         allowed = [10 * rounding_bound(abs(expected[0]) + abs(expected[0]).mean())]
     result = _measure(workload.name, workload.group, calls, expected, allowed, rounds, 10 * allowed[0])
     result.left_out |= refused

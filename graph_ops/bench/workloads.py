@@ -25,7 +25,7 @@ class Workload:
     attrs: dict[str, Any]
     dtype: str = "float32"
     channels_last: bool = False
-    backward: bool = False  # as well as forward
+    backward: bool = False  # whether the backward pass is timed as well
 
     @property
     def rank(self) -> int:

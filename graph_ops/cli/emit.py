@@ -32,7 +32,8 @@ def _emitted(name: str, graph: Graph, step: Step, descriptor: Descriptor) -> Emi
     infos = [graph.info(value) for value in step.inputs]
     requested = graph.constant(step.inputs[2]) if descriptor.takes_shape else None
     if descriptor.kind == "unpool" and not descriptor.takes_shape and (single := infos[0].sizes(batch=1)):
-        descriptor = describe(step, [TensorInfo(infos[0].dtype, single), *infos[1:]])  # the batch is among its sizes
+        # Unpooling's kernel has the batch compiled in.
+        descriptor = describe(step, [TensorInfo(infos[0].dtype, single), *infos[1:]])
     boxes = (infos[1].sizes(batch=1) or (1,))[:1] if descriptor.kind == "roi" else ()
     more = boxes if requested is None else tuple(requested.ravel().tolist())
     names = [*step.inputs[: len(descriptor.input_dtypes)], *step.outputs]

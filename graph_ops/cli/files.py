@@ -37,13 +37,14 @@ def note(message: str) -> None:
 
 
 def _read_tensors(path: Path) -> dict[str, Array]:
-    """By content rather than by suffix. A file of one unnamed array gives the name ""."""
+    """Detects the format from the content, not the suffix. A file of one unnamed array gives the name ""."""
     head = read_file(path, limit=64)
     for kind in (kind for start, kind in _OTHER_FORMATS.items() if head.startswith(start)):
         raise ArgumentError(f"{path} is {kind}; give the tensor itself, as a .npy, .npz or ONNX .pb file")
     try:
         if head.startswith(b"\x93NUMPY"):
-            return {"": np.load(path, mmap_mode="r", allow_pickle=False)}  # mapped, so a false header allocates nothing
+            # Mapped, so that a corrupt header cannot allocate memory.
+            return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
         if head.startswith(b"PK"):
             with np.load(path, allow_pickle=False) as archive:
                 if not archive.files:
@@ -68,7 +69,7 @@ def _read_tensors(path: Path) -> dict[str, Array]:
 def _converted(name: str, array: Array, declared: TensorInfo) -> Array:
     if not isinstance(array, np.ndarray):
         raise ArgumentError(f"the file for input {name!r} holds something other than arrays")
-    if declared.dtype == "bfloat16" and array.dtype == "V2":  # how NumPy saves it
+    if declared.dtype == "bfloat16" and array.dtype == "V2":  # NumPy saves bfloat16 as two raw bytes
         return array.view(numpy_dtype("bfloat16"))
     if declared.dtype in FLOATS and array.dtype.kind == "f" and array.dtype.name != declared.dtype:
         note(f"input {name!r} is {array.dtype.name}; converted to the model's {declared.dtype}")
@@ -128,13 +129,13 @@ def with_random_inputs(graph: Graph, given: Mapping[str, Array]) -> dict[str, Ar
 
 
 def refuse_to_overwrite(path: Path, read: Iterable[Path]) -> None:
-    """Under any of a file's names: links, and other ways to spell its path."""
+    """Raises if an output would replace an input, even through a link or another spelling of its path."""
     for source in (source for source in read if path.exists() and path.samefile(source)):
         raise ArgumentError(f"--output would overwrite {source}, which the model or its inputs are read from")
 
 
 def member_names(names: Iterable[str]) -> dict[str, str]:
-    """Each output's name in an archive, where it must not become a path when that is unpacked."""
+    """A name for each output in an archive, made safe so that unpacking cannot treat it as a path."""
     members: dict[str, str] = {}
     for name in dict.fromkeys(names):
         member = name if ".." not in name.replace("\\", "/").split("/") else name.replace("..", "__")
@@ -148,7 +149,7 @@ def member_names(names: Iterable[str]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The file changes only once everything is written."""
+    """Writes to a temporary file, which replaces `path` only once everything is written."""
     path = path.resolve()
     if path.exists() and not path.is_file():
         raise ArgumentError(f"cannot write {path}: it is not a regular file")
@@ -167,7 +168,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_folder(folder: Path, contents: Mapping[str, Iterable[Any]], read: Iterable[Path]) -> None:
-    """Each file is given in pieces. None changes until all are written."""
+    """Writes files whose contents are given in pieces. No existing file changes until all are written."""
     for name in contents:
         refuse_to_overwrite(folder / name, read)
     folder.mkdir(parents=True, exist_ok=True)
@@ -180,7 +181,7 @@ def write_folder(folder: Path, contents: Mapping[str, Iterable[Any]], read: Iter
 
 
 def save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
-    """As numpy.savez does, but for any name: it takes names as keywords, and so refuses "file"."""
+    """Like numpy.savez, but for any name. That function takes names as keywords, and so refuses "file"."""
     arrays = [
         (f"{name}.{number}" if isinstance(value, list) else name, np.asarray(item))
         for name, value in outputs.items()

@@ -1,7 +1,7 @@
-"""Generates source in a process of our own, unless the user has imported hidet.
+"""Generates source in a child process, unless the user has already imported hidet.
 
-Importing hidet raises the stack and recursion limits, installs signal handlers, and cannot be repeated once
-interrupted, so it must not happen to the user's process. Background builds always have a process to themselves.
+Importing hidet raises the stack and recursion limits, installs signal handlers, and cannot be repeated once it is
+interrupted. So we never do it in the user's process. Background builds always get a process of their own.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _START = (
 
 
 class _Server:
-    """It ends when its input closes."""
+    """The compiler's process. It ends when its input is closed."""
 
     def __init__(self) -> None:
         try:
@@ -73,15 +73,15 @@ class _Channel:
         try:
             if self.server is None or self.server.process.poll() is not None:
                 self.stop()
-                with forks.postponed:  # a child must find the pipes, to close its copies of them
+                with forks.postponed:  # a forked child must find these pipes, in order to close its copies
                     self.server = _Server()
             return self.server.ask(message)
         except BaseException:
-            self.stop()  # or its answer would be taken for the next request's
+            self.stop()  # otherwise its late answer would be taken for the next request's
             raise
 
 
-_channels = _Channel(), _Channel()  # the second is the background's
+_channels = _Channel(), _Channel()  # the second is for background builds
 
 
 def _before_exit() -> None:
@@ -118,7 +118,7 @@ def request(function: str, *arguments: Any) -> Any:
 def generate(
     spec: Spec, target: str, variant: str, rule: str | None = None, candidate: int = 0
 ) -> tuple[str, dict[str, Any]]:
-    """A kernel's source, and what it takes to launch it."""
+    """A kernel's source, and the details that are needed to launch it."""
     if isinstance(spec, SourceSpec):
         return spec.source, spec.details
     generated: tuple[str, dict[str, Any]] = request("library", spec, target, variant, rule, candidate)

@@ -1,4 +1,4 @@
-"""One thread that builds what no call is waiting for."""
+"""A background thread that builds specialised kernels, for which no call is waiting."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graph_ops.errors import GraphOpsError
 _NAME = "graph_ops background"
 
 
-class _Builder:
+class _BuildQueue:
     def __init__(self) -> None:
         self.jobs: queue.Queue[Callable[[], None]] = queue.Queue()
         self.in_native_code, self.starting = threading.RLock(), threading.Lock()
@@ -22,12 +22,12 @@ class _Builder:
     def serve(self) -> None:
         while True:
             job = self.jobs.get()
-            with contextlib.suppress(GraphOpsError):  # such as a missing g++; the general kernel goes on
+            with contextlib.suppress(GraphOpsError):  # if g++ is missing, say, the general kernel keeps serving
                 job()
             self.jobs.task_done()
 
 
-_builder = _Builder()
+_builder = _BuildQueue()
 
 
 def submit(job: Callable[[], None]) -> None:
@@ -54,7 +54,7 @@ def delaying_exit() -> contextlib.AbstractContextManager[object]:
 
 def _after_fork() -> None:
     global _builder
-    _builder = _Builder()
+    _builder = _BuildQueue()
 
 
 def stop() -> None:

@@ -1,4 +1,4 @@
-"""What the compiler can be asked. It imports hidet, and takes and gives only plain data."""
+"""The requests that the compiler's process answers. It imports hidet, but takes and returns only plain data."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from graph_ops._schedules.generate import Declined, Definition, Foreign, Generated, UnsupportedError, as_data
+from graph_ops._schedules.generate import Declined, Definition, Generated, ImportedTask, UnsupportedError, as_data
 from graph_ops.compiler import nodes
 from graph_ops.definitions.signatures import Signature
 from graph_ops.definitions.specs import SourceSpec, Spec
@@ -38,8 +38,8 @@ def standalone(spec: Spec, target: str, variant: str, name: str) -> tuple[str, s
 
 @_reporting()
 def task(task: Any, target: str, variant: str, known: Mapping[str, int]) -> tuple[SourceSpec, Signature]:
-    """A user's task, which never leaves their process. The `known` symbols become constants."""
-    foreign = Foreign(task, known)
+    """Lowers a user's task, always in their own process. The `known` symbols become constants."""
+    foreign = ImportedTask(task, known)
     definition = foreign.definition
     inputs, outputs, others = (
         [[as_data(size, definition.sizes) for size in shape] for shape in shapes] for shapes in foreign.shapes

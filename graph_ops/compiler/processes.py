@@ -29,7 +29,10 @@ def _refuse_while_exiting() -> None:
 
 
 def start(command: Sequence[str], **options: Any) -> Process:
-    """The process leads a group of its own, which Ctrl-C does not reach. The background's has the lowest priority."""
+    """Starts a process in a group of its own, which Ctrl-C does not reach.
+
+    Background builds get the lowest priority.
+    """
     with forks.postponed:
         _refuse_while_exiting()
         process = subprocess.Popen(
@@ -74,7 +77,7 @@ def _forget_all() -> None:
 
 
 def _before_exit() -> None:
-    """A killed process of the lowest priority may take seconds to end on a busy machine, so none is waited for."""
+    """Kills the processes without waiting, since one of low priority may take seconds to end on a busy machine."""
     global _is_exiting
     with forks.postponed:
         _is_exiting = True

@@ -12,16 +12,16 @@ import types
 
 from graph_ops.errors import GraphOpsError, ToolError
 
-_RECURSION_LIMIT = 100_000  # hidet's own, for its visitors
+_RECURSION_LIMIT = 100_000  # the limit that hidet itself sets, for its visitors
 
 
 def _import_hidet_ir() -> None:
-    """Without the package's own `__init__`, which spends seconds on PyTorch and on operators that we never use."""
+    """Imports hidet.ir without running hidet's `__init__`, which spends seconds on PyTorch and on unused operators."""
     spec = importlib.util.find_spec("hidet")
     if spec is None:
         raise ModuleNotFoundError("hidet is not installed")
     sys.modules["hidet"] = importlib.util.module_from_spec(spec)
-    # Its simplifier imports all that after all, only to ask whether a value is a Device.
+    # hidet's simplifier would import all of that anyway, only to ask whether a value is a Device.
     operator = sys.modules["hidet.graph.operator"] = types.ModuleType("hidet.graph.operator")
     vars(operator)["Device"] = type("Device", (), {})
     for name in ("hidet.option", "hidet.ir"):

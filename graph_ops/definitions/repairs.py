@@ -30,7 +30,7 @@ def at_full_range(problem: Problem) -> Problem:
 
 
 def repairs_of(problem: Problem) -> Iterator[Problem]:
-    """What to run after the problem has raised a flag. A pool's repairs take its first result as one more input."""
+    """What to run after the problem has raised a flag. A pool's repairs read its first result, and replace it."""
     spec = problem.spec
     if not isinstance(spec, PoolSpec):
         yield at_full_range(problem)
@@ -39,10 +39,12 @@ def repairs_of(problem: Problem) -> Iterator[Problem]:
     (branch,), dtype = spec.branches, problem.output_dtypes[0]
     for rescaling in rescalings(branch.reducer):
         result = rescaling.better_of(Term("operand"), branch.results[0]).cast(dtype)
-        repair = replace(branch, reducer=rescaling.applied(branch.reducer), results=(result, *branch.results[1:]))
+        repair = replace(branch, reducer=rescaling.applied(branch.reducer), results=(result,))
         yield replace(
             problem,
             spec=replace(spec, branches=(repair,), operands=(dtype,)),
             input_shapes=(*problem.input_shapes, problem.output_shapes[0]),
             input_dtypes=(*problem.input_dtypes, dtype),
+            output_shapes=problem.output_shapes[:1],
+            output_dtypes=(dtype,),
         )

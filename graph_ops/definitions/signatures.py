@@ -29,7 +29,10 @@ class Signature:
             raise ArgumentError(f"the symbol {name!r} cannot be read from the shape of any input")
 
     def _solving_order(self) -> list[tuple[int, int, int]]:
-        """Each symbol, and the input and axis whose size has no other unknown. One that stands alone is preferred."""
+        """The order in which to solve the symbols, each from an input's axis whose size has no other unknown.
+
+        An axis whose size is just the symbol is preferred.
+        """
         sizes = [(size, number, axis) for number, shape in enumerate(self.inputs) for axis, size in enumerate(shape)]
         sizes.sort(key=lambda found: isinstance(found[0], int) or found[0][0] != "size")
         order: dict[int, tuple[int, int, int]] = {}

@@ -32,7 +32,8 @@ _OPERATORS: dict[str, Callable[..., int]] = {
     "IfThenElse": lambda condition, a, b: a if condition else b,
     "least": min,
     "most": max,
-    "reciprocal_of": lambda a: -1 if a == 1 else (2**64 - 1) // a if a else 0,  # the bits of an unsigned number
+    # The bits of 2**64 - 1, as a signed number.
+    "reciprocal_of": lambda a: -1 if a == 1 else (2**64 - 1) // a if a else 0,
 }
 
 
@@ -60,7 +61,7 @@ _IN_C = {
 
 @dataclass(frozen=True)
 class Size:
-    """Stands for a size while a window is resolved, and records the arithmetic."""
+    """A symbolic size. Arithmetic on it records a formula."""
 
     formula: Formula
 
@@ -87,7 +88,7 @@ def formula_of(size: Size | int) -> Formula:
 
 
 class Statements:
-    """Lines of C in which each part of any formula is computed once. `leaves` are the sizes, in C."""
+    """Prints formulas as C, computing each common subexpression once. `leaves` gives the C text of a size."""
 
     def __init__(self, leaves: Callable[[int], str]) -> None:
         self.lines: list[str] = []

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from graph_ops._schedules.window import Axis, Channels, Int, Sized
+from graph_ops._schedules.window import Axis, Int, Sized
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.terms import Term
@@ -144,7 +144,7 @@ def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[In
     sizes: list[Int] = []
 
     def erase(axis: Sized) -> Sized:
-        if axis.is_static and (only_symbolic or type(axis) is Channels):
+        if axis.is_static and (only_symbolic or axis.stays_fixed):
             return axis
         sizes.extend(axis.sizes())
         return axis.with_sizes([None] * len(axis.size_fields))

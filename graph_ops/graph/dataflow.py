@@ -21,7 +21,7 @@ class TensorInfo:
         return None if self.shape is None else len(self.shape)
 
     def sizes(self, batch: int | None = None) -> tuple[int, ...] | None:
-        """The shape if it is fully known, `batch` standing in for a symbolic first axis."""
+        """The shape if it is fully known, with `batch` in place of a symbolic first axis."""
         if self.shape is None:
             return None
         sizes = [batch if axis == 0 and not isinstance(size, int) else size for axis, size in enumerate(self.shape)]
@@ -47,7 +47,7 @@ Producer = TypeVar("Producer", bound=HasInputs)
 
 
 def in_order(wanted: Iterable[str], producer_of: Callable[[str], Producer | None]) -> list[Producer]:
-    """What it takes to compute `wanted`, each after its inputs. Iterative, since models run deep."""
+    """The producers that `wanted` depends on, in topological order. It does not recurse, since models can be deep."""
     done: dict[Producer, bool] = {}
     ordered: list[Producer] = []
     stack = [(name, False) for name in reversed(list(wanted))]

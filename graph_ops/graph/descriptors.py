@@ -1,6 +1,6 @@
-"""A step as one kernel for every size, with the formulas that check an input's shape and give the rest.
+"""Describes a step for inputs of any size: one kernel, with formulas that check a shape and give the kernel's sizes.
 
-Python evaluates them. For the ONNX Runtime operator and for `emit` they are printed as C.
+Python evaluates the formulas. For the ONNX Runtime operator and for `emit`, they are printed as C.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ KINDS = {PoolOperator: "pool", UnpoolOperator: "unpool", RoiOperator: "roi"}
 
 
 @dataclass(frozen=True)
-class Case:
-    """For one rank. Formulas are of the first input's sizes, and then those that `Step.problem` calls `more`."""
+class RankCase:
+    """The formulas for one input rank. They take the first input's sizes, and then `Step.problem`'s `more`."""
 
     rank: int
-    checks: tuple[tuple[Formula, str], ...]  # in order, since one may keep the next from overflowing
+    checks: tuple[tuple[Formula, str], ...]  # in order, since an earlier check may keep a later one from overflowing
     output: tuple[Formula, ...]
     integers: tuple[Formula, ...]
 
@@ -37,9 +37,9 @@ class Descriptor:
     input_dtypes: tuple[str, ...]  # of the kernel
     output_dtypes: tuple[str, ...]
     takes_shape: bool  # whether one more input holds the output's shape
-    sources: int  # the inputs that have the first one's shape. A pool's others have the output's
-    counts: int  # the integers that come before the spec's sizes
-    cases: tuple[Case, ...]
+    sources: int  # how many inputs have the first one's shape; a pool's others have the output's
+    counts: int  # how many integers come before the spec's sizes
+    cases: tuple[RankCase, ...]
 
     def bind(self, shape: Shape, more: Shape = ()) -> tuple[Problem, tuple[int, ...]]:
         """The problem, and the sizes that the general kernel takes."""
@@ -63,7 +63,7 @@ class Descriptor:
         return f"it must have {self.cases[0].rank}{f' to {self.cases[-1].rank}' * (len(self.cases) > 1)} axes"
 
     def in_c(self, name: str) -> str:
-        """A function that does what `bind` does. It returns what is wrong, or null."""
+        """A C function that does what `bind` does. It returns an error message, or null."""
         parameters = "const int64_t* given, int64_t rank, int64_t* output, int64_t* output_rank, int64_t* integers"
         text = f"static const char* {name}({parameters}) {{\n"
         for case in self.cases:
@@ -131,7 +131,7 @@ def describe(step: Step, infos: Sequence[TensorInfo], requested: Sequence[int] |
     kind, dtypes, cases = KINDS[type(step.parts[0].operator)], [str(info.dtype) for info in infos], []
     takes_shape = kind == "unpool" and len(infos) == 3
     for rank in _ranks(step, infos[0]):
-        planes = 0 if kind == "unpool" else _pooled_axes(step, rank).start  # their number is always an argument
+        planes = 0 if kind == "unpool" else _pooled_axes(step, rank).start  # the number of planes is always an argument
         known = infos[0].shape or (None,) * rank
         shape = tuple(
             n if isinstance(n, int) and axis >= planes else Size(("size", axis)) for axis, n in enumerate(known)
@@ -146,7 +146,7 @@ def describe(step: Step, infos: Sequence[TensorInfo], requested: Sequence[int] |
         output, integers = (
             tuple(map(formula_of, group)) for group in (problem.output_shapes[0], problem.counts + sizes)
         )
-        cases.append(Case(rank, tuple((formula_of(test), text) for test, text in checks), output, integers))
+        cases.append(RankCase(rank, tuple((formula_of(test), text) for test, text in checks), output, integers))
     sources = {"pool": len(step.sources), "unpool": 2, "roi": 1}[kind]
     types = problem.input_dtypes, problem.output_dtypes
     return Descriptor(step.title, kind, spec, *types, takes_shape, sources, len(problem.counts), tuple(cases))

@@ -21,7 +21,7 @@ class PoolOperator:
     reduction: Reduction
     channels_last: bool = False
     batched: bool = True
-    empty_axes: tuple[int, ...] = ()  # spatial axes that may have no elements, since it stands for a Pad or a reduction
+    empty_axes: tuple[int, ...] = ()  # spatial axes that may be empty, because this came from a Pad or a reduction
     fill: Term | None = None  # the value in a constant border
 
     @property

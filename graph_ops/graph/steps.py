@@ -1,4 +1,4 @@
-"""The task graph: steps that we run, each claiming the values that it can produce.
+"""The task graph: the steps that we run, each of which claims the values that it can produce.
 
 Passes only add claims. The model's own nodes stay, and run if something still needs their values.
 """
@@ -22,7 +22,7 @@ Flow = TypeVar("Flow", bound=Dataflow)
 
 @dataclass
 class Part:
-    """One pool of a step, and the values that follow from it. None is the pool's own result."""
+    """One pool of a step. `values` maps each name that it produces to its term, where None is the pool's own result."""
 
     operator: Operator
     node: Node  # the one that messages name
@@ -35,7 +35,7 @@ class Step:
     parts: list[Part]
     sources: list[str]
     covers: list[Node]
-    element: Term | None = None  # what is pooled; None for the one source as it is
+    element: Term | None = None  # the term that is pooled; None for the one source itself
     operands: list[str] = field(default_factory=list)
     concatenated: str = ""  # the one output, if the parts are joined along the channels
     drops_axes: bool = False  # a global pool with keepdims=0
@@ -62,11 +62,11 @@ class Step:
         return self.parts[0].node.title
 
     def replacing_pool(self, operator: Operator, name: str) -> list[Part]:
-        """The parts of a step that stands in for this single pool, and gives `name`."""
+        """The parts for a step that replaces this single pool with `operator`, and produces `name`."""
         return [Part(operator, self.parts[0].node, {name: None})]
 
     def pruned(self, needed: set[str]) -> Step:
-        """Without the results that nothing reads."""
+        """This step, without the results that nothing reads."""
         if self.concatenated:
             return self
         parts = []
@@ -112,7 +112,7 @@ class TaskGraph(Generic[Flow]):
     def __init__(self, graph: Flow, left: Mapping[Node, str]) -> None:
         self.graph = graph
         self.claims: dict[str, Step] = {}
-        self.unclaimed = dict(left)  # pooling, or what looks like it, and why it is left
+        self.unclaimed = dict(left)  # pooling nodes that we do not take, with the reasons
         for node, operator in (item for item in graph.operators.items() if item[0] not in left):
             self.claim(
                 Step([Part(operator, node, {node.outputs[0]: None}, "".join(node.outputs[1:]))], node.inputs, [node])
@@ -128,7 +128,7 @@ class TaskGraph(Generic[Flow]):
         return in_order(self.graph.outputs if wanted is None else wanted, self.producer)
 
     def schedule(self) -> list[Step | Node]:
-        """What is needed, in order, with no result that nothing reads."""
+        """The steps and nodes that the outputs need, in order, without results that nothing reads."""
         items = self.needed()
         read = {*self.graph.outputs, *(name for item in items for name in item.inputs)}
         return [

@@ -24,7 +24,7 @@ from graph_ops.errors import ArgumentError, ToolError
 
 DEFAULT_LIMIT_MB = 512
 _SUFFIX = ".kernel"
-_TRAILER = struct.Struct("<Q32s")  # the binary's length, and a digest of the key and all before
+_TRAILER = struct.Struct("<Q32s")  # the binary's length, and a digest of the key and the rest of the file
 _GENERATOR_SOURCES = (
     *(Path(__file__).parents[1] / name for name in ("compiler", "definitions", "runtime", "shipping")),
     Path(_schedules.__path__[0]),
@@ -116,7 +116,7 @@ def _write(key: str, entry: Entry) -> None:
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
-    """Most recently used first."""
+    """Every entry's path and status, the most recently used first."""
     found = []
     for path in folder().glob("*" + _SUFFIX):
         with contextlib.suppress(FileNotFoundError):
@@ -138,13 +138,13 @@ def _shrink_to(limit: int, added: int) -> None:
 
 
 def clear() -> None:
-    """Also removes what a killed process left half written."""
+    """Removes every entry, and whatever a killed process left half written."""
     for path in [*folder().glob("*" + _SUFFIX), *folder().glob("*.partial"), *folder().glob("*.lock")]:
         path.unlink(missing_ok=True)
 
 
 def get_or_build(key: str, build: Callable[[], Entry]) -> Entry:
-    """A cache that cannot be written costs a warning and a compile, nothing more."""
+    """If the cache cannot be written, this warns and builds the entry anyway."""
     if entry := read(key):
         return entry
     limit = limit_bytes()

@@ -12,13 +12,13 @@ from graph_ops.runtime import pieces
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.memory.gate import check_array
 from graph_ops.runtime.memory.outputs import check_out
-from graph_ops.runtime.plan import Outcome, Plan
+from graph_ops.runtime.plan import Plan, RunStatus
 
-_DONE, _WRONG_LAYOUT = Outcome.DONE, Outcome.WRONG_LAYOUT
+_DONE, _WRONG_LAYOUT = RunStatus.DONE, RunStatus.WRONG_LAYOUT
 
 
 def execute(plan: Plan, memory: Memory, inputs: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
-    """The results, which are the arrays of `out` if that is given."""
+    """Returns the results, which are the arrays of `out` if that is given."""
     if out is not None:
         check_out(memory, inputs, outputs := list(out), plan.gate.forms[: len(inputs)], plan.results)
         for array in outputs:
@@ -26,26 +26,26 @@ def execute(plan: Plan, memory: Memory, inputs: Sequence[Any], out: Sequence[Any
         fill(plan, memory, inputs, outputs)
         return outputs
     outputs = [*map(memory.allocate, plan.results)]
-    outcome = plan.run(memory, inputs, outputs)
-    if outcome is not _DONE:
-        if outcome is _WRONG_LAYOUT and plan.copies_views:  # the commonest case of `_complete`, at a third of its cost
-            outcome = plan.run(memory, [*map(memory.dense, inputs)], outputs)
-        if outcome is not _DONE:
-            _complete(plan, memory, inputs, outputs, outcome)
+    status = plan.run(memory, inputs, outputs)
+    if status is not _DONE:
+        if status is _WRONG_LAYOUT and plan.copies_views:  # `_complete` would do the same, at three times the cost
+            status = plan.run(memory, [*map(memory.dense, inputs)], outputs)
+        if status is not _DONE:
+            _complete(plan, memory, inputs, outputs, status)
     return outputs
 
 
 def fill(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
     """Computes the results into outputs that overlap nothing."""
-    outcome = plan.run(memory, (*inputs, *outputs))
-    if outcome is not _DONE:
-        _complete(plan, memory, inputs, outputs, outcome)
+    status = plan.run(memory, (*inputs, *outputs))
+    if status is not _DONE:
+        _complete(plan, memory, inputs, outputs, status)
 
 
-def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any], outcome: Outcome) -> None:
-    """Finishes a call whose first attempt had this `outcome`: by copies, in pieces, or by repairing overflows."""
+def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any], status: RunStatus) -> None:
+    """Finishes a call whose first attempt had this `status`: by copies, in pieces, or by repairing overflows."""
     problem = plan.problem
-    if problem.failure:  # the gate has not seen the arrays, since there is none yet for the flags
+    if problem.failure:  # the gate has not checked the arrays yet, because the flags' array was missing
         for array, form in zip((*inputs, *outputs), plan.gate.forms, strict=False):
             check_array(memory, array, form)
     if order := problem.order:  # from here on, the arrays have their dimensions in the kernel's order
@@ -54,26 +54,27 @@ def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequen
             for own in (inputs, outputs)
         )
         plan = plan.for_problem(problem := replace(problem, order=()))
-    needs_copies = outcome is Outcome.WRONG_LAYOUT and not pieces.is_worth_reading_in_place(problem)
-    if needs_copies or (outcome is Outcome.WORKSPACE_TOO_LARGE and not pieces.can_cut(problem)):
-        outcome = _through_dense_copies(plan, memory, inputs, outputs)
-    if outcome in (Outcome.WRONG_LAYOUT, Outcome.WORKSPACE_TOO_LARGE):
-        outcome = pieces.run(plan, memory, [*map(memory.bare, inputs)], [*map(memory.bare, outputs)])
-    if outcome is Outcome.FLOAT_RANGE_EXCEEDED:
+    needs_copies = status is RunStatus.WRONG_LAYOUT and not pieces.is_worth_reading_in_place(problem)
+    if needs_copies or (status is RunStatus.WORKSPACE_TOO_LARGE and not pieces.can_cut(problem)):
+        status = _through_dense_copies(plan, memory, inputs, outputs)
+    if status in (RunStatus.WRONG_LAYOUT, RunStatus.WORKSPACE_TOO_LARGE):
+        status = pieces.run(plan, memory, [*map(memory.bare, inputs)], [*map(memory.bare, outputs)])
+    if status is RunStatus.FLOAT_RANGE_EXCEEDED:
         for repair in repairs_of(problem):
-            fill(plan.for_problem(repair), memory, [*inputs, outputs[0]][: len(repair.input_shapes)], outputs)
+            read, written = [*inputs, outputs[0]][: len(repair.input_shapes)], outputs[: len(repair.output_shapes)]
+            fill(plan.for_problem(repair), memory, read, written)
 
 
-def _through_dense_copies(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> Outcome:
+def _through_dense_copies(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> RunStatus:
     dense, failure = [*map(memory.dense, outputs)], plan.problem.failure
     flags = [memory.empty(plan.problem.output_shapes[-1], "bool")] if failure else []
-    outcome = plan.run(memory, [*map(memory.dense, inputs), *dense], flags, pieces.can_cut(plan.problem))
-    if outcome is Outcome.WRONG_LAYOUT:
+    status = plan.run(memory, [*map(memory.dense, inputs), *dense], flags, pieces.can_cut(plan.problem))
+    if status is RunStatus.WRONG_LAYOUT:
         raise ArgumentError("an array's address is not a multiple of the size of its elements")
-    if outcome is not Outcome.WORKSPACE_TOO_LARGE:
+    if status is not RunStatus.WORKSPACE_TOO_LARGE:
         if flags and flags[0].any():
             raise ArgumentError(failure)
         for array, result in zip(outputs, dense, strict=True):
             if result is not array:
                 memory.bare(array)[...] = result
-    return outcome
+    return status

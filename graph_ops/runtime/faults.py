@@ -1,6 +1,7 @@
 """Turns a kernel's report of an index out of range into an error.
 
-A GPU kernel writes its report to pinned host memory, so a launch never waits. The next call on that device does.
+A GPU kernel writes its report to pinned host memory, so a launch never has to wait. The next call on that device waits,
+and raises the error.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from graph_ops.errors import ArgumentError
 from graph_ops.runtime.cuda import gpu
 from graph_ops.runtime.cuda.devices import driver, driver_call
 
-Record = ctypes.c_int64 * 2  # `FaultRecord` in schedules/scalars.h
+Record = ctypes.c_int64 * 2  # `FaultRecord` in schedules/shared/scalars.h
 _SIZE_BITS = 41
 _messages: dict[int, str] = {}
 

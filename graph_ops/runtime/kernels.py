@@ -68,7 +68,8 @@ class SizedKernel:
         try:
             general, sizes = self.current
             specialised = kernel_for(with_sizes(self._general, sizes), self._target)
-            # A size keeps its first kernel rather than move to one that sums in another order.
+            # Keep the general kernel if the specialised one would sum in another order, so that results never change
+            # between calls.
             if specialised.order == general.order:
                 self.current = specialised, ()
         finally:
@@ -88,7 +89,7 @@ sized_kernel = memo.remembered(SizedKernel)
 
 @memo.remembered
 def kernel_for_a_call(spec: Spec, target: Target) -> SizedKernel:
-    """Most programs use one size, so an operator's first is specialised at once."""
+    """Most programs use only one size, so the first size that an operator meets gets a specialised kernel at once."""
     erased, sizes = erase_sizes(spec)
     operator = _operator(erased, target)
     operator.first_sizes = operator.first_sizes or sizes

@@ -12,22 +12,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from graph_ops._schedules.window import Adaptive, Axis, Carried, Channels, Columns, Sliding, Whole, ceil_div, spatial
+from graph_ops._schedules.window import Adaptive, Axis, Carried, Columns, ceil_div, spatial
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import Border, Branch, Pitch, PoolSpec, Problem
 from graph_ops.definitions.terms import mentions
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.memory import Memory
-from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, SMALL_BYTES, Outcome, Plan
+from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, SMALL_BYTES, Plan, RunStatus
 
-_HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 2 << 20, 128 << 20  # to stay in cache, and to fill a card
-_OUTPUTS_PER_SHARED_INPUT = 4  # in a piece, so that its halo adds a quarter at most
+# Small enough to stay in L2, and large enough to fill a GPU.
+_HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 2 << 20, 128 << 20
+_OUTPUTS_PER_SHARED_INPUT = 4  # a piece is this many times as long as its halo, so that halos add a quarter at most
 _MOST_REPEATED_WORK = 16  # a window whose halos would cost more than this multiple gets a larger workspace instead
 _SHORTEST_ROW = 64  # shorter rows would leave vector lanes idle
 
 
 def can_cut(problem: Problem) -> bool:
-    """Whether it is one pool whose planes can be computed apart."""
+    """Whether the problem is a single pool whose planes can be computed separately."""
     spec = problem.spec
     if not isinstance(spec, PoolSpec) or len(spec.branches) > 1 or spec.concatenated:
         return False
@@ -35,12 +36,12 @@ def can_cut(problem: Problem) -> bool:
 
 
 def _depends_on_position(branch: Branch) -> bool:
-    """An index counts from the start of its plane, and a gradient divides by counts at the taps' positions."""
+    """Whether cutting a plane would change results. Indices do, and so do gradients that divide by a tap's count."""
     return any(mentions(branch.reducer.element, leaf) for leaf in ("position", "count"))
 
 
 def is_worth_reading_in_place(problem: Problem) -> bool:
-    """Whether it is a pool of one large array, perhaps with a mask. A gradient's tensors are simply made dense."""
+    """Whether it is a pool of one large array, perhaps with a mask. Small arrays and gradients are simply copied."""
     spec = problem.spec
     if not isinstance(spec, PoolSpec) or not can_cut(problem) or set(spec.sources[1:]) - {"bool"}:
         return False
@@ -71,7 +72,7 @@ def _is_dense(memory: Memory, array: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Cut:
-    """Part of one dimension: what is read, what is written, and the axis and border between them."""
+    """One piece's part of a dimension: what it reads, what it writes, and its axis and border."""
 
     read: Any
     written: slice
@@ -91,12 +92,11 @@ def _cut(axis: Axis | None, border: Border | None, start: int, stop: int) -> _Cu
     written = slice(start, stop)
     if axis is None or stop - start == axis.out:
         return _Cut(slice(None) if axis else written, written, axis, border)
-    if isinstance(axis, Channels):
+    if axis.is_channels:
         return _Cut(written, written, Columns(stop - start, stop - start))
-    assert isinstance(axis, Sliding)
     first = axis.origin(start)
     low, high = max(first, 0), min(first + axis.span(stop - start), axis.size)
-    part = replace(axis, size=high - low, out=stop - start, begin=low - first, end=axis.end * (high == axis.size))
+    part = axis.with_sizes([high - low, stop - start, low - first, axis.end * (high == axis.size)])
     if border is None:
         return _Cut(slice(low, high), written, part)
     indices = partial(border.stored_indices, low, high)
@@ -138,15 +138,18 @@ def _view_axes(
         sizes = merged[0][0]
         if all(is_joined for _, is_joined in merged):
             yield axis, border, counted
-        elif isinstance(axis, Whole):
+        elif axis.is_global:
             yield from ((Adaptive(size, 1), None, None) for size in sizes)
         else:
-            kinds = [*[Carried] * (len(sizes) - 1), Columns if isinstance(axis, Channels) else Carried]
+            kinds = [*[Carried] * (len(sizes) - 1), Columns if axis.is_channels else Carried]
             yield from ((own := kind(n, n), None, counted and own) for kind, n in zip(kinds, sizes, strict=True))
 
 
 class _Run:
-    """Every array has the planes' dimensions, and then one for each axis. A parameter has one only for channels."""
+    """One call.
+
+    Its arrays are reshaped to the planes' dimensions and one for each axis, or for channels in a parameter.
+    """
 
     def __init__(self, plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         problem = plan.problem
@@ -167,7 +170,7 @@ class _Run:
         shape = [*self.planes, *(axis.size for axis in channels)]
         self.parameters = [array.reshape([*self.planes, -1])[..., :kept].reshape(shape) for array in inputs[beside:]]
         self.outputs = [array.reshape(self.outs) for array in outputs]
-        self.outcome = Outcome.DONE
+        self.status = RunStatus.DONE
 
     def _cuts(self, starts: Sequence[int], extents: Sequence[int]) -> list[_Cut]:
         axes, borders = ([*[None] * len(self.planes), *own] for own in (self.axes, self.borders))
@@ -175,7 +178,7 @@ class _Run:
         return [_cut(axis, border, start, min(start + extent, out)) for axis, border, start, extent, out in places]
 
     def _plan(self, piece: Sequence[_Cut], pitches: Sequence[Pitch | None] = ()) -> Plan:
-        """The piece may lack leading dimensions. Its shapes come from its axes, for the gate to hold arrays to."""
+        """The plan for one piece, which may leave out leading dimensions that the caller loops over."""
         planes, own = [cut.outputs for cut in piece if not cut.axis], [cut for cut in piece if cut.axis]
         axes, borders = tuple(cut.axis for cut in own if cut.axis), tuple(cut.border for cut in own)
         uncut = zip(self.counted, self.axes, axes, strict=True)
@@ -200,17 +203,17 @@ class _Run:
         return self.plan.for_problem(problem, any_size=axes != self.axes)
 
     def _launch(self, plan: Plan, arrays: Sequence[Any]) -> None:
-        outcome = plan.run(self.memory, arrays, bounds_workspace=False)
-        if outcome is Outcome.WRONG_LAYOUT:
+        status = plan.run(self.memory, arrays, bounds_workspace=False)
+        if status is RunStatus.WRONG_LAYOUT:
             raise ArgumentError("an array's address is not a multiple of the size of its elements")
-        if outcome is not Outcome.DONE:
-            self.outcome = outcome
+        if status is not RunStatus.DONE:
+            self.status = status
 
     def in_place(self) -> bool:
-        """False if it cannot be done. Leading dimensions that are not one in memory take a call each."""
+        """Runs on the view's own memory, or returns False. It loops over leading dimensions that cannot be merged."""
         memory, first, lead = self.memory, self.sources[0], len(self.planes)
         steps, joined = _steps(memory, first), _joins(memory, first)
-        if self.plan.target.name == "cuda" and memory.device is None:  # only dense arrays are copied to a card
+        if self.plan.target.name == "cuda" and memory.device is None:  # only dense arrays can be copied to a GPU
             return False
         if not all(memory.storage(each).is_usable and _steps(memory, each) == steps for each in self.sources):
             return False
@@ -232,14 +235,14 @@ class _Run:
         return True
 
     def _can_cut(self, number: int) -> bool:
-        """Whether this dimension can be cut."""
-        if number < len(self.planes) or isinstance(axis := self.axes[number - len(self.planes)], Channels):
+        """Whether the dimension with this number can be cut into pieces."""
+        if number < len(self.planes) or (axis := self.axes[number - len(self.planes)]).is_channels:
             return True
         is_trimmed = self.counted[number - len(self.planes)] not in (None, axis)
-        return isinstance(axis, Sliding) and not (axis.oversized or is_trimmed or _depends_on_position(self.branch))
+        return axis.is_regular and not (is_trimmed or _depends_on_position(self.branch))
 
     def _extents_in_cache(self) -> list[int]:
-        """The outputs of a piece that is copied. The dimensions that are farthest apart in memory are cut first."""
+        """The extents of a piece whose copy stays in cache. The dimensions with the largest strides are cut first."""
         first, extents, reads = self.sources[0], list(self.outs), list(self.sources[0].shape)
         steps, budget = (
             _steps(self.memory, first),
@@ -247,8 +250,8 @@ class _Run:
         )
         for number in sorted(filter(self._can_cut, range(len(extents))), key=lambda number: -abs(steps[number])):
             axis, out = [*[None] * len(self.planes), *self.axes][number], self.outs[number]
-            shared = axis.extent - axis.stride if isinstance(axis, Sliding) else 0
-            fewest = max(ceil_div(_OUTPUTS_PER_SHARED_INPUT * shared, getattr(axis, "stride", 1)), 1)
+            shared = axis.overlap if axis else 0
+            fewest = max(ceil_div(_OUTPUTS_PER_SHARED_INPUT * shared, axis.stride if axis else 1), 1)
             wanted = out * budget // (math.prod(reads) * first.itemsize)
             extents[number] = ceil_div(out, ceil_div(out, max(wanted, fewest)))
             reads[number] = ceil_div(reads[number] * extents[number], out)
@@ -257,7 +260,9 @@ class _Run:
         return extents
 
     def _cost(self, extents: Sequence[int], is_copied: bool) -> tuple[int, float]:
-        """The bytes that a middle piece takes, and its work as a multiple of the same outputs' work with no halo."""
+        """For a piece in the middle of the array: the bytes that it needs, and the factor by which halos add to its
+        work.
+        """
         piece = self._cuts(
             [out // extent // 2 * extent for out, extent in zip(self.outs, extents, strict=True)], extents
         )
@@ -274,7 +279,10 @@ class _Run:
         return plan.workspace_bytes + copies, sum(math.prod(growth[first:]) for first in passes) / len(passes)
 
     def _extents(self) -> list[int]:
-        """A piece's outputs. They are halved until it fits, each time where that repeats the least work."""
+        """The extents of a piece.
+
+        They are halved until it fits, each time along the dimension that adds the least work.
+        """
         is_copied = bool(self.plan.problem.failure) or not all(
             _is_dense(self.memory, each) for each in (*self.sources, *self.operands, *self.outputs)
         )
@@ -318,11 +326,11 @@ class _Run:
                     array[...] = result
 
 
-def run(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> Outcome:
+def run(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> RunStatus:
     """The arrays have the problem's shapes and types. Its failure flags, if it has any, are not among the `outputs`."""
     if plan.problem.is_empty:
-        return Outcome.DONE
+        return RunStatus.DONE
     pool = _Run(plan, memory, inputs, outputs)
     if plan.problem.failure or not pool.in_place():
         pool.in_pieces()
-    return pool.outcome
+    return pool.status

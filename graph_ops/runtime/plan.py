@@ -21,8 +21,8 @@ from graph_ops.runtime.memory.gate import Gate, forms_of
 from graph_ops.runtime.targets import Target
 
 MOST_WORKSPACE_BYTES = 48 << 20
-SMALL_BYTES = 64 << 10  # copying this takes less than choosing a kernel for its strides
-_ELEMENTS_PER_THREAD = 1 << 15  # less takes about as long as waking a thread
+SMALL_BYTES = 64 << 10  # copying an array this small is faster than choosing a kernel for its strides
+_ELEMENTS_PER_THREAD = 1 << 15  # less work than this takes about as long as waking a thread
 
 
 def default_threads() -> int:
@@ -34,14 +34,14 @@ def default_threads() -> int:
     return int(text)
 
 
-class Outcome(enum.Enum):
+class RunStatus(enum.Enum):
     DONE = enum.auto()
     FLOAT_RANGE_EXCEEDED = enum.auto()  # it ran, but some results must be recomputed; see `definitions/repairs.py`
-    WRONG_LAYOUT = enum.auto()  # nothing ran: an array needs converting, or there is none for the failure flags
+    WRONG_LAYOUT = enum.auto()  # nothing ran, because an array must be copied, or the failure flags need an array
     WORKSPACE_TOO_LARGE = enum.auto()  # nothing ran
 
 
-_DONE = Outcome.DONE
+_DONE = RunStatus.DONE
 
 
 class Plan:
@@ -77,14 +77,14 @@ class Plan:
 
     @memo.lazy_property
     def kernel(self) -> SizedKernel:
-        """It is built on first use, after every check has passed."""
+        """The kernel is built on first use, after every check has passed."""
         if self._general:
             return sized_kernel(*self._general, self.target, not self.is_worker)
         return kernel_for_a_call(self.problem.spec, self.target)
 
     @memo.lazy_property
     def workspace_bytes(self) -> int:
-        """On the CPU. Elsewhere it counts as 0, since a card's allocator has its own limit."""
+        """The CPU kernel's workspace. On a GPU it counts as 0, since the device's allocator has its own limit."""
         if self._is_empty or not self._is_on_cpu:
             return 0
         kernel, sizes = self.kernel.current
@@ -97,13 +97,13 @@ class Plan:
 
     def run(
         self, memory: Memory, given: Sequence[Any], allocated: Sequence[Any] = (), bounds_workspace: bool = True
-    ) -> Outcome:
+    ) -> RunStatus:
         """The arrays are the inputs, then the outputs. The `allocated` ones are last, and were made to fit."""
         if self.problem.failure and len(given) + len(allocated) < len(self.gate.forms):
-            return Outcome.WRONG_LAYOUT
+            return RunStatus.WRONG_LAYOUT
         addresses = self.gate.addresses(memory, given, allocated)
         if addresses is None:
-            return Outcome.WRONG_LAYOUT
+            return RunStatus.WRONG_LAYOUT
         if self._is_empty:
             return _DONE
         if not self._is_on_cpu:
@@ -113,12 +113,12 @@ class Plan:
                 self.launch(addresses, memory.stream(), memory.workspace)
             return _DONE
         if bounds_workspace and self.workspace_bytes > MOST_WORKSPACE_BYTES:
-            return Outcome.WORKSPACE_TOO_LARGE
+            return RunStatus.WORKSPACE_TOO_LARGE
         kernel, sizes = self.kernel.next_call()
         openmp = memory.openmp_threads() if self._useful_threads > 1 else 0
         threads = min(openmp, self._useful_threads) if openmp else self._threads
         exceeded = kernel.run(addresses, self.problem.counts + sizes, threads, bool(openmp), self._watched_flags)
-        return Outcome.FLOAT_RANGE_EXCEEDED if exceeded else _DONE
+        return RunStatus.FLOAT_RANGE_EXCEEDED if exceeded else _DONE
 
     def run_on_host_memory(self, addresses: Sequence[int]) -> None:
         """Runs a CUDA kernel in the simulator, or on copies of the tensors. The addresses have been checked."""
@@ -152,7 +152,7 @@ class Plan:
 def shared_plan(
     problem: Problem, target: Target, any_size: bool = False, is_worker: bool = False, threads: int | None = None
 ) -> Plan:
-    """With `any_size` it takes the kernel whose sizes are arguments, as a worker always does."""
-    if target.name != "cpu":  # a GPU has no status flags to tell that the quick arithmetic failed
+    """A cached plan. With `any_size`, and always for a worker, it uses the kernel that takes its sizes as arguments."""
+    if target.name != "cpu":  # a GPU has no status flags to report that the plain arithmetic overflowed
         problem = at_full_range(problem)
     return Plan(problem, target, threads, erase_sizes(problem.spec) if any_size or is_worker else None, is_worker)

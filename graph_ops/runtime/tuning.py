@@ -23,7 +23,7 @@ class TunedKernel:
         def seconds(entry: cache.Entry) -> float:
             launch, held = CudaKernel(entry).prepare(sizes, self._target.device), list[Any]()
             with gpu.queue(self._target.device, stream) as queue:
-                # The first launch allocates the workspaces, and each timed one is handed the same again.
+                # The first launch allocates the workspaces, and the timed launches reuse them.
                 launch(addresses, stream, lambda size: held.append(queue.workspace(size)) or held[-1])  # type: ignore[func-returns-value]
                 again = itertools.cycle(held)
                 return min(
@@ -36,7 +36,7 @@ class TunedKernel:
         return min([first, *others], key=seconds) if others else first
 
     def prepare(self, sizes: Sequence[int], device: int) -> Launch:
-        """Batches within a factor of two share a winner."""
+        """Returns the launch, which tunes on its first call. Sizes within a factor of two share a winner."""
         winner: list[Launch] = []
 
         def launch(addresses: Sequence[int], stream: int, allocate: Allocate | None) -> None:

@@ -49,7 +49,10 @@ class Emitted:
     more: Shape  # what `Descriptor.bind` takes beside the shape, where it is known
 
     def _constants(self) -> Iterator[tuple[str, int]]:
-        """Sizes that the model fixes. Counts are for a batch of 1, unless it fixes that too."""
+        """C constants for the sizes that the model fixes.
+
+        Element counts assume a batch of 1, unless that is fixed too.
+        """
         descriptor, case = self.descriptor, self.descriptor.cases[0]
         if len(descriptor.cases) == 1:
             yield from (("INPUT_RANK", case.rank), ("OUTPUT_RANK", len(case.output)))

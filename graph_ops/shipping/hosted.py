@@ -1,6 +1,7 @@
-"""Operators whose kernels stay in this process's runtime, where they can be specialised, tuned or simulated.
+"""Custom operators whose kernels stay in this process's runtime, where they can be specialised, tuned or simulated.
 
-On the CPU a node asks which kernel to run only until the answer is final. On other targets we run each call.
+On the CPU, a node asks us which kernel to run until the answer is final, and then runs it without Python. On the other
+targets, every call comes to us.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class _Call(ctypes.Structure):
     )
 
 
-class _Node:
+class _HostedNode:
     def __init__(self, kernel: StepKernel) -> None:
         self._kernel = kernel
 
@@ -54,8 +55,8 @@ class _Node:
             plan.run_on_host_memory(addresses)
 
 
-_HEADS: dict[bytes, bytes] = {}  # nodes keep their addresses, and kernels are never unloaded
-_nodes: weakref.WeakValueDictionary[int, _Node] = weakref.WeakValueDictionary()
+_HEADS: dict[bytes, bytes] = {}  # kept alive, since nodes hold their addresses and kernels are never unloaded
+_nodes: weakref.WeakValueDictionary[int, _HostedNode] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _failures = threading.local()
 
@@ -66,27 +67,27 @@ def _host(pointer: Any) -> None:
     try:
         _nodes[call.node].serve(call)
         call.has_succeeded = True
-    except BaseException as error:  # it cannot pass through ONNX Runtime
+    except BaseException as error:  # an exception cannot pass through ONNX Runtime
         _failures.error = error
 
 
 def raise_any_failure() -> None:
-    """What this thread's last run met inside a node."""
+    """Raises the exception that one of our nodes met in this thread's last run, if any."""
     if error := vars(_failures).pop("error", None):
         raise error
 
 
 class HostedOperators:
-    """It must outlive the sessions that use it."""
+    """The library for some descriptors. It must outlive the sessions that use it."""
 
     def __init__(self, descriptors: Sequence[Descriptor], target: Target, threads: int) -> None:
         self._library, self._target, self._threads = Library(descriptors, target.name == "cuda"), target, threads
-        self._own: list[_Node] = []
+        self._own: list[_HostedNode] = []
         loaded = gxx.load(self._library.link("const char* execute(Call& call) { return ask_the_host(call); }"))
         ctypes.c_void_p.in_dll(loaded, "graph_ops_host").value = ctypes.cast(_host, ctypes.c_void_p).value
         self.path = loaded._name  # the loader knows it by this name, even once the file is gone
 
     def node(self, descriptor: Descriptor, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.NodeProto:
-        self._own.append(_Node(StepKernel(descriptor, self._target, self._threads)))
+        self._own.append(_HostedNode(StepKernel(descriptor, self._target, self._threads)))
         _nodes[number := next(_numbers)] = self._own[-1]
         return self._library.node(descriptor, inputs, outputs, number)

@@ -19,7 +19,7 @@ from graph_ops.runtime.targets import Target
 
 
 class StepKernel:
-    """Its general kernel is built at once, so that no call waits for a compiler."""
+    """A step's kernel for any size is built at once, so that no call waits for a compiler."""
 
     def __init__(self, descriptor: Descriptor, target: Target, threads: int) -> None:
         self.descriptor, self._target, self._threads = descriptor, target, threads
@@ -34,7 +34,7 @@ class StepKernel:
         return Plan(problem, self._target, self._threads, (self.descriptor.spec, sizes))
 
     def checked_plan(self, inputs: Sequence[Any]) -> Plan:
-        """An output shape must be a NumPy array. Indices and boxes on a device are left for the kernel to check."""
+        """Checks the inputs and returns their plan. Indices and boxes on a GPU are left for the kernel to check."""
         step = self.descriptor
         if step.kind == "pool" and len(inputs) == 1:
             return self.plan_for(tuple(inputs[0].shape), ())

@@ -25,7 +25,7 @@ def fixed_part(name: str) -> bytes:
 
 
 class Library:
-    """Its domain is a digest of all that it holds, so builds live side by side, and none takes another's model."""
+    """The operators' domain is a digest of their content, so several builds can be loaded and never get mixed up."""
 
     def __init__(self, descriptors: Iterable[Descriptor], serves_gpu: bool) -> None:
         self.descriptors, self._serves_gpu = list(dict.fromkeys(descriptors)), serves_gpu

@@ -1,4 +1,4 @@
-"""A library with its kernels inside, which needs nothing of ours."""
+"""Builds a library with its kernels inside, which runs without graph_ops."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 
 enum Kind { pool, unpool, roi };
 
-// A descriptor, as graph_ops/taskgraph/descriptors.py has it.
+// A descriptor, as graph_ops/graph/descriptors.py defines it.
 struct Step {
   const char* name;
   Kind kind;
@@ -18,7 +18,7 @@ struct Call {
   int64_t* arguments;  // addresses, then integers
   void* stream;
   int64_t is_on_gpu;
-  const CpuKernel* kernel;  // these three are the host's answer
+  const CpuKernel* kernel;  // graph_ops fills in these three
   int64_t is_final, has_succeeded;
   const Step* step;
   const int64_t* bytes;  // of each tensor
@@ -50,7 +50,7 @@ extern const int step_count;
 extern const bool serves_gpu;
 const char* execute(Call& call);
 
-// The ways to execute.
+// The three ways to run a call: on the CPU, on a GPU, or by asking graph_ops.
 const char* ask_the_host(Call& call);
 const char* run_on_cpu(Call& call, const CpuKernel& kernel);
 const char* run_on_gpu(Call& call, const GpuKernel& kernel);

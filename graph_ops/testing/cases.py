@@ -32,12 +32,12 @@ class Case:
         return reference.run_node(self.op_type, self.attributes, self.inputs)[: self.outputs]
 
     def difference(self, outputs: Sequence[Any]) -> str | None:
-        """Where an engine's outputs are wrong, or None. Extremes and indices must be exact."""
+        """Describes where an engine's outputs are wrong, or returns None. Extremes and indices must be exact."""
         allowed = reference.error_bound(self.op_type, self.attributes, self.inputs[0])
         return difference(outputs, self.expected(), [allowed, 0])
 
     def save(self, folder: Path) -> None:
-        """In the layout of ONNX's own backend tests."""
+        """Saves the case in the layout of ONNX's own backend tests."""
         data = folder / "test_data_set_0"
         data.mkdir(parents=True, exist_ok=True)
         onnx.save(self.model(), folder / "model.onnx")

@@ -17,7 +17,7 @@ from graph_ops.testing.comparison import RELATIVE_ERROR, difference, rounding_bo
 from graph_ops.testing.interpreter import Interpreter, is_pool, pooling_attributes
 
 _NUDGED_PAIRS = 3  # each nudge is tried in both directions, so that a threshold shows from either side
-_MARGIN = 8  # times the largest movement, which by chance may be small
+_MARGIN = 8  # the tolerance is this multiple of the largest movement seen, which may be small by chance
 _STEPPED_SHARE = 0.25
 _EXACT = {
     "Abs", "And", "ArgMax", "ArgMin", "Cast", "Ceil", "Clip", "Concat", "Constant", "ConstantOfShape", "DepthToSpace",
@@ -31,7 +31,7 @@ _Run = Callable[[Mapping[str, Any]], list[Any]]
 
 
 def _is_data(value: Any) -> bool:
-    """Not the few numbers that shapes are computed from."""
+    """Whether the value is a real tensor, and not one of the few numbers that shapes are computed from."""
     return isinstance(value, np.ndarray) and value.ndim > 1
 
 

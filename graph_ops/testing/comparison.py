@@ -9,12 +9,13 @@ import numpy as np
 
 from graph_ops.definitions.dtypes import Array, float_info
 
-# What a sum may be off by, as a share of the sum of its terms' magnitudes. For the halves that is two roundings.
+# How far a sum may be off, as a fraction of the sum of its terms' magnitudes. For float16 and bfloat16, that is two
+# roundings.
 RELATIVE_ERROR = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-13}
 
 
 def rounding_bound(magnitudes: Array) -> Array:
-    """For sums whose terms have these total magnitudes. It is zero for a type that does not round."""
+    """The tolerance for sums whose terms have these total magnitudes. It is zero for a type that does not round."""
     if magnitudes.dtype.name not in RELATIVE_ERROR:
         return np.zeros(magnitudes.shape)
     smallest = float(float_info(magnitudes.dtype.name).smallest_subnormal)
@@ -23,7 +24,7 @@ def rounding_bound(magnitudes: Array) -> Array:
 
 @np.errstate(all="ignore")
 def difference(actual: Sequence[Any], expected: Sequence[Any], allowed: Sequence[Any] | None = None) -> str | None:
-    """None if each element is within what is `allowed` it: a number or an array for each output.
+    """Describes the first difference, or returns None. `allowed` gives each output's tolerance, as a number or array.
 
     The default is the rounding of the element's own value. NaN and infinities must always match.
     """

@@ -16,7 +16,7 @@ from graph_ops.testing.shrinking import shrink
 
 VERDICTS = ("right", "wrong", "refused", "crashed")
 _SHRINKING_SECONDS = 3
-_MOST_SHRUNK = 2  # failures of each verdict in a feature; more of them would show the same fault
+_MOST_SHRUNK = 2  # how many failures of each kind to shrink in a feature; more would show the same fault
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Outcome:
     outputs: Sequence[Any] | None = None  # what the engine gave, if that differs from the reference
 
     def breach(self, feature: Feature) -> str | None:
-        """What is wrong beyond the feature's disputed point, if anything. No dispute excuses a crash."""
+        """What is wrong apart from the feature's disputed point, if anything. A crash is always wrong."""
         if self.outputs is not None:
             return feature.settled(self.case, self.outputs)
         return self.detail if self.verdict in ("wrong", "crashed") else None
@@ -60,7 +60,7 @@ def judge(engine: Engine, case: Case) -> Outcome:
 
 
 def minimal(engine: Engine, feature: Feature, failure: Outcome, known: dict[object, Outcome]) -> Outcome:
-    """`known` remembers outcomes, since one feature's failures shrink along the same paths."""
+    """Shrinks a failing case. `known` caches outcomes, since one feature's failures shrink along the same paths."""
     kind = failure.verdict, failure.fails(feature)
 
     def outcome(case: Case) -> Outcome:

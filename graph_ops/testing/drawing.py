@@ -1,4 +1,4 @@
-"""A feature's cases, by number. Operators, ranks, types and sizes take turns, so a run covers each by construction."""
+"""Generates a feature's cases by number. Operators, ranks, types and sizes rotate, so that a run covers each."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from graph_ops.definitions.dtypes import FLOATS, Array, numpy_dtype
 from graph_ops.testing.cases import Case
 from graph_ops.testing.features import GLOBAL, Feature
 
-# Around the widths of vectors and tiles, where engines change path or leave a tail.
+# Sizes near the widths of vectors and tiles, where engines change path or leave a tail.
 EDGE_SIZES = (8, 17, 64, 33, 4, 16, 70, 9, 32, 7, 65, 15, 24, 5, 48, 31, 63, 47, 12, 40)
 LARGE_KERNELS = (7, 11, 5, 16, 9, 13, 8, 10, 6, 17)
 BATCHES = (3, 4, 5, 8, 9)
@@ -24,7 +24,10 @@ _EVERY_FEATURE_ALSO = ("", "channels", "", "width", "batch")
 def values(
     random: np.random.Generator, shape: Sequence[int], dtype: str, special: Sequence[float] = (), kind: str = "coarse"
 ) -> Array:
-    """Mostly negative, so that padding taken for zero shows. "coarse" ones often tie, and "fine" ones use every bit."""
+    """Mostly negative values, which expose padding that is taken for zero.
+
+    "coarse" ones often tie; "fine" use every bit.
+    """
     size = math.prod(shape)
     if kind == "distinct":
         found = random.permutation(size) - 0.75 * size
@@ -53,7 +56,7 @@ class _Draw:
         turns = list(itertools.product(feature.ranks, feature.dtypes, feature.op_types))
         self.rank, self.dtype, self.op_type = turns[number % len(turns)]
         self.scale = feature.scale or _EVERY_FEATURE_ALSO[number % len(_EVERY_FEATURE_ALSO)]
-        # An overhang of one hides whether an engine puts it all at the end.
+        # With an overhang of only one, we could not tell whether an engine puts it all at the end.
         self.overhangs_by_two = "overhang" in feature.needs and number % 4 >= 2
 
     def _turn(self, options: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""The engines that can be tested, and a child process to keep one's crashes to itself."""
+"""The engines that can be tested, and a child process that contains their crashes."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ def _serve(name: str, connection: Any) -> None:
 
 
 class IsolatedEngine:
-    """Starts its process again after a crash or a hang."""
+    """Runs an engine in a child process, which it restarts after a crash or a hang."""
 
     def __init__(self, name: str, timeout: float) -> None:
         self._name, self._timeout = name, timeout

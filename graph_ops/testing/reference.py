@@ -87,7 +87,7 @@ def _output_shape(x: Array, axes: Sequence[Taps]) -> tuple[int, ...]:
 
 
 def _sum(x: Array, axes: Sequence[Taps]) -> Array:
-    """An axis at a time, since a global window has too many taps to visit one by one."""
+    """Sums one axis at a time, since a global window has too many taps to visit one by one."""
     for number, axis in enumerate(axes, x.ndim - len(axes)):
         rows = np.ascontiguousarray(np.moveaxis(x, number, -1))
         sums = np.zeros((*rows.shape[:-1], len(axis.positions)), x.dtype)
@@ -128,7 +128,7 @@ def average(x: Array, axes: Sequence[Taps], count_include_pad: bool = False, div
 
 @np.errstate(all="ignore")
 def lp_norm(x: Array, axes: Sequence[Taps], p: float, torch_volume: int | None = None) -> Array:
-    """ONNX's norm; or given the kernel's volume, PyTorch's."""
+    """ONNX's Lp norm or, if the kernel's volume is given, PyTorch's."""
     wide = x.astype(np.float64)
     if torch_volume is None:
         return np.asarray(_sum(abs(wide) ** p, axes) ** (1 / p)).astype(x.dtype)

@@ -12,7 +12,8 @@ import numpy as np
 from graph_ops.definitions.dtypes import Array
 from graph_ops.testing.cases import Case
 
-_PER_AXIS = {"kernel_shape": 1, "strides": 1, "dilations": 1, "pads": 0, "pooled_shape": 1}  # and the least value
+# Each attribute, and its least value.
+_PER_AXIS = {"kernel_shape": 1, "strides": 1, "dilations": 1, "pads": 0, "pooled_shape": 1}
 
 
 def _with_arrays(case: Case, change: Callable[[Array], Array]) -> Case:
@@ -43,7 +44,7 @@ def _lowered(attributes: dict[str, Any], name: str, number: int, value: int) -> 
 
 
 def _smaller_windows(case: Case) -> Iterator[Case]:
-    """A kernel together with one of its pads, since either alone may leave no valid case."""
+    """Shrinks a kernel together with one of its pads, since shrinking either alone may leave no valid case."""
     kernel = case.attributes.get("kernel_shape", [])
     for number, pad in enumerate(case.attributes.get("pads", [])):
         axis = number % len(kernel)
@@ -67,7 +68,7 @@ def _simpler(case: Case) -> Iterator[Case]:
 
 
 def shrink(case: Case, still_fails: Callable[[Case], bool], seconds: float) -> Case:
-    """Until no single step makes it smaller, or time is up."""
+    """Shrinks until no single step makes the case smaller, or time is up."""
     deadline = time.monotonic() + seconds
     while smaller := next((c for c in _simpler(case) if time.monotonic() < deadline and still_fails(c)), None):
         case = smaller

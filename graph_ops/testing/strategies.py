@@ -48,7 +48,7 @@ def shapes(draw: st.DrawFn, window: dict[str, Any], max_extra: int = 6) -> tuple
 def tensors(
     draw: st.DrawFn, shape: Sequence[int], dtype: str = "float32", special: Sequence[float] = (), distinct: bool = False
 ) -> Array:
-    """Mostly negative values, so that padding taken for zero shows. `special` values replace some."""
+    """Mostly negative values, which expose padding that is taken for zero. Some are replaced by `special` values."""
     random = np.random.default_rng(draw(st.integers(0, 2**16)))
     return values(random, shape, dtype, special, "distinct" if distinct else "coarse")
 

@@ -1,4 +1,4 @@
-"""A fold's taps as one variable for each direction that they move in, however its loops were written."""
+"""Normalises a reduction's loops, however they were written, to one tap variable for each dimension that it covers."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 from hidet.ir import expr
 
-from ..expressions import Expr, State, called, index_var, substitute, walk
-from ..integers import Int
-from ..monoid import Monoid
+from ..ir.expressions import Expr, State, called, index_var, substitute, walk
+from ..ir.integers import Int
+from ..ir.monoid import Monoid
 from ..nodes import select, window_parts
 from .guards import literal
 from .ranges import Ranges
 
 
 def with_taps(ranges: Ranges, extents: Mapping[Expr, Int]) -> Ranges:
-    """A window's variable is a position on its axis."""
+    """Adds the ranges of these tap variables. A window's variable ranges over the positions of its axis."""
     sizes = [parts[0].size if (parts := window_parts(extent)) else extent for extent in extents.values()]
     return ranges.counting(list(extents), sizes)
 
@@ -26,7 +26,7 @@ class Domain:
     monoid: Monoid
     extents: dict[Expr, Int]
     state: State
-    guides: State = ()  # reads that a fold with none of its own, such as a count, takes its geometry from
+    guides: State = ()  # a reduction that reads nothing, such as a count, takes its geometry from these reads
 
     def _with_tap_as(self, tap: Expr, value: Int, new: Mapping[Expr, Int]) -> Domain:
         items = [item for old in self.extents.items() for item in (new.items() if old[0] is tap else [old])]
@@ -34,7 +34,7 @@ class Domain:
         return Domain(self.monoid, extents, *(substitute(part, {tap: value}) for part in (self.state, self.guides)))
 
     def untangled(self, outer: Ranges) -> Domain:
-        """Without variables that take one value, and with one that is used as `r // k` and `r % k` made two."""
+        """Drops variables that take only one value, and splits a variable `r` that is used as `r // k` and `r % k`."""
         ranges = with_taps(outer, self.extents)
         indices = [index for index in map(ranges.polynomial, walk([*self.state, *self.guides])) if index is not None]
         quotients = [atom.parts for index in indices for atom in index.nested() if atom.kind == "quotient"]
@@ -50,7 +50,7 @@ class Domain:
 
 
 def _unnested(value: Expr, monoid: Monoid) -> tuple[dict[Expr, Int], Expr]:
-    """The taps of any folds by this monoid that the value is the result of, and their innermost element."""
+    """Flattens directly nested reductions by the same monoid. Returns their taps, and the innermost element."""
     inner = value
     while isinstance(inner, expr.Cast) and inner.target_type == monoid.types[0]:
         inner = inner.expr

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from ..expressions import Expr
-from ..integers import Int
+from ..ir.expressions import Expr
+from ..ir.integers import Int
+from ..ir.stage import Declined, require
 from ..nodes import window_parts
-from ..stage import Declined, require
 from ..window import Adaptive, Axis, Sliding, Whole, sliding
 from .polynomial import Atom, Polynomial
 from .ranges import Interval, Ranges
@@ -23,9 +23,9 @@ class Dimension:
     position: Expr
     coord: Expr | None  # None if there is one output
     tap: Expr | None
-    solved: Mapping[Expr, Polynomial]  # the tap, or else the coordinate, from the position
+    solved: Mapping[Expr, Polynomial]  # the tap (or, with none, the coordinate) in terms of the position
     inside: Interval  # the positions that the axis reads
-    outside: list[Interval] = field(default_factory=list)  # others that the definition visits
+    outside: list[Interval] = field(default_factory=list)  # positions beyond those that the definition also visits
     first: Int = 0  # the position of the definition's tap 0
     is_flipped: bool = False  # the coordinate runs against the axis's outputs
     is_carried: bool = False  # each output reads its own position
@@ -36,7 +36,7 @@ class Dimension:
 
 
 def _unclipped(edge: Polynomial, kind: str, limit: Polynomial) -> Polynomial:
-    """The `e` of an edge that is `least(e, limit)` or `most(e, limit)`."""
+    """Returns `e` if the edge is `least(e, limit)` or `most(e, limit)`, and otherwise the edge itself."""
     for atom in edge.atoms():
         options = [part + edge - atom for part in atom.parts] if atom.kind == kind else []
         if limit in options and edge.split(atom)[0] == 1:
@@ -64,7 +64,7 @@ class _Recogniser:
         return replace(self.found, axis=axis, is_flipped=stride < 0)
 
     def _pad(self, pad: Polynomial, extent: int) -> int:
-        """Of a pad that depends on sizes, all that matters is whether it is shorter than the window."""
+        """The pad as a number. For a symbolic one, it only matters whether it is shorter than the window."""
         return extent - self.ranges.never_negative(pad * -1 + extent - 1) if pad.number is None else pad.number
 
     def padded(self, index: Polynomial, lowest: Polynomial, kernel: int | None, dilation: int) -> Dimension | None:
@@ -87,7 +87,7 @@ class _Recogniser:
         return all(at(output, difference) == 0 for output in range(self.out))
 
     def adaptive(self, first: Polynomial, taps: Polynomial) -> Dimension | None:
-        """Its loop runs over the bin, or over the longest bin with a guard."""
+        """An adaptive bin, whose loop runs either over the bin itself or over the longest bin with a guard."""
         axis = Adaptive(self.size, self.out)
         axis = replace(axis, widening=axis.is_static and self.out > self.size)
         if self.coord is None:

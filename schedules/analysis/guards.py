@@ -1,4 +1,4 @@
-"""What an expression comes to once the ranges of its indices have decided its guards."""
+"""Simplifies expressions by removing the guards that the ranges of their indices decide."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 
 from hidet.ir import expr
 
-from ..expressions import Expr, Interner, State, rewrite
-from ..integers import flatten
-from ..ir import negated
+from ..ir.builder import negated
+from ..ir.expressions import Expr, Interner, State, rewrite
+from ..ir.integers import flatten
+from ..ir.stage import require
 from ..nodes import select
-from ..stage import require
 from .ranges import Ranges
 
 
@@ -56,7 +56,7 @@ def decided(roots: Iterable[Expr], ranges: Ranges) -> State:
 
 
 def proved_inside(read: Expr, ranges: Ranges) -> Expr:
-    """The read as one that needs no check."""
+    """Rewrites the read as one that needs no bounds check, or declines if that cannot be proved."""
     indices = [ranges.polynomial(index) for index in read.indices]
     inside = all(map(ranges.is_within, indices, map(ranges.size, read.base.sizes)))
     require(inside and not read.base.view, "a read beside the window is not provably inside its tensor")

@@ -1,7 +1,7 @@
-"""Lifts one fold into a window over a tensor, and an element that depends on its position alone.
+"""Rewrites one reduction as a window over a tensor, with an element that depends only on its position.
 
-Only then can windows that overlap share their work. Taps in the padding leave the fold, and what they
-added to it is added afterwards.
+Only in that form can overlapping windows share work. Taps in the padding are taken out of the reduction, and their
+contribution is added to its result instead.
 """
 
 from __future__ import annotations
@@ -13,13 +13,12 @@ from dataclasses import dataclass, replace
 
 from hidet.ir import expr
 
-from ..expressions import Expr, State, called, index_var, reads, rewrite, substitute, uses, walk
-from ..integers import Int, is_exactly, product
-from ..ir import within
-from ..monoid import Monoid
-from ..nodes import cast, folds, names, real_taps, select, window_parts
-from ..stage import Declined, Stage, require
-from ..window import Sliding
+from ..ir.builder import within
+from ..ir.expressions import Expr, State, called, index_var, reads, rewrite, substitute, uses, walk
+from ..ir.integers import Int, is_exactly, product
+from ..ir.monoid import Monoid
+from ..ir.stage import Declined, Stage, require
+from ..nodes import cast, folds, points_to, real_taps, select, window_parts
 from .domains import Domain, with_taps
 from .geometry import Dimension, dimension_of
 from .guards import are_same, decided, proved_inside
@@ -35,8 +34,8 @@ _Layout = list[tuple[Int, Polynomial]]  # each dimension's size and index
 class Lifted:
     dimensions: list[Dimension]
     monoid: Monoid
-    element: State  # of the positions. A read that is not `protected` is of a source, at those positions
-    result: State  # of the stage's coordinates, and the real taps' total as `monoid.left`
+    element: State  # in terms of the positions; each read that is not `protected` is of a source
+    result: State  # in terms of the stage's coordinates, and of `monoid.left` as the real taps' total
 
 
 @functools.cache
@@ -103,8 +102,8 @@ class _Lifting:
             require(gap is None or pooled.isdisjoint(gap.variables()), _NOT_THE_BOUNDS)
 
         def change(node: Expr, rewritten: Callable[[Expr], Expr]) -> Expr | None:
-            if called(node) == "names" and not uses(node.args[1:], self.taps):
-                return names(rewritten(node.args[0]), node.args[1])
+            if called(node) == "points_to" and not uses(node.args[1:], self.taps):
+                return points_to(rewritten(node.args[0]), node.args[1])
             if isinstance(node, expr.TensorElement) and not node.protected:
                 if self._is_source(node):
                     view = node.base.view and [node.base.view[n] for n in _dimensions_that_matter(node, self.ranges)]
@@ -120,7 +119,10 @@ class _Lifting:
         return rewrite(state, change)
 
     def _ranked_by_position(self, state: State) -> tuple[State, State]:
-        """A tap's number is its position less its window's start, and only the first decides a tie."""
+        """Makes an arg_reduce track absolute positions, which windows can share.
+
+        The window's start is subtracted later.
+        """
         *values, total = self.monoid.left
         rank = self.inside.size(state[-1])
         scale = math.lcm(*(coefficient.denominator for coefficient in rank.terms.values()))
@@ -130,7 +132,7 @@ class _Lifting:
         return (*state[:-1], expr.convert((moving * scale).as_int())), (*values, result)
 
     def _fill(self) -> State | None:
-        """The state of a tap in the padding, unless it changes nothing."""
+        """The state of a tap in the padding, or None if that is the identity."""
         anywhere = dict.fromkeys(self.positions, (None, None))
         fills = [
             decided(self.state, self.ranges.where({**anywhere, dimension.position: side}, self.solved))
@@ -146,7 +148,7 @@ class _Lifting:
 
     def _with_padding(self, total: State, fill: State) -> State:
         monoid, padded = self.monoid, [dimension for dimension in self.dimensions if dimension.outside]
-        kernels = {d.position: d.axis.kernel for d in padded if isinstance(d.axis, Sliding)}
+        kernels = {d.position: d.axis.kernel for d in padded if d.axis.slides}
         require(len(kernels) == len(padded), "taps outside an adaptive bin change its result")
         real = {d.position: real_taps(d.axis, d.output) for d in self.dimensions if not d.is_carried}
         if monoid.is_sum:

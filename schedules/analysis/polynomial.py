@@ -11,19 +11,19 @@ from typing import Literal, TypeAlias
 
 from hidet.ir import expr
 
-from ..expressions import Expr, call
-from ..integers import Int
+from ..ir.expressions import Expr, call
+from ..ir.integers import Int
 
 
 @dataclass(frozen=True)
 class Atom:
-    """What a polynomial does not look inside. A quotient rounds down; a truncated one rounds toward zero."""
+    """A term that a polynomial treats as opaque. A "quotient" rounds down, and a "truncated" one toward zero."""
 
     kind: Literal["variable", "symbol", "quotient", "truncated", "least", "most"]
     parts: tuple[Polynomial, ...] = ()
     key: object = None
     node: Expr = field(default=None, compare=False)
-    non_negative: bool = field(default=False, compare=False)  # a quotient's dividend, so C's `/` will do
+    non_negative: bool = field(default=False, compare=False)  # the dividend is never negative, so C's `/` is right
 
     @staticmethod
     def of(variable: Expr) -> Atom:
@@ -119,7 +119,7 @@ class Polynomial:
         return {atom.node for atom in self.nested() if atom.kind == "variable"}
 
     def split(self, atom: Atom) -> tuple[Polynomial, Polynomial]:
-        """`factor` and `rest`, where this is `factor * atom + rest`."""
+        """Returns `factor` and `rest`, such that this polynomial is `factor * atom + rest`."""
         factor, rest = [], []
         for monomial, coefficient in self.terms.items():
             if atom in dict(monomial):
@@ -145,6 +145,6 @@ class Polynomial:
 
 
 def _factors(monomial: Monomial) -> list[Atom]:
-    """In an order that is the same in every process, as generated source must be."""
+    """The monomial's atoms, sorted, because generated source must be the same in every process."""
     factors = [atom for atom, power in monomial for _ in range(power)]
     return sorted(factors, key=str) if len(factors) > 1 else factors

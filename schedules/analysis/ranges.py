@@ -9,19 +9,19 @@ from typing import TypeAlias
 
 from hidet.ir import expr
 
-from ..expressions import Expr, State, called, children, rewrite, walk
-from ..integers import Int
-from ..views import Placement
+from ..ir.expressions import Expr, State, called, children, rewrite, walk
+from ..ir.integers import Int
+from ..ir.views import ViewAxis
 from .polynomial import Atom, Polynomial
 
 Interval: TypeAlias = tuple[Polynomial | None, Polynomial | None]  # inclusive; None for no bound
 _ZERO = Polynomial()
-_MOST_PROOF_STEPS = 2000  # nested minima branch, and giving up only costs a run-time check or a fast rule
+_MOST_PROOF_STEPS = 2000  # nested minima make proofs branch; giving up costs only a run-time check or a fast rule
 _MOST_TERMS = 64  # a product of sums can grow exponentially
 
 
 class Ranges:
-    """`solved` variables stand for polynomials in the others. Later intervals may mention earlier variables."""
+    """An interval for each variable, which may mention earlier ones. `solved` variables are replaced by polynomials."""
 
     def __init__(
         self, intervals: Mapping[Expr, Interval] | None = None, solved: Mapping[Expr, Polynomial] | None = None
@@ -34,7 +34,7 @@ class Ranges:
         return Ranges({**self.intervals, **intervals}, {**self.solved, **(solved or {})})
 
     def counting(self, variables: Sequence[Expr], extents: Sequence[Int]) -> Ranges:
-        """With each variable running from 0 to below its extent."""
+        """Adds variables that each run from 0 to below their extent."""
         ranges = self
         for variable, extent in zip(variables, extents, strict=True):
             limit = ranges.polynomial(extent)
@@ -94,7 +94,7 @@ class Ranges:
         return Polynomial.of(Atom("most", tuple(sorted((a, b), key=str))))
 
     def never_negative(self, value: Polynomial) -> bool:
-        """For a value that is a whole number, which is then so if it is above -1."""
+        """Whether the value is provably at least 0. It is a whole number, so a bound above -1 is enough."""
         self._steps = 0
         return self._proves(value, lambda lowest: lowest > -1)
 
@@ -102,7 +102,7 @@ class Ranges:
         return index is not None and self.never_negative(index) and self.never_negative(size - 1 - index)
 
     def _proves(self, value: Polynomial, enough: Callable[[Fraction], bool]) -> bool:
-        """Replaces one atom at a time by the bound that makes the value smaller."""
+        """Seeks a lower bound that is `enough`, by replacing one atom at a time with the bound that lowers it."""
         self._steps += 1
         atoms = value.atoms()
         if not atoms or self._steps > _MOST_PROOF_STEPS:
@@ -116,7 +116,7 @@ class Ranges:
         return False
 
     def _precedence(self, atom: Atom) -> tuple[int, int]:
-        """An atom goes before any that its bounds may mention."""
+        """Orders atoms so that each is replaced before any that its bounds may mention."""
         numbers = {variable: number for number, variable in enumerate(self.intervals)}
         nested = list(atom.nested())
         return max(numbers.get(inner.node, -1) for inner in nested), len(nested)
@@ -137,7 +137,7 @@ class Ranges:
                 yield _ZERO if lower else a
 
     def decide(self, comparison: Expr) -> bool | None:
-        """A comparison of indices, if it comes out the same throughout the ranges."""
+        """The result of a comparison of indices, or None unless it is the same throughout the ranges."""
         gap = self.gap(comparison)
         if gap is None:
             return None
@@ -149,7 +149,7 @@ class Ranges:
         return (gap == 0) == isinstance(comparison, expr.Equal) if gap == 0 or below or above else None
 
     def gap(self, node: Expr) -> Polynomial | None:
-        """The right side less the left, if the node compares indices."""
+        """The right side minus the left, if the node compares indices."""
         if not isinstance(node, expr.LessThan | expr.LessEqual | expr.Equal | expr.NotEqual):
             return None
         a, b = self.polynomial(node.a), self.polynomial(node.b)
@@ -159,7 +159,7 @@ class Ranges:
         return any(self.gap(node) is not None for node in walk([condition]))
 
     def normalised(self, roots: Iterable[Expr]) -> State:
-        """With all index arithmetic in its normal form."""
+        """The expressions, with all their index arithmetic in normal form."""
 
         def change(node: Expr, _: object) -> Expr | None:
             index = None if isinstance(node, expr.Constant) else self.polynomial(node)
@@ -187,6 +187,6 @@ def slope(node: Expr, variable: Expr, others: Iterable[Expr]) -> int | None:
     return None if index is None else index.slope(variable)
 
 
-def is_dense(outer: Placement, inner: Placement) -> bool:
+def is_dense(outer: ViewAxis, inner: ViewAxis) -> bool:
     """Whether the inner dimension has no border, and exactly fills the outer one's pitch."""
     return not inner.mode and Ranges().size(outer.pitch) == Ranges().size(inner.size * inner.pitch)

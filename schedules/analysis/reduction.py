@@ -1,4 +1,4 @@
-"""What the analysis finds in a stage, and the fast rules lower: a window over planes, and its arithmetic."""
+"""The analysis's result, and the fast rules' input: a window over planes, with its arithmetic."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from dataclasses import dataclass, replace
 
 from hidet.ir import expr
 
-from ..expressions import Expr, State, called, index_var, reads, substitute, walk
-from ..integers import Int, product, unflatten
-from ..monoid import Monoid
+from ..ir.expressions import Expr, State, called, index_var, reads, substitute, walk
+from ..ir.integers import Int, product, unflatten
+from ..ir.monoid import Monoid
+from ..ir.stage import Stage, Store, Tensor, with_values, workspace
+from ..ir.views import ViewAxis
 from ..nodes import fold, window
-from ..stage import Stage, Store, Tensor, with_values, workspace
-from ..views import Placement
-from ..window import Axis, Channels, Interleaved, Sliding, spatial
+from ..window import Axis, Interleaved, spatial
 from .ranges import Ranges, is_dense
 
 
 @dataclass(frozen=True, eq=False)
-class Reduction:
+class WindowReduction:
     planes: Int
     axes: tuple[Axis, ...]
     monoid: Monoid
     plane: Expr
-    taps: tuple[Expr, ...]  # a position on each axis of the input
-    coords: tuple[Expr, ...]  # and of the output
-    sources: dict[Expr, Tensor]  # each variable is its tensor's element at the plane and the taps
-    element: State  # of the sources, the plane and the taps
-    stores: tuple[Store, ...]  # of the total (`monoid.left`), the plane and the coordinates
+    taps: tuple[Expr, ...]  # a variable for the input position on each axis
+    coords: tuple[Expr, ...]  # a variable for the output position on each axis
+    sources: dict[Expr, Tensor]  # each variable stands for its tensor's element at the plane and the taps
+    element: State  # in terms of the sources, the plane and the taps
+    stores: tuple[Store, ...]  # in terms of the total (`monoid.left`), the plane and the coordinates
 
     @property
     def sizes(self) -> list[Int]:
@@ -52,45 +52,44 @@ class Reduction:
         return int(max(tensor.dtype.nbytes for tensor in self.sources.values()))
 
     @property
-    def view(self) -> tuple[Placement, ...]:
-        """Of the planes and each axis, if a source has one. All that do have the same."""
+    def view(self) -> tuple[ViewAxis, ...]:
+        """The sources' view of the planes and each axis, or nothing if they are dense. All sources share one view."""
         return next((tensor.view for tensor in self.sources.values() if tensor.view), ())
 
     @property
     def has_channels_in_rows(self) -> bool:
         """Whether the last pooled axis and a fixed number of channels lie in memory as one row."""
         last = self.axes[-1]
-        return isinstance(last, Channels) and last.is_static and (not self.view or is_dense(*self.view[-2:]))
+        return last.is_channels and last.is_static and (not self.view or is_dense(*self.view[-2:]))
 
     @functools.cached_property
-    def is_chosen_by_index(self) -> bool:
-        """Whether an index says which window a tap counts for. Elements then depend on the coordinates too."""
-        return any(called(node) == "names" for node in walk(self.element))
+    def is_routed_by_index(self) -> bool:
+        """Whether this is the gradient of a maximum, where a saved index decides if a tap counts for an output."""
+        return any(called(node) == "points_to" for node in walk(self.element))
 
     def pass_order(self) -> list[int]:
-        """The pooled axes in turn. Outer ones first is cheaper, but only a commutative reducer allows it."""
+        """The order in which to reduce the axes. Outer axes first is cheaper, but needs a commutative reducer."""
         order = list(range(len(spatial(self.axes))))
         return order if self.monoid.commutative else order[::-1]
 
-    def keeping_totals(self, axes: Sequence[Axis]) -> tuple[Reduction, list[Tensor]]:
-        """These elements over other windows, with the totals left unfinished in workspaces."""
+    def keeping_totals(self, axes: Sequence[Axis]) -> tuple[WindowReduction, list[Tensor]]:
+        """The first half of a split: it reduces these elements over `axes`, and stores the raw totals in workspaces."""
         kept = [workspace(dtype, [self.planes, *(axis.out for axis in axes)]) for dtype in self.monoid.types]
         taps, coords = (tuple([*own, index_var("channel")][: len(axes)]) for own in (self.taps, self.coords))
         stores = (Store.at(t, [self.plane, *coords], part) for t, part in zip(kept, self.monoid.left, strict=True))
         return replace(self, axes=tuple(axes), taps=taps, coords=coords, stores=tuple(stores)), kept
 
-    def over_totals(self, kept: Sequence[Tensor], axes: Sequence[Axis]) -> Reduction:
-        """These results from other windows, whose elements are the totals that were kept."""
+    def over_totals(self, kept: Sequence[Tensor], axes: Sequence[Axis]) -> WindowReduction:
+        """The second half of a split: it reduces the `kept` totals over `axes`, and computes the results."""
         sources = {expr.Var("kept", tensor.dtype): tensor for tensor in kept}
         return replace(self, axes=tuple(axes), sources=sources, element=tuple(sources))
 
-    def with_channels_in_rows(self) -> Reduction:
-        """The last pooled axis and the channels as one axis with a dilated window."""
+    def with_channels_in_rows(self) -> WindowReduction:
+        """Merges the channels into the last pooled axis, whose window becomes dilated."""
         *outer, axis, channels = self.axes
-        assert isinstance(axis, Sliding)
-        scaled = axis.with_sizes(size * channels.size for size in axis.sizes())
-        scaled = replace(scaled, dilation=axis.dilation * channels.size)
-        last = Interleaved(**vars(scaled), group=channels.size) if axis.stride > 1 else scaled
+        scaled = vars(axis.with_sizes(size * channels.size for size in axis.sizes()))
+        scaled["dilation"] = axis.dilation * channels.size
+        last = Interleaved(**scaled, group=channels.size) if axis.stride > 1 else type(axis)(**scaled)
         joined = self._with_last_axis(last, len(outer))
         sources = {
             variable: t.viewed([self.planes, *joined.sizes], t.view and (*t.view[:-2], t.view[-2].joined(t.view[-1])))
@@ -98,18 +97,21 @@ class Reduction:
         }
         return replace(joined, sources=sources)
 
-    def flattened(self) -> Reduction:
-        """A plane as one row, for reading elements and writing results. It has no window."""
+    def flattened(self) -> WindowReduction:
+        """Treats each plane as one row.
+
+        The result is only for reading elements and writing results; it has no window.
+        """
         return self._with_last_axis(Axis(product(self.sizes), product(self.outs)), 0)
 
-    def element_as(self, sibling: Reduction) -> State:
-        """The element, of that sibling's variables."""
+    def element_as(self, sibling: WindowReduction) -> State:
+        """This reduction's element, in terms of the sibling's variables."""
         theirs = {tensor.pointer: variable for variable, tensor in sibling.sources.items()}
         moved = dict(zip((self.plane, *self.taps), (sibling.plane, *sibling.taps), strict=True))
         return substitute(self.element, moved | {own: theirs[tensor.pointer] for own, tensor in self.sources.items()})
 
-    def _with_last_axis(self, last: Axis, kept: int) -> Reduction:
-        """The axes after the first `kept` become one."""
+    def _with_last_axis(self, last: Axis, kept: int) -> WindowReduction:
+        """Replaces all the axes after the first `kept` with `last`."""
         axes, moved = (*self.axes[:kept], last), dict[Expr, Int]()
         taps, coords = ((*own[:kept], index_var("column")) for own in (self.taps, self.coords))
         for old, new, lengths in ((self.taps, taps, self.sizes), (self.coords, coords, self.outs)):

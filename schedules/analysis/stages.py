@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from hidet.ir import expr
 from hidet.ir.compute import GridCompute
 
-from ..expressions import Expr, Interner, index_var, reads, rewrite, substitute, uses, walk, without_casts
-from ..integers import Int, is_exactly
-from ..ir import is_half
+from ..ir.builder import is_half
+from ..ir.expressions import Expr, Interner, index_var, reads, rewrite, substitute, uses, walk, without_casts
+from ..ir.integers import Int, is_exactly
+from ..ir.stage import Stage, StagedTask, Store, Tensor, with_values, workspace
 from ..nodes import KeptGrid, as_int, components, folds, is_fold, with_states
-from ..stage import Program, Stage, Store, Tensor, with_values, workspace
 from .polynomial import Polynomial
 from .ranges import Ranges
 
@@ -30,7 +30,7 @@ class Definition:
 
 @dataclass(frozen=True)
 class _Piece:
-    """A box of a grid, from `starts` on, and its value there."""
+    """A rectangular part of a grid, with its corner at `starts`, and the grid's value in that part."""
 
     starts: tuple[int, ...]
     shape: tuple[Int, ...]
@@ -92,14 +92,17 @@ class _Cutting:
         for piece in self._pieces(grid.axes, _Piece((0,) * len(grid.axes), tensor.sizes, grid.value)):
             value = self._inlined(piece.value, grid.axes, piece.shape)
             if isinstance(value, expr.Cast) and is_half(value.target_type):
-                value = value.expr  # the store rounds
+                value = value.expr  # storing it rounds anyway
             place = [coord + start for coord, start in zip(grid.axes, piece.starts, strict=True)]
             if not any(isinstance(size, int) and size <= 0 for size in piece.shape):
                 self.stages += _with_folds_hoisted(Stage(grid.axes, piece.shape, (Store.at(tensor, place, value),)))
         self.stored.setdefault(grid, _titled_as(grid, tensor))
 
     def _value_of(self, grid: Expr, once: bool) -> Expr | None:
-        """What a read of the grid may be replaced by. Unless each element is read `once`, it holds no reduction."""
+        """The expression to inline for a read of the grid, or None.
+
+        A reduction is inlined only if each element of the grid is read `once`.
+        """
         if isinstance(grid, KeptGrid) or (not once and folds([grid.value])):
             return None
         if (grid, once) not in self._values:
@@ -136,7 +139,7 @@ def _is_pointwise(ranges: Ranges, indices: Sequence[Expr], sizes: Sequence[Int])
 
 
 def hoisted(stage: Stage, fold: Expr) -> tuple[Stage, Stage]:
-    """A stage that puts the fold's results in workspaces, and this one reading them."""
+    """Splits the stage in two: one that stores the reduction's results in workspaces, and one that reads them."""
     coords, shape = (
         tuple(values[n] for n, coord in enumerate(stage.coords) if uses([fold], [coord]))
         for values in (stage.coords, stage.shape)
@@ -148,8 +151,9 @@ def hoisted(stage: Stage, fold: Expr) -> tuple[Stage, Stage]:
 
 
 def _with_folds_hoisted(stage: Stage) -> list[Stage]:
-    """A fold that would give the same result at many outputs or taps, such as a variance's mean, is done once."""
-    reached = walk(stage.values, lambda node: not isinstance(node, expr.IfThenElse))  # a guard may protect its reads
+    """Hoists each loop-invariant reduction, such as the mean inside a variance, into a stage of its own."""
+    # It stops at guards, which may protect reads.
+    reached = walk(stage.values, lambda node: not isinstance(node, expr.IfThenElse))
     outer, varying = (
         folds(stage.values),
         [c for c, n in zip(stage.coords, stage.shape, strict=True) if not is_exactly(n, 1)],
@@ -165,7 +169,7 @@ def _with_folds_hoisted(stage: Stage) -> list[Stage]:
 
 
 def _grouped(stages: Sequence[Stage]) -> list[Stage]:
-    """Stages of one shape that wait for the same others become one, and so share their reductions and reads."""
+    """Merges stages that have the same shape and dependency depth, so that they share their reductions and reads."""
     groups: dict[tuple[int, tuple[Polynomial, ...]], Stage] = {}
     ready: dict[Expr, int] = {}
     for stage in stages:
@@ -182,9 +186,9 @@ def _grouped(stages: Sequence[Stage]) -> list[Stage]:
     return [replace(stage, stores=with_values(stage.stores, Interner()(stage.values))) for stage in ordered]
 
 
-def program_of(definition: Definition) -> Program:
+def stages_of(definition: Definition) -> StagedTask:
     cutting = _Cutting(definition)
     outputs = [Tensor(node.name, node.value.target_type, _sizes(node._shape), "output") for node in definition.outputs]
     for node, tensor in zip(definition.outputs, outputs, strict=True):
         cutting.store(node, tensor)
-    return Program((*cutting.inputs, *outputs), tuple(definition.sizes), tuple(_grouped(cutting.stages)))
+    return StagedTask((*cutting.inputs, *outputs), tuple(definition.sizes), tuple(_grouped(cutting.stages)))

@@ -9,23 +9,23 @@ from collections.abc import Callable, Mapping, Sequence
 
 from hidet.ir import expr
 
-from ..expressions import Expr, Interner, State, index_var, reads, rewrite, substitute
-from ..integers import Int, is_exactly, product, unflatten
-from ..ir import carrier
-from ..monoid import Monoid
+from ..ir.builder import carrier
+from ..ir.expressions import Expr, Interner, State, index_var, reads, rewrite, substitute
+from ..ir.integers import Int, is_exactly, product, unflatten
+from ..ir.monoid import Monoid
+from ..ir.stage import Declined, Stage, Store, Tensor, require
+from ..ir.views import ViewAxis
 from ..nodes import folds, with_states
-from ..stage import Declined, Stage, Store, Tensor, require
-from ..views import Placement
 from ..window import Axis, Channels, Sliding, Whole
 from .domains import domain_of
 from .geometry import Dimension
 from .guards import proved_inside
 from .lifting import Lifted, lift
 from .ranges import Ranges, is_dense
-from .reduction import Reduction
+from .reduction import WindowReduction
 from .stages import ranges_of
 
-MOST_SIBLINGS = 6  # windows in one kernel, or folds over one window; each adds to the time that it takes to build
+MOST_SIBLINGS = 6  # the most windows in one kernel, or reductions over one window; each adds to the build time
 
 
 def _key(values: Sequence[Int]) -> tuple[object, ...]:
@@ -39,11 +39,14 @@ def _geometry(lifted: Lifted) -> tuple[object, ...]:
     return tuple((type(d.axis), _key(fields(d.axis)), id(d.coord), d.is_flipped) for d in lifted.dimensions)
 
 
-def _runs(dimensions: Sequence[Dimension], views: Sequence[Sequence[Placement]]) -> list[list[Dimension]]:
-    """The planes' dimensions, then each axis's. Dense neighbours that are both carried, or both whole, act as one."""
+def _runs(dimensions: Sequence[Dimension], views: Sequence[Sequence[ViewAxis]]) -> list[list[Dimension]]:
+    """Groups the dimensions: first those of the planes, then those of each axis.
+
+    Neighbours that are contiguous in memory are merged if both are unpooled, or both are global.
+    """
     runs = [[dimensions[0]]]
     for number, pair in enumerate(itertools.pairwise(dimensions)):
-        alike = all(d.is_carried for d in pair) or all(isinstance(d.axis, Whole) for d in pair)
+        alike = all(d.is_carried for d in pair) or all(d.axis.is_global for d in pair)
         if alike and all(not view[number].mode and is_dense(*view[number : number + 2]) for view in views):
             runs[-1].append(pair[1])
         else:
@@ -57,7 +60,7 @@ def _in_runs(tensor: Tensor, runs: Sequence[Sequence[Dimension]]) -> Tensor:
     if not tensor.view:
         return tensor
     places = iter(tensor.view)
-    view = [functools.reduce(Placement.joined, [next(places) for _ in run] or [Placement(1, 0)]) for run in runs]
+    view = [functools.reduce(ViewAxis.joined, [next(places) for _ in run] or [ViewAxis(1, 0)]) for run in runs]
     return tensor.viewed([product(dimension.axis.size for dimension in run) for run in runs], view)
 
 
@@ -65,15 +68,15 @@ def _axis(run: Sequence[Dimension], may_be_channels: bool) -> Axis:
     axis, size = run[0].axis, product(dimension.axis.size for dimension in run)
     if run[0].is_carried:
         return (Channels if may_be_channels else Sliding)(size, size)
-    return Whole(size) if isinstance(axis, Whole) else axis.trimmed() if isinstance(axis, Sliding) else axis
+    return Whole(size) if axis.is_global else axis.trimmed()
 
 
 def _with_reads(roots: Sequence[Expr], replacement: Callable[[Expr], Expr]) -> State:
     return rewrite(roots, lambda node, _: replacement(node) if isinstance(node, expr.TensorElement) else None)
 
 
-def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Store]) -> Reduction:
-    """The folds share a window, and become one whose state holds all of theirs."""
+def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Store]) -> WindowReduction:
+    """Merges reductions over the same window into one, whose state holds all of theirs."""
     parts = list(lifted.values())
     monoid = parts[0].monoid if len(parts) == 1 else Monoid.side_by_side([part.monoid for part in parts])
     views = [read.base.view for part in parts for read in reads(part.element) if read.base.view]
@@ -110,10 +113,12 @@ def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Sto
     results = _with_reads(substitute(results, moved), lambda read: ranges.normalised([read])[0])
     offsets = ranges.normalised(substitute([store.offset for store in stores], moved))
     stored = tuple(map(Store, (store.tensor for store in stores), offsets, Interner()(results)))
-    return Reduction(planes, axes, monoid, plane, taps, coords, dict(sources.values()), Interner()(element), stored)
+    return WindowReduction(
+        planes, axes, monoid, plane, taps, coords, dict(sources.values()), Interner()(element), stored
+    )
 
 
-def _analyse(stage: Stage) -> tuple[Reduction, ...]:
+def _analyse(stage: Stage) -> tuple[WindowReduction, ...]:
     single = {coord: 0 for coord, size in zip(stage.coords, stage.shape, strict=True) if is_exactly(size, 1)}
     placed = substitute([part for store in stage.stores for part in (store.offset, store.value)], single)
     stores = list(map(Store, (store.tensor for store in stage.stores), placed[::2], placed[1::2]))
@@ -138,29 +143,29 @@ def _analyse(stage: Stage) -> tuple[Reduction, ...]:
 
 
 @functools.lru_cache(8)
-def _outcome(stage: Stage) -> tuple[Reduction, ...] | str:
-    """Every rule asks."""
+def _outcome(stage: Stage) -> tuple[WindowReduction, ...] | str:
+    """The stage's reductions, or the reason that it has none. It is cached because every rule asks."""
     try:
         return _analyse(stage)
     except Declined as reason:
         return str(reason)
 
 
-def has_reductions(stage: Stage, allow_chosen: bool = False) -> bool:
+def has_reductions(stage: Stage, allow_routed: bool = False) -> bool:
     outcome = _outcome(stage)
-    return not isinstance(outcome, str) and (allow_chosen or not any(r.is_chosen_by_index for r in outcome))
+    return not isinstance(outcome, str) and (allow_routed or not any(r.is_routed_by_index for r in outcome))
 
 
-def reductions_of(stage: Stage, allow_chosen: bool = False) -> tuple[Reduction, ...]:
-    """Siblings have the same sources, planes and shapes."""
+def reductions_of(stage: Stage, allow_routed: bool = False) -> tuple[WindowReduction, ...]:
+    """One for each window in the stage. These siblings have the same sources, planes and shapes."""
     outcome = _outcome(stage)
     if isinstance(outcome, str):
         raise Declined(outcome)
-    require(has_reductions(stage, allow_chosen), "values are chosen by an index")
+    require(has_reductions(stage, allow_routed), "values are chosen by an index")
     return outcome
 
 
-def only_reduction(stage: Stage, allow_chosen: bool = False) -> Reduction:
-    reduction, *siblings = reductions_of(stage, allow_chosen)
+def only_reduction(stage: Stage, allow_routed: bool = False) -> WindowReduction:
+    reduction, *siblings = reductions_of(stage, allow_routed)
     require(not siblings, "there are sibling windows")
     return reduction

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..expressions import State
-from ..integers import Int, ceil_div, flatten, product, round_up
-from ..ir import all_of
-from .formulas import SLACK_VECTORS
+from ..ir.builder import all_of
+from ..ir.expressions import State
+from ..ir.integers import Int, ceil_div, flatten, product, round_up
 from .lanes import Row
+from .row_formulas import SLACK_VECTORS
 from .tile import Rows, Tile
 
-_MARGIN_VECTORS = 3  # lanes before a row are read too: the rest of a first vector, and of a first group of channels
+_MARGIN_VECTORS = 3  # some passes read before a row's start, by part of a vector and a group of channels
 
 
 class Buffer:
-    """Scratch for the tile's present ranges. Rows are aligned, with `gap` identities between them."""
+    """Scratch for the tile's current ranges. Rows are vector-aligned, and padded with `gap` identity elements."""
 
     def __init__(self, tile: Tile, gap: int = 0) -> None:
         self.tile, self.lanes, self.gap = tile, tile.lanes, gap
@@ -39,7 +39,7 @@ class Buffer:
                 lanes.store_state(self.parts, offset, identity)
 
     def offset(self, coords: Sequence[Int]) -> Int:
-        """Where the first column of a row is."""
+        """The offset of a row's first column."""
         local = [coord - span.start for coord, span in zip(coords, self.rows, strict=True)]
         row = flatten(local, [span.bound for span in self.rows])
         return self.tile.builder.let("buffered", self.lead + row * self.pitch)

@@ -1,4 +1,7 @@
-"""Windows along the contiguous axis, from runs of taps that double in length as a row streams through registers."""
+"""Windows along the contiguous axis in a logarithmic number of steps.
+
+As a row streams through registers, totals of 2 taps are combined into totals of 4, then of 8, and so on.
+"""
 
 from __future__ import annotations
 
@@ -8,39 +11,39 @@ from typing import NamedTuple
 
 from hidet.ir import expr
 
-from ..expressions import State
-from ..integers import Int, ceil_div, least, power_of_two_from
-from ..monoid import Monoid
-from ..window import Sliding
+from ..ir.expressions import State
+from ..ir.integers import Int, ceil_div, least, power_of_two_from
+from ..ir.monoid import Monoid
+from ..window import Axis
 from .lanes import Lanes
 
-_MOST_VECTORS_IN_REGISTERS = 2  # of one delay; a longer one goes through scratch
+_MOST_VECTORS_IN_REGISTERS = 2  # a longer delay goes through a ring buffer in scratch
 
 
-class Step(NamedTuple):
-    """A run of `length` taps, from the runs that start and end it. These overlap only where that is harmless."""
+class Doubling(NamedTuple):
+    """Makes a total of `length` taps from two shorter ones. They overlap only if the reducer is idempotent."""
 
     length: int
     earlier: int
     later: int
 
 
-def steps_of(kernel: int, monoid: Monoid) -> list[Step]:
-    """Each bit of the kernel adds a power of two, so that long delays are whole vectors."""
+def steps_of(kernel: int, monoid: Monoid) -> list[Doubling]:
+    """The steps that build a window of `kernel` taps from powers of two, so that long delays are whole vectors."""
     steps, run, rest = [], 1, 0
     may_overlap = monoid.idempotent and monoid.commutative
     while True:
         if kernel & run and not may_overlap:
-            steps += [Step(rest + run, rest, run)] * (rest > 0)
+            steps += [Doubling(rest + run, rest, run)] * (rest > 0)
             rest += run
         if 2 * run > kernel:
-            return steps + [Step(kernel, run, run)] * (may_overlap and run < kernel)
-        steps.append(Step(2 * run, run, run))
+            return steps + [Doubling(kernel, run, run)] * (may_overlap and run < kernel)
+        steps.append(Doubling(2 * run, run, run))
         run *= 2
 
 
 class _Delay:
-    """Gives back what it was given `distance` elements ago, and at first the identity if it `is_in_registers`."""
+    """A delay line: each call returns its input of `distance` elements ago. In registers, it starts as the identity."""
 
     def __init__(self, lanes: Lanes, distance: int) -> None:
         self.lanes, (self.vectors, self.rest) = lanes, divmod(distance, lanes.count)
@@ -66,8 +69,11 @@ class _Delay:
         return delayed
 
 
-def streamed(lanes: Lanes, axis: Sliding, first: Int, taps: Callable[[Int], State]) -> Callable[[Int], State]:
-    """The windows that start at a vector of positions. They must be asked for in order, from `first` on, and once."""
+def streamed(lanes: Lanes, axis: Axis, first: Int, taps: Callable[[Int], State]) -> Callable[[Int], State]:
+    """Returns a function that gives the windows which start at a vector of positions.
+
+    It keeps state, so it must be called once for each vector, in order, starting at `first`.
+    """
     builder, steps = lanes.builder, steps_of(axis.kernel, lanes.monoid)
     delays = [_Delay(lanes, (step.length - step.earlier) * axis.dilation) for step in steps]
     time = builder.var("time", builder.index_type, expr.convert(0))
@@ -80,7 +86,7 @@ def streamed(lanes: Lanes, axis: Sliding, first: Int, taps: Callable[[Int], Stat
         return runs[axis.kernel]
 
     lead = ceil_div(axis.extent - 1, lanes.count)
-    if all(delay.is_in_registers for delay in delays):  # padding would leave them as they are
+    if all(delay.is_in_registers for delay in delays):  # they start as the identity, so padding can be skipped
         lead = least(lead, ceil_div(first + (axis.extent - 1), lanes.count))
     lead = builder.let("lead", lead)
     with builder.loop("vector", lead) as vector:
@@ -88,8 +94,11 @@ def streamed(lanes: Lanes, axis: Sliding, first: Int, taps: Callable[[Int], Stat
     return windows
 
 
-def of_columns(lanes: Lanes, axis: Sliding, read: Callable[[int], State]) -> Iterator[State]:
-    """The windows of a short row whose every column is a vector, combined as `streamed` combines them."""
+def of_columns(lanes: Lanes, axis: Axis, read: Callable[[int], State]) -> Iterator[State]:
+    """The windows of a short row that has one vector for each column.
+
+    They combine in the same order as in `streamed`.
+    """
     steps, padding = {step.length: step for step in steps_of(axis.kernel, lanes.monoid)}, lanes.identity()
 
     @functools.cache

@@ -9,19 +9,19 @@ from contextlib import contextmanager
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
-from ..expressions import Expr
-from ..general import lower_output
 from ..instruction_sets import Processor
-from ..integers import Int, ceil_div, least, product, round_up
-from ..ir import Builder, pointer
-from ..stage import Stage, Tensor
+from ..ir.builder import Builder, pointer
+from ..ir.expressions import Expr
+from ..ir.integers import Int, ceil_div, least, product, round_up
+from ..ir.stage import Stage, Tensor
+from ..shared.general import lower_output
 
 CACHE_LINE = 64
-MOST_STATEMENTS = 4000  # which g++ builds in about two seconds
+MOST_STATEMENTS = 4000  # g++ builds this many in about two seconds
 _OUTPUTS_PER_ITEM = 256
 
 
-class CpuKernel:
+class CpuFunction:
     def __init__(self, processor: Processor, most_statements: float = math.inf) -> None:
         self.processor = processor
         self.builder = Builder(most_statements=most_statements)
@@ -42,7 +42,7 @@ class CpuKernel:
         return self.builder.var(hint, buffer.type, start)
 
     def one_after_another(self, parts: Iterable[Callable[[], None]]) -> None:
-        """They share the scratch that they allocate, so each finds it in cache and must expect nothing in it."""
+        """Emits the parts so that they reuse the same scratch, which stays in cache. None may rely on its contents."""
         start = end = self.scratch_bytes
         for part in parts:
             self.scratch_bytes = start
@@ -60,15 +60,15 @@ class CpuKernel:
 
     @contextmanager
     def each_of(self, total: Int, per_item: Int, work_each: Int = 1) -> Iterator[Expr]:
-        """Counts to `total`, a run of numbers in each item."""
+        """Loops from 0 to `total`, with `per_item` consecutive numbers in each work item."""
         with self.each_item(ceil_div(total, per_item), per_item * work_each) as item:
             first = self.builder.let("first", item * per_item)
             with self.builder.loop("step", least(total - first, per_item)) as step:
                 yield self.builder.let("number", first + step)
 
 
-def general(stage: Stage, processor: Processor) -> CpuKernel:
-    kernel = CpuKernel(processor)
+def general(stage: Stage, processor: Processor) -> CpuFunction:
+    kernel = CpuFunction(processor)
     with kernel.each_of(product(stage.shape), _OUTPUTS_PER_ITEM) as index:
         lower_output(kernel.builder, stage, index)
     return kernel

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from hidet.ir import expr
 from hidet.ir.type import DataType, data_type
 
-from ..expressions import Expr, State, call
-from ..formula import Evaluator, dtype_of
-from ..integers import Int, ceil_div, least, most
-from ..ir import all_of, negated, stored_type, value_type
-from ..monoid import Folding, Monoid
-from ..stage import Tensor
-from .kernel import CpuKernel
+from ..ir.builder import all_of, negated, stored_type, value_type
+from ..ir.evaluator import Evaluator, dtype_of
+from ..ir.expressions import Expr, State, call
+from ..ir.integers import Int, ceil_div, least, most
+from ..ir.monoid import Folding, Monoid
+from ..ir.stage import Tensor
+from .kernel import CpuFunction
 
 SHUFFLE_GROUP_BYTES = 16  # x86 shuffles are cheapest within each 128 bits of a register
 _UNROLLED_VECTORS = 4
@@ -26,9 +26,9 @@ def lane_bytes(monoid: Monoid) -> int:
 
 
 class Lanes(Folding):
-    """A kernel that is not to be `unrolled` trades some speed for a shorter build."""
+    """Emits code on vectors of `count` lanes. Without `unrolled`, it gives up some speed for a shorter build."""
 
-    def __init__(self, kernel: CpuKernel, monoid: Monoid, count: int, unrolled: bool = True) -> None:
+    def __init__(self, kernel: CpuFunction, monoid: Monoid, count: int, unrolled: bool = True) -> None:
         super().__init__(kernel.builder, monoid, count)
         self.kernel, self.unrolled, self.width = kernel, unrolled, lane_bytes(monoid)
         self.integer = data_type(f"int{8 * self.width}")
@@ -36,12 +36,12 @@ class Lanes(Folding):
 
     def for_run_of(self, count: Int | None) -> Lanes:
         monoid = self.monoid.for_run_of(count)
-        if monoid is not self.monoid and (self.width > 4 or self.count < 4):  # its lanes are 8 bytes wide already
+        if monoid is not self.monoid and (self.width > 4 or self.count < 4):  # its lanes are already 8 bytes wide
             return Lanes(self.kernel, monoid, self.count, self.unrolled)
         return self if monoid is self.monoid else _Halves(self.kernel, monoid, self.count, self.unrolled)
 
     def converted(self, state: State) -> State:
-        """Also from the state of `for_run_of`."""
+        """Converts a state to this monoid's types. It also accepts the two-halves form from `for_run_of`."""
         types = self.monoid.types
         if len(state) <= len(types):
             return super().converted(state)
@@ -64,7 +64,7 @@ class Lanes(Folding):
         return self.select(mask, state, self.identity())
 
     def keep_between(self, state: State, low: Int, high: Int) -> State:
-        """The same, and also the lanes before `low`."""
+        """Replaces the lanes before `low`, and those from `high` on, with the identity."""
         limit = self.builder.var("skipped", self.integer, expr.convert(low))
         mask = self.evaluator().binary(expr.LessThan, self.counting_from(0, self.integer), limit)
         return self.select(mask, self.identity(), self.keep_first(state, high))
@@ -89,7 +89,7 @@ class Lanes(Folding):
         return self.load_state(arrays, 0)
 
     def padded(self, row: Row, first: Int, low: Int, high: Int) -> State:
-        """The vector at `first` of a row that has the identity outside `low` to `high`, and is not read there."""
+        """Loads the vector at `first`. Lanes outside `low` to `high` are not read, and get the identity."""
         builder, state = self.builder, self.accumulator()
         is_inside = all_of(first >= low, first + self.count <= high)
         with builder.when(call("is_usual", is_inside)):
@@ -102,7 +102,7 @@ class Lanes(Folding):
         return state
 
     def slid(self, low: State, high: State, skipped: int) -> State:
-        """The lanes of both, in order, from the one after those `skipped`."""
+        """Concatenates two vectors, and takes one vector's worth of lanes after the first `skipped`."""
         pairs = zip(low, high, strict=True)
         return tuple(self.builder.var("mixed", a.type, call(f"slid<{skipped}>", a, b)) for a, b in pairs)
 
@@ -139,7 +139,7 @@ class Lanes(Folding):
         return tuple(self.builder.var("mixed", x.type, call(name, x, y)) for x, y in zip(a, b, strict=True))
 
     def _unzip(self, phase: int, unit: int, group: int) -> list[int]:
-        """Within each `group` of lanes: every other `unit` of one vector, then of the next."""
+        """Shuffle indices that take every other `unit` of lanes from two vectors, separately within each `group`."""
         return [
             vector + start + pair + phase * unit + lane
             for start in range(0, self.count, group)
@@ -149,9 +149,10 @@ class Lanes(Folding):
         ]
 
     def every_nth(self, vectors: Sequence[State], phase: int) -> tuple[State, list[int]]:
-        """Elements `phase`, `phase + n`, ... of n consecutive vectors, and which each lane holds.
+        """Takes elements `phase`, `phase + n`, ... from n consecutive vectors. Also returns which one each lane holds.
 
-        For n of 2 and 4 the order depends on n alone, so it can be restored once, after combining.
+        For n of 2 and 4 the lanes come out permuted, the same way for each phase, so the caller can undo that once
+        after combining.
         """
         stride = len(vectors)
         if stride == 3:
@@ -195,7 +196,7 @@ class Lanes(Folding):
         return total
 
     def fold_lanes(self, count: Int, fill: Callable[[Int], State]) -> State:
-        """Lane i is the combination of all the lanes of `fill(i)`."""
+        """Returns a vector whose lane i is the horizontal reduction of `fill(i)`."""
         builder = self.builder
         arrays = [builder.array("folds", value_type(dtype, self.count), self.count) for dtype in self.monoid.types]
         with builder.loop("lane", self.count) as lane:
@@ -215,12 +216,12 @@ class Lanes(Folding):
 
 
 class _Halves(Lanes):
-    """A widened state, as its low lanes' components and then its high lanes'.
+    """A state that was widened to float64, held as two vectors: its low lanes and its high lanes.
 
     GCC passes a vector that is wider than a register through memory, which is several times slower.
     """
 
-    def __init__(self, kernel: CpuKernel, monoid: Monoid, count: int, unrolled: bool) -> None:
+    def __init__(self, kernel: CpuFunction, monoid: Monoid, count: int, unrolled: bool) -> None:
         super().__init__(kernel, Monoid.side_by_side([monoid, monoid]), count // 2, unrolled)
 
     def converted(self, state: State) -> State:

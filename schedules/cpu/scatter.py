@@ -1,40 +1,40 @@
-"""Routing on the CPU. One thread fills a whole plane, in the definition's order, so it needs no atomics."""
+"""Scatters on the CPU. One thread fills a whole plane, in the definition's order, so it needs no atomics."""
 
 from __future__ import annotations
 
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
-from ..access import Scalars, load, store
-from ..analysis.routes import BAD_INDEX, Route, route_of
-from ..expressions import Expr, call
+from ..analysis.scatter import BAD_INDEX, Scatter, scatter_of
 from ..instruction_sets import Processor
-from ..integers import Int, ceil_div
-from ..ir import STEPS_BETWEEN_CHECKPOINTS, carrier
-from ..stage import Stage, workspace
-from .kernel import CpuKernel
+from ..ir.builder import STEPS_BETWEEN_CHECKPOINTS, carrier
+from ..ir.expressions import Expr, call
+from ..ir.integers import Int, ceil_div
+from ..ir.stage import Stage, workspace
+from ..shared.access import Scalars, load, store
+from .kernel import CpuFunction
 
 IN_WINDOW_ORDER = "in window order"  # the name of the pass
 _ITEM_ELEMENTS = 4096
-_MOST_FLOAT32_ADDITIONS = 160  # each can lose 6e-8 of the total
+_MOST_FLOAT32_ADDITIONS = 160  # each addition can lose 6e-8 of the total
 
 
-def _summed_as(route: Route) -> DataType:
+def _summed_as(route: Scatter) -> DataType:
     dtype, most = route.output.dtype, route.most_values or route.count
     is_long = not isinstance(most, int) or most > _MOST_FLOAT32_ADDITIONS
     return dtype if not route.adds else dtypes.float64 if is_long and dtype.is_float() else carrier(dtype)
 
 
-def _sums(kernel: CpuKernel, route: Route, dtype: DataType, number: Int) -> Expr:
-    """A plane in a wider type than the output's. A small one is scratch, which stays in cache."""
+def _sums(kernel: CpuFunction, route: Scatter, dtype: DataType, number: Int) -> Expr:
+    """An accumulator plane in a wider type than the output's. A small one goes in scratch, where it stays in cache."""
     length = route.size * route.channels
-    if isinstance(length, int) and length * dtype.nbytes <= kernel.processor.second_cache:
+    if isinstance(length, int) and length * dtype.nbytes <= kernel.processor.l2:
         return kernel.allocate("sums", dtype, length)
     kernel.workspaces.append(workspace(dtype, [route.planes, length]))
     return kernel.builder.offset_pointer("sums", kernel.workspaces[-1].pointer, number * length)
 
 
-def _narrow(kernel: CpuKernel, sums: Expr, plane: Expr, length: Int, dtype: DataType) -> None:
+def _narrow(kernel: CpuFunction, sums: Expr, plane: Expr, length: Int, dtype: DataType) -> None:
     builder, count = kernel.builder, kernel.processor.vector_bytes // dtype.nbytes
     builder.each(
         "vector",
@@ -46,9 +46,9 @@ def _narrow(kernel: CpuKernel, sums: Expr, plane: Expr, length: Int, dtype: Data
     )
 
 
-def scatter(stage: Stage, processor: Processor) -> CpuKernel:
+def scatter(stage: Stage, processor: Processor) -> CpuFunction:
     """Sums that would round too often in the output's own type are made in a wider one."""
-    route, kernel = route_of(stage), CpuKernel(processor)
+    route, kernel = scatter_of(stage), CpuFunction(processor)
     builder, channels, length, dtype = kernel.builder, route.channels, route.size * route.channels, _summed_as(route)
     kernel.passes += [IN_WINDOW_ORDER] * (dtype == carrier(route.output.dtype))
     with kernel.each_of(route.planes, ceil_div(_ITEM_ELEMENTS, length)) as number:

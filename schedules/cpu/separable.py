@@ -8,42 +8,44 @@ from collections.abc import Sequence
 
 from hidet.ir import dtypes
 
-from ..analysis.reduction import Reduction
+from ..analysis.reduction import WindowReduction
 from ..analysis.windows import reductions_of
 from ..instruction_sets import Processor
-from ..integers import Int, ceil_div, least, product
-from ..ir import Condition, TooLongError, is_half
-from ..monoid import Monoid
-from ..splitting import has_many_visits
-from ..stage import Declined, Stage, require
-from ..window import Sliding, spatial
-from . import across, along
+from ..ir.builder import Condition, TooLongError, is_half
+from ..ir.integers import Int, ceil_div, least, product
+from ..ir.monoid import Monoid
+from ..ir.stage import Declined, Stage, require
+from ..shared.splitting import has_many_visits
+from ..window import spatial
+from . import inner_axis, outer_axis
 from .buffer import buffered
-from .formulas import Range
-from .kernel import MOST_STATEMENTS, CpuKernel
+from .kernel import MOST_STATEMENTS, CpuFunction
 from .lanes import Lanes, lane_bytes
-from .optimistic import Attempts
+from .nan_speculation import NanSpeculation
+from .row_formulas import Range
 from .tile import Rows, Tile
 from .tiling import lane_count, largest_tile, tiling_of
 
 MAX_SCRATCH_BYTES = 12 << 20
-_FEW_VECTORS = 2  # of channels; from here on, a last one that is partly idle matters little
-_TALL_ROWS = 8  # which hide the set-up of a tile's tables
-_MOST_REPEATS = 2  # beyond this, a pass over memory for each axis is cheaper
+_FEW_VECTORS = 2  # with this many vectors of channels, a partly idle last one matters little
+_TALL_ROWS = 8  # a tile with this many rows amortises the set-up of its tables
+_MOST_REPEATS = 2  # if halos repeat more work than this, a pass over memory for each axis is cheaper
 
 
 def _along(tile: Tile, rows: Rows) -> tuple[str, Rows]:
     axis = tile.axes[-1]
-    if along.is_shuffled(axis):
+    if inner_axis.is_shuffled(axis):
         require(tile.fits_scratch, "the rows that a tile reads have no bound")
-        return along.SHIFTS, along.shuffled(tile, rows)
-    require(not has_many_visits(axis), across.VISITS_EVERY_TAP)
-    rows = buffered(tile, rows) if rows.loads > 1 and (tile.has_passed or along.is_spread(axis, tile.lanes)) else rows
-    if along.is_spread(axis, tile.lanes):
-        return across.FOLD, along.spread(tile, rows)
-    if axis.step == 1 and tile.lanes.monoid.commutative and not (isinstance(axis, Sliding) and axis.stride == 1):
-        return "lanes", along.folded(tile, rows)
-    return across.FOLD, along.gathered(tile, rows)
+        return inner_axis.SHIFTS, inner_axis.shuffled(tile, rows)
+    require(not has_many_visits(axis), outer_axis.VISITS_EVERY_TAP)
+    rows = (
+        buffered(tile, rows) if rows.loads > 1 and (tile.has_passed or inner_axis.is_spread(axis, tile.lanes)) else rows
+    )
+    if inner_axis.is_spread(axis, tile.lanes):
+        return outer_axis.FOLD, inner_axis.spread(tile, rows)
+    if axis.step == 1 and tile.lanes.monoid.commutative and not (axis.slides and axis.stride == 1):
+        return "lanes", inner_axis.folded(tile, rows)
+    return outer_axis.FOLD, inner_axis.gathered(tile, rows)
 
 
 def _reduce(tile: Tile, aligned: bool) -> None:
@@ -55,17 +57,17 @@ def _reduce(tile: Tile, aligned: bool) -> None:
             tile.lanes.kernel.passes.append(name)
             rows = buffered(tile, rows) if step + 1 < len(order) else rows
         else:
-            gap = along.padding_gap(tile.axes[last]) if order[step + 1 : step + 2] == [last] else 0
-            rows = across.best_pass(tile, index, rows, gap, aligned)
+            gap = inner_axis.padding_gap(tile.axes[last]) if order[step + 1 : step + 2] == [last] else 0
+            rows = outer_axis.best_pass(tile, index, rows, gap, aligned)
     tile.write_output(rows)
 
 
 class _Kernel:
     def __init__(
-        self, siblings: Sequence[Reduction], processor: Processor, unrolled: bool, most_statements: float
+        self, siblings: Sequence[WindowReduction], processor: Processor, unrolled: bool, most_statements: float
     ) -> None:
         vector_bytes = processor.vector_bytes
-        self.kernel, self.siblings, self.unrolled = CpuKernel(processor, most_statements), siblings, unrolled
+        self.kernel, self.siblings, self.unrolled = CpuFunction(processor, most_statements), siblings, unrolled
         self.builder, self.lanes = self.kernel.builder, [lane_count(reduction, vector_bytes) for reduction in siblings]
         tilings = [tiling_of(*each, processor) for each in zip(siblings, self.lanes, strict=True)]
         if len(siblings) > 1 or len(spatial(siblings[0].axes)) > 1:
@@ -86,15 +88,16 @@ class _Kernel:
             _reduce(Tile(lanes, reduction, ranges, new_columns), aligned=len(self.siblings) == 1)
         require(self.kernel.scratch_bytes <= MAX_SCRATCH_BYTES, "a tile needs too much scratch memory")
 
-    def build(self) -> CpuKernel:
+    def build(self) -> CpuFunction:
         builder, siblings = self.builder, self.siblings
         counts = [ceil_div(out, extent) for out, extent in zip(self.outs, self.extents, strict=True)]
         prepared = builder.var("prepared", dtypes.int64, -1)
-        attempts = Attempts(self.kernel, siblings)
+        speculation = NanSpeculation(self.kernel, siblings)
         with self.kernel.each_item(product(counts), self.work) as item:
-            # In memory's order, a new page is filled while the system's zeros are still in cache. But short tiles
-            # that gather would spend their time on tables, so there column tiles change slowest.
-            sets_up_cheaply = along.is_shuffled(siblings[0].axes[-1]) or product(self.extents[:-1]) >= _TALL_ROWS
+            # Tiles normally go in memory order, so that a new page is filled while the system's zeros are still in
+            # cache. But short tiles would then spend their time rebuilding tables, so for those the column tile changes
+            # slowest.
+            sets_up_cheaply = inner_axis.is_shuffled(siblings[0].axes[-1]) or product(self.extents[:-1]) >= _TALL_ROWS
             place = len(counts) - 1 if sets_up_cheaply else 0
             named = [builder.let("tiles", count) for count in (*counts[:place], counts[-1], *counts[place:-1])]
             others = builder.split("tile", item, named)
@@ -102,26 +105,27 @@ class _Kernel:
             new_columns = builder.var("new_columns", dtypes.boolean, prepared != column_tile)
             builder.assign(prepared, column_tile)
             ranges = list(map(self._range, [*others, column_tile], self.extents, self.outs))
-            attempts.run(lambda monoids: self._compute(monoids, ranges, new_columns))
+            speculation.run(lambda monoids: self._compute(monoids, ranges, new_columns))
         return self.kernel
 
 
-def _wastes_lanes_on_channels(reduction: Reduction, processor: Processor) -> bool:
-    """As a colour image would. Its rows are then pooled as they lie, with a dilated window."""
-    if not reduction.has_channels_in_rows or not isinstance(reduction.axes[-2], Sliding):
+def _wastes_lanes_on_channels(reduction: WindowReduction, processor: Processor) -> bool:
+    """Whether there are too few channels to fill vectors, as in a colour image. They are then merged into the rows."""
+    if not reduction.has_channels_in_rows or not reduction.axes[-2].slides:
         return False
     vectors, rest = divmod(reduction.sizes[-1] * lane_bytes(reduction.monoid), processor.vector_bytes)
-    return bool(rest and vectors < _FEW_VECTORS) and along.is_shuffled(reduction.with_channels_in_rows().axes[-1])
+    return bool(rest and vectors < _FEW_VECTORS) and inner_axis.is_shuffled(reduction.with_channels_in_rows().axes[-1])
 
 
-def separable(stage: Stage, processor: Processor) -> CpuKernel:
+def separable(stage: Stage, processor: Processor) -> CpuFunction:
     siblings = reductions_of(stage)
     if len(siblings) == len(siblings[0].axes) == 1:
-        require(not along.is_better_scanned(siblings[0].axes[0], siblings[0].monoid), "a scan would cost less")
+        require(not inner_axis.is_better_scanned(siblings[0].axes[0], siblings[0].monoid), "a scan would cost less")
     if all(_wastes_lanes_on_channels(reduction, processor) for reduction in siblings):
         siblings = tuple(reduction.with_channels_in_rows() for reduction in siblings)
     splits = len(siblings) > 1 or len(spatial(siblings[0].axes)) > 1
-    # Halves take a dozen instructions to convert. A pass into a workspace waits for memory anyway.
+    # Converting a half-precision value takes a dozen instructions, so those kernels get half the statements. A pass
+    # into a workspace is not unrolled, since it waits for memory anyway.
     most = MOST_STATEMENTS // (2 if any(is_half(tensor.dtype) for tensor in siblings[0].tensors) else 1)
     if not any(store.tensor.role == "workspace" for store in stage.stores):
         with contextlib.suppress(TooLongError):

@@ -1,4 +1,4 @@
-"""One work item of the separable rule: the ranges that it covers, and its way in and out of memory."""
+"""One work item of the separable rule: the ranges that it covers, and how it reads its input and writes its output."""
 
 from __future__ import annotations
 
@@ -7,32 +7,34 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..analysis.reduction import Reduction
-from ..integers import Int, ceil_div, least, most, product, round_up
-from ..ir import Condition
-from ..window import Axis, Channels, Sliding
-from .formulas import Range
+from ..analysis.reduction import WindowReduction
+from ..ir.builder import Condition
+from ..ir.integers import Int, ceil_div, least, most, product, round_up
+from ..window import Axis
 from .lanes import Lanes, Row
+from .row_formulas import Range
 from .transfer import Reader, Writer, element_cost
 
 PREFETCH_BYTES = 1024  # about what one core reads from memory while it waits for one line
-FARTHEST_PREFETCH_BYTES = 4096  # a page; a line from further ahead may leave the first cache before it is read
-_MOST_UNROLLED_VECTORS = 40  # of a plane; a larger one gains little, and takes long to build
+FARTHEST_PREFETCH_BYTES = 4096  # one page; a line that is fetched further ahead may leave L1 before it is read
+_MOST_UNROLLED_VECTORS = 40  # unrolling a larger plane gains little, and takes long to build
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A value for each position, partly reduced. Coordinates lead with the plane."""
+    """The partly reduced values between two passes. `row` takes a row's coordinates, starting with the plane."""
 
     row: Callable[[Sequence[Int]], Row]
-    loads: int = 1  # what one vector costs
+    loads: int = 1  # how many loads one vector costs
     overruns: bool = False  # a row's last full vector may read past the tensor
     scratch: Any = None  # the Buffer that holds them, if they are not computed as they are read
 
 
 class Tile:
-    def __init__(self, lanes: Lanes, reduction: Reduction, outputs: Sequence[Range], new_columns: Condition) -> None:
-        """`new_columns` is false while the last axis's range is the one that scratch was set up for."""
+    def __init__(
+        self, lanes: Lanes, reduction: WindowReduction, outputs: Sequence[Range], new_columns: Condition
+    ) -> None:
+        """`new_columns` is true if this tile covers other columns than the last, so its tables must be refilled."""
         self.lanes, self.builder, self.reduction, self.axes = lanes, lanes.builder, reduction, reduction.axes
         self.outputs, self.new_columns = list(outputs), new_columns
         self._prefetches, self.has_passed = True, False
@@ -41,26 +43,29 @@ class Tile:
 
     @contextmanager
     def rereading(self, rereads: bool) -> Iterator[None]:
-        """Rows opened inside were read a moment ago, so they prefetch nothing."""
+        """If `rereads`, rows that are opened inside this context are already in cache, and are not prefetched."""
         before, self._prefetches = self._prefetches, self._prefetches and not rereads
         yield
         self._prefetches = before
 
     def _prefetch_distance(self, element_bytes: int) -> int:
-        """Whole steps of an outer axis, so that it lands on a row that will be read, even under a stride."""
+        """How many elements ahead to prefetch.
+
+        It is whole strides of an outer axis, so it lands on a row that is read.
+        """
         for index, axis in enumerate(self.axes[:-1]):
             view = self.reduction.view
             pitch = view[index + 1].pitch if view else product(inner.size for inner in self.axes[index + 1 :])
-            step = getattr(axis, "stride", 1) * pitch
+            step = axis.stride * pitch
             if isinstance(step, int) and 0 < step * element_bytes <= FARTHEST_PREFETCH_BYTES:
                 return int(round_up(PREFETCH_BYTES // element_bytes, step))
-            if isinstance(step, int) and isinstance(axis, Sliding) and min(axis.kernel, axis.stride) > 1:
-                return 0  # several distant streams keep the hardware's prefetcher busy, and ours gets in its way
+            if isinstance(step, int) and axis.slides and min(axis.kernel, axis.stride) > 1:
+                return 0  # with several distant streams, our prefetches only get in the hardware's way
         return PREFETCH_BYTES // element_bytes
 
     def _input_range(self, axis: Axis, outputs: Range) -> Range:
         bound = axis.span(outputs.bound)
-        if isinstance(axis, Channels):
+        if axis.is_channels:
             return outputs
         if axis.is_static and bound is not None:
             bound = min(bound, axis.size)
@@ -91,11 +96,11 @@ class Tile:
 
     @property
     def _has_small_planes(self) -> bool:
-        """Finding a short row and its borders costs more than pooling it, unless the compiler does it."""
+        """Whether to unroll the rows. For a short row, computing its address and borders costs more than pooling it."""
         rows, columns = (span.length for span in self.ranges[-2:])
         if not (self.lanes.unrolled and len(self.axes) > 1 and isinstance(rows, int) and isinstance(columns, int)):
             return False
-        is_whole = isinstance(self.ranges[-2].start, int) and not isinstance(self.axes[-1], Channels)
+        is_whole = isinstance(self.ranges[-2].start, int) and not self.axes[-1].is_channels
         return is_whole and rows * ceil_div(columns, self.lanes.count) <= _MOST_UNROLLED_VECTORS
 
     def read_input(self) -> Rows:

@@ -1,4 +1,4 @@
-"""A reduction's elements from memory, and its results to memory, a vector at a time."""
+"""Loads a reduction's elements, and stores its results, one vector at a time."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ from dataclasses import replace
 
 from hidet.ir import expr
 
-from ..access import store
 from ..analysis.ranges import slope
-from ..analysis.reduction import Reduction
-from ..expressions import Expr, State, call, called, dependencies, index_at
-from ..formula import FLOAT_FUNCTIONS
-from ..integers import Int, flatten
-from ..ir import Condition, choose, is_half, value_type
-from ..stage import Tensor
-from ..views import Placement, is_stored, offset_in
-from .formulas import Range, RowFormulas
+from ..analysis.reduction import WindowReduction
+from ..ir.builder import Condition, choose, is_half, value_type
+from ..ir.evaluator import FLOAT_FUNCTIONS
+from ..ir.expressions import Expr, State, call, called, dependencies, index_at
+from ..ir.integers import Int, flatten
+from ..ir.stage import Tensor
+from ..ir.views import ViewAxis, is_stored, offset_in
+from ..shared.access import store
 from .lanes import Lanes, Row, lane_bytes
+from .row_formulas import Range, RowFormulas
 
-_SLOW_ELEMENT = 5  # loads, which a division or a function takes about as long as
-_WRITE_AHEAD_BYTES = 2048  # a store waits for its line to be read, and hardware prefetches less far for stores
+_SLOW_ELEMENT = 5  # a division or a math function takes about as long as this many loads
+_WRITE_AHEAD_BYTES = 2048  # a store waits for its cache line, and the hardware prefetches less far for stores
 ANY_COLUMNS = Range(0, None, None)
 
 
-def element_cost(reduction: Reduction) -> int:
-    """In loads. An element that takes converting, comparing or dividing is worth keeping."""
+def element_cost(reduction: WindowReduction) -> int:
+    """The cost of one element, counted in loads. A costly element is worth keeping in scratch."""
     made_from = dependencies(reduction.element, reduction.sources)
     steps = [node for node, own in made_from.items() if own and not isinstance(node, expr.Var | expr.Cast)]
     if any(isinstance(node, expr.Div) or called(node) in FLOAT_FUNCTIONS for node in steps):
@@ -34,10 +34,10 @@ def element_cost(reduction: Reduction) -> int:
 
 
 class Reader:
-    """`new_columns` is false while the tables in scratch are those of these `columns`."""
+    """Loads elements. `new_columns` is true if the tables in scratch must be filled for these `columns`."""
 
     def __init__(
-        self, lanes: Lanes, reduction: Reduction, columns: Range = ANY_COLUMNS, new_columns: Condition = False
+        self, lanes: Lanes, reduction: WindowReduction, columns: Range = ANY_COLUMNS, new_columns: Condition = False
     ) -> None:
         self.lanes, self.reduction = lanes, reduction
         *row, column = reduction.plane, *reduction.taps
@@ -46,7 +46,7 @@ class Reader:
 
     def _loader(self, tensor: Tensor, coords: Sequence[Int], ahead: int) -> Callable[[Int, bool], Expr]:
         lanes, builder, sizes = self.lanes, self.lanes.builder, self.reduction.sizes
-        *outer, last = tensor.view or [Placement(sizes[-1], 1)]
+        *outer, last = tensor.view or [ViewAxis(sizes[-1], 1)]
         offset = builder.let("input", offset_in(outer, coords) if outer else flatten([*coords, 0], [1, *sizes]))
         if (is_real := is_stored(outer, coords)) is not True:
             last = replace(last, size=builder.let("stored", choose(is_real, last.size, 0)), mode="constant")
@@ -63,32 +63,32 @@ class Reader:
         return load
 
     def row(self, coords: Sequence[Int], ahead: int = 0) -> Row:
-        """It prefetches `ahead` elements on."""
+        """A reader for one row, which prefetches `ahead` elements further on."""
         loaders = {name: self._loader(tensor, coords, ahead) for name, tensor in self.reduction.sources.items()}
         element = self._formulas.row(coords)
 
         def read(column: Int, may_overrun: bool) -> State:
             loaded = {name: load(column, may_overrun) for name, load in loaders.items()}
-            # Callers know where the sources end, but not the tensors beside them.
+            # The caller's `may_overrun` is about the sources only, so any other tensor is always read with a check.
             return element(column, True, loaded, self.lanes.monoid.types)
 
         return read
 
 
 def _unrounded(result: Expr, tensor: Tensor) -> Expr:
-    """Storing a half rounds it."""
+    """Drops a last cast to half precision, since the store rounds anyway."""
     while isinstance(result, expr.Cast) and is_half(tensor.dtype) and result.target_type == tensor.dtype:
         result = result.expr
     return result
 
 
 class Writer:
-    """Lanes run along the last axis, or if `across_planes` along the planes."""
+    """Stores results. The lanes run along the last axis or, with `across_planes`, along the planes."""
 
     def __init__(
         self,
         lanes: Lanes,
-        reduction: Reduction,
+        reduction: WindowReduction,
         columns: Range = ANY_COLUMNS,
         new_columns: Condition = False,
         across_planes: bool = False,

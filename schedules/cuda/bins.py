@@ -5,28 +5,28 @@ from __future__ import annotations
 import itertools
 from functools import partial
 
-from ..analysis.reduction import Reduction
+from ..analysis.reduction import WindowReduction
 from ..analysis.windows import only_reduction
-from ..integers import ceil_div, product
-from ..splitting import MOST_VISITS
-from ..stage import Stage, require
-from ..window import Sliding, Whole, channel_count, spatial
-from .cost import LINE_BYTES, WARP, Block, Card
+from ..ir.integers import ceil_div, product
+from ..ir.stage import Stage, require
+from ..shared.splitting import MOST_VISITS
+from ..window import channel_count, spatial
+from .cooperative import LOADS_IN_A_STEP, UNROLLED_STEPS, CooperativeKernel, ThreadShare, WindowSplit
+from .cost import LINE_BYTES, WARP, Block, GpuModel
 from .estimates import nominal, plane_bytes
-from .kernel import THREADS, Candidate, CudaKernel, Estimate, Offer
-from .lanes import LOADS_IN_A_STEP, UNROLLED_STEPS, LanesKernel, Shape, Sharing
-from .placed import row_run, row_shift
+from .kernel import THREADS, Candidate, Estimate, LaunchSequence, Offer
 from .runs import RUN_BYTES
 from .traits import traits_of
+from .views import row_run, row_shift
 
-_MOST_VALUES = 16  # parts of states that a thread holds
-_MOST_VISITS = 16  # to each element, beyond which reducing an axis at a time is cheaper
+_MOST_VALUES = 16  # the most state components that one thread holds
+_MOST_VISITS = 16  # if each element lies in more windows, reducing one axis at a time is cheaper
 
 
-def _estimate(reduction: Reduction, shape: Shape) -> Estimate:
+def _estimate(reduction: WindowReduction, shape: ThreadShare) -> Estimate:
     axes, traits = nominal(reduction.axes), traits_of(reduction)
     sharing, values, is_static = (
-        Sharing(axes, reduction),
+        WindowSplit(axes, reduction),
         shape.planes * shape.channels,
         all(a.is_static for a in reduction.axes),
     )
@@ -53,40 +53,40 @@ def _estimate(reduction: Reduction, shape: Shape) -> Estimate:
     )
 
 
-def _offer(reduction: Reduction) -> Offer:
-    sharing, parts = Sharing(reduction.axes, reduction), len(reduction.monoid.types)
+def _offer(reduction: WindowReduction) -> Offer:
+    sharing, parts = WindowSplit(reduction.axes, reduction), len(reduction.monoid.types)
     longest = min(
         row_run(reduction, channel_count(reduction.axes), row_shift(reduction)), RUN_BYTES // reduction.element_bytes
     )
     may_be_block = not isinstance(sharing.group, int) or sharing.group == THREADS
     shapes = [
-        Shape(planes, channels, threads)
+        ThreadShare(planes, channels, threads)
         for planes, channels in itertools.product((1, 2, 4, 8), (1, 2, 4, 8))
         if channels <= longest
         and (planes == channels == 1 or planes * channels * parts * max(sharing.run // 2, 1) <= _MOST_VALUES)
         for threads in ((THREADS,) if may_be_block and sharing.is_whole_row else (64, THREADS))
     ]
 
-    def candidate(shape: Shape) -> Candidate:
+    def candidate(shape: ThreadShare) -> Candidate:
         label = f"{shape.planes} planes and {shape.channels} channels a thread, {shape.threads} threads"
         return Candidate(label, partial(_build, reduction, shape), _estimate(reduction, shape))
 
     return Offer("by lanes", list(map(candidate, shapes)), reduction)
 
 
-def _build(reduction: Reduction, shape: Shape, kernel: CudaKernel) -> None:
-    LanesKernel(reduction, shape, kernel).build()
+def _build(reduction: WindowReduction, shape: ThreadShare, kernel: LaunchSequence) -> None:
+    CooperativeKernel(reduction, shape, kernel).build()
 
 
-def whole_planes(stage: Stage, card: Card) -> Offer:
+def whole_planes(stage: Stage, card: GpuModel) -> Offer:
     reduction = only_reduction(stage)
-    require([type(axis) for axis in spatial(reduction.axes)] == [Whole], "the window is not the whole plane")
+    require([axis.is_global for axis in spatial(reduction.axes)] == [True], "the window is not the whole plane")
     return _offer(reduction)
 
 
-def bins(stage: Stage, card: Card) -> Offer:
-    reduction = only_reduction(stage, allow_chosen=True)
-    visits = product(ceil_div(a.max_taps(), a.stride) for a in reduction.axes if isinstance(a, Sliding))
+def bins(stage: Stage, card: GpuModel) -> Offer:
+    reduction = only_reduction(stage, allow_routed=True)
+    visits = product(axis.visits for axis in reduction.axes)
     allowed = MOST_VISITS if len(spatial(reduction.axes)) == 1 else _MOST_VISITS
-    require(visits <= allowed or reduction.is_chosen_by_index, "the windows overlap too much")
+    require(visits <= allowed or reduction.is_routed_by_index, "the windows overlap too much")
     return _offer(reduction)

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 from hidet.ir import dtypes
 
-from ..access import Access
-from ..analysis.reduction import Reduction
-from ..expressions import Expr, State, call
-from ..integers import Int, ceil_div, product, replaced
-from ..ir import Condition, all_of, c_type, stored_type
-from .lines import Line, early_outputs, first_origin, line_of
-from .placed import PlacedTaps, row_run, row_shift
-from .runs import Taps, element_of, per_access, pointer_into, run_type, store_run
+from ..analysis.reduction import WindowReduction
+from ..ir.builder import Condition, all_of, c_type, stored_type
+from ..ir.expressions import Expr, State, call
+from ..ir.integers import Int, ceil_div, product, replaced
+from ..shared.access import Access
+from .patterns import TapPattern, early_outputs, first_origin, pattern_of
+from .runs import TapLoader, element_of, per_access, pointer_into, run_type, store_run
 from .traits import traits_of
+from .views import ViewTapLoader, row_run, row_shift
 
 Offsets = tuple[int, ...]
-_CARRIED = Line()
+_CARRIED = TapPattern()
 
 
 def pitches_of(sizes: Sequence[Int]) -> list[Int]:
@@ -29,16 +29,16 @@ def pitches_of(sizes: Sequence[Int]) -> list[Int]:
 
 @dataclass(frozen=True)
 class BoxShape:
-    """A box reduces the axes in `order`, and carries the others through."""
+    """The outputs of one thread. It reduces the axes in `order`, and leaves the others as they are."""
 
-    reduction: Reduction
+    reduction: WindowReduction
     order: tuple[int, ...]
     extents: Offsets
 
     @functools.cached_property
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[TapPattern]:
         axes, monoid = self.reduction.axes, self.reduction.monoid
-        return [line_of(axis, monoid) if index in self.order else _CARRIED for index, axis in enumerate(axes)]
+        return [pattern_of(axis, monoid) if index in self.order else _CARRIED for index, axis in enumerate(axes)]
 
     @functools.cached_property
     def reads(self) -> list[Offsets]:
@@ -50,15 +50,15 @@ class BoxShape:
         return [line.travel(extent) for line, extent in zip(self.lines, self.extents, strict=True)]
 
     def packs(self, run: int) -> bool:
-        """Whether two halves go at a time, until the last axis is reduced."""
+        """Whether half-precision values are combined in packed pairs, until the last axis is reduced."""
         return bool(traits_of(self.reduction).packed) and run > 1
 
     def load_run(self, *multiples: Int) -> int:
-        """From the tensors themselves."""
+        """The vector length for loads from global memory."""
         return row_run(self.reduction, self.steps[-1], *multiples)
 
     def boxes(self) -> list[Int]:
-        """How many cover a plane's outputs, along each axis."""
+        """How many boxes cover a plane's outputs, along each axis."""
         axes = self.reduction.axes
         return [ceil_div(axis.out + early_outputs(axis), n) for axis, n in zip(axes, self.extents, strict=True)]
 
@@ -86,16 +86,19 @@ class Place:
         )
 
 
-def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]], run: int) -> Taps:
-    """`planes` gives each source's buffer, and its plane there. Only sides that some thread can cross are checked."""
+def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]], run: int) -> TapLoader:
+    """A loader for the box's inputs. `planes` gives each source's buffer, and the plane's number in it.
+
+    It checks bounds only on the sides that some thread can cross.
+    """
     builder, sizes = access.builder, [access.builder.let("size", axis.size) for axis in access.axes]
 
     reduction, fills = access.reduction, traits_of(access.reduction).fills
 
     @functools.cache
     def is_inside(index: int, offset: int) -> Condition:
-        if reduction.view and reduction.view[index + 1].mode and not getattr(access.axes[index], "is_padded", True):
-            return True  # a border goes on for ever, and no output that is kept has a tap beyond its axis
+        if reduction.view and reduction.view[index + 1].mode and not access.axes[index].is_padded:
+            return True  # a border has a value at every position, so there is nothing to check
         (low, high), size, position = place.origins[index], sizes[index], place.origin[index] + offset
         after_start = (isinstance(low, int) and low + offset >= 0) or position >= 0
         before_end = (isinstance(high, int) and isinstance(size, int) and high + offset < size) or position < size
@@ -110,23 +113,23 @@ def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]],
 
     skew = (place.origins[-1][0] - row_shift(reduction)) % run if run > 1 else 0
     if reduction.view:
-        return PlacedTaps(builder, reduction, place.plane, place.origin, run, skew, is_real, fills)
+        return ViewTapLoader(builder, reduction, place.plane, place.origin, run, skew, is_real, fills)
     pitches = [builder.let("pitch", pitch) for pitch in pitches_of(sizes)]
     offset = builder.let("offset", sum(at * pitch for at, pitch in zip(place.origin, pitches, strict=True)))
     length = builder.let("length", product(sizes))
     starts = [pointer_into(builder, buffer, plane * length + offset) for buffer, plane in planes]
-    return Taps(builder, starts, pitches, run, skew, is_real, fills)
+    return TapLoader(builder, starts, pitches, run, skew, is_real, fills)
 
 
 class Box:
-    """Its taps hold states if there is no `place`, and otherwise the sources' elements."""
+    """Emits one box. With a `place` it reads the sources; with none, the states that an earlier pass stored."""
 
-    def __init__(self, access: Access, shape: BoxShape, taps: Taps, place: Place | None) -> None:
+    def __init__(self, access: Access, shape: BoxShape, taps: TapLoader, place: Place | None) -> None:
         self.access, self.builder, self.shape = access, access.builder, shape
         self._taps, self._place, self._traits = taps, place, traits_of(access.reduction)
         self._order = [index for index in shape.order if shape.lines[index] != _CARRIED]
         last = len(shape.extents) - 1
-        # Up to this many axes are reduced in pairs.
+        # The first axes in the order, up to this many, are reduced in packed pairs.
         self._paired = [*self._order, last].index(last) if shape.packs(taps.run) else -1
         self.has_pairs = self._paired == len(self._order) and taps.skew % 2 == 0
         taps.load(shape.reads, self._paired >= 0)
@@ -156,7 +159,7 @@ class Box:
         )
 
     def _value_at(self, level: int, offsets: Offsets, in_pairs: bool) -> State:
-        """The first `level` axes of the order are at an output, and the rest at a tap."""
+        """The partial total after `level` axes. `offsets` are outputs on those axes, and taps on the rest."""
         if level <= self._paired and not in_pairs:
             lane = (offsets[-1] + self._taps.skew) % 2
             (pair,) = self._value(level, (*offsets[:-1], offsets[-1] - lane), True)
@@ -176,7 +179,7 @@ class Box:
         return (self.builder.var("pair", run_type(dtype, 2), call(f"filled<{c_type(dtype)}, 2>", identity[0])),)
 
     def state(self, outputs: Offsets) -> State:
-        if not self.access.reduction.is_chosen_by_index:
+        if not self.access.reduction.is_routed_by_index:
             return self._value(len(self._order), outputs, False)
         rows = zip(self.shape.lines, self.shape.extents, outputs, strict=True)
         taps = itertools.product(*(line.windows(extent)[output] for line, extent, output in rows))
@@ -190,7 +193,7 @@ class Box:
         return [self._value(len(self._order), outputs, True)[0] for outputs in run[::2]]
 
     def keep(self, starts: Sequence[Expr], pitches: Sequence[int], run: int) -> None:
-        """Stores the unfinished totals."""
+        """Stores the raw totals, for a later pass."""
         in_pairs = self.has_pairs and run > 1
         totals = {} if in_pairs else {outputs: self.state(outputs) for (outputs,) in self._runs(1)}
         for part, start in enumerate(starts):
@@ -208,9 +211,9 @@ class Box:
         run: int,
         mirrors: Sequence[Expr] = (),
     ) -> None:
-        """Finishes and stores the outputs. All boxes together reach as far as `covered`, which may be too far.
+        """Finishes and stores the outputs. The boxes together reach as far as `covered`, which may be past the output.
 
-        `mirrors` point at the box's corner in arrays that take the place of the outputs.
+        `mirrors`, if given, point at the box's corner in shared arrays that are written instead of the outputs.
         """
         access, builder = self.access, self.builder
         in_pairs = self.has_pairs and run > 1 and self._traits.stores_totals
@@ -236,7 +239,7 @@ class Box:
             return pointer_into(builder, access.outputs[part], access.output_offsets(plane, coords(outputs))[part])
 
         def address(part: int, outputs: Offsets) -> tuple[Expr, int]:
-            """Constant steps cost nothing, since a store's instruction holds them."""
+            """A pointer and a constant offset. The offset is free, since it is an immediate of the store."""
             pitches = self._traits.store_pitches[part]
             base = tuple(0 if pitch else at for at, pitch in zip(outputs, pitches, strict=True))
             step = sum(at * (pitch or 0) for at, pitch in zip(outputs, pitches, strict=True))

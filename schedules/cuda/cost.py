@@ -14,18 +14,18 @@ import numpy as np
 Number: TypeAlias = Any  # or an array of them, for many batch sizes at once
 
 WARP = 32
-SECTOR_BYTES = 32  # what the second cache moves at a time
-LINE_BYTES = 128  # what the first cache, or shared memory, serves in a cycle
-TRIP_MICROSECONDS = 0.5
-_ISSUED_PER_CYCLE = 4  # warp instructions, on one multiprocessor
-_CYCLES_PER_OWN_INSTRUCTION = 3  # a lone warp waits for some of its results
+SECTOR_BYTES = 32  # the unit that L2 transfers
+LINE_BYTES = 128  # what L1 or shared memory serves in one cycle
+LOAD_LATENCY_MICROSECONDS = 0.5
+_ISSUED_PER_CYCLE = 4  # warp instructions that one SM can issue
+_CYCLES_PER_OWN_INSTRUCTION = 3  # a warp that runs alone stalls on some of its own results
 _REGISTERS = 1 << 16
-_RESERVED_SHARED_BYTES = 1 << 10  # for each block
+_RESERVED_SHARED_BYTES = 1 << 10  # the driver takes this much for each thread block
 
 
 @dataclass(frozen=True)
-class Card:
-    """Bandwidths are what a copy reaches, in bytes a microsecond. The limits are for one multiprocessor."""
+class GpuModel:
+    """Bandwidths are what a copy reaches, in bytes per microsecond. The limits are for one SM."""
 
     multiprocessors: int
     megahertz: float
@@ -37,42 +37,42 @@ class Card:
 
 
 _CARDS = {
-    75: Card(40, 1590, 0.28e6, 1.2e6, 32, 16, 64 << 10),  # T4
-    80: Card(108, 1410, 1.7e6, 4.0e6, 64, 32, 164 << 10),  # A100
-    86: Card(82, 1700, 0.85e6, 2.3e6, 48, 16, 100 << 10),  # RTX 3090
-    89: Card(128, 2520, 0.92e6, 5.0e6, 48, 24, 100 << 10),  # RTX 4090
-    90: Card(132, 1980, 3.0e6, 5.5e6, 64, 32, 228 << 10),  # H100
-    100: Card(148, 1960, 7.0e6, 12e6, 64, 32, 228 << 10),  # B200
-    120: Card(170, 2410, 1.6e6, 7.0e6, 48, 24, 100 << 10),  # RTX 5090
+    75: GpuModel(40, 1590, 0.28e6, 1.2e6, 32, 16, 64 << 10),  # T4
+    80: GpuModel(108, 1410, 1.7e6, 4.0e6, 64, 32, 164 << 10),  # A100
+    86: GpuModel(82, 1700, 0.85e6, 2.3e6, 48, 16, 100 << 10),  # RTX 3090
+    89: GpuModel(128, 2520, 0.92e6, 5.0e6, 48, 24, 100 << 10),  # RTX 4090
+    90: GpuModel(132, 1980, 3.0e6, 5.5e6, 64, 32, 228 << 10),  # H100
+    100: GpuModel(148, 1960, 7.0e6, 12e6, 64, 32, 228 << 10),  # B200
+    120: GpuModel(170, 2410, 1.6e6, 7.0e6, 48, 24, 100 << 10),  # RTX 5090
 }
 
 
-def card_of(architecture: str) -> Card:
-    """A typical card of the newest architecture that is not newer."""
+def model_of(architecture: str) -> GpuModel:
+    """A typical GPU of this architecture, or of the nearest older one that is listed."""
     number = int("".join(filter(str.isdigit, architecture)))
     return _CARDS[max((known for known in _CARDS if known <= number), default=min(_CARDS))]
 
 
 @dataclass(frozen=True)
 class Block:
-    """What the average block of a launch holds and does."""
+    """The resources and the work of a launch's average thread block."""
 
     threads: int
     registers: float  # of each thread
     shared_bytes: int
     instructions: float  # of all its warps
-    passes: float  # through the first cache or shared memory
-    cache_bytes: float  # to and from the second cache
-    trips: float  # to memory, each of which waits for the one before
+    passes: float  # transactions in L1 or shared memory
+    cache_bytes: float  # to and from L2
+    dependent_loads: float  # the longest chain of global loads, each of which waits for the one before
 
-    def resident(self, card: Card) -> int:
-        """How many fit on a multiprocessor."""
+    def resident(self, card: GpuModel) -> int:
+        """How many such blocks fit on one SM."""
         warps = -(-self.threads // WARP)
-        by_registers = _REGISTERS // (-(-int(self.registers) // 8) * 8 * WARP) // 4 * 4  # in four equal files
+        by_registers = _REGISTERS // (-(-int(self.registers) // 8) * 8 * WARP) // 4 * 4  # an SM has four register files
         by_shared = card.shared_bytes // (self.shared_bytes + _RESERVED_SHARED_BYTES)
         return max(min(card.most_blocks, min(card.most_warps, by_registers) // warps, by_shared), 1)
 
-    def occupancy(self, card: Card) -> float:
+    def occupancy(self, card: GpuModel) -> float:
         return self.resident(card) * self.threads / WARP / card.most_warps
 
 
@@ -82,28 +82,32 @@ class Times:
 
     memory: Number
     issue: Number
-    first_cache: Number
-    second_cache: Number
+    l1: Number
+    l2: Number
     whole: Number
 
 
-def times(card: Card, block: Block, blocks: Number, memory_bytes: Number) -> Times:
-    """Resources overlap, so the busiest decides. Nothing hides the life of the first blocks, which is added."""
+def times(card: GpuModel, block: Block, blocks: Number, memory_bytes: Number) -> Times:
+    """The resources work in parallel, so the busiest one decides.
+
+    The first blocks' latency is added, since nothing hides it.
+    """
     on_busiest = np.ceil(blocks / card.multiprocessors)
-    memory, second_cache = memory_bytes / card.memory_bandwidth, blocks * block.cache_bytes / card.cache_bandwidth
+    memory, l2 = memory_bytes / card.memory_bandwidth, blocks * block.cache_bytes / card.cache_bandwidth
     issue = on_busiest * block.instructions / _ISSUED_PER_CYCLE / card.megahertz
-    first_cache = on_busiest * block.passes / card.megahertz
+    l1 = on_busiest * block.passes / card.megahertz
     own_cycles = block.instructions / (block.threads / WARP) * _CYCLES_PER_OWN_INSTRUCTION
-    life = block.trips * TRIP_MICROSECONDS + own_cycles / card.megahertz
-    waiting = (np.ceil(on_busiest / block.resident(card)) - 1) * life
-    busiest = np.maximum.reduce([memory, second_cache, issue, first_cache, waiting])
-    return Times(memory, issue, first_cache, second_cache, busiest + life)
+    latency = block.dependent_loads * LOAD_LATENCY_MICROSECONDS + own_cycles / card.megahertz
+    waiting = (np.ceil(on_busiest / block.resident(card)) - 1) * latency
+    busiest = np.maximum.reduce([memory, l2, issue, l1, waiting])
+    return Times(memory, issue, l1, l2, busiest + latency)
 
 
 def units_touched(unit: int, length: int, steps: Iterable[tuple[float, float]], aligned: bool = False) -> float:
-    """The lines or sectors in a warp's access of `length` bytes a lane.
+    """How many cache lines or sectors one warp's access touches, if each lane reads `length` bytes.
 
-    `steps` gives, innermost first, how many neighbouring lanes lie along each direction and how many bytes apart.
+    `steps` describes the lanes' layout, innermost first: how many lanes lie along each direction, and how many bytes
+    apart.
     """
     pieces, span, left = 1.0, float(length), float(WARP)
     for count, step in steps:

@@ -1,4 +1,4 @@
-"""Boxes straight from and to the tensors, in row-major order, with no tile."""
+"""Each thread reads its box's inputs from global memory and writes its outputs there, with no shared memory."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from ..access import Access
-from ..analysis.reduction import Reduction
-from ..integers import ceil_div, product
+from ..analysis.reduction import WindowReduction
+from ..ir.integers import ceil_div, product
+from ..shared.access import Access
 from .box import Box, BoxShape, Place, input_taps
 from .cost import WARP, Block
 from .estimates import BoxCost, bytes_read, input_side, nominal, output_side, plane_bytes
-from .kernel import Candidate, CudaKernel, Estimate, largest_index
-from .lines import line_of
+from .kernel import Candidate, Estimate, LaunchSequence, largest_index
+from .patterns import pattern_of
 from .runs import run_length
 from .traits import traits_of
 
@@ -29,10 +29,10 @@ def extents_along(length: int, unit: int, is_last: bool) -> list[int]:
     return sorted({unit * (wish if is_last else ceil_div(units, ceil_div(units, wish))) for wish in wishes})
 
 
-def whole_boxes(reduction: Reduction) -> Iterator[BoxShape]:
-    """Those that reduce every axis."""
+def whole_boxes(reduction: WindowReduction) -> Iterator[BoxShape]:
+    """The candidate boxes that reduce every axis in one pass."""
     axes, last = nominal(reduction.axes), len(reduction.axes) - 1
-    units = [line_of(axis, reduction.monoid).unit for axis in axes]
+    units = [pattern_of(axis, reduction.monoid).unit for axis in axes]
     order = tuple(dict.fromkeys([*reduction.pass_order(), last]))
     for extents in itertools.product(*(extents_along(a.out, units[n], n == last) for n, a in enumerate(axes))):
         if product(extents) <= _LARGEST_BOX:
@@ -43,7 +43,7 @@ def store_run_of(shape: BoxShape) -> int:
     return run_length(shape.extents[-1], longest=traits_of(shape.reduction).store_run)
 
 
-def _build(shape: BoxShape, threads: int, kernel: CudaKernel) -> None:
+def _build(shape: BoxShape, threads: int, kernel: LaunchSequence) -> None:
     reduction, boxes = shape.reduction, shape.boxes()
     index_type = kernel.index_type(largest_index([reduction]))
     builder, (plane, *numbers) = kernel.each_job([reduction.planes, *boxes], threads, index_type)
@@ -63,7 +63,7 @@ def _block_bytes(shape: BoxShape, boxes: Sequence[int], threads: float) -> float
     return threads * bytes_read(shape.reduction, shape.lines, tile)
 
 
-def candidates(siblings: Sequence[Reduction]) -> Iterator[Candidate]:
+def candidates(siblings: Sequence[WindowReduction]) -> Iterator[Candidate]:
     reduction, memory_bytes = siblings[0], plane_bytes(siblings)
     for shape in whole_boxes(reduction) if len(siblings) == 1 else ():
         cost = BoxCost(shape, input_side(reduction, shape.load_run()), output_side(reduction, store_run_of(shape)))
@@ -73,7 +73,7 @@ def candidates(siblings: Sequence[Reduction]) -> Iterator[Candidate]:
         passes, stored = cost.passes(boxes), cost.bytes_stored(boxes)
         for threads in THREAD_COUNTS:
             warps, read = threads // WARP, _block_bytes(shape, boxes, threads)
-            counts = cost.instructions * warps, passes * warps, read + stored * warps, cost.trips
+            counts = cost.instructions * warps, passes * warps, read + stored * warps, cost.dependent_loads
             estimate = Estimate(
                 Block(threads, cost.registers, 0, *counts), product(boxes) / threads, memory_bytes, cost.elements
             )

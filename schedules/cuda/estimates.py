@@ -1,4 +1,4 @@
-"""Guesses the cost model's counts for a box, without building it."""
+"""Estimates the cost model's counts for a box, without building it."""
 
 from __future__ import annotations
 
@@ -8,55 +8,42 @@ from dataclasses import dataclass
 
 from hidet.ir.type import DataType
 
-from ..analysis.reduction import Reduction
-from ..integers import ceil_div, product
-from ..ir import is_half
-from ..window import Adaptive, Axis, Channels, Covering, Sliding, spatial
+from ..analysis.reduction import WindowReduction
+from ..ir.builder import is_half
+from ..ir.integers import product
+from ..window import Axis, spatial
 from .box import BoxShape, pitches_of
 from .cost import LINE_BYTES, SECTOR_BYTES, WARP, units_touched
-from .lines import Line, first_origin
+from .patterns import TapPattern, first_origin
 from .runs import per_access, pieces
 from .traits import traits_of
 
-# Where sizes are given at run time. They are small and awkward, so that no tile is chosen for fitting them.
+# The outputs per axis to assume, by rank, where sizes are given at run time. They are small and odd, so that no tile is
+# chosen just because it divides them.
 _NOMINAL_OUTPUTS = {1: 1001, 2: 47, 3: 31}
-_NOMINAL_WHOLE = 512
-_NOMINAL_BIN = 4
-_NOMINAL_CHANNELS = 33
 _MOST_REGISTERS = 180  # of the 255 registers that a thread may have
 _MOST_STATEMENTS = 1000  # keeps the build near a second
 _BASE_REGISTERS = 14
-_ARITHMETIC_IN_A_TRIP = 400  # in longer code, the assembler holds some loads back
+_ARITHMETIC_PER_LOAD_BATCH = 400  # after this much arithmetic, ptxas delays some loads, which adds a stall
 
 
 def nominal(axes: Sequence[Axis]) -> list[Axis]:
-    """With typical sizes for those that are given at run time."""
+    """The axes, with typical sizes in place of those that are given at run time."""
     out = _NOMINAL_OUTPUTS.get(len(spatial(axes)), 11)
 
-    def typical(axis: Axis) -> Axis:
-        if isinstance(axis, Channels):
-            return axis.with_sizes([_NOMINAL_CHANNELS])
-        if isinstance(axis, Sliding):
-            return axis.with_sizes([out * axis.stride, out, axis.extent // 2, axis.extent // 2])
-        if isinstance(axis, Covering):
-            return axis.with_sizes([ceil_div(out, axis.stride), out, 0])
-        if isinstance(axis, Adaptive):
-            return axis.with_sizes([7, 7 * _NOMINAL_BIN] if axis.widening else [7 * _NOMINAL_BIN, 7])
-        return axis.with_sizes([_NOMINAL_WHOLE])
-
-    return [axis if axis.is_static else typical(axis) for axis in axes]
+    return [axis if axis.is_static else axis.typical(out) for axis in axes]
 
 
-def plane_bytes(reductions: Sequence[Reduction]) -> float:
-    """What must cross the memory bus."""
+def plane_bytes(reductions: Sequence[WindowReduction]) -> float:
+    """The bytes of one plane that must cross the memory bus."""
     first, axes = reductions[0], nominal(reductions[0].axes)
     read = product(min(axis.size, axis.out * (axis.max_taps() or 1)) for axis in axes[:-1]) * axes[-1].size
     stored = sum(store.tensor.dtype.nbytes for reduction in reductions for store in reduction.stores)
     return float(read * sum(t.dtype.nbytes for t in first.sources.values()) + product(a.out for a in axes) * stored)
 
 
-def bytes_read(reduction: Reduction, lines: Sequence[Line], extents: Sequence[float]) -> float:
-    """By the average block, if each computes a tile of these extents, in whole sectors."""
+def bytes_read(reduction: WindowReduction, lines: Sequence[TapPattern], extents: Sequence[float]) -> float:
+    """The bytes that an average block reads, in whole sectors, if each computes a tile of these extents."""
     axes, rows = nominal(reduction.axes), list[float]()
     for axis, line, extent in zip(axes, lines, extents, strict=True):
         tiles, sample = max(axis.out / extent, 1), min(math.ceil(extent), 32)
@@ -71,7 +58,7 @@ def bytes_read(reduction: Reduction, lines: Sequence[Line], extents: Sequence[fl
     for tensor in reduction.sources.values():
         size = tensor.dtype.nbytes
         is_aligned = pitch * size % SECTOR_BYTES == 0 or rows[cut] == axes[cut].size
-        is_aligned = is_aligned or (lines[cut] == Line() and rows[cut] * size % SECTOR_BYTES == 0)
+        is_aligned = is_aligned or (lines[cut] == TapPattern() and rows[cut] * size % SECTOR_BYTES == 0)
         total += product(rows[:cut]) * (product(rows[cut:]) * size + (0 if is_aligned else SECTOR_BYTES - size))
     return total
 
@@ -86,18 +73,21 @@ class Side:
     is_shared: bool = False
 
 
-def input_side(reduction: Reduction, run: int, is_shared: bool = False) -> Side:
+def input_side(reduction: WindowReduction, run: int, is_shared: bool = False) -> Side:
     dtypes = [tensor.dtype for tensor in reduction.sources.values()]
     return Side(dtypes, [axis.size for axis in nominal(reduction.axes)], run, is_shared)
 
 
-def output_side(reduction: Reduction, run: int, is_shared: bool = False) -> Side:
+def output_side(reduction: WindowReduction, run: int, is_shared: bool = False) -> Side:
     dtypes = [store.tensor.dtype for store in reduction.stores]
     return Side(dtypes, [axis.out for axis in nominal(reduction.axes)], run, is_shared)
 
 
 class BoxCost:
-    """`instructions` and `registers` are one thread's. Each side is either the tensors' kind of data, or states."""
+    """The cost of one box. `instructions` and `registers` are per thread.
+
+    If it `enters`, its source holds the input and not states. If it `finishes`, its sink holds the results.
+    """
 
     def __init__(self, shape: BoxShape, source: Side, sink: Side, enters: bool = True, finishes: bool = True) -> None:
         reduction, traits = shape.reduction, traits_of(shape.reduction)
@@ -115,16 +105,16 @@ class BoxCost:
         ]
         self._stores = [(outputs / per_access(d, sink.run), per_access(d, sink.run) * d.nbytes) for d in sink.dtypes]
         entering, combining, finishing = traits.instructions
-        is_guarded = enters and any(not isinstance(axis, Sliding) or axis.is_padded for axis in reduction.axes)
+        is_guarded = enters and any(axis.is_padded for axis in reduction.axes)
         entering = (entering + (is_guarded and not traits.fills) * len(reduction.monoid.types)) * enters
         unpacking = sum(dtype.nbytes < 4 for dtype in source.dtypes) * (not packs)
-        arithmetic = product(counts) * (unpacking + entering * (not reduction.is_chosen_by_index))
-        if reduction.is_chosen_by_index:
+        arithmetic = product(counts) * (unpacking + entering * (not reduction.is_routed_by_index))
+        if reduction.is_routed_by_index:
             taps = product(sum(map(len, line.windows(n))) for line, n in zip(shape.lines, shape.extents, strict=True))
             arithmetic += taps * (combining + 2) + outputs
-        for index in () if reduction.is_chosen_by_index else shape.order:
+        for index in () if reduction.is_routed_by_index else shape.order:
             line, extent = shape.lines[index], shape.extents[index]
-            if packs and index == last and line != Line():
+            if packs and index == last and line != TapPattern():
                 arithmetic, packs = arithmetic + product(counts), False
             arithmetic += product(counts) / max(counts[index], 1) * line.grouping(extent)[0] * combining / (1 + packs)
             counts[index] = extent
@@ -137,16 +127,16 @@ class BoxCost:
         moving = loads * (1 + is_guarded + addressing * enters) + words * is_guarded * 0.6
         moving += stores * (1.5 + 2 * addressing * finishes)
         placing = 7 * len(shape.extents) + (10 + 20 * addressing) * (enters + finishes)
-        is_row_copy = last == 0 and not shape.order  # its unrolled turns share their arithmetic
+        is_row_copy = last == 0 and not shape.order  # a copy's unrolled iterations share their address arithmetic
         self.instructions = arithmetic + moving + placing / (1 + 3 * is_row_copy)
         self.registers = (
             _BASE_REGISTERS + max(words, held) + min(words, held) / 3 + arithmetic / 40 + loads * addressing / 6
         )
-        self.trips = (0 if source.is_shared else max(1, arithmetic / _ARITHMETIC_IN_A_TRIP)) + (
+        self.dependent_loads = (0 if source.is_shared else max(1, arithmetic / _ARITHMETIC_PER_LOAD_BATCH)) + (
             finishes and traits.reads_beside and source.is_shared
         )
-        if addressing and enters and not traits.fills:  # each load then holds one of a few predicates until it is used
-            self.trips += loads / 2
+        if addressing and enters and not traits.fills:  # loads then wait for one of the few predicate registers
+            self.dependent_loads += loads / 2
         self.is_modest = self.registers <= _MOST_REGISTERS and arithmetic + loads <= _MOST_STATEMENTS
 
     def _units(
@@ -163,7 +153,7 @@ class BoxCost:
         return width / 4 * max(conflicts, 1 if lanes[0][0] >= LINE_BYTES / width else 1.7)
 
     def passes(self, counts: Sequence[float]) -> float:
-        """For a warp, where the boxes that its lanes take in order number `counts` along each axis."""
+        """One warp's L1 or shared-memory transactions, if there are `counts` boxes along each axis."""
         sides = (self._source, self.shape.steps, self._loads), (self._sink, self.shape.extents, self._stores)
         return sum(
             count * self._units(LINE_BYTES, side, steps, counts, length, min(length, side.dtypes[0].nbytes))
@@ -172,7 +162,7 @@ class BoxCost:
         )
 
     def bytes_stored(self, counts: Sequence[float]) -> float:
-        """By a warp. The first cache does not gather stores."""
+        """The bytes that one warp sends to L2. L1 does not merge stores."""
         sink = self._sink
         return SECTOR_BYTES * sum(
             count * self._units(SECTOR_BYTES, sink, self.shape.extents, counts, length, dtype.nbytes)

@@ -9,17 +9,16 @@ from dataclasses import dataclass
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
-from ..analysis.reduction import Reduction
-from ..expressions import Expr, call
-from ..integers import Int, ceil_div, most, product
-from ..ir import Builder, Condition, all_of
+from ..analysis.reduction import WindowReduction
+from ..ir.builder import Builder, Condition, all_of
+from ..ir.expressions import Expr, call
+from ..ir.integers import Int, ceil_div, most, product
+from ..ir.stage import Tensor, workspace
 from ..nodes import size_symbol
-from ..stage import Tensor, workspace
-from ..window import Adaptive, Covering, Sliding
 from .cost import Block
 
 THREADS = 256
-SHARED_BYTES = 48 << 10  # what every architecture gives a block without being asked
+SHARED_BYTES = 48 << 10  # the static shared memory that every architecture allows a block
 IS_ALIGNED = size_symbol("is_aligned")  # whether every tensor starts at a multiple of 16 bytes; only the host sees it
 _INT32_SAFE = 2**30  # leaves room for a tile that overhangs its tensor
 
@@ -31,14 +30,15 @@ class Launch:
     threads: int
 
 
-class CudaKernel:
-    """Launches that run in order.
+class LaunchSequence:
+    """Kernel launches that run in order.
 
-    It may assume what is nearly always so. The host checks that, and otherwise runs a `cautious` build, which may not.
+    They may assume conditions that nearly always hold, such as alignment. The host checks those, and if one fails it
+    runs the `conservative` build, which assumes nothing.
     """
 
-    def __init__(self, cautious: bool) -> None:
-        self.cautious = cautious
+    def __init__(self, conservative: bool) -> None:
+        self.conservative = conservative
         self.assumptions: list[Condition] = []
         self.workspaces: list[Tensor] = []
         self.launches: list[Launch] = []
@@ -46,12 +46,12 @@ class CudaKernel:
     def assumes(self, condition: Condition) -> bool:
         if isinstance(condition := all_of(condition), bool):
             return condition
-        if not self.cautious and not any(condition is known for known in self.assumptions):
+        if not self.conservative and not any(condition is known for known in self.assumptions):
             self.assumptions.append(condition)
-        return not self.cautious
+        return not self.conservative
 
     def run(self, length: int) -> int:
-        """How many elements of a tensor to move at once, where their offset allows `length`."""
+        """The vector length to use where offsets allow `length`. Above 1, it assumes that the tensors are aligned."""
         return length if length > 1 and self.assumes(IS_ALIGNED) else 1
 
     def index_type(self, largest: Int) -> DataType:
@@ -62,14 +62,17 @@ class CudaKernel:
         return self.workspaces[-1].pointer
 
     def launch(self, blocks: Int, threads: int, index_type: DataType) -> tuple[Builder, Expr, Expr]:
-        """A builder for the body, the block's index, and the thread's."""
+        """Adds a launch. Returns a builder for its body, the block's index, and the thread's index."""
         builder = Builder(index_type)
         self.launches.append(Launch(builder, blocks, threads))
         block, thread = (builder.var(hint, dtypes.int32, call(f"{hint}_index")) for hint in ("block", "thread"))
         return builder, block, thread
 
     def each_job(self, extents: Sequence[Int], threads: int, index_type: DataType) -> tuple[Builder, list[Int]]:
-        """A thread for each position in `extents`. The first is 64-bit, and spare threads get one that is too large."""
+        """Adds a launch with a thread for each position in `extents`, and returns a builder and that position.
+
+        The first coordinate is 64-bit. In the last block's spare threads it is out of range.
+        """
         total = product(extents)
         builder, block, thread = self.launch(ceil_div(total, threads), threads, index_type)
         counter = dtypes.uint32 if self.assumes(total < 2**32 - threads) else dtypes.uint64
@@ -79,7 +82,7 @@ class CudaKernel:
 
 
 def split(builder: Builder, number: Int, extents: Sequence[Int]) -> list[Int]:
-    """Row-major coordinates, by unsigned division, which takes fewer instructions."""
+    """Row-major coordinates, computed by unsigned division, which takes fewer instructions."""
     if isinstance(number, int):
         return builder.split("at", number, extents)
     unsigned = dtypes.uint32 if number.type.nbytes == 4 else dtypes.uint64
@@ -87,16 +90,15 @@ def split(builder: Builder, number: Int, extents: Sequence[Int]) -> list[Int]:
     return builder.split("at", builder.var("number", unsigned, number), [0, *divisors])
 
 
-def largest_index(reductions: Sequence[Reduction]) -> Int:
+def largest_index(reductions: Sequence[WindowReduction]) -> Int:
     """A bound on the integers that are computed inside a plane."""
     bound: Int = 0
     for reduction in reductions:
         axes = reduction.axes
-        reaches = [most(axis.size, axis.span(axis.out)) if isinstance(axis, Sliding) else axis.size for axis in axes]
+        reaches = [most(axis.size, axis.span(axis.out)) if axis.slides else axis.size for axis in axes]
         bound += product(reaches) + product(reduction.outs)
         bound += sum(most(place.pitch, 0 - place.pitch) * (place.size + 1) for place in reduction.view[1:])
-        bound += sum(axis.begin + axis.kernel * axis.dilation for axis in axes if isinstance(axis, Sliding | Covering))
-        bound += sum(axis.size * (axis.out + 1) for axis in axes if isinstance(axis, Adaptive))
+        bound += sum(axis.largest_index() for axis in axes)
     return bound
 
 
@@ -107,7 +109,7 @@ class Estimate:
     block: Block
     blocks: float
     memory_bytes: float
-    elements: float  # that a thread loads at once. In a cautious build each takes a register
+    elements: float  # how many a thread loads at once; in a conservative build each takes a register
 
 
 @dataclass(frozen=True)
@@ -115,22 +117,22 @@ class Candidate:
     """One way to run a stage. `build` fills in a kernel."""
 
     label: str
-    build: Callable[[CudaKernel], None]
+    build: Callable[[LaunchSequence], None]
     estimate: Estimate | None = None
 
 
 @dataclass(frozen=True)
 class Offer:
-    """A rule's candidates, which all give the same bits. So do two offers for one operator with the same `order`."""
+    """A rule's candidates, which all give the same bits. Two offers with the same `order` give the same bits too."""
 
     order: str
     candidates: Sequence[Candidate]
-    reduction: Reduction | None = None  # whose size chooses among them, if they have estimates
+    reduction: WindowReduction | None = None  # its size chooses among candidates that have estimates
 
 
 @contextmanager
 def shared_out(builder: Builder, thread: Expr, threads: int, total: Int, unroll: int = 1) -> Iterator[Int]:
-    """The block's threads take `total` jobs in turn."""
+    """A block-stride loop over `total` jobs."""
     with builder.loop("turn", ceil_div(total, threads), unroll) as turn:
         job = builder.let("job", turn * threads + thread)
         with builder.when((isinstance(total, int) and total % threads == 0) or job < total):

@@ -1,4 +1,7 @@
-"""Moving neighbouring elements as one aligned access, of up to 16 bytes."""
+"""Vectorised loads and stores.
+
+A run is a few neighbouring elements that move as one aligned access of up to 16 bytes.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,16 @@ from collections.abc import Callable, Sequence
 from hidet.ir import expr
 from hidet.ir.type import DataType, OpaqueType, PointerType
 
-from ..expressions import Expr, call
-from ..integers import Int
-from ..ir import Builder, Condition, c_type, carrier, stored_type
+from ..ir.builder import Builder, Condition, c_type, carrier, stored_type
+from ..ir.expressions import Expr, call
+from ..ir.integers import Int
 
 RUN_BYTES = 16
 LONGEST_RUN = 8
 
 
 def run_length(*multiples: Int, longest: int = LONGEST_RUN) -> int:
-    """The most elements in an aligned run, if offsets are sums of these."""
+    """The longest run that stays aligned, if every offset is a sum of these `multiples`."""
     while longest > 1 and not all(isinstance(multiple, int) and multiple % longest == 0 for multiple in multiples):
         longest //= 2
     return longest
@@ -61,7 +64,10 @@ def store_run(
 
 @functools.lru_cache(4096)
 def pieces(columns: tuple[int, ...], run: int, skew: int, shortest: int = 1) -> dict[int, tuple[int, int]]:
-    """The start and length of the least aligned access for each column. Column 0 is `skew` into a run."""
+    """For each column, the start and length of the smallest aligned access that loads it and its wanted neighbours.
+
+    Column 0 lies `skew` elements into a run.
+    """
     found: dict[int, tuple[int, int]] = {}
     for _, group in itertools.groupby(columns, lambda column: (column + skew) // run):
         members, length = list(group), shortest
@@ -71,10 +77,10 @@ def pieces(columns: tuple[int, ...], run: int, skew: int, shortest: int = 1) -> 
     return found
 
 
-class Taps:
-    """Dense arrays of one shape, as a thread sees them from its origin. Each run is loaded once.
+class TapLoader:
+    """Loads from dense arrays of one shape, at offsets from a thread's origin. Each run is loaded only once.
 
-    An aligned run lies wholly inside its row or wholly outside, where it reads as its array's fill.
+    An aligned run lies either wholly inside its row or wholly outside it, where it reads as the array's fill value.
     """
 
     def __init__(
@@ -93,7 +99,7 @@ class Taps:
         self._load = functools.cache(self._loaded)
 
     def load(self, reads: Sequence[tuple[int, ...]], in_pairs: bool) -> None:
-        """These offsets along each axis, all before any is used, so that the loads are in flight together."""
+        """Issues the loads for these offsets along each axis before any is used, so that they overlap."""
         columns = reads[-1]
         runs = (per_access(stored_type(start), self.run) for start in self._starts)
         self._pieces = [pieces(columns, run, self.skew, 1 + in_pairs) for run in runs]

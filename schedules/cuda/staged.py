@@ -1,4 +1,4 @@
-"""Small planes of odd width: whole planes go into shared memory and out again as aligned runs."""
+"""For small planes of odd width: whole planes are staged through shared memory, so that global accesses are aligned."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from functools import partial
 
 from hidet.ir import dtypes, expr
 
-from ..access import Access, load, store
-from ..analysis.reduction import Reduction
-from ..expressions import Expr
-from ..integers import Int, ceil_div, flatten, least, product, round_up
-from ..ir import Builder, stored_type
+from ..analysis.reduction import WindowReduction
+from ..ir.builder import Builder, stored_type
+from ..ir.expressions import Expr
+from ..ir.integers import Int, ceil_div, flatten, least, product, round_up
+from ..shared.access import Access, load, store
 from .box import Box, BoxShape, Place, input_taps
 from .cost import LINE_BYTES, WARP, Block
 from .direct import THREAD_COUNTS, store_run_of, whole_boxes
 from .estimates import BoxCost, input_side, output_side, plane_bytes
-from .kernel import SHARED_BYTES, Candidate, CudaKernel, Estimate, shared_out, split
+from .kernel import SHARED_BYTES, Candidate, Estimate, LaunchSequence, shared_out, split
 from .runs import LONGEST_RUN, RUN_BYTES, load_run, pointer_into, run_length
 from .traits import traits_of
 
@@ -28,7 +28,7 @@ _BOXES_TRIED = 6
 def _copy(
     builder: Builder, thread: Expr, threads: int, ends: Sequence[tuple[Expr, Int]], length: Int, most: int, run: int
 ) -> None:
-    """Every load is issued before the first store. `length` is at `most` a whole number of runs."""
+    """Copies `length` elements, which is no more than `most`. Every load is issued before the first store."""
     (source, source_start), (target, target_start) = ends
     firsts = [builder.let("first", (turn * threads + thread) * run) for turn in range(ceil_div(most, threads * run))]
     runs = [load_run(builder, source, source_start + first, run, first + run <= length) for first in firsts]
@@ -39,7 +39,7 @@ def _copy(
         store(builder, target, target_start + last, load(builder, source, source_start + last))
 
 
-def _build(shape: BoxShape, group: int, threads: int, kernel: CudaKernel) -> None:
+def _build(shape: BoxShape, group: int, threads: int, kernel: LaunchSequence) -> None:
     reduction, boxes = shape.reduction, shape.boxes()
     builder, block, thread = kernel.launch(ceil_div(reduction.planes, group), threads, dtypes.int32)
     access, first = (
@@ -80,7 +80,7 @@ def _build(shape: BoxShape, group: int, threads: int, kernel: CudaKernel) -> Non
     copy(access.outputs, outputs, sizes[1], -1)
 
 
-def candidates(siblings: Sequence[Reduction]) -> Iterator[Candidate]:
+def candidates(siblings: Sequence[WindowReduction]) -> Iterator[Candidate]:
     reduction = siblings[0]
     if (
         len(siblings) > 1
@@ -107,7 +107,12 @@ def candidates(siblings: Sequence[Reduction]) -> Iterator[Candidate]:
             if max(turns) <= _MOST_COPY_TURNS:
                 jobs, moved = ceil_div(group * product(boxes), WARP), group * size
                 instructions = jobs * cost.instructions + threads / WARP * (50 + 8 * sum(turns))
-                counts = instructions, jobs * cost.passes(boxes) + 2 * moved / LINE_BYTES, moved, 1 + cost.trips
+                counts = (
+                    instructions,
+                    jobs * cost.passes(boxes) + 2 * moved / LINE_BYTES,
+                    moved,
+                    1 + cost.dependent_loads,
+                )
                 block = Block(threads, max(cost.registers, 20 + 4 * max(turns)), moved, *counts)
                 label = f"{group} planes staged, box {cost.shape.extents}, {threads} threads"
                 build = partial(_build, cost.shape, group, threads)

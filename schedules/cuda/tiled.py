@@ -1,4 +1,4 @@
-"""Searches for tiles, the passes that take them, and each pass's box."""
+"""Searches for a tile, for the passes that compute it, and for each pass's box."""
 
 from __future__ import annotations
 
@@ -11,52 +11,52 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..analysis.reduction import Reduction
-from ..integers import ceil_div, product, round_up
+from ..analysis.reduction import WindowReduction
+from ..ir.integers import ceil_div, product, round_up
 from .box import BoxShape
 from .cost import WARP, Block
 from .direct import THREAD_COUNTS, extents_along, store_run_of
 from .estimates import BoxCost, Side, bytes_read, input_side, nominal, output_side, plane_bytes
 from .kernel import SHARED_BYTES, Candidate, Estimate
-from .lines import Line, first_origin, line_of
-from .passes import Pass, Tiling, build
-from .placed import row_run, row_shift
+from .passes import BlockTiling, TilePass, build
+from .patterns import TapPattern, first_origin, pattern_of
 from .runs import LONGEST_RUN, RUN_BYTES, run_length
 from .traits import traits_of
+from .views import row_run, row_shift
 
-_Orders = tuple[tuple[int, ...], ...]  # the axes that each pass reduces; one with none only copies
+_Orders = tuple[tuple[int, ...], ...]  # the axes that each pass reduces; a pass with none only copies
 
 _FEWEST_OUTPUTS, _MOST_OUTPUTS = 32, 1 << 14  # in a tile
 _TILES_OF_A_SIZE, _BOXES_OF_A_SIZE = 3, 3
 _LARGEST_BOX = 64
-_FEW_TAPS = 9  # that a box does best to take in one pass
-_MOST_REREADS = 5  # beyond this, a pass over memory for each axis is cheaper
+_FEW_TAPS = 9  # a window with no more taps than this is best done in one pass
+_MOST_REREADS = 5  # if halos read the input more often, a pass over memory for each axis is cheaper
 _LIGHT_INSTRUCTIONS = 64
-_INSTRUCTIONS_PER_PASS = 3  # how a pass through the first cache weighs in choosing a box
+_INSTRUCTIONS_PER_PASS = 3  # when choosing a box, one L1 transaction weighs as much as this many instructions
 
 
-def _structures(reduction: Reduction) -> list[_Orders]:
+def _structures(reduction: WindowReduction) -> list[_Orders]:
     axes, last = reduction.axes, len(reduction.axes) - 1
-    lines = [line_of(axis, reduction.monoid) for axis in axes]
-    pooled = [index for index in reduction.pass_order() if lines[index] != Line()]
+    lines = [pattern_of(axis, reduction.monoid) for axis in axes]
+    pooled = [index for index in reduction.pass_order() if lines[index] != TapPattern()]
     carried = tuple(index for index in range(len(axes)) if index not in pooled)
     splits: list[list[tuple[int, ...]]] = [[tuple(pooled)]]
-    if product(line.kernel for line in lines) > _FEW_TAPS and not reduction.is_chosen_by_index:
+    if product(line.kernel for line in lines) > _FEW_TAPS and not reduction.is_routed_by_index:
         splits += [[tuple(pooled[:cut]), tuple(pooled[cut:])] for cut in range(1, len(pooled))]
         splits += [[(index,) for index in pooled]] * (len(pooled) > 2)
-    # Neighbouring threads would read too far apart, or unaligned rows many times over.
+    # Copy to shared memory first if neighbouring threads would read far apart, or reread unaligned rows many times.
     is_awkward = lines[last].advance > 4 or (lines[last].kernel > 4 and row_run(reduction) < 4)
-    if is_awkward and not reduction.is_chosen_by_index:
+    if is_awkward and not reduction.is_routed_by_index:
         splits += [[(), *split] for split in splits if last in split[0]]
     if traits_of(reduction).store_run * reduction.element_bytes < RUN_BYTES and last in pooled:
         splits += [[*split, ()] for split in splits]
     return [((*split[0], *carried), *split[1:]) for split in splits]
 
 
-def _tiles(siblings: Sequence[Reduction]) -> list[tuple[int, tuple[int, ...], float]]:
-    """Of each size, the planes and extents that waste least, with the bytes that a block reads."""
+def _tiles(siblings: Sequence[WindowReduction]) -> list[tuple[int, tuple[int, ...], float]]:
+    """For each tile size, the planes and extents that waste least, and the bytes that such a block reads."""
     axes = nominal(siblings[0].axes)
-    every = [[line_of(axis, sibling.monoid) for axis in sibling.axes] for sibling in siblings]
+    every = [[pattern_of(axis, sibling.monoid) for axis in sibling.axes] for sibling in siblings]
     widest = max(range(len(siblings)), key=lambda number: product(line.span(1) for line in every[number]))
 
     def options(index: int) -> set[int]:
@@ -93,21 +93,21 @@ def _tiles(siblings: Sequence[Reduction]) -> list[tuple[int, tuple[int, ...], fl
 
 
 @dataclass(frozen=True)
-class _Choice:
-    step: Pass
+class _PlannedPass:
+    step: TilePass
     cost: BoxCost
-    warps: int  # that have a job, over all turns
+    warps: int  # how many warp-sized jobs the pass has
     turns: int
 
 
-class _Chain:
-    """One sibling's passes, for one structure."""
+class _PassChain:
+    """The passes of one sibling, for one way of assigning the axes to passes."""
 
-    def __init__(self, reduction: Reduction, orders: _Orders) -> None:
+    def __init__(self, reduction: WindowReduction, orders: _Orders) -> None:
         self.reduction, self.orders, self.axes = reduction, orders, nominal(reduction.axes)
         self.last = len(self.axes) - 1
-        self.last_line = line_of(reduction.axes[-1], reduction.monoid)
-        # Until its own pass, the last axis starts at an aligned column.
+        self.last_line = pattern_of(reduction.axes[-1], reduction.monoid)
+        # The passes before the one that reduces the last axis start their rows at an aligned column.
         self.row_run = min(row_run(reduction), RUN_BYTES // reduction.element_bytes)
         self.options = [self._options(number) for number in range(len(orders))]
 
@@ -117,7 +117,7 @@ class _Chain:
         rows = [
             extents_along(
                 max(axis.out, 1 if is_final else 2),
-                line_of(axis, reduction.monoid).unit if index in order else 1,
+                pattern_of(axis, reduction.monoid).unit if index in order else 1,
                 index == self.last,
             )
             for index, axis in enumerate(self.axes)
@@ -144,14 +144,14 @@ class _Chain:
 
         return [cost for costs in by_size.values() for cost in heapq.nsmallest(_BOXES_OF_A_SIZE, costs, per_output)]
 
-    def plan(self, planes: int, extents: tuple[int, ...], threads: int) -> list[_Choice] | None:
-        """From the last pass back, since each must cover all that the next one reads."""
+    def plan(self, planes: int, extents: tuple[int, ...], threads: int) -> list[_PlannedPass] | None:
+        """Chooses each pass's box, from the last pass back, since each must cover all that the next one reads."""
         is_cut = [
             not own.is_static or extent < axis.out
             for own, axis, extent in zip(self.reduction.axes, self.axes, extents, strict=True)
         ]
         aligned = run_length(self.last_line.travel(extents[-1])) if is_cut[-1] else LONGEST_RUN
-        needed, multiple, chosen = list(extents), 1, list[_Choice]()
+        needed, multiple, chosen = list(extents), 1, list[_PlannedPass]()
         for number in reversed(range(len(self.orders))):
             skew = 0
             if number and self.last in self.orders[number] and self.row_run > 1:
@@ -165,21 +165,21 @@ class _Chain:
                 counts = tuple(map(ceil_div, [*needed[:-1], width], box))
                 jobs = planes * product(counts)
                 turns, warps = ceil_div(jobs, threads), ceil_div(jobs, WARP)
-                waiting = turns * (cost.instructions / 2 + 150 * cost.trips) * threads / WARP
+                waiting = turns * (cost.instructions / 2 + 150 * cost.dependent_loads) * threads / WARP
                 options.append((warps * _effort(cost, counts) + waiting, len(options), counts, warps, turns, cost))
             if not options:
                 return None
             *_, counts, warps, turns, cost = min(options)
             run = cost.load_run if number else min(cost.load_run, aligned)
-            step = Pass(cost.shape, counts, run, skew, cost.instructions <= _LIGHT_INSTRUCTIONS)
-            chosen.insert(0, _Choice(step, cost, warps, turns))
+            step = TilePass(cost.shape, counts, run, skew, cost.instructions <= _LIGHT_INSTRUCTIONS)
+            chosen.insert(0, _PlannedPass(step, cost, warps, turns))
             needed, multiple = [line.span(n) for line, n in zip(cost.shape.lines, step.covers, strict=True)], run
             needed[-1] += skew
         return chosen
 
 
 def _effort(cost: BoxCost, counts: Sequence[float]) -> float:
-    """Of one warp's job."""
+    """The cost of one warp's job, counted in instructions."""
     passes, stored = _traffic(cost, tuple(min(count, WARP) for count in counts))
     return float(cost.instructions + _INSTRUCTIONS_PER_PASS * passes + stored / 8)
 
@@ -189,7 +189,7 @@ def _traffic(cost: BoxCost, counts: tuple[float, ...]) -> tuple[float, float]:
     return cost.passes(counts), cost.bytes_stored(counts)
 
 
-def _block(tiling: Tiling, choices: Sequence[_Choice], read: float) -> Block:
+def _block(tiling: BlockTiling, choices: Sequence[_PlannedPass], read: float) -> Block:
     traffic = [_traffic(c.cost, tuple(min(count, WARP) for count in c.step.counts)) for c in choices]
     return Block(
         tiling.threads,
@@ -199,21 +199,23 @@ def _block(tiling: Tiling, choices: Sequence[_Choice], read: float) -> Block:
         + tiling.threads / WARP * (20 + 8 * len(choices)),
         sum(choice.warps * passes for choice, (passes, _) in zip(choices, traffic, strict=True)),
         read + sum(choice.warps * stored for choice, (_, stored) in zip(choices, traffic, strict=True)),
-        sum(choice.turns * choice.cost.trips for choice in choices),
+        sum(choice.turns * choice.cost.dependent_loads for choice in choices),
     )
 
 
-def candidates(siblings: Sequence[Reduction]) -> Iterator[Candidate]:
+def candidates(siblings: Sequence[WindowReduction]) -> Iterator[Candidate]:
     axes, memory_bytes, tiles = nominal(siblings[0].axes), plane_bytes(siblings), _tiles(siblings)
     structures = [_structures(sibling) for sibling in siblings]
     offered = []
     for number in range(max(map(len, structures))):
-        chains = [_Chain(sibling, own[number % len(own)]) for sibling, own in zip(siblings, structures, strict=True)]
+        chains = [
+            _PassChain(sibling, own[number % len(own)]) for sibling, own in zip(siblings, structures, strict=True)
+        ]
         for (planes, extents, read), threads in itertools.product(tiles, THREAD_COUNTS):
             plans = [plan for chain in chains if (plan := chain.plan(planes, extents, threads))]
             if len(plans) < len(chains):
                 continue
-            tiling = Tiling(planes, extents, threads, [[choice.step for choice in plan] for plan in plans])
+            tiling = BlockTiling(planes, extents, threads, [[choice.step for choice in plan] for plan in plans])
             block = _block(tiling, [choice for plan in plans for choice in plan], read)
             blocks = product(ceil_div(axis.out, extent) for axis, extent in zip(axes, extents, strict=True)) / planes
             boxes = " then ".join(str(step.shape.extents) for step in tiling.chains[-1])

@@ -1,4 +1,4 @@
-"""What can be read from a reduction's arithmetic, and saves instructions."""
+"""Properties of a reduction's arithmetic that let a kernel save instructions."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from hidet.ir.type import DataType
 
 from ..analysis.guards import literal
 from ..analysis.ranges import Ranges
-from ..analysis.reduction import Reduction
-from ..expressions import Expr, called, is_count, reads, walk
-from ..formula import FLOAT_FUNCTIONS
-from ..integers import flatten, product
-from ..ir import carrier, is_half
+from ..analysis.reduction import WindowReduction
+from ..ir.builder import carrier, is_half
+from ..ir.evaluator import FLOAT_FUNCTIONS
+from ..ir.expressions import Expr, called, is_count, reads, walk
+from ..ir.integers import flatten, product
 from .runs import LONGEST_RUN, run_length
 
 _PACKED_FUNCTIONS = ("maximum", "minimum")
 
 
 def instructions_in(formulas: Sequence[Expr]) -> int:
-    """Roughly, leaving out conversions and the arithmetic of indices."""
+    """A rough count of instructions, leaving out conversions and index arithmetic."""
 
     def own(node: Expr) -> int:
         if isinstance(node, expr.Constant | expr.Var | expr.Cast | expr.LogicalAnd | expr.LogicalOr | expr.LogicalNot):
@@ -51,21 +51,21 @@ def _is_zero(node: Expr, zeros: Sequence[Expr]) -> bool:
 
 
 class Traits:
-    def __init__(self, reduction: Reduction) -> None:
+    def __init__(self, reduction: WindowReduction) -> None:
         monoid, (variable, tensor), *others = reduction.monoid, *reduction.sources.items()
         self._reduction, dtype, combined = reduction, tensor.dtype, monoid.combined[0]
         is_plain = not others and monoid.types == [carrier(dtype)]
         is_plain = is_plain and _is_copy(reduction.element[0], variable, dtype, carrier(dtype))
-        # What to load in place of padding so that its state is the identity, if there is such a value.
+        # The value to load for padding, if some value's state is the identity. Then no select is needed.
         self.fills: Sequence[Expr] = ()
         identity = literal(monoid.identity[0])
         if is_plain and (not is_half(dtype) or (identity is not None and (math.isinf(identity) or identity in (0, 1)))):
             self.fills = monoid.identity
         elif monoid.is_sum and identity == 0 and _is_zero(reduction.element[0], list(reduction.sources)):
             self.fills = [0] * len(reduction.sources)
-        if any(place.mode == "constant" for place in reduction.view):  # the border's value is loaded instead
+        if any(place.mode == "constant" for place in reduction.view):  # the border's own value must be loaded instead
             self.fills = ()
-        # The function that combines two halves at a time.
+        # The name of the function that combines packed pairs of half-precision values, if there is one.
         self.packed = ""
         if is_plain and self.fills and is_half(dtype) and called(combined) in _PACKED_FUNCTIONS:
             self.packed = called(combined) if set(combined.args) == {*monoid.left, *monoid.right} else ""
@@ -87,7 +87,7 @@ class Traits:
         multiples = [int(c) if c.denominator == 1 else 1 for rest in rests for c in rest.terms.values()]
         is_contiguous = all(column not in rest.variables() for rest in rests)
         whole = all(ranges.size(store.tensor.length) == ranges.size(product(sizes)) for store in reduction.stores)
-        # How many neighbouring outputs are always an aligned run.
+        # This many neighbouring outputs can always be stored as one aligned run.
         self.store_run = run_length(reduction.outs[-1], *multiples, longest=LONGEST_RUN if is_contiguous else 1)
         self.stores_densely = whole and all(offset == ranges.size(flatten(variables, sizes)) for offset in offsets)
         # For each store, how far a step along each axis moves it, if that is constant.

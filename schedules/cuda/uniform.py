@@ -1,6 +1,7 @@
-"""Arithmetic on run-time sizes alone is the same in every thread, so the host does it, once.
+"""Hoists arithmetic on run-time sizes to the host, since it is the same in every thread.
 
-It also finds each such divisor's reciprocal, since a GPU takes twenty instructions to divide, and three to multiply.
+The host also computes the reciprocal of each such divisor, because a GPU takes twenty instructions to divide and three
+to multiply.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import Any
 from hidet.ir import dtypes, expr, stmt
 from hidet.ir.type import DataType
 
-from ..expressions import Expr, Interner, call, called, children, rewrite, uses, with_children
+from ..ir.expressions import Expr, Interner, call, called, children, rewrite, uses, with_children
 
 _ARITHMETIC = (expr.Add, expr.Sub, expr.Multiply, expr.Div, expr.Mod, expr.Neg)
 _CONDITIONS = (
@@ -23,7 +24,7 @@ _CONDITIONS = (
     expr.LogicalOr,
     expr.LogicalNot,
 )
-_PROMOTIONS = ("int32", "uint32", "int64", "uint64")  # C takes the later of two
+_PROMOTIONS = ("int32", "uint32", "int64", "uint64")  # C promotes two operands to the later of their types
 _EXPRESSION_FIELDS = ("init", "expr", "value", "extent", "cond")
 
 
@@ -54,7 +55,7 @@ class Hoisting:
         self.arguments = {parameter: formula for formula, parameter in self._parameters.items()}
 
     def _type(self, node: Expr) -> DataType | None:
-        """In C, if it is an index."""
+        """The node's type in C, or None if it is not an index."""
         if node not in self._types:
             found = [getattr(node, "target_type", None) or getattr(node, "type", None)]
             if isinstance(node, (*_ARITHMETIC, expr.IfThenElse)) or called(node) in ("least", "most", "floor_divide"):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..access import load_state, store_state
-from ..expressions import Expr, State, call
-from ..integers import Int
-from ..ir import choose
-from ..monoid import Folding
+from ..ir.builder import choose
+from ..ir.expressions import Expr, State, call
+from ..ir.integers import Int
+from ..ir.monoid import Folding
+from ..shared.access import load_state, store_state
 from .cost import WARP
 from .kernel import THREADS
 
@@ -23,7 +23,7 @@ def lanes_for(loads: Int, loads_per_lane: int, largest: Int = WARP) -> Int:
 
 
 def fold_group(folding: Folding, total: State, thread: Expr, group: Int, may_be_block: bool) -> None:
-    """The first thread of each `group` ends with their total. A group is part of a warp, or the whole block."""
+    """Reduces each `group` of threads into its first. A group is part of a warp, or the whole thread block."""
     builder = folding.builder
 
     def shuffle(distance: int) -> None:

@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from graph_ops._schedules.cpu import planes
+from graph_ops._schedules.cpu import small_planes
 from helpers import assert_same, awkward_array, random_array, run_kernel
 from layers import LAYERS, Layer
 from sanitiser import run_sanitised
@@ -56,7 +56,7 @@ def test_the_other_instruction_sets(name, isa, monkeypatch):
     ],
 )
 def test_planes_in_lanes_give_the_bits_of_rows(layer, isa, monkeypatch):
-    monkeypatch.setattr(planes, "_TRANSPOSITION_COST", 0)
+    monkeypatch.setattr(small_planes, "_TRANSPOSITION_COST", 0)
     problem, x, expected = layer.make()
     (in_lanes, kernel), (in_rows, other) = (
         run_kernel(problem, [x], "cpu", rule, variant=cpu.host_instruction_sets()[isa])

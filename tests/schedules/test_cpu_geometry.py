@@ -10,7 +10,7 @@ from sanitiser import run_sanitised
 
 from graph_ops.runtime import cpu
 
-RULES = "chosen_windows", "scatter"
+RULES = "gathered_gradient", "scatter"
 
 
 def drawn_variant(random):

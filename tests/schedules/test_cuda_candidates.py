@@ -43,19 +43,19 @@ def expectations(layer):
 def force(monkeypatch):
     """Makes the compiler take a seeded choice among the candidates whose labels match."""
 
-    def choose(pattern, seed, cautious=False):
+    def choose(pattern, seed, conservative=False):
         def only(self, alternative=0):
             options = [candidate for candidate in self.offered if re.search(pattern, candidate.label)]
             chosen = options[np.random.default_rng(seed).integers(len(options))]
-            chosen.build(kernel := variants.CudaKernel(cautious))
+            chosen.build(kernel := variants.LaunchSequence(conservative))
             return [variants.Variant(chosen.label, kernel, True)]
 
         monkeypatch.setattr(
-            variants.Choice,
+            variants.VariantChoice,
             "__init__",
             lambda self, offer, card: vars(self).update(order=offer.order, offered=offer.candidates, alternatives=[]),
         )
-        monkeypatch.setattr(variants.Choice, "variants", only)
+        monkeypatch.setattr(variants.VariantChoice, "variants", only)
 
     return choose
 
@@ -83,7 +83,7 @@ def test_each_kind_of_candidate_gives_the_same_bits(name, force):
         force(pattern, seed=0)
         chosen = run_kernel(problem, inputs, "cuda-sim")[0]
         assert_same(chosen, expected, layer.kind == "avg")
-        force("", seed=1, cautious=True)
+        force("", seed=1, conservative=True)
         assert [a.tobytes() for a in run_kernel(problem, inputs, "cuda-sim")[0]] == [a.tobytes() for a in chosen]
 
 
@@ -116,7 +116,7 @@ def test_any_candidate_for_any_layer(seed, force):
     for problem, inputs, expected in expectations(layer):
         found = {}
         for any_size in (False, True):
-            force("", seed, cautious=seed % 5 == 4)
+            force("", seed, conservative=seed % 5 == 4)
             results, kernel = run_kernel(problem, inputs, "cuda-sim", any_size=any_size)
             assert_same(results, expected, layer.kind == "avg")
             bits = [result.tobytes() for result in results]
@@ -129,7 +129,7 @@ def test_one_variant_serves_each_batch_and_fills_the_card():
     for planes in [*range(1, 600), 10**6]:
         for is_aligned in (False, True):
             ((number, blocks, *_),) = grids_of(details, [planes], is_aligned)[0]
-            assert ("cautious" in details["labels"][number]) != is_aligned
+            assert ("conservative" in details["labels"][number]) != is_aligned
         assert blocks >= 132 or planes * 60 * 80 < 100_000
         used.add(number)
     assert len(used) > 1

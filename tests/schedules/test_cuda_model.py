@@ -40,7 +40,7 @@ def shortfalls(problem, **choices):
         used["issue"] += on_one_sm * block.instructions / (4 * cycles)
         used["L1"] += on_one_sm * block.passes / cycles
         used["L2"] += blocks * block.cache_bytes / 5.5e6
-        used["latency"] += math.ceil(on_one_sm / resident) * block.trips * 0.5
+        used["latency"] += math.ceil(on_one_sm / resident) * block.dependent_loads * 0.5
     limits = {"issue": max(0.6 * memory, 2), "L1": allowed, "L2": allowed, "latency": allowed}
     idle = found.outputs >= 100_000 and found.launches[0][1] < sms
     return (
@@ -113,14 +113,14 @@ def test_the_machine_code_reads_what_the_simulator_reads(layer, any_size, rule):
     assert counts.sectors_stored >= simulated.sectors_stored > 0
 
 
-def test_trips_and_instructions_follow_a_loop():
+def test_dependent_loads_and_instructions_follow_a_loop():
     source = """extern "C" __global__ void chase(const float* x, float* y, long steps) {
       float total = 0;
       _Pragma("unroll 1") for (int step = 0; step < steps; ++step) total += x[step * 64 + threadIdx.x];
       y[threadIdx.x] = total; }"""
     kernel = disassemble(compile_cubin(source, "sm_90")[0])["chase"]
     few, more, most = (step_through(kernel, [1 << 36, 2 << 36, steps], [0], 64) for steps in (1, 11, 21))
-    assert (few.trips, more.trips, more.sectors_read, more.passes) == (1, 11, 88, 24)
+    assert (few.dependent_loads, more.dependent_loads, more.sectors_read, more.passes) == (1, 11, 88, 24)
     assert 2 * 10 * 4 <= more.instructions - few.instructions == most.instructions - more.instructions
 
 
@@ -129,4 +129,4 @@ def test_trips_and_instructions_follow_a_loop():
     [(256, 32, 0, 8), (256, 65, 0, 3), (32, 20, 0, 32), (128, 40, 48 << 10, 4)],
 )
 def test_occupancy_of_an_h100(threads, registers, shared, resident):
-    assert cost.Block(threads, registers, shared, 0, 0, 0, 0).resident(cost.card_of("sm_90")) == resident
+    assert cost.Block(threads, registers, shared, 0, 0, 0, 0).resident(cost.model_of("sm_90")) == resident

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from graph_ops._schedules.cpu import source as cpu
 from graph_ops._schedules.cuda import source as cuda
-from graph_ops._schedules.expressions import rewrite
+from graph_ops._schedules.ir.expressions import rewrite
 from helpers import assert_same, first_problem, parse, random_array, run_kernel
 from hidet.ir import expr
 from layers import LAYERS, Layer, indexed_problem
@@ -48,7 +48,7 @@ CASES = {
     "small_planes": lambda: pooling(LAYERS["planes in lanes"]),
     "separable": lambda: pooling(LAYERS["scan in memory"]),
     "bins": lambda: pooling(Layer("avg", (1, 2, 500), (7,), None)),
-    "chosen_windows": routing,
+    "gathered_gradient": routing,
     "scatter": unpooling,
     "claims": unpooling,
     "gather": taking,

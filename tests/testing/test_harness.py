@@ -1,6 +1,6 @@
 import onnx
 import pytest
-from graph_ops._schedules.cpu import along  # imports hidet, so the compiler runs here and meets the faults
+from graph_ops._schedules.cpu import inner_axis  # imports hidet, so the compiler runs here and meets the faults
 from helpers import assert_same
 from onnx import numpy_helper
 
@@ -57,7 +57,7 @@ FAULTS = {
         "origin",
         lambda self, index: index * self.stride - max(self.begin - 1, 0),
     ),
-    "a schedule's gap too short": ("windows", along, "padding_gap", lambda axis: 0),
+    "a schedule's gap too short": ("windows", inner_axis, "padding_gap", lambda axis: 0),
     "a wrong divisor": ("divisor in ceil mode", window.Sliding, "count", lambda self, index, padding: self.kernel),
     "a dropped NaN": ("NaN", statistics.Extreme, "combine", lambda self, a, b: scalar.where(b > a, b, a)),
 }

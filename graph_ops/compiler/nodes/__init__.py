@@ -1,4 +1,4 @@
-"""From a plain spec to its compute nodes."""
+"""Turns a spec, which is plain data, into compute nodes."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ def _stored(shape: Sequence[Int], dtypes: Sequence[str], states: States) -> Stat
 
 
 def _pulled_back(outputs: Sequence[Term], inputs: Sequence[Term], dtype: str) -> list[Term]:
-    """The gradient of each input, given those of the outputs as the leaves `operand`."""
+    """The gradient of each input. The outputs' gradients are the "operand" leaves."""
     pulled = []
     for leaf in inputs:
         slopes = tangents(outputs, {leaf: one(dtype)}, guards_zeros=True)
@@ -54,7 +54,7 @@ def _pulled_back(outputs: Sequence[Term], inputs: Sequence[Term], dtype: str) ->
 
 
 def _around(reducer: TracedReducer) -> tuple[Term, ...]:
-    """`before + x + after`, where the leaves `has` say whether each side holds any tap."""
+    """The terms for `before + x + after`. The two "has" leaves say whether each side holds any tap."""
     count = len(reducer.combined)
     state = leaves("x", count)
     for number, side in enumerate(("before", "after")):

@@ -16,7 +16,7 @@ _RIGHT_IDENTITIES = {"Multiply": 1, "Div": 1, "Sub": 0}  # `x + 0` is not here, 
 
 
 def _applied(name: str, args: Sequence[Expr]) -> Expr:
-    """It builds hidet's nodes directly, because hidet's Python operators would fold `x * 0` and so lose a NaN."""
+    """Builds hidet's nodes directly, because hidet's Python operators would fold `x * 0` and so lose a NaN."""
     if not name or name.islower():
         return call(name, *args) if name else args[0]
     first, last = (arg.value if isinstance(arg, expr.Constant) else None for arg in (args[0], args[-1]))

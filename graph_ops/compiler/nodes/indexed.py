@@ -17,13 +17,13 @@ from graph_ops._schedules.nodes import (
     grid,
     index_var,
     latest,
-    names,
+    points_to,
     required_within,
     select,
     size_symbol,
     within,
 )
-from graph_ops._schedules.window import Fractional, ceil_div, channel_count, flatten, least, most, spatial
+from graph_ops._schedules.window import ceil_div, channel_count, flatten, least, most, spatial
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.pooling import fold_window, monoid_of
 from graph_ops.definitions.dtypes import widened
@@ -50,7 +50,7 @@ def unpool(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     values = tensor_input("values", spec.dtype, [planes, count, channels])
     indices = tensor_input("indices", spec.index_dtype, [planes, count, channels])
     plane, position, channel, source = map(index_var, ("plane", "position", "channel", "source"))
-    named, zero = names(indices[plane, source, channel], position), cast(0, spec.dtype)
+    named, zero = points_to(indices[plane, source, channel], position), cast(0, spec.dtype)
     state = select(named, 1, 0), select(named, values[plane, source, channel], zero)
     _, value = fold(latest(spec.dtype), {source: count}, state)
     output = grid("result", [planes, size, channels], [plane, position, channel], value, spec.dtype)
@@ -69,7 +69,7 @@ def take(spec: IndexSpec, sizes: list[Expr]) -> Definition:
 
 
 def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
-    """Each element sums the gradients of the windows that chose it, in the windows' order."""
+    """Each element sums the gradients of the windows whose index points to it, in the windows' order."""
     planes, pooled = size_symbol("planes"), spatial(spec.axes)
     gradient = tensor_input("gradient", spec.dtype, [planes, *(axis.out for axis in spec.axes)])
     indices = tensor_input("indices", spec.index_dtype, gradient.shape)
@@ -77,7 +77,7 @@ def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     position = flatten(coords[: len(pooled)], [axis.size for axis in pooled])
 
     def share(window: list[Expr]) -> list[Expr]:
-        return [select(names(indices[(plane, *window)], position), gradient[(plane, *window)], 0)]
+        return [select(points_to(indices[(plane, *window)], position), gradient[(plane, *window)], 0)]
 
     adding = monoid_of(_traced(Sum(), spec))
     (total,) = fold_window(adding, [axis.transposed() for axis in spec.axes], coords, share)
@@ -96,7 +96,6 @@ def fractional_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
         return cast(value, spec.index_dtype)
 
     for number, (axis, coord) in enumerate(zip(axes, coords, strict=True)):
-        assert isinstance(axis, Fractional)
         sample, last = samples[plane, 1 - number if rank == 2 else number], axis.size - axis.kernel
         pitch = rounded(rounded(last) / rounded(most(axis.out - 1, 1)))
         reached, first = (_whole_number(rounded(at * pitch)) for at in (rounded(rounded(coord) + sample), sample))

@@ -10,7 +10,7 @@ from hidet.ir import expr
 from hidet.ir.compute import tensor_input
 from hidet.ir.type import data_type
 
-from graph_ops._schedules.generate import Definition, Placement, Tensor
+from graph_ops._schedules.generate import Definition, Tensor, ViewAxis
 from graph_ops._schedules.nodes import (
     Expr,
     Monoid,
@@ -83,7 +83,7 @@ def _pooled(
     plane: Sequence[Expr],
     coords: Sequence[Expr],
 ) -> State:
-    """The definition of every pooling operator."""
+    """One branch's results at one output. This is the definition of every pooling operator."""
     reducer, sizes = branch.reducer, [axis.size for axis in spatial(branch.axes)]
     position_dtype = "int32" if {"int32", "int64"} & {*reducer.state_dtypes} == {"int32"} else "int64"
 
@@ -116,10 +116,10 @@ def source_inputs(spec: PoolSpec | ChainRuleSpec, planes: Sequence[Int], axes: S
     shape, types = [*planes, *(axis.size for axis in axes)], [data_type(stored_as(dtype)) for dtype in spec.sources]
     if not any((*spec.borders, *spec.pitches)):
         return [tensor_input("source", dtype, shape) for dtype in types]
-    view: list[Placement] = []
+    view: list[ViewAxis] = []
     for size, border, given in reversed([*itertools.zip_longest(shape, (None, *spec.borders), spec.pitches)]):
         pitch = given.elements if given else view[0].size * view[0].pitch if view else 1
-        view.insert(0, Placement(border.size, pitch, border.begin, border.mode) if border else Placement(size, pitch))
+        view.insert(0, ViewAxis(border.size, pitch, border.begin, border.mode) if border else ViewAxis(size, pitch))
     fills = [Translation({})(spec.fill) if spec.fill else 0, *[0] * len(types)]
     return [Tensor("source", dtype, shape, "input", view, fill) for dtype, fill in zip(types, fills, strict=False)]
 

@@ -1,6 +1,6 @@
-"""Tries a user's reducer on sample values, since schedules regroup, reorder and repeat its states as its laws allow.
+"""Checks a user's reducer on sample values, since schedules regroup, reorder and repeat states as its laws allow.
 
-States are compared by the results that `finish` gives for them, so one value may have several states.
+Two states count as equal if `finish` gives the same result for them.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def _agree(a: Any, b: Any) -> bool:
 
 
 def _differ(a: Any, b: Any) -> bool:
-    """A NaN or an infinity shows only that the sample lies outside what the reducer is meant for."""
+    """Whether two results differ. A NaN or an infinity never counts, since the sample may be outside the domain."""
     return all(not isinstance(each, float) or math.isfinite(each) for each in (a, b)) and not _agree(a, b)
 
 
@@ -138,9 +138,10 @@ def _identity_is_exact(sampler: _Sampler, samples: Sequence[Any]) -> bool:
 
 @np.errstate(all="ignore")
 def check_laws(reducer: TracedReducer, dtype: str) -> bool:
-    """Raises with a counter-example if a law fails. Returns whether the identity may stand in for any missing tap.
+    """Raises with a counter-example if a law fails. Returns whether the identity is safe to use for missing taps.
 
-    It may not if it changes a lone element, as a hypotenuse's 0 does to -1, or if two of it combine to NaN.
+    It is not safe if it changes a lone element (a hypotenuse's 0 turns -1 into 1), or if combining it with itself gives
+    NaN.
     """
     (low, high), parameters = value_range(dtype), reducer.parameter_dtypes
     samples = _FLOAT_SAMPLES if dtype in FLOATS else [x for x in _INTEGER_SAMPLES if low <= x <= high]

@@ -27,7 +27,7 @@ class Typed:
     term: Term
     dtype: str  # "bool" for a condition, and empty for a Python number, which takes the type of what it meets
     interval: Interval | None = None  # None for a float
-    overflow: Term | None = None  # the condition that an integer behind it did not fit 64 bits
+    overflow: Term | None = None  # the condition under which an integer that it depends on overflowed
 
     def to(self, dtype: str) -> Term:
         if not self.dtype:
@@ -129,7 +129,7 @@ def _has_wrapped(result: Term, op: str, operands: Sequence[Typed]) -> Term:
 
 
 class _Typing:
-    """`real` is the type of a float that meets no other: the input's, or for integers Python's own."""
+    """Assigns types to terms. `real` is the default float type: the input's, or float64 for an integer input."""
 
     def __init__(self, real: str, known: Mapping[Term, Typed]) -> None:
         self._real, self._found = real, dict(known)
@@ -209,7 +209,7 @@ class _Typing:
 
 
 def uses_integers(reducer: TracedReducer, dtype: str) -> bool:
-    """If not, whole numbers such as counts are kept in the input's float type, which suits vectors and gradients."""
+    """Whether the state needs integers. If not, counts are kept in the input's float type, which vectorises better."""
     terms = subterms((*reducer.element, *reducer.combined, *reducer.results))
     return dtype not in FLOATS or any(node.op in _BIT_SYMBOLS or node.dtype in INTEGERS for node in terms)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graph_ops import memo
 from graph_ops.definitions.dtypes import ALL, FLOATS, limits, require_dtype
-from graph_ops.definitions.reducers import Reducer, recording, user
+from graph_ops.definitions.reducers import recording
 from graph_ops.definitions.reducers.python_semantics import StateTypes
 from graph_ops.definitions.reducers.result_checks import with_result_checks
 from graph_ops.definitions.reducers.statistics import LAYER_STATISTICS, STATISTICS, Setting, default_result_dtype
@@ -34,12 +34,6 @@ def _with_parameters_in_the_state(reducer: TracedReducer) -> TracedReducer:
     return reducer
 
 
-def _text_of(reduction: Reduction, dtype: str) -> str:
-    """The recorded text, if it is a user's reducer or a built-in that is written like one."""
-    statistic = STATISTICS.get(reduction.name)
-    return user.recorded(statistic, dtype)[0] if isinstance(statistic, Reducer) else reduction.text
-
-
 def is_commutative(text: str, dtype: str) -> bool:
     """The built-in statistics, which have no text, all are."""
     return not text or recording.parse(text, dtype)[0].commutative
@@ -49,7 +43,7 @@ def is_commutative(text: str, dtype: str) -> bool:
 def result_dtype(reduction: Reduction, dtype: str) -> str:
     if reduction.result_dtype:
         return reduction.result_dtype
-    text = _text_of(reduction, dtype)
+    text = reduction.text
     return recording.parse(text, dtype)[0].result_dtypes[0] if text else default_result_dtype(reduction.name, dtype)
 
 
@@ -68,7 +62,7 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount) -> TracedReduc
             f"min_count is {fewest}, but the result's type {result} has no NaN for a window with fewer elements; "
             "ask for a float dtype"
         )
-    if text := _text_of(reduction, dtype):
+    if text := reduction.text:
         reducer, is_typed = recording.parse(text, dtype)
         if is_typed:
             return _with_parameters_in_the_state(reducer)
@@ -76,7 +70,7 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount) -> TracedReduc
         typed = typed._replace(reducer=replace(_with_parameters_in_the_state(typed.reducer), result_dtypes=(result,)))
     else:
         statistic = STATISTICS.get(reduction.name) or LAYER_STATISTICS.get(reduction.name)
-        if not callable(statistic):
+        if statistic is None:
             raise ArgumentError(f"there is no statistic named {reduction.name!r}")
         typed = statistic(Setting(reduction, dtype, result, taps))
         fewest = max(fewest, reduction.name != "sum")  # only a sum has a value for no elements

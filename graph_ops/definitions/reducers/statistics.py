@@ -290,8 +290,8 @@ def default_result_dtype(name: str, dtype: str) -> str:
     return "float64" if is_fractional and dtype not in FLOATS else dtype
 
 
-# A row is either a `Reducer`, which is typed like a user's, or a function that chooses accumulators itself.
-STATISTICS: dict[str, Reducer | Callable[[Setting], TypedValue]] = {
+# Each row chooses a reducer and its accumulators for a setting. Every reducer here must be commutative.
+STATISTICS: dict[str, Callable[[Setting], TypedValue]] = {
     "max": lambda setting: setting.in_own_type(Extreme(True)),
     "min": lambda setting: setting.in_own_type(Extreme(False)),
     "sum": _total,

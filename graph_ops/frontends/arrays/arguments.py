@@ -65,11 +65,11 @@ class ArrayArguments(NamedTuple):
     size: Any
     axes: Any
     edges: Any  # the mode, or the boundary
-    cval: Any
-    align: Any
-    skipna: Any
-    min_count: Any
-    dtype: Any
+    cval: Any = 0
+    align: Any = "center"
+    skipna: Any = False
+    min_count: Any = 1
+    dtype: Any = None
     is_labelled: bool = False  # then an integer mean, or a result that may be missing, is float64 as in xarray
     is_masked: bool = False
     text: str = ""  # of a user's reducer, which then replaces `how`

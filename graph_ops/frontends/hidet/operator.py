@@ -1,6 +1,6 @@
 """A hidet operator for any of our problems.
 
-hidet builds with fast-math, which drops NaN. So our kernel is compiled apart, and hidet only links it.
+hidet builds with fast math, which drops NaN. So our kernel is compiled separately, and hidet only links it.
 """
 
 from __future__ import annotations

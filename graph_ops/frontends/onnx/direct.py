@@ -1,4 +1,4 @@
-"""A model that is all ours, which runs with no session."""
+"""Runs a model that consists only of our own steps, with no ONNX Runtime session."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _LARGEST_SPARE_BYTES = 16 << 20
 
 
 class _Spares(threading.local):
-    """Values between steps, kept for the next run. Freed together, their pages would go back to the system."""
+    """Intermediate arrays, kept for the next run. If they were freed, their pages would go back to the system."""
 
     def __init__(self) -> None:
         self._arrays: deque[Array] = deque(maxlen=_MOST_SPARES)
@@ -87,7 +87,7 @@ class DirectModel:
     def _run(self, inputs: Mapping[str, Any], memory: Memory) -> list[Any]:
         values: dict[str, Any] = {**self._stored, **inputs}
         run = _run_on_host if memory.device is None else _run_on_device
-        for name in self._passed_through:  # the caller may change an output
+        for name in self._passed_through:  # copied, because the caller may change an output
             values[name] = copy.deepcopy(values[name])
         for kernel, reads, writes, finished in self._schedule:
             values.update(zip(writes, run(kernel, [values[name] for name in reads], memory), strict=True))

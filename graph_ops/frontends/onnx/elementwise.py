@@ -1,4 +1,4 @@
-"""What ONNX's nodes mean to fusion: which are elementwise with no broadcasting, and their terms."""
+"""Tells fusion which ONNX nodes are elementwise without broadcasting, and gives their terms."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _ARITY |= {"Where": (3, 3), "Clip": (1, 3), "Max": (1, 8), "Min": (1, 8), "Quant
 _ATTRIBUTES = {"Cast": {"to", "saturate", "round_mode"}, "Clip": {"min", "max"}}
 _LARGEST_INSPECTED_CONSTANT = 1 << 24
 _QUANTISED = ("int8", "uint8", "int16", "uint16")
-_ROUNDS_TO_EVEN = 1.5 * 2**23  # adding it leaves a float32 no bits after the point
+_ROUNDS_TO_EVEN = 1.5 * 2**23  # adding this to a float32 rounds it to a whole number
 
 
 class Elementwise:
@@ -46,19 +46,19 @@ class Elementwise:
                 self._shapes[node.outputs[0]] = self.shape(model)
 
     def shape(self, name: str) -> Hashable:
-        """Equal for values that are sure to have the same shape, even if it is not known."""
+        """A key that is equal for values that are sure to have the same shape, even if that shape is unknown."""
         if name in self._shapes:
             return self._shapes[name]
         shape = self.graph.info(name).shape
         return shape if shape is not None and None not in shape else name
 
     def _is_single(self, name: str) -> bool:
-        """One number, which broadcasts without changing a pooled tensor's shape."""
+        """Whether the value is one constant number, which broadcasts without changing a pooled tensor's shape."""
         sizes = self.graph.info(name).sizes()
         return name in self.graph.constants and sizes is not None and math.prod(sizes) == 1 and len(sizes) <= 2
 
     def _filled_like(self, node: Node | None) -> str | None:
-        """x, if the node is `zeros_like(x)` or the like under symbolic sizes."""
+        """If the node is an exporter's form of `zeros_like(x)` or `full_like(x)`, the name of x."""
         if node is None or not (
             node.op == "ConstantOfShape" or (node.op == "Expand" and self._is_single(argument(node, 0)))
         ):
@@ -110,7 +110,7 @@ class Elementwise:
         return axis if isinstance(axis, int) else None
 
     def _scale_and_zero(self, node: Node, stored: str, real: str) -> tuple[float, int] | None:
-        """If one pair serves the whole tensor, and the arithmetic is float32's."""
+        """The scale and zero point, if one pair serves the whole tensor and the arithmetic is float32."""
         graph = self.graph
         scale = graph.constant(argument(node, 1))
         zero = graph.constant(argument(node, 2)) if argument(node, 2) else np.zeros((), int)
@@ -147,7 +147,10 @@ class Elementwise:
         return value.cast("int32").cast(str(dtype))
 
     def _ends_a_quantised_pool(self, node: Node) -> bool:
-        """Any other QuantizeLinear may meet NaN, or belong to a node that ONNX Runtime runs on integers."""
+        """Whether this QuantizeLinear follows a dequantised average.
+
+        Any other may meet NaN, or belong to a node that ONNX Runtime runs on integers.
+        """
         pool = self.graph.produced_by(node.inputs[0], "AveragePool", "GlobalAveragePool", "ReduceMean")
         before = pool and self.graph.produced_by(pool.inputs[0], "DequantizeLinear")
         return bool(before and self.decoded(before) and self._scale_and_zero(node, node.outputs[0], node.inputs[0]))
@@ -163,7 +166,7 @@ class Elementwise:
             node.op, set()
         ):
             return False
-        if node.op == "Cast":  # out of an integer's range the result is undefined, and differs between targets
+        if node.op == "Cast":  # a float outside the integer's range gives different results on each target
             return dtypes[0] not in FLOATS or dtypes[1] in (*FLOATS, "bool")
         same_types = len(set(dtypes[node.op == "Where" : -1])) == 1
         return same_types and (node.op not in ("Div", "Sqrt") or dtypes[0] in FLOATS)

@@ -41,7 +41,7 @@ def attribute(node: Node, name: str, default: Any = None) -> Any:
 
 
 def argument(node: Node, number: int) -> str:
-    """The input in this place, or nothing if it was left out."""
+    """The name of the node's input in this position, or "" if it was left out."""
     return str(node.origin.input[number]) if number < len(node.origin.input) else ""
 
 

@@ -1,4 +1,4 @@
-"""Types and shapes before running. ONNX's inference does the work, with its pooling mistakes taken out."""
+"""Infers types and shapes with ONNX's own inference, corrected for its mistakes in pooling."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def check_shape(name: str, declared: TensorInfo, shape: Sequence[int]) -> None:
 
 
 def _in_floor_mode(node: onnx.NodeProto, axes: Sequence[AxisWindow]) -> onnx.NodeProto:
-    """A node of the same output size with no ceil_mode, whose last window inference gets wrong before opset 22."""
+    """An equivalent node without ceil_mode, because before opset 22 inference miscounts that mode's last window."""
     attributes: dict[str, Any] = {"kernel_shape": [a.extent for a in axes], "strides": [a.stride for a in axes]}
     if axes[0].has_automatic_padding:
         attributes["auto_pad"] = "SAME_UPPER"
@@ -53,7 +53,7 @@ def _in_floor_mode(node: onnx.NodeProto, axes: Sequence[AxisWindow]) -> onnx.Nod
 
 
 def type_only(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-    """The model's own sizes may be stale."""
+    """The declaration without its shape, which may be stale."""
     element = value.type.tensor_type.elem_type
     return helper.make_tensor_value_info(value.name, element, None) if element else value
 
@@ -83,7 +83,7 @@ def _skeleton(graph: Graph, is_body: bool) -> onnx.GraphProto:
 
 
 def _tell_namesakes_apart(inputs: Sequence[onnx.ValueInfoProto]) -> None:
-    """ONNX Runtime lets sizes of one name differ, and broadcasts them, so fusion must not take them to be equal."""
+    """Renames repeated size symbols. ONNX Runtime lets them differ and broadcasts, so fusion must not equate them."""
     seen = set()
     for number, dim in enumerate(dim for value in inputs for dim in value.type.tensor_type.shape.dim):
         if dim.dim_param and dim.dim_param in seen:
@@ -92,7 +92,7 @@ def _tell_namesakes_apart(inputs: Sequence[onnx.ValueInfoProto]) -> None:
 
 
 def _with_runtime_shapes(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX's inference stops at ONNX Runtime's own operators, such as QLinearAdd, so that is asked instead."""
+    """Asks ONNX Runtime for the shapes of its own operators, such as QLinearAdd, which ONNX cannot infer."""
     foreign = [name for node in graph.nodes if node.origin.domain.startswith("com.microsoft") for name in node.outputs]
     if not foreign or not any(each.operators for each in graph.with_bodies()):
         return model

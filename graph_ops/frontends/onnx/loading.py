@@ -19,7 +19,7 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError, one_line
 from graph_ops.frontends.onnx.weights import LARGE_BYTES, Weights, fill, without
 
 _LFS_POINTER = b"version https://git-lfs"
-# Each with a pattern for how it starts.
+# The text formats, each with a pattern that matches how it starts.
 _TEXT_FORMATS = {"textproto": r"\w+\s*[:{]", "json": r"\{", "onnxtxt": r"<\s*\w+\s*:|\w+\s*\("}
 _SNIFFED_BYTES = 4096
 _LARGEST_FILE = 2**31  # protobuf's own limit; larger models keep their weights as external data
@@ -34,7 +34,7 @@ _BYTE_ORDER_MARKS = {
 class Loaded(NamedTuple):
     model: onnx.ModelProto  # a private copy
     weights: Weights
-    files: set[Path]  # that it was read from
+    files: set[Path]  # every file that it was read from
 
 
 def read_file(path: Path, limit: int | None = None) -> bytes:
@@ -56,13 +56,13 @@ def read_file(path: Path, limit: int | None = None) -> bytes:
 
 
 def _likely_text_format(text: str, path: Path) -> str | None:
-    """The format that a file which no parser took was meant to be in: by how it starts, or else by its suffix."""
+    """Guesses the intended format of a file that no parser accepted: by how it starts, or else by its suffix."""
     by_start = (form for form, start in _TEXT_FORMATS.items() if re.match(rf"(\s|#.*\n)*({start})", text))
     return next(by_start, onnx.serialization.registry.get_format_from_file_extension(path.suffix))
 
 
 def _parse(content: bytes, path: Path) -> onnx.ModelProto:
-    """By content rather than by suffix, because files get renamed."""
+    """Detects the format from the content, not the suffix, because files get renamed."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8-sig")
     reasons = {}
     for form in ("protobuf", *_TEXT_FORMATS):
@@ -86,7 +86,7 @@ def _parse(content: bytes, path: Path) -> onnx.ModelProto:
 
 
 def _external_bytes(model: Path, entries: dict[str, str], mapped: Callable[[Path], Any]) -> tuple[Any, Path]:
-    """A download cache keeps both files as links, so the data may lie beside the model or beside its target."""
+    """A tensor's external data. A download cache stores links, so it may lie beside the model or the link's target."""
     location = Path(os.path.normpath(entries.get("location", "")))
     path, folders = model.parent / location, (model.parent.resolve(), model.resolve().parent)
     if location.is_absolute() or ".." in location.parts or not any(map(path.resolve().is_relative_to, folders)):

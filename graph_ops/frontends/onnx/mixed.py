@@ -1,7 +1,8 @@
-"""A model with other nodes, as one ONNX Runtime session that calls our kernels.
+"""Runs a model that also has other nodes, as one ONNX Runtime session that calls our kernels.
 
-ONNX Runtime keeps tensors in a layout of its own between convolutions, and only through operators that it knows. So
-the pools there are deferred: it optimises the model with them in place, and they are swapped in what it saves.
+Between convolutions, ONNX Runtime keeps tensors in a blocked layout, but only through operators that it knows. So the
+pools there are deferred: it optimises the model with its own pools in place, and we swap ours into the optimised model
+that it saves.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ def _block() -> int:
 def _in_its_layout(
     graph: Graph, node: Node, optimised: onnx.NodeProto, dtype: str | None
 ) -> tuple[Descriptor, TensorInfo] | None:
-    """The kernel for what a deferred pool has become, and its result as stored."""
+    """The kernel for a deferred pool in the layout that ONNX Runtime gave it, and the shape of its stored result."""
     operator, source, result = graph.operators[node], graph.info(node.inputs[0]), graph.info(node.outputs[0])
     assert isinstance(operator, PoolOperator)
     step = Step([Part(replace(operator, channels_last=True), node, {node.outputs[0]: None})], node.inputs, [node])
@@ -108,13 +109,16 @@ class MixedModel:
     def _swapped_after_optimising(
         self, graph: Graph, given: Loaded, names: Mapping[Node, str]
     ) -> tuple[Loaded | None, list[Node]]:
-        """The model, unless some pools got no layout and are better swapped beforehand; and the pools that got one."""
+        """Returns the optimised model with our pools swapped in, and the pools that were given a special layout.
+
+        If some were not, the model is None, because those are better swapped before optimising.
+        """
         with processes.temporary_folder() as folder:
             save_optimised(given.model, given.weights, self._with_libraries(), path := folder / "model.onnx")
             loaded = load(path)
         by_name = {node.name.partition("_token_")[0]: node for node in loaded.model.graph.node}
         became = {node: by_name.get(name) or by_name.get(f"{node.outputs[0]}_nchwc") for node, name in names.items()}
-        # It may have turned int8 into uint8.
+        # ONNX Runtime may have turned int8 into uint8.
         narrow = [now.output[0] for now in became.values() if now and now.op_type == "NhwcMaxPool"]
         values = inferred_by_runtime(loaded.model, loaded.weights, self._with_libraries(), narrow) if narrow else []
         dtypes = {value.name: info_of(value).dtype for value in values}
@@ -142,7 +146,7 @@ class MixedModel:
         return self._reporting(self._session.run_on_device, inputs, memory)
 
     def _reporting(self, run: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
-        """Raises what our nodes met in the run, in place of ONNX Runtime's word for it."""
+        """Calls `run`. If one of our nodes failed, it raises that error instead of ONNX Runtime's generic one."""
         try:
             outputs = run(*arguments)
         except GraphOpsError:

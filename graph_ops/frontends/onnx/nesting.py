@@ -1,4 +1,4 @@
-"""Functions and subgraphs."""
+"""Inlines a model's functions, and finds its subgraphs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graph_ops.frontends.onnx.converters import DOMAINS, OPERATORS
 def _reporting(subject: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # it wraps each cause in one error for each level
+    except Exception as error:  # onnx_ir wraps the cause in one more error for each level
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
@@ -32,7 +32,9 @@ def with_pooling_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
         nodes = [node for function in parsed.functions.values() for node in function.all_nodes()]
         if not any(node.domain in DOMAINS and node.op_type in OPERATORS for node in nodes):
             return model
-        return onnx_ir.to_proto(InlinePass()(parsed).model)
+        inlined = onnx_ir.to_proto(InlinePass()(parsed).model)
+    inlined.graph.sparse_initializer.extend(model.graph.sparse_initializer)  # onnx_ir drops them
+    return inlined
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -70,7 +70,7 @@ def _padding(graph: Graph, pad: Node, rank: int) -> tuple[str, list[tuple[int, i
 def _with_padding(
     pool: PoolOperator, added: list[tuple[int, int]], value: float, dtype: str | None
 ) -> PoolOperator | None:
-    """The same pool with longer pads of its own, where those mean the same."""
+    """The same pool with the Pad folded into its own padding, or None if that would change the result."""
     axes, reduction = pool.axes, pool.reduction
     # ceil_mode drops a last window that starts in the padding, but not one that starts in a Pad's output.
     if axes[0].has_automatic_padding or (axes[0].fit == "ceil" and any(end for _, end in added)):
@@ -118,7 +118,7 @@ def _between(
     ops: tuple[str, str],
     rewrite: Callable[[Graph, Node, PoolOperator, Node], PoolOperator | None],
 ) -> None:
-    """Claims the result of `ops[1](pool(ops[0](x)))` as one pool of x."""
+    """Replaces `ops[1](pool(ops[0](x)))` with one pool of x, where `rewrite` allows it."""
     graph = tasks.graph
     for step, pool, name in tasks.plain_pools():
         before = graph.produced_by(step.sources[0], ops[0])

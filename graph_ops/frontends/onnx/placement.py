@@ -1,7 +1,7 @@
-"""Which pools ONNX Runtime could run itself, which of them it would give a layout of its own, and `"fastest"`.
+"""Decides which pools to leave with ONNX Runtime: for its blocked layout, or under `placement="fastest"`.
 
-The rates are nanoseconds on two AVX2 cores, from `graph-ops bench` and benchmarks/networks.py. Only
-their ratios matter.
+The rates are nanoseconds on two AVX2 cores, from `graph-ops bench` and benchmarks/networks.py. Only their ratios
+matter.
 """
 
 from __future__ import annotations
@@ -19,24 +19,25 @@ from graph_ops.graph.steps import Step, TaskGraph
 
 _POOLING_OPS = (*OPERATORS, "ReduceMean", "ReduceMax")
 _OURS_PER_BYTE = 0.03
-_VECTOR_TAP = 0.04  # ONNX Runtime's blocked layout, which it keeps between convolutions
-_SCALAR_TAP = 0.6  # with indices, dilation, or anything but float32 in two dimensions
-_CUT_PER_BYTE = 0.1  # changing layout or device on each side
-_CUT = 20_000  # two more nodes, and those that can no longer be fused
+_VECTOR_TAP = 0.04  # ONNX Runtime's cost for a tap in its blocked layout
+_SCALAR_TAP = 0.6  # the same with indices, dilation, or anything but 2-D float32
+_CUT_PER_BYTE = 0.1  # the cost of changing layout or device around our node
+_CUT = 20_000  # the fixed cost of that: two more nodes, and fusions that are lost
 _KEEPS_A_LAYOUT = (
     "Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "BatchNormalization", "Add", "Sum",
     "Mul", "Concat", "Resize", "Identity",
 )  # fmt: skip
 _BETTER_FUSED = ("Sub", "Neg", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where")
 _ASSUMED_SIZE = 64  # of a symbolic axis other than the batch
-_LONGEST_RUNTIME_SUM = 1 << 12  # its running float32 sums drift by over 1e-5 beyond this
+_LONGEST_RUNTIME_SUM = 1 << 12  # beyond this many taps, its running float32 sums drift by over 1e-5
 _RUNTIME_OPSETS: dict[str, tuple[float, float]] = {
     "AveragePool": (7, math.inf),
     "LpPool": (2, math.inf),
     "GlobalLpPool": (2, 21),
     "MaxRoiPool": (1, 21),
 }
-_RUNTIME_MAX_POOL_TYPES: dict[str, float] = {"float64": 8, "int8": 12, "uint8": 12}  # and their first opsets
+# Each type, and the first opset that has it.
+_RUNTIME_MAX_POOL_TYPES: dict[str, float] = {"float64": 8, "int8": 12, "uint8": 12}
 
 
 def _elements(graph: Graph, name: str, rank: int) -> int:
@@ -51,7 +52,7 @@ def _runtime_gets_axis_right(axis: AxisWindow, size: object, opset: int) -> bool
     if max(padding) >= kernel:
         return False
     may_skip_the_input = dilation > 1 and any(padding)
-    # Before opset 22 its optimiser believes a shape that keeps the window which its kernel drops.
+    # Before opset 22, its shape inference counts a last window that its kernel drops.
     may_drop = axis.fit == "ceil" and opset < 22 and padding[1] + stride > axis.extent
     if not isinstance(size, int):
         return not may_skip_the_input and not may_drop
@@ -60,7 +61,7 @@ def _runtime_gets_axis_right(axis: AxisWindow, size: object, opset: int) -> bool
 
 
 def _is_quantised_average(graph: Graph, node: Node) -> bool:
-    """ONNX Runtime would fuse it into an integer kernel, which rounds otherwise and refuses `dilations`."""
+    """ONNX Runtime would fuse such a node into an integer kernel, which rounds differently and refuses `dilations`."""
     before = graph.producers.get(node.inputs[0])
     return "Average" in node.op and before is not None and before.origin.op_type == "DequantizeLinear"
 
@@ -143,9 +144,9 @@ def _is_worth_the_cut(tasks: TaskGraph[Graph], step: Step) -> bool:
 
 
 def place_for_speed(tasks: TaskGraph[Graph], is_elsewhere: bool) -> None:
-    """Gives back the steps that cost more in changes of layout, or if the other nodes run elsewhere, of device.
+    """Returns to ONNX Runtime each step whose changes of layout or device would cost more than our kernel saves.
 
-    It repeats, because giving one step back can expose a plainer step behind it.
+    It repeats, because returning a fused step can expose a simpler one behind it.
     """
     graph = tasks.graph
     cuts = set(graph.nodes if is_elsewhere else among_convolutions(graph))

@@ -27,7 +27,7 @@ PLACEMENTS = ("ours", "fastest")
 
 
 @dataclass
-class Schedule:
+class GraphSchedule:
     """What runs in one graph, in order."""
 
     items: list[Step | Node]
@@ -60,11 +60,11 @@ class Program:
         self.plan()
 
     def plan(self, deferred: Collection[Node] = (), is_elsewhere: bool = False) -> None:
-        """`deferred` pools are left for now. `is_elsewhere`: the other nodes do not run where our kernels do."""
+        """Plans without the `deferred` pools. `is_elsewhere` says that the other nodes run on another device."""
         if (arguments := (list(deferred), is_elsewhere)) == self._planned_for:
             return
         self._planned_for = arguments
-        self.schedules: dict[Graph, Schedule] = {}
+        self.schedules: dict[Graph, GraphSchedule] = {}
         for graph in self.graph.with_bodies():
             untyped = (node for node in graph.operators if not all(graph.info(name).dtype for name in node.inputs))
             left = dict.fromkeys(untyped, "its input's type cannot be inferred") | dict.fromkeys(deferred, "")
@@ -79,7 +79,7 @@ class Program:
             n for n in items if isinstance(n, Node) and not self.graph.constants.issuperset(n.outputs)
         ]
 
-    def _schedule(self, tasks: TaskGraph[Graph], fuses: bool, is_elsewhere: bool) -> Schedule:
+    def _schedule(self, tasks: TaskGraph[Graph], fuses: bool, is_elsewhere: bool) -> GraphSchedule:
         if fuses:
             recognise(tasks)
             fuse_neighbours(tasks, Elementwise(tasks.graph))
@@ -87,7 +87,7 @@ class Program:
             place_for_speed(tasks, is_elsewhere)
         items = tasks.schedule()
         descriptors = {item: _descriptor(tasks.graph, item) for item in items if isinstance(item, Step)}
-        return Schedule(items, descriptors, tasks.unclaimed)
+        return GraphSchedule(items, descriptors, tasks.unclaimed)
 
     def left_to_runtime(self) -> Iterator[tuple[Node, str]]:
         """Each pooling node that ONNX Runtime will run, and why."""
@@ -99,5 +99,5 @@ class Program:
                     yield node, reason
 
     def whole_model(self) -> onnx.ModelProto:
-        """As it was given, with its weights inside."""
+        """The model as it was given, with its weights inside."""
         return self.weights.put_back(self.source)

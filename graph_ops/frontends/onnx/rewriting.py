@@ -20,13 +20,13 @@ MakeNode = Callable[[Descriptor, Sequence[str], Sequence[str]], onnx.NodeProto]
 
 
 def declared(name: str, dtype: str, info: TensorInfo, symbols: Collection[object] = ()) -> onnx.ValueInfoProto:
-    """ONNX Runtime cannot infer a shape through our nodes. Only the inputs' own `symbols` mean anything to it."""
+    """Declares a result of ours, whose shape ONNX Runtime cannot infer. It knows only the inputs' own `symbols`."""
     shape = info.shape and [size if isinstance(size, int) or size in symbols else None for size in info.shape]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype)), shape)
 
 
 def _corrected(output: onnx.ValueInfoProto, inferred: TensorInfo) -> onnx.ValueInfoProto:
-    """A declared size may be stale. Scan needs at least the rank, which ONNX Runtime can no longer infer."""
+    """The output's declaration with its inferred sizes. The declared ones may be stale, and Scan needs the rank."""
     element, given = output.type.tensor_type.elem_type, info_of(output).shape
     if not element or inferred.shape is None:
         return output

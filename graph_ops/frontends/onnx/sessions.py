@@ -28,7 +28,7 @@ from graph_ops.runtime.memory import Memory
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float[48]|u?int[24]\b)")
 _USER_DEFINED = 2  # NumPy's `isbuiltin`, for the types of ml_dtypes
-_FATAL_ONLY = 4  # its errors reach the user as ours
+_FATAL_ONLY = 4  # a log level; its errors reach the user as our exceptions
 
 
 @contextlib.contextmanager
@@ -64,12 +64,12 @@ def provider_names(providers: Sequence[Any] | None) -> list[str]:
     if isinstance(providers, str) or not names or any(name not in available for name in names):
         raise ArgumentError(f"providers is {providers!r}; it must be a list drawn from {available}")
     if CUDA_PROVIDER in names:
-        _runtime().preload_dlls()  # it does not find the CUDA libraries that pip installs by itself
+        _runtime().preload_dlls()  # otherwise it does not find the CUDA libraries that pip installs
     return names
 
 
 def _inputs_share_a_size(model: onnx.ModelProto) -> bool:
-    """ONNX Runtime reuses buffers on the word of such a name, and then fails if the inputs only broadcast."""
+    """ONNX Runtime reuses buffers as if sizes of one name were equal, and then fails on a broadcast."""
     names = [{dim.dim_param for dim in value.type.tensor_type.shape.dim} - {""} for value in model.graph.input]
     return sum(map(len, names)) > len(set().union(*names))
 
@@ -102,7 +102,7 @@ def _numeric_type(text: str) -> str:
 class Settings:
     threads: int = 1
     providers: Sequence[Any] | None = None
-    libraries: Sequence[str] = ()  # of custom operators
+    libraries: Sequence[str] = ()  # the paths of custom-operator libraries
     optimises: bool = True
 
 

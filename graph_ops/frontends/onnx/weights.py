@@ -33,7 +33,7 @@ class Weights:
         return onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=raw)
 
     def put_back(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        """In a copy."""
+        """A copy of the model, with its weights inside."""
         whole = onnx.ModelProto()
         whole.CopyFrom(model)
         for tensor, buffer in self.held_in(whole):

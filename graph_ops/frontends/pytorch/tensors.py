@@ -55,7 +55,7 @@ def _check_dense(tensor: Tensor) -> None:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    """A tensor whose storage was freed, as sharded training does, has none. Nor has a subclass that only wraps."""
+    """False for a tensor whose storage was freed, as in sharded training, and for a subclass that only wraps one."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     try:
         needed = (int(tensor.storage_offset()) + span) * tensor.itemsize

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from graph_ops.graph.fusion.neighbours import fuse_epilogues, fuse_prologues
-from graph_ops.graph.fusion.node_semantics import Meanings
+from graph_ops.graph.fusion.node_semantics import NodeSemantics
 from graph_ops.graph.fusion.siblings import fuse_concats, merge_siblings, unchain
 from graph_ops.graph.steps import TaskGraph
 
 
-def fuse(tasks: TaskGraph[Any], meanings: Meanings) -> None:
+def fuse(tasks: TaskGraph[Any], semantics: NodeSemantics) -> None:
     unchain(tasks)
-    fuse_concats(tasks, meanings)
-    fuse_epilogues(tasks, meanings)
-    fuse_prologues(tasks, meanings)
+    fuse_concats(tasks, semantics)
+    fuse_epilogues(tasks, semantics)
+    fuse_prologues(tasks, semantics)
     merge_siblings(tasks)

@@ -9,7 +9,7 @@ from graph_ops.definitions.terms import Term
 from graph_ops.graph.dataflow import Node
 
 
-class Meanings(Protocol):
+class NodeSemantics(Protocol):
     def is_fusible(self, node: Node) -> bool:
         """Whether the node is elementwise, with no broadcasting but of single numbers."""
 
@@ -17,7 +17,7 @@ class Meanings(Protocol):
         """A fusible node's result, from those of its inputs."""
 
     def decoded(self, node: Node) -> Term | None:
-        """The node's result from its first input as the source, if it only widens stored values and may be repeated."""
+        """If the node only dequantises, and so is cheap to repeat, its result in terms of the "source" leaf."""
 
     def uniform(self, name: str) -> Term | None:
         """A constant term, if every element of the value is one number."""

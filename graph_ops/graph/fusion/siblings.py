@@ -1,4 +1,4 @@
-"""Lets pools of one tensor share its read, as in YOLO's SPP and SPPF blocks."""
+"""Merges pools of one tensor, so that it is read once, as in YOLO's SPP and SPPF blocks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from graph_ops.definitions.requests import Reduction
 from graph_ops.definitions.windows import AxisWindow
 from graph_ops.graph.dataflow import Dataflow
-from graph_ops.graph.fusion.node_semantics import Meanings
+from graph_ops.graph.fusion.node_semantics import NodeSemantics
 from graph_ops.graph.operators import PoolOperator
 from graph_ops.graph.steps import Part, Step, TaskGraph
 
@@ -38,11 +38,11 @@ def unchain(tasks: TaskGraph[Dataflow]) -> None:
             earlier[name] = step, pool
 
 
-def fuse_concats(tasks: TaskGraph[Dataflow], meanings: Meanings) -> None:
-    """A Concat along the channels, of pools of one tensor and perhaps the tensor itself."""
+def fuse_concats(tasks: TaskGraph[Dataflow], semantics: NodeSemantics) -> None:
+    """Fuses a Concat along the channels, if its inputs are pools of one tensor or that tensor itself."""
     pools = {name: (step, pool) for step, pool, name in tasks.plain_pools() if pool.keeps_size}
     for node in tasks.graph.nodes:
-        axis = meanings.concatenation_axis(node)
+        axis = semantics.concatenation_axis(node)
         found = [] if axis is None else [pools[name] for name in node.inputs if name in pools]
         if not found or not 2 <= len(node.inputs) <= _MAX_SIBLINGS:
             continue

@@ -37,7 +37,7 @@ def instruction_set() -> str:
 
 
 def host_variant() -> str:
-    """A virtual machine may not tell its caches' sizes."""
+    """The instruction set, and the sizes of L1 and L2 unless a virtual machine hides them."""
     caches = [os.sysconf(name) for name in _CACHE_SIZES]
     return " ".join([instruction_set(), *map(str, caches * (min(caches) > 0))])
 
@@ -63,7 +63,8 @@ class CpuKernel:
         faults.register(entry.details["checks"])
         functions = (library.pool_run, library.pool_items, library.pool_workspace_bytes)
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
-        self.head = struct.pack("5q", *addresses, len(self.rules), entry.details["scratch_bytes"])  # cpu_kernel.h
+        # The struct in cpu_kernel.h.
+        self.head = struct.pack("5q", *addresses, len(self.rules), entry.details["scratch_bytes"])
         self._workspace_bytes = library.pool_workspace_bytes
         self._workspace_bytes.restype = ctypes.c_int64
 

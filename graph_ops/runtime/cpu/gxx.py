@@ -24,7 +24,7 @@ FLAGS: tuple[str, ...] = (
     "-w",
     "-pipe",
 )
-# Skylake decodes a loop afresh on every trip if a jump in it touches a 32-byte boundary.
+# Skylake decodes a loop again on every iteration if a jump in it touches a 32-byte boundary.
 FLAGS += ("-Wa,-mbranches-within-32B-boundaries",)
 
 
@@ -36,7 +36,7 @@ def executable() -> str:
 
 
 def compile_source(source: str, flags: Sequence[str] = ("-shared",), objects: Sequence[bytes] = ()) -> bytes:
-    """It talks to g++ through files. A child forked meanwhile would hold a pipe open, and g++ would wait for it."""
+    """Runs g++ on files, not pipes: a child that was forked meanwhile would hold a pipe open, and g++ would wait."""
     try:
         with processes.temporary_folder() as folder:
             inputs = {f"{number}.o": content for number, content in enumerate(objects)} | {"kernel.cc": source.encode()}

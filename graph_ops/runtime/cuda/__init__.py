@@ -1,4 +1,4 @@
-"""The CUDA target: builds a kernel for a card, and launches it."""
+"""The CUDA target: builds a kernel for a GPU, and launches it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from graph_ops.runtime import cache, faults
 from graph_ops.runtime.cuda import devices, gpu, nvrtc
 from graph_ops.runtime.cuda.grids import ALIGNMENT, grids_of
 
-# Given a size in bytes: something that keeps device memory alive, and its address.
+# Given a size in bytes, it returns an object that keeps that much device memory alive, and the memory's address.
 Allocate = Callable[[int], tuple[Any, int]]
 # Queues a kernel without waiting, given the tensors' addresses, a stream, and the caller's allocator if it has one.
 Launch = Callable[[Sequence[int], int, Allocate | None], None]
@@ -44,7 +44,7 @@ class CudaKernel:
 
 
 class _PreparedLaunch:
-    """Everything but the addresses and the stream is worked out once."""
+    """A launch for fixed sizes. Only the addresses and the stream vary between calls."""
 
     def __init__(self, details: dict[str, Any], kernels: Sequence[Any], sizes: Sequence[int], device: int) -> None:
         core, self._device, self._context = devices.core(), device, gpu.context_of(device)
@@ -65,7 +65,7 @@ class _PreparedLaunch:
         self._grids = grids
 
     def launch(self, addresses: Sequence[int], stream: int, allocate: Allocate | None) -> None:
-        """The caller's allocator knows about graph capture."""
+        """Workspaces come from the caller's allocator if it has one, because that works under graph capture."""
         launches, workspaces, allocates = self._grids(not functools.reduce(operator.or_, addresses) % ALIGNMENT)
         if (allocates and allocate is None) or int(self._current_context()[1]) != self._context:
             with gpu.queue(self._device, stream) as queue:

@@ -17,7 +17,7 @@ from graph_ops.runtime.memory.host import plain
 
 @dataclass(frozen=True)
 class DeviceBuffer:
-    """It is always dense."""
+    """A dense array in our own device memory."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -25,7 +25,7 @@ class DeviceBuffer:
 
 
 class BufferMemory(Memory):
-    """It lasts as long as its queue."""
+    """Use it only while its queue is open."""
 
     array_type = DeviceBuffer
 

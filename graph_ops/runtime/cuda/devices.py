@@ -1,4 +1,4 @@
-"""Which GPUs can run our kernels, and why the others cannot. Asking makes no context on any of them."""
+"""Finds which GPUs can run our kernels, and why the others cannot. It creates no context on any of them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ OLDEST_ARCHITECTURE = 75
 
 
 def _imported(name: str) -> Any:
-    """One thread at a time: cuda.core replaces its own module spec, so Python would not make a second thread wait."""
+    """Imports cuda.core under a lock. It replaces its own module spec, so Python's import lock does not protect it."""
     with forks.postponed:
         return importlib.import_module(name)
 
@@ -26,7 +26,7 @@ nvrtc = functools.cache(functools.partial(_imported, "cuda.bindings.nvrtc"))
 
 
 def driver_call(name: str, *arguments: Any) -> Any:
-    """For the little that cuda.core does not offer."""
+    """Calls the driver directly, for the few things that cuda.core does not offer."""
     status, *results = getattr(driver(), name)(*arguments)
     if status:
         raise ToolError(f"CUDA failed in {name}: {status.name}")
@@ -68,7 +68,7 @@ class _Survey:
 @functools.cache
 def _survey() -> _Survey:
     try:
-        ctypes.CDLL("libcuda.so.1")  # without a driver, spare the import of cuda.core
+        ctypes.CDLL("libcuda.so.1")  # with no driver, skip the slow import of cuda.core
     except OSError:
         return _Survey(problem="there is no NVIDIA driver")
     try:
@@ -89,7 +89,10 @@ def is_usable() -> bool:
 
 
 def card(number: int | None) -> Card:
-    """By default the thread's current one if it is usable, or else the first that is."""
+    """The GPU with this number.
+
+    The default is the thread's current one if that is usable, or else the first usable one.
+    """
     cards = _survey().cards
     if not is_usable():
         raise ToolError(

@@ -27,7 +27,7 @@ def reporting(doing: str) -> Iterator[None]:
 
 
 def load_kernels(cubin: bytes, names: Sequence[str]) -> list[Any]:
-    """They belong to no context, so they launch on any device of their architecture."""
+    """Loads kernels without a context, so they can launch on any device of their architecture."""
     with reporting("loading a kernel"):
         module = core().ObjectCode.from_cubin(cubin)
         return [module.get_kernel(name) for name in names]
@@ -35,7 +35,7 @@ def load_kernels(cubin: bytes, names: Sequence[str]) -> list[Any]:
 
 @functools.lru_cache(_REMEMBERED_STREAMS)
 def stream_of(handle: int) -> Any:
-    """It only holds the handle, so it serves a later stream that is given the same one."""
+    """Wraps a stream's handle. The wrapper stays valid for a later stream that gets the same handle."""
     return core().Stream.from_handle(handle) if handle else core().LEGACY_DEFAULT_STREAM
 
 
@@ -53,7 +53,7 @@ class Queue:
         self._device, self._stream = device, stream
 
     def allocate(self, size: int) -> Any:
-        """Freed in stream order when dropped."""
+        """Device memory, which is freed in stream order when the object is dropped."""
         return self._device.allocate(max(size, 1), stream=self._stream)
 
     def workspace(self, size: int) -> tuple[Any, int]:
@@ -84,9 +84,10 @@ class Queue:
         self._stream.sync()
 
     def time(self, work: Callable[[int], object]) -> float:
-        """The device's seconds for what `work` puts on the stream that it is given.
+        """The device's time in seconds for what `work` puts on the stream that it is given.
 
-        It is captured in a graph, which runs once first to keep the device busy, so the host's time does not count.
+        The work is captured in a graph, which is launched once beforehand to keep the device busy, so the host's time
+        does not count.
         """
         builder = self._device.create_graph_builder().begin_building(mode="thread_local")
         try:

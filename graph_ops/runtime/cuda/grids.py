@@ -20,7 +20,7 @@ class Grid(NamedTuple):
 
 
 def grids_of(details: dict[str, Any], sizes: Sequence[int], is_aligned: bool = True) -> tuple[list[Grid], list[int]]:
-    """The launches to make, and the bytes of each workspace. `is_aligned` is of every tensor's address."""
+    """The launches to make, and the bytes of each workspace. `is_aligned` says whether every tensor is aligned."""
     values, grids = (*sizes, is_aligned), []
     for number, formula in enumerate(details["blocks"]):
         if (blocks := evaluate(formula, values)) > MAX_BLOCKS:

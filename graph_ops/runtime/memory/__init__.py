@@ -21,7 +21,7 @@ class Storage(NamedTuple):
     dtype: str
     item_bytes: int
     device: int | None = None  # a GPU's number, or None for host memory
-    is_native: bool = True  # its bytes are its values: in the machine's byte order, and not lazily negated
+    is_native: bool = True  # whether its bytes are its values: in the machine's byte order, and not lazily negated
     is_writable: bool = True
 
     @property
@@ -121,7 +121,10 @@ class Memory:
         raise NotImplementedError
 
     def workspace(self, size: int) -> tuple[Any, int]:
-        """Device memory from the library's allocator, which knows about graph capture: its owner and its address."""
+        """Device memory from the library's own allocator, which works under graph capture.
+
+        Returns its owner and address.
+        """
         array = self.empty([size], "uint8")
         return array, self.storage(array).address
 

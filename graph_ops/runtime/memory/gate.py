@@ -67,9 +67,9 @@ class Gate:
         self._misplaced: object = None
 
     def addresses(self, memory: Memory, given: Sequence[Any], allocated: Sequence[Any] = ()) -> list[int] | None:
-        """None if the arrays hold the right values in a layout that the kernel does not read.
+        """The arrays' addresses, or None if they have the right shapes and types but not the kernel's layout.
 
-        The `allocated` arrays come last. They were just made from their forms, so they are alike on every call.
+        The `allocated` arrays come last. They were just made from their forms, so they need no fingerprint.
         """
         try:
             fingerprint: object = type(memory), memory.device, memory.fingerprint(given)

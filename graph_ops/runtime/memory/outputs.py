@@ -41,7 +41,7 @@ def _read_mapping(address: int) -> _Mapping:
     return _Mapping(range(start, stop), (device, inode) if int(inode) else None, int(offset, 16))
 
 
-_mappings: dict[int, _Mapping] = {}  # by the `id` of a live owner, since reading them takes up to a millisecond
+_mappings: dict[int, _Mapping] = {}  # cached by the `id` of a live owner, since reading /proc takes up to a millisecond
 
 
 def _in_its_file(memory: Memory, array: Any, storage: Storage) -> tuple[object, Storage]:
@@ -75,7 +75,7 @@ def _share_bytes(a: Storage, b: Storage) -> bool:
 
 
 def _overlaps_itself(storage: Storage) -> bool:
-    """It errs towards yes for strides that interleave, which only `as_strided` can make."""
+    """Whether two elements may share memory. Interleaved strides, which only `as_strided` makes, count as overlap."""
     span = storage.item_bytes
     for stride, size in sorted(zip(map(abs, storage.strides), storage.shape, strict=True)):
         if size > 1 and stride < span:

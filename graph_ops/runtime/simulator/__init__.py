@@ -29,12 +29,12 @@ os.register_at_fork(before=_running.acquire, after_in_parent=_running.release, a
 
 @dataclass(frozen=True)
 class Traffic:
-    """Each 32-byte sector counts once for each block that touches it."""
+    """What a launch moved. Each 32-byte sector counts once for each thread block that touches it."""
 
     sectors_read: int
     sectors_stored: int
     bytes_stored: int
-    shared_cost: int  # in passes over the banks
+    shared_cost: int  # in shared-memory transactions
     shared_ideal: int
 
 
@@ -48,7 +48,7 @@ def _simulate() -> Any:
 
 @memo.remembered
 def _entry_point(source: str, number: int) -> Any:
-    """A call uses few of a kernel's variants, so each is built when first needed, with the others left blank."""
+    """Builds one of the source's kernels, with the others blanked out, since a call launches only a few of them."""
     head, *kernels = re.split(r'(?m)^(?=extern "C" KERNEL)', source)
     blank = "\n" * "".join(kernels[:number]).count("\n")
     text = f"{gxx.own_source(_HEADER)}#line 1\n{head}{blank}{kernels[number]}\nSIMULATE(pool_{number})\n"
@@ -65,7 +65,7 @@ def run_launch(
     reverse: bool = False,
     counts: Array | None = None,
 ) -> None:
-    """A buffer is its address, its bytes, and the address of a mark for each byte written, or 0 if it is read-only."""
+    """Each buffer is an address, a size in bytes, and the address of its written-byte marks, or 0 if read-only."""
     values, table = np.array(arguments, np.int64), np.array(buffers, np.int64)
     message = ctypes.create_string_buffer(256)
     entry, simulate = _entry_point(source, number), _simulate()
@@ -120,7 +120,7 @@ class SimulatedKernel:
         return written[: len(outputs)]
 
     def run_on_host_arrays(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sequence[int]) -> None:
-        """Runs twice, with the threads and blocks in opposite orders."""
+        """Runs twice, with the threads and blocks in opposite orders, to expose races."""
         second = [np.empty_like(output) for output in outputs]
         for written in self.simulate(inputs, outputs, sizes):
             if not written.all():

@@ -1,0 +1,39 @@
+"""Windows that repeat: each thread computes a box of outputs in registers.
+
+Boxes read the tensors directly (`direct`), from copies of whole small planes (`staged`), or in several passes over a
+tile (`tiled`). All combine in the same order, so the cost model may choose freely among them.
+"""
+
+from __future__ import annotations
+
+from ..analysis.reduction import WindowReduction
+from ..analysis.windows import reductions_of
+from ..ir.stage import Stage, require
+from . import direct, staged, tiled
+from .cost import GpuModel
+from .kernel import Offer
+from .patterns import pattern_of
+
+LONGEST_KERNEL = 128
+_MOST_AXES = 4
+
+
+def _has_few_channels(reduction: WindowReduction) -> bool:
+    """Whether there are too few channels to fill a vector load, as in a colour image, and they can join the rows."""
+    *pooled, channels = reduction.axes
+    is_few = reduction.has_channels_in_rows and channels.size < 8 and channels.size % 4 != 0
+    return is_few and pooled[-1].slides and pooled[-1].stride == 1 and not reduction.is_routed_by_index
+
+
+def register_tiles(stage: Stage, card: GpuModel) -> Offer:
+    siblings = reductions_of(stage, allow_routed=True)
+    if all(map(_has_few_channels, siblings)):
+        siblings = tuple(sibling.with_channels_in_rows() for sibling in siblings)
+    first, axes = siblings[0], [axis for sibling in siblings for axis in sibling.axes]
+    require(all(axis.is_periodic for axis in axes), "the windows do not repeat")
+    require(len(first.axes) <= _MOST_AXES, "there are too many axes")
+    lines = [pattern_of(axis, first.monoid) for axis in axes]
+    require(max(max(line.kernel, line.period) for line in lines) <= LONGEST_KERNEL, "an axis is too long to unroll")
+    candidates = [*direct.candidates(siblings), *staged.candidates(siblings), *tiled.candidates(siblings)]
+    require(candidates, "no box fits in registers, and no tile in shared memory without reading its input many times")
+    return Offer("an axis at a time", candidates, first)

@@ -1,0 +1,110 @@
+"""Lowers any stage as it is written, for one output position. Shared by both targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from hidet.ir import dtypes, expr
+
+from ..analysis.domains import with_taps
+from ..analysis.ranges import Ranges
+from ..analysis.stages import ranges_of
+from ..ir.builder import Builder, all_of, carrier, negated, within
+from ..ir.evaluator import common_type
+from ..ir.expressions import Expr, State, called, index_at, reads
+from ..ir.integers import Int
+from ..ir.monoid import LONGEST_FLOAT32_RUN, Folding
+from ..ir.stage import Stage
+from ..nodes import is_fold, select, window_parts
+from .access import Scalars, load_element, store
+
+
+class _Lowering(Scalars):
+    """A scalar evaluator that also lowers reductions, bounds-checked reads, and branches that guard their reads."""
+
+    def __init__(
+        self, builder: Builder, ranges: Ranges, indices: Mapping[Expr, Int], known: Mapping[Expr, Expr]
+    ) -> None:
+        super().__init__(builder, indices, known)
+        self.ranges = ranges
+
+    def _nested(self, ranges: Ranges, indices: Mapping[Expr, Int]) -> _Lowering:
+        """An evaluator for a loop's or a branch's body, so that values computed there are not reused outside."""
+        return _Lowering(self.builder, ranges, {**self.indices, **indices}, self.values)
+
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, expr.TensorElement) and not node.protected:
+            return self._read(node)
+        if is_fold(node):
+            return self._fold(node, 0)
+        if called(node) == "required_within":
+            return self._required(*node.args)
+        if called(node) == "component":
+            return self(node.args[0])[int(node.args[1])]
+        if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and reads([node.b]):
+            branches = (node.b, False) if isinstance(node, expr.LogicalAnd) else (True, node.b)
+            return self.cast(self(select(node.a, *branches)), dtypes.boolean)
+        if isinstance(node, expr.IfThenElse) and reads([node.then_expr, node.else_expr]):
+            return self._branch(node)
+        return super().visit(node)
+
+    def _read(self, node: Expr) -> Expr:
+        builder, tensor, ranges = self.builder, node.base, self.ranges
+        indices = [builder.let("index", self(index)) for index in node.indices]
+        inside = []
+        for axis, (written, at, size) in enumerate(zip(node.indices, indices, tensor.sizes, strict=True)):
+            if not ranges.is_within(ranges.polynomial(written), ranges.size(size)):
+                builder.check_index(at, size, f"{tensor.title} is read at {{index}} on axis {axis}, of size {{size}}")
+                inside.append(within(at, size))
+        value = builder.var("x", carrier(tensor.dtype), expr.convert(0))
+        with builder.when(all_of(*inside)):
+            builder.assign(value, load_element(builder, tensor, indices))
+        return value
+
+    def _required(self, index: Expr, size: Expr, message: Expr) -> Expr:
+        at, size = (self.cast(self(value), dtypes.int64) for value in (index, size))
+        self.builder.check_index(at, size, message.value)
+        return self.builder.var("is_inside", dtypes.boolean, expr.convert(within(at, size)))
+
+    def _fold(self, node: Expr, depth: int) -> State:
+        if depth == len(node.axes):
+            return self.results(node.value.args, node.reduce_operation.types)
+        tap, extent, let = node.axes[depth], node.shape[depth], self.builder.let
+        if parts := window_parts(extent):
+            axis = parts[0]
+            first, count = (let("reach", value) for value in axis.reach(let("output", self(parts[1]))))
+            step, bound = axis.step, axis.max_taps()
+        else:
+            first, count, step, bound = 0, self(extent), 1, None
+        ranges = with_taps(self.ranges, {tap: extent})
+
+        self.builder.checkpoint(LONGEST_FLOAT32_RUN)  # short reductions have no checkpoint, but may nest deeply
+
+        def read(number: Int) -> State:
+            return self._nested(ranges, {tap: let("tap", first + number * step)})._fold(node, depth + 1)
+
+        return Folding(self.builder, node.reduce_operation).fold(count, read, bound)
+
+    def _branch(self, node: Expr) -> Expr:
+        builder, condition = self.builder, self.cast(self(node.cond), dtypes.boolean)
+        chosen, values = builder.var("chosen", dtypes.int32), []
+        for taken, branch in ((condition, node.then_expr), (negated(condition), node.else_expr)):
+            with builder.when(taken):
+                values.append(self._nested(self.ranges, {})(branch))
+                builder.assign(chosen, values[-1])
+        chosen.type = common_type(values)
+        return chosen
+
+
+def stored_values(builder: Builder, stage: Stage, position: Sequence[Int]) -> list[tuple[Expr, Int, Expr]]:
+    """The buffer, offset and value of every store, at one position in the stage's shape."""
+    coords = dict(zip(stage.coords, position, strict=False))
+    lowering = _Lowering(builder, ranges_of(stage), coords, {})
+    values = lowering.results(stage.values, [stored.tensor.dtype for stored in stage.stores])
+    return [(s.tensor.pointer, index_at(s.offset, coords), v) for s, v in zip(stage.stores, values, strict=True)]
+
+
+def lower_output(builder: Builder, stage: Stage, index: Int) -> None:
+    """Emits every store at the row-major `index` into the stage's shape."""
+    for buffer, offset, value in stored_values(builder, stage, builder.split("at", index, stage.shape)):
+        store(builder, buffer, offset, value)
