@@ -43,6 +43,7 @@ from graph_ops.frontends.functional.pooling import (
 )
 from graph_ops.frontends.hidet import register_with_hidet
 from graph_ops.frontends.onnx import compile_onnx
+from graph_ops.frontends.taps import gaussian
 from graph_ops.frontends.tasks import compile_task
 
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "compile_task",
     "fractional_max_pool2d",
     "fractional_max_pool3d",
+    "gaussian",
     "lp_pool1d",
     "lp_pool2d",
     "lp_pool3d",

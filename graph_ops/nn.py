@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +19,12 @@ from torch.overrides import TorchFunctionMode
 
 import graph_ops
 from graph_ops.definitions.dtypes import ALL, FLOATS, dtype_name
-from graph_ops.errors import ArgumentTypeError, type_name
+from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.frontends import dispatch
+from graph_ops.frontends.checks import integers
+from graph_ops.frontends.layer_arguments import PoolArguments
+from graph_ops.frontends.pytorch.jit_sizes import untraced
+from graph_ops.frontends.taps import TapArguments, weights_like
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -31,6 +36,7 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BlurPool2d",
     "FractionalMaxPool2d",
     "FractionalMaxPool3d",
     "LPPool1d",
@@ -202,6 +208,32 @@ class MaxUnpool2d(_MaxUnpool, nn.MaxUnpool2d):
 
 class MaxUnpool3d(_MaxUnpool, nn.MaxUnpool3d):
     _rank = 3
+
+
+class BlurPool2d(nn.Module):
+    """A binomial blur and a stride, as in timm. Only the outputs that are kept are computed."""
+
+    def __init__(self, channels: int | None = None, filt_size: int = 3, stride: int = 2) -> None:
+        super().__init__()
+        self.channels = channels
+        (self.filt_size,), (self.stride,) = integers("filt_size", filt_size, 1, lowest=2), integers("stride", stride, 1)
+        weights = [math.comb(self.filt_size - 1, tap) / 2 ** (self.filt_size - 1) for tap in range(self.filt_size)]
+        self.register_buffer("weights", torch.tensor(weights), persistent=False)
+
+    def forward(self, input: Tensor) -> Any:
+        if self.channels is not None and not isinstance(input, Proxy):
+            with untraced():
+                if input.dim() in (3, 4) and input.shape[-3] != self.channels:
+                    raise ArgumentError(f"the input has shape {tuple(input.shape)}, but channels is {self.channels}")
+        size, padding = (self.filt_size,) * 2, (self.stride + self.filt_size - 2) // 2
+        taps = TapArguments("weights", size, arrays=2)
+        arguments = PoolArguments(
+            "sum", 2, False, size, False, self.stride, padding, 1, False, False, False, None, taps, "mirror"
+        )
+        return dispatch.run(arguments, (input, *weights_like(input, [self.weights]) * 2), None, None)
+
+    def extra_repr(self) -> str:
+        return f"channels={self.channels}, filt_size={self.filt_size}, stride={self.stride}"
 
 
 _SWAPS = {getattr(nn, name): globals()[name] for name in __all__ if hasattr(nn, name)}

@@ -21,8 +21,9 @@ from .ir.monoid import Monoid
 from .window import Adaptive, Axis, Covering, Fractional, Sliding, Whole
 
 __all__ = [
-    "Expr", "Monoid", "State", "all_of", "call", "cast", "fold", "grid", "in_plain_hidet", "index_var", "latest",
-    "points_to", "required_within", "select", "size_symbol", "substitute", "tap_count", "window", "within",
+    "Expr", "Monoid", "State", "all_of", "call", "cast", "fold", "grid", "in_footprint", "in_plain_hidet", "index_var",
+    "latest", "points_to", "required_within", "select", "size_symbol", "substitute", "tap_count", "tap_number",
+    "window", "within",
 ]  # fmt: skip
 
 _WINDOWS = {kind.node_name: kind for kind in (Sliding, Covering, Fractional, Adaptive, Whole)}
@@ -92,6 +93,26 @@ def tap_count(axis: Axis, output: Int, padding: bool) -> Int:
 
 def real_taps(axis: Axis, output: Int) -> Expr:
     return call("real_taps", window(axis, output))
+
+
+def tap_number(axis: Axis, output: Int, position: Expr) -> Int:
+    """Which of the kernel's taps the position is, counting those in the padding. Weights are read at this number."""
+    return 0 if axis.kernel == 1 else call("tap_number", window(axis, output), position)
+
+
+def with_tap_arithmetic(roots: Sequence[Expr]) -> State:
+    """Replaces each `tap_number` with the arithmetic that it stands for."""
+
+    def change(node: Expr, _: object) -> Expr | None:
+        parts = window_parts(node.args[0]) if called(node) == "tap_number" else None
+        return None if parts is None else expr.convert(parts[0].tap_number(parts[1], node.args[1]))
+
+    return rewrite(roots, change)
+
+
+def in_footprint(footprint: str, number: Int) -> Expr:
+    """Whether a tap is part of the window. The footprint has a "0" or a "1" for each tap, in row-major order."""
+    return expr.NotEqual(call("footprint_at", number, footprint), expr.convert(0))
 
 
 def counted(node: Expr) -> Int | None:

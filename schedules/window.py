@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from .ir.integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
 __all__ = [
     "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Sized", "Sliding", "Whole",
     "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "power_of_two_from", "product", "sliding",
-    "spatial", "unflatten",
+    "spatial", "stored_positions", "unflatten",
 ]  # fmt: skip
 
 _ALWAYS_PADDED_EXTENT = 64  # up to this extent, visiting the padding costs less than skipping it
@@ -109,6 +111,10 @@ class Axis(Sized):
         """The position of an output's first real tap, and how many real taps it has."""
         raise NotImplementedError
 
+    def tap_number(self, index: Int, position: Int) -> Int:
+        """For a periodic axis: which of the kernel's taps joins this output to this input position."""
+        raise NotImplementedError
+
     def max_taps(self) -> int | None:
         """A bound on any output's real taps, if one is known when compiling."""
         raise NotImplementedError
@@ -181,6 +187,9 @@ class Sliding(Axis):
 
     def span(self, outputs: Int) -> Int:
         return (outputs - 1) * self.stride + self.extent
+
+    def tap_number(self, index: Int, position: Int) -> Int:
+        return (position - self.origin(index)) // self.dilation
 
     def _taps_before(self, limit: Int, index: Int) -> Int:
         return least(ceil_div(most(limit - self.origin(index), 0), self.dilation), self.kernel)
@@ -276,6 +285,9 @@ class Covering(Axis):
 
     def span(self, outputs: Int) -> Int:
         return (outputs - 1 + (self.extent - 1)) // self.stride + 1
+
+    def tap_number(self, index: Int, position: Int) -> Int:
+        return (index + self.begin - position * self.stride) // self.dilation
 
     def reach(self, index: Int) -> tuple[Int, Int]:
         padded, first = index + self.begin, self.origin(index)
@@ -429,3 +441,12 @@ def spatial(axes: Sequence[Axis]) -> tuple[Axis, ...]:
 
 def channel_count(axes: Sequence[Axis]) -> Int:
     return axes[-1].size if axes[-1].is_channels else 1
+
+
+def stored_positions(positions: Any, size: int, mode: str) -> Any:
+    """The stored elements whose values an array of positions has, in any of scipy.ndimage's modes but "constant"."""
+    if mode in ("nearest", "wrap"):
+        return positions.clip(0, size - 1) if mode == "nearest" else positions % size
+    period = 2 * size if mode == "reflect" else max(2 * size - 2, 1)
+    phases = positions % period
+    return np.where(phases < size, phases, period - (mode == "reflect") - phases)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,8 @@ import numpy as np
 import onnx
 
 import graph_ops
-from graph_ops.bench import timing
+from graph_ops.bench import filter_peers, timing
+from graph_ops.bench.filters import FilterWorkload
 from graph_ops.bench.images import ImageWorkload, peers_for
 from graph_ops.bench.workloads import Workload
 from graph_ops.definitions.dtypes import Array, numpy_dtype
@@ -22,6 +24,7 @@ from graph_ops.testing.comparison import difference, rounding_bound
 from graph_ops.testing.models import feeds, node_model
 
 OURS, COPY = "graph_ops", "copy"
+_SLICES, _MOST_LAG = 10, 4
 _Calls = dict[str, Callable[[], Any]]
 
 
@@ -55,7 +58,7 @@ def geometric_means(results: Sequence[Result]) -> dict[str, float]:
 
 
 def applies(workload: Workload, mode: str) -> bool:
-    if workload.group == "training":
+    if workload.is_on_tensors:
         return mode == "forward"
     if mode == "channels-last":
         return workload.rank > 1
@@ -89,6 +92,7 @@ def _measure(
     allowed: Sequence[Any],
     rounds: int,
     leniency: Any = 0,
+    checked: Callable[[Any], list[Array]] = _as_arrays,
 ) -> Result:
     """Checks the results, and times the calls.
 
@@ -97,7 +101,7 @@ def _measure(
     left_out = {}
     for engine, call in calls.items():
         bounds = allowed if engine == OURS else [allowed[0] + leniency, *allowed[1:]]
-        if engine != COPY and (cause := difference(_as_arrays(call()), expected, bounds)):
+        if engine != COPY and (cause := difference(checked(call()), expected, bounds)):
             if engine == OURS:
                 raise GraphOpsError(f"{name}: our result is wrong: {cause}")
             left_out[engine] = f"wrong: {cause}"
@@ -165,11 +169,46 @@ def time_image(workload: ImageWorkload, threads: int, rounds: int = timing.ROUND
     return _measure(workload.name, workload.group, calls, [expected], [allowed * (not is_exact)], rounds, leniency)
 
 
+def _contenders(workload: FilterWorkload, x: Array, threads: int) -> tuple[_Calls, dict[str, str]]:
+    """Some peers would take minutes, so each is first timed on a slice, and only those near the best go on."""
+    part = x[: max(len(x) // _SLICES, len(workload.kernel))]
+    seconds = {
+        name: min(timeit.repeat(call, number=1, repeat=2))
+        for name, call in filter_peers.peers_for(workload, part, threads).items()
+    }
+    lags = {name: own / min(seconds.values()) for name, own in seconds.items()}
+    calls = {
+        name: call for name, call in filter_peers.peers_for(workload, x, threads).items() if lags[name] <= _MOST_LAG
+    }
+    return calls, {
+        name: f"{lag:.0f}x the best peer's time on a slice" for name, lag in lags.items() if name not in calls
+    }
+
+
+def time_filter(workload: FilterWorkload, threads: int, rounds: int = timing.ROUNDS) -> Result:
+    """A peer may be off by more than we may: OpenCV rounds weights to 8 bits, and SciPy truncates after each axis."""
+    x = workload.input()
+    (others, slow), ours = _contenders(workload, x, threads), workload.call(x)
+    calls, outputs = {OURS: ours, **others}, workload.samples(ours().shape)
+    exact, is_rounded = workload.expected(x, outputs), workload.how in ("sum", "mean")
+    scale = 1 if x.dtype.kind == "f" else np.iinfo(x.dtype).max
+    allowed = (1e-5 * scale + 0.5 * (x.dtype.kind != "f")) * is_rounded
+
+    def checked(result: Any) -> list[Array]:
+        return [np.asarray(result)[outputs].astype(np.float64)]
+
+    calls[COPY] = copy_of(x.nbytes + ours().nbytes, threads)
+    leniency = (1e-4 if x.dtype.kind == "f" else 3) * is_rounded
+    result = _measure(workload.name, workload.group, calls, [exact], [allowed], rounds, leniency, checked)
+    result.left_out |= slow
+    return result
+
+
 def time_workload(workload: Workload, mode: str, threads: int, rounds: int = timing.ROUNDS) -> Result:
     import torch
 
     torch.set_num_threads(threads)
-    if workload.group == "training":
+    if workload.is_on_tensors:
         return _time_training(workload, threads, rounds)
     inputs, refused = workload.inputs(), dict[str, str]()
     tensors, expected = list(map(torch.from_numpy, inputs)), [workload.expected(inputs)]

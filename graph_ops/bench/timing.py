@@ -13,6 +13,7 @@ ROUNDS = 5
 _PAUSE_SECONDS = 0.1  # lets the last engine's spinning threads go to sleep
 _BURST_SECONDS = 0.05
 _FEWEST_CALLS = 3
+_LONG_SECONDS = 0.25  # a call this long gains nothing from warm caches, so it is a burst by itself
 
 
 def settle(call: Callable[[], object]) -> None:
@@ -24,7 +25,10 @@ def settle(call: Callable[[], object]) -> None:
 
 def _burst(call: Callable[[], object]) -> float:
     time.sleep(_PAUSE_SECONDS)
+    start = time.perf_counter()
     call()
+    if (first := time.perf_counter() - start) > _LONG_SECONDS:
+        return first
     seconds: list[float] = []
     deadline = time.perf_counter() + _BURST_SECONDS
     while len(seconds) < _FEWEST_CALLS or time.perf_counter() < deadline:

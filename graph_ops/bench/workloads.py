@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from graph_ops.bench.filters import FilterWorkload
 from graph_ops.bench.images import ImageWorkload, peers_for
 from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.testing import reference
@@ -20,7 +22,7 @@ from graph_ops.testing import reference
 class Workload:
     name: str
     group: str
-    op: str  # ONNX's name, or AdaptiveAveragePool
+    op: str  # ONNX's name, AdaptiveAveragePool or BlurPool
     shape: Sequence[int]
     attrs: dict[str, Any]
     dtype: str = "float32"
@@ -30,6 +32,11 @@ class Workload:
     @property
     def rank(self) -> int:
         return len(self.shape) - 2
+
+    @property
+    def is_on_tensors(self) -> bool:
+        """Whether it is timed as a PyTorch program would run it, beside PyTorch alone."""
+        return self.group == "training" or self.backward
 
     def inputs(self) -> list[Array]:
         random = np.random.default_rng(0)
@@ -62,6 +69,10 @@ class Workload:
     def call(self, library: Any, **extras: Any) -> Callable[..., Any]:
         """`library` is graph_ops or torch.nn.functional, which take the same arguments."""
         attrs, rank = self.attrs, self.rank
+        if self.op == "BlurPool":
+            return (
+                library.nn.BlurPool2d() if hasattr(library, "nn") else _blur_pool_by_convolution(library, self.shape[1])
+            )
         kernel, stride = tuple(attrs.get("kernel_shape", ())), tuple(attrs.get("strides", [1] * rank))
         padding, ceil_mode = tuple(attrs.get("pads", [0] * rank)[:rank]), bool(attrs.get("ceil_mode"))
         name, arguments = {
@@ -117,6 +128,17 @@ class Workload:
         return peers_for(like("constant"), x, threads, ["opencv"]) if is_alike else {}
 
 
+def _blur_pool_by_convolution(functional: Any, channels: int) -> Callable[[Any], Any]:
+    """As timm computes it."""
+    import torch
+
+    line = torch.tensor([0.25, 0.5, 0.25])
+    weights = functools.cache(lambda dtype: line.outer(line).repeat(channels, 1, 1, 1).to(dtype))
+    return lambda x: functional.conv2d(
+        functional.pad(x, [1] * 4, "reflect"), weights(x.dtype), stride=2, groups=channels
+    )
+
+
 def _cropped(call: Callable[[], Any], crop: Any) -> Any:
     return call()[crop]
 
@@ -131,4 +153,8 @@ def workloads(*groups: str) -> list[Workload]:
 
 
 def image_workloads(*groups: str) -> list[ImageWorkload]:
-    return [ImageWorkload(**entry) for entry in _entries(groups) if "op" not in entry]
+    return [ImageWorkload(**entry) for entry in _entries(groups) if "size" in entry]
+
+
+def filter_workloads(*groups: str) -> list[FilterWorkload]:
+    return [FilterWorkload(**entry) for entry in _entries(groups) if "window" in entry]

@@ -98,7 +98,10 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="time a model or the built-in workloads beside other engines")
     _add_model(bench, optional=True)
     bench.add_argument(
-        "--group", action="append", choices=("cnn", "wide", "family", "image", "training"), help="default: cnn and wide"
+        "--group",
+        action="append",
+        choices=("cnn", "wide", "family", "image", "training", "shapes"),
+        help="default: cnn and wide",
     )
     bench.add_argument("--only", metavar="TEXT", default="", help="the workloads whose names hold this")
     bench.add_argument("--mode", choices=("forward", "channels-last", "indices", "backward"), default="forward")

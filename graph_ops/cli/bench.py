@@ -10,7 +10,7 @@ from functools import partial
 from tqdm import tqdm
 
 from graph_ops.bench import report, suites
-from graph_ops.bench.workloads import image_workloads, workloads
+from graph_ops.bench.workloads import filter_workloads, image_workloads, workloads
 from graph_ops.cli import files
 from graph_ops.errors import ArgumentError
 from graph_ops.frontends.onnx.program import Program
@@ -29,6 +29,8 @@ def _jobs(arguments: Namespace) -> list[Callable[[], suites.Result]]:
         jobs[layer.name] = partial(suites.time_workload, layer, mode, threads, rounds)
     for image in image_workloads(*groups) if mode == "forward" else ():
         jobs[image.name] = partial(suites.time_image, image, threads, rounds)
+    for each in filter_workloads(*groups) if mode == "forward" else ():
+        jobs[each.name] = partial(suites.time_filter, each, threads, rounds)
     if not (chosen := [job for name, job in jobs.items() if arguments.only in name]):
         raise ArgumentError(f"no workload matches --only {arguments.only!r} in mode {mode}")
     return chosen

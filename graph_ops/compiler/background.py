@@ -32,10 +32,16 @@ _builder = _BuildQueue()
 
 def submit(job: Callable[[], None]) -> None:
     with _builder.starting:
-        _builder.jobs.put(job)
         if _builder.thread is None:
             _builder.thread = threading.Thread(target=_builder.serve, name=_NAME, daemon=True)
-            _builder.thread.start()
+            try:
+                _builder.thread.start()
+            except (
+                RuntimeError
+            ):  # the process is at its limit of threads or memory, and the job is only an optimisation
+                _builder.thread = None
+                return
+        _builder.jobs.put(job)
 
 
 def finish() -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from graph_ops._schedules.window import Axis, Carried, Channels, Columns, Int, Sliding, Whole, is_exactly
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.specs import Border
-from graph_ops.definitions.windows import MAX_RANK, AxisWindow, Shape, check_size, is_symbolic
+from graph_ops.definitions.specs import Border, TapLayout
+from graph_ops.definitions.windows import MAX_RANK, AxisWindow, Shape, check_size, footprint_text, is_symbolic
 from graph_ops.errors import ArgumentError
 
 
@@ -25,6 +25,7 @@ class Geometry:
     pooled: Shape  # their sizes in the output
     most_fixed_channels: int | None = None
     order: tuple[int, ...] = ()  # the caller's number for each dimension, unless they are in order already
+    taps: TapLayout | None = None
 
     @staticmethod
     def of(request: Request, shape: Sequence[Int]) -> Geometry:
@@ -38,7 +39,9 @@ class Geometry:
         numbers = [number for number, axis in enumerate(windows) if axis is not None] or [len(shape), len(shape) - 1]
         span = slice(numbers[0], numbers[-1] + 1)
         parts = sizes[: span.start], sizes[span], sizes[span.stop :], windows[span], outs[span]
-        return Geometry(*parts, window.most_fixed_channels, () if order == tuple(sorted(order)) else order)
+        return Geometry(
+            *parts, window.most_fixed_channels, () if order == tuple(sorted(order)) else order, _taps(request)
+        )
 
     def shape(self, spatial: Sequence[Int]) -> Shape:
         return (*self.planes, *spatial, *self.channels)
@@ -60,6 +63,12 @@ class Geometry:
     def plane_size(self) -> int | None:
         size = math.prod(self.bordered)
         return None if is_symbolic(size) else size
+
+    def parameter_shapes(self, count: int) -> tuple[Shape, ...]:
+        """A kernel takes weights flat, which keeps them out of any reordering of the arrays' dimensions."""
+        kernels = [axis.kernel for axis in self.windows if axis and axis.kernel > 1]
+        along = (self.taps and self.taps.weight_axes) or (None,) * count
+        return tuple(self.shape(()) if own is None else (math.prod(kernels[n] for n in own),) for own in along)
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -89,7 +98,7 @@ class Geometry:
         if not self.windows or (0 in self.pooled and 0 in self.spatial):
             return self.with_channels([Sliding(size := math.prod(self.pooled), size)])
         runs = self._runs()
-        if may_flatten and all(axis and _is_global(axis, size) for axis, size in runs):
+        if may_flatten and not self.taps and all(axis and _is_global(axis, size) for axis, size in runs):
             return self.with_channels([Whole(math.prod(self.spatial))])
         check_size("the array with its border", self.shape(self.bordered))
         return self.with_channels([axis.axis(size) if axis else Carried(size, size) for axis, size in runs])
@@ -98,6 +107,16 @@ class Geometry:
         """The border of each of the kernel's axes, or nothing if none has one."""
         found = [Border(size, axis.border[0], axis.mode) if axis and axis.mode else None for axis, size in self._runs()]
         return (*found, *[None] * len(self.with_channels([]))) if any(found) and 0 not in self.pooled else ()
+
+
+def _taps(request: Request) -> TapLayout | None:
+    window = request.window
+    if not (window.footprint or request.weight_axes):
+        return None
+    order = request.order or range(len(window.axes))
+    long = [number for number in order if (axis := window.axes[number]) and axis.kernel > 1]
+    weight_axes = (own and tuple(long.index(number) for number in own if number in long) for own in request.weight_axes)
+    return TapLayout(window.footprint and footprint_text(window.footprint_array().transpose(order)), tuple(weight_axes))
 
 
 def _is_global(window: AxisWindow, size: Int) -> bool:

@@ -22,9 +22,10 @@ from graph_ops.definitions.windows import AxisWindow, Shape, Window
 from graph_ops.errors import ArgumentError
 
 
-def reducer_of(request: Request, dtype: str, shape: Shape | None = None) -> TracedReducer:
+def reducer_of(request: Request, dtype: str, shape: Shape | None = None, has_surrogates: bool = False) -> TracedReducer:
     """The request's reducer, without indices. With no shape, its accumulators suit an input of any size."""
-    reducer = reducer_for(request.reduction, dtype, request.taps or request.window.tap_count(shape))
+    taps = request.taps or request.window.tap_count(shape)
+    reducer = reducer_for(request.reduction, dtype, taps, has_surrogates and not request.tangents)
     for has_tangent in request.tangents:
         reducer = with_tangents(reducer, has_tangent)
     return reducer
@@ -48,7 +49,7 @@ def fill_of(window: Window, dtype: str) -> Term | None:
 def _only_repeats_real_taps(axis: AxisWindow) -> bool:
     """Whether every element that a window finds in the border is also among that window's real taps."""
     longest = {"nearest": axis.kernel - 1, "reflect": axis.kernel // 2, "mirror": (axis.kernel - 1) // 2}
-    is_plain = axis[1:5] == (1, 1, 0, 0) and axis.fit == "floor"
+    is_plain = axis[2:5] == (1, 0, 0) and axis.fit == "floor"
     return is_plain and max(axis.border) <= longest.get(axis.mode, -1)
 
 
@@ -56,9 +57,13 @@ def without_redundant_borders(request: Request, reducer: TracedReducer) -> Reque
     """Repeated taps do not change a maximum, so its border may become padding, which is cheaper."""
     ignores_repeats = reducer.idempotent and reducer.commutative and not mentions(reducer.results, "count")
     bordered = [axis for axis in request.window.pooled if axis.mode]
-    if not (bordered and ignores_repeats and all(map(_only_repeats_real_taps, bordered))):
+    if (
+        request.window.footprint
+        or request.weight_axes
+        or not (bordered and ignores_repeats and all(map(_only_repeats_real_taps, bordered)))
+    ):
         return request
-    axes = tuple(AxisWindow(a.kernel, 1, 1, *a.border) if a and a.mode else a for a in request.window.axes)
+    axes = tuple(AxisWindow(a.kernel, a.stride, 1, *a.border) if a and a.mode else a for a in request.window.axes)
     return request._replace(window=request.window._replace(axes=axes))
 
 
@@ -72,7 +77,7 @@ def branch_of(
         rank_dtype = position_dtype(inputs[0].dtype, geometry.plane_size)
         pooled_axes = len(axes) - len(geometry.with_channels([]))
         reducer = with_indices(reducer, rank_dtype, reduction.index_dtype, reduction.index_numbering, pooled_axes)
-    return Branch.of(axes, reducer, inputs)
+    return Branch.of(axes, reducer, inputs, (), geometry.taps)
 
 
 def pool_problem(
@@ -85,7 +90,7 @@ def pool_problem(
     """The problem for pools that share their input and their output's shape."""
     spec = PoolSpec(tuple(sources), tuple(branches), geometry.borders(), fill, operands=tuple(operands))
     inputs = (geometry.input_shape,) * len(sources) + (geometry.output_shape,) * len(operands)
-    inputs += (geometry.shape(()),) * len(spec.parameters)
+    inputs += geometry.parameter_shapes(len(spec.parameters))
     results = tuple(result.dtype for branch in branches for result in branch.results)
     outputs, dtypes = (geometry.output_shape,) * len(results), (*sources, *operands, *spec.parameters)
     return Problem(spec, geometry.counts, inputs, outputs, results, dtypes, branches[0].reducer.failure, geometry.order)

@@ -35,16 +35,16 @@ def repairs_of(problem: Problem) -> Iterator[Problem]:
     if not isinstance(spec, PoolSpec):
         yield at_full_range(problem)
         return
-    assert not spec.operands and not spec.parameters
-    (branch,), dtype = spec.branches, problem.output_dtypes[0]
+    assert not spec.operands
+    (branch,), dtype, sources = spec.branches, problem.output_dtypes[0], len(spec.sources)
     for rescaling in rescalings(branch.reducer):
         result = rescaling.better_of(Term("operand"), branch.results[0]).cast(dtype)
         repair = replace(branch, reducer=rescaling.applied(branch.reducer), results=(result,))
         yield replace(
             problem,
             spec=replace(spec, branches=(repair,), operands=(dtype,)),
-            input_shapes=(*problem.input_shapes, problem.output_shapes[0]),
-            input_dtypes=(*problem.input_dtypes, dtype),
+            input_shapes=(*problem.input_shapes[:sources], problem.output_shapes[0], *problem.input_shapes[sources:]),
+            input_dtypes=(*problem.input_dtypes[:sources], dtype, *problem.input_dtypes[sources:]),
             output_shapes=problem.output_shapes[:1],
             output_dtypes=(dtype,),
         )

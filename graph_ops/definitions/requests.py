@@ -30,6 +30,8 @@ class Reduction(NamedTuple):
     skipna: bool = False
     is_masked: bool = False  # the second array is the input's mask, and the second result is the output's
     min_count: int = 1
+    weights: int = 0  # a tap's weight is the product of this many parameters, which follow the reducer's own
+    is_convex: bool = False  # every weight is positive, so a mean lies among its elements
 
 
 class Gradient(NamedTuple):
@@ -63,6 +65,9 @@ class Request(NamedTuple):
     tangents: tuple[tuple[bool, ...], ...] = ()
     gradient: Gradient | None = None
     recomputes: bool = False
+    # For each parameter, or for none if there are no weights: the window's dimensions that its own lie along, or None
+    # if it has a value for each plane and channel instead of each tap.
+    weight_axes: tuple[tuple[int, ...] | None, ...] = ()
 
     @property
     def is_backward(self) -> bool:
@@ -88,8 +93,15 @@ class Request(NamedTuple):
     def in_memory_order(self, values: Sequence[Item]) -> tuple[Item, ...]:
         return tuple(values[number] for number in self.memory_order(len(values)))
 
-    def parameter_shape(self, shape: Sequence[int]) -> Shape:
-        """A kernel takes a parameter with one value for each plane and channel: the sizes around the pooled axes."""
+    def parameter_shapes(self, shape: Sequence[int], of_gradients: bool = False) -> list[Shape]:
+        """A kernel takes a parameter with one value for each plane and channel: the sizes around the pooled axes.
+
+        Weights have the kernel's sizes instead. Their gradients are given for each plane, and autograd adds those up.
+        """
         is_pooled = [axis is not None for axis in self.in_memory_order(self.window.over(len(shape)))]
-        sizes = enumerate(self.in_memory_order(shape))
-        return tuple(size for n, size in sizes if not (any(is_pooled[: n + 1]) and any(is_pooled[n:])))
+        sizes = list(enumerate(self.in_memory_order(shape)))
+        unpooled = tuple(size for n, size in sizes if not (any(is_pooled[: n + 1]) and any(is_pooled[n:])))
+        planes = tuple(size for n, size in sizes if of_gradients and not any(is_pooled[: n + 1]))
+        kernels = [axis.kernel if axis else 1 for axis in self.window.axes]
+        along = self.weight_axes or (None,) * self.parameters
+        return [unpooled if own is None else (*planes, *(kernels[number] for number in own)) for own in along]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from graph_ops._schedules.window import Axis, Int, Sized
+from graph_ops._schedules.window import Axis, Int, Sized, stored_positions
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.terms import Term
@@ -28,12 +28,8 @@ class Border(Sized):
 
     def stored_indices(self, start: int, stop: int) -> Array:
         """The stored elements whose values these positions have, in any mode but "constant"."""
-        positions, size = np.arange(start, stop) - int(self.begin), int(self.size)
-        if self.mode in ("nearest", "wrap"):
-            return positions.clip(0, size - 1) if self.mode == "nearest" else positions % size
-        period = 2 * size if self.mode == "reflect" else max(2 * size - 2, 1)
-        phases = positions % period
-        return np.where(phases < size, phases, period - (self.mode == "reflect") - phases)
+        found: Array = stored_positions(np.arange(start, stop) - int(self.begin), int(self.size), self.mode)
+        return found
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,15 @@ class Pitch(Sized):
 
 
 @dataclass(frozen=True)
+class TapLayout:
+    """A window's footprint and weights. Both leave out axes with a single tap, and number the others from 0."""
+
+    footprint: str = ""
+    weight_axes: tuple[tuple[int, ...] | None, ...] = ()  # as in `Request`
+    is_transposed: bool = False  # the window is a gradient's, so along an axis of stride 1 its taps run backwards
+
+
+@dataclass(frozen=True)
 class Branch:
     """One pool of a kernel: `results(reduce(inputs(sources)), operands)`. Fusion adds to the inputs and the results."""
 
@@ -54,16 +59,27 @@ class Branch:
     inputs: tuple[Term, ...]  # the reducer's "x" leaves, in terms of the "source" leaves
     results: tuple[Term, ...]  # in terms of "operand" leaves, and of "pooled" ones for the reducer's results
     counted: tuple[Axis, ...] = ()  # the windows that `count` refers to, if they are not `axes`
+    taps: TapLayout | None = None
+
+    @property
+    def unweighted_parameters(self) -> int:
+        """How many parameters come before the first array of weights."""
+        along = self.taps.weight_axes if self.taps else ()
+        return next((n for n, own in enumerate(along) if own is not None), len(self.reducer.parameter_dtypes))
 
     @staticmethod
     def of(
-        axes: Iterable[Axis], reducer: TracedReducer, inputs: Iterable[Term], counted: Iterable[Axis] = ()
+        axes: Iterable[Axis],
+        reducer: TracedReducer,
+        inputs: Iterable[Term],
+        counted: Iterable[Axis] = (),
+        taps: TapLayout | None = None,
     ) -> Branch:
         """A window far longer than its input is trimmed here, so that its cost follows the input's size."""
         axes, inputs = tuple(axes), tuple(x.cast("uint8") if x.dtype == "bool" else x for x in inputs)
-        trimmed = tuple(axis.trimmed() for axis in axes)
+        trimmed = axes if taps else tuple(axis.trimmed() for axis in axes)
         results = tuple(Term("pooled", dtype, value=number) for number, dtype in enumerate(reducer.result_dtypes))
-        return Branch(trimmed, reducer, inputs, results, tuple(counted) or (() if trimmed == axes else axes))
+        return Branch(trimmed, reducer, inputs, results, tuple(counted) or (() if trimmed == axes else axes), taps)
 
 
 def source_terms(dtypes: Iterable[str]) -> list[Term]:
@@ -71,7 +87,7 @@ def source_terms(dtypes: Iterable[str]) -> list[Term]:
 
 
 @dataclass(frozen=True)
-class _WindowSpec:
+class WindowSpec:
     sources: tuple[str, ...]  # the types of the tensors that the windows slide over
     branches: tuple[Branch, ...]
     borders: tuple[Border | None, ...] = ()  # of the sources, on each axis
@@ -93,7 +109,7 @@ class _WindowSpec:
 
 
 @dataclass(frozen=True)
-class PoolSpec(_WindowSpec):
+class PoolSpec(WindowSpec):
     """A pooling kernel. It takes the sources, then the operands, which have the output's shape, then the parameters."""
 
     operands: tuple[str, ...] = ()
@@ -101,11 +117,23 @@ class PoolSpec(_WindowSpec):
 
 
 @dataclass(frozen=True)
-class ChainRuleSpec(_WindowSpec):
+class ChainRuleSpec(WindowSpec):
     """The gradient of its one branch, for any reducer. It takes the result's gradient, the sources and parameters."""
 
     taps: tuple[int, ...] = ()  # a bound for each pooled axis
     wanted: tuple[int, ...] = ()  # the sources whose gradients it gives
+    wanted_weights: tuple[int, ...] = ()  # and then the parameters, for each plane
+
+
+@dataclass(frozen=True)
+class CorrelationSpec(WindowSpec):
+    """The gradient of one array of weights, for each plane, where the branch's sums are linear in the weights.
+
+    The branch's element is what the weights multiply. The kernel takes the sources, then the gradient of each of those
+    sums, then the parameters.
+    """
+
+    wanted: int = 0
 
 
 @dataclass(frozen=True)
@@ -133,7 +161,7 @@ class SourceSpec:
         return self
 
 
-Spec: TypeAlias = PoolSpec | IndexSpec | ChainRuleSpec | SourceSpec
+Spec: TypeAlias = PoolSpec | IndexSpec | ChainRuleSpec | CorrelationSpec | SourceSpec
 
 
 def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[Int, ...]]:

@@ -6,7 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from graph_ops._schedules.window import Adaptive, Axis, Int, most, power_of_two_from, sliding
+import numpy as np
+
+from graph_ops._schedules.window import Adaptive, Axis, Int, ceil_div, most, power_of_two_from, sliding
+from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import ArgumentError
 
 MAX_RANK = 8
@@ -123,6 +126,8 @@ class TapCount(NamedTuple):
     most: int  # a bound on the real taps
     with_padding: int  # a bound on all taps
     is_exact: bool  # every window has exactly `most` real taps
+    has_footprint: bool = False  # then the real taps are not a box, so they must be counted one by one
+    may_be_empty: bool = False  # a footprint may lie wholly in the padding
 
 
 class Window(NamedTuple):
@@ -134,6 +139,7 @@ class Window(NamedTuple):
     # Up to this many trailing unpooled elements are compiled in as a constant. None means any number, which suits a
     # layer, whose channels never change.
     most_fixed_channels: int | None = None
+    footprint: str = ""  # if given, a "1" for each tap of the box that counts and a "0" for the others, row by row
 
     @property
     def pooled(self) -> list[AxisWindow]:
@@ -178,7 +184,44 @@ class Window(NamedTuple):
                 fits_evenly = is_known and size >= axis.extent and (size - axis.extent) % axis.stride == 0
                 is_unpadded = axis.fit == "floor" or (axis.fit == "ceil" and fits_evenly)
                 is_exact = is_exact and is_unpadded and axis.begin == axis.end == 0
-        return TapCount(max(real, 1), padded, is_exact)
+        if not self.footprint:
+            return TapCount(max(real, 1), padded, is_exact)
+        count = self.footprint.count("1")
+        may_be_empty = not is_exact and _may_miss_everything(self, shape and tuple(shape[-len(self.axes) :]))
+        return TapCount(max(min(real, count), 1), count, is_exact, True, may_be_empty)
+
+    def footprint_array(self) -> Array:
+        """The footprint, with a dimension for each of `axes`."""
+        bits = np.frombuffer(self.footprint.encode(), np.uint8) == ord("1")
+        return bits.reshape([axis.kernel if axis else 1 for axis in self.axes])
+
+
+def footprint_text(footprint: Array) -> str:
+    return (footprint.astype(np.uint8) + np.uint8(ord("0"))).tobytes().decode()
+
+
+def _real_tap_ranges(axis: AxisWindow, size: Int | None) -> set[tuple[int, int]]:
+    """The ranges of tap numbers that are real for some output. For an unknown size, a range inside all of them."""
+    if not isinstance(size, int):
+        pads = (
+            ((axis.extent - 1) // 2, axis.extent // 2) if axis.has_automatic_padding else (axis.begin, axis.floor_end)
+        )
+        is_sure = not axis.has_automatic_padding or axis.stride == 1
+        begin, end = pads[:: -1 if axis.fit == "same_lower" else 1]
+        return {(ceil_div(begin, axis.dilation), axis.kernel - ceil_div(end, axis.dilation) if is_sure else 0)}
+    own = axis.axis(size)
+    near_edges = {*range(own.out)[: own.extent + own.begin], *range(own.out)[-own.extent - own.end :]}
+    reaches = ((own.tap_number(output, first), count) for output in near_edges for first, count in [own.reach(output)])
+    return {(first, first + count) for first, count in reaches}
+
+
+def _may_miss_everything(window: Window, sizes: Sequence[Int] | None) -> bool:
+    counts = window.footprint_array()
+    for number, (axis, size) in enumerate(zip(window.axes, sizes or [None] * len(window.axes), strict=True)):
+        if axis and (ranges := _real_tap_ranges(axis, size)):
+            rows = np.moveaxis(counts, number, 0)
+            counts = np.stack([rows[first : max(stop, 0)].any(axis=0) for first, stop in ranges], axis=number)
+    return not counts.all()
 
 
 def layer_window(spatial: Sequence[AxisWindow], channels_last: bool = False) -> Window:

@@ -20,6 +20,10 @@ def is_torch(x: object) -> bool:
     return torch is not None and isinstance(x, (torch.Tensor, torch.fx.Proxy))
 
 
+def is_cupy(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
 def kind_of(x: object) -> str:
     for kind, module, name in _ARRAY_TYPES:
         if isinstance(x, getattr(sys.modules.get(module), name, ())):

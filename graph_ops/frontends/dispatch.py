@@ -87,9 +87,11 @@ def as_array_like(x: Any, values: Array) -> Any:
         return memory.from_numpy(values)
 
 
-def record_for_host(reducer: Any, x: Any, channel_axis: int | None = None) -> tuple[str, list[Array]]:
+def record_for_host(
+    reducer: Any, x: Any, channel_axis: int | None = None, is_weighted: bool = False
+) -> tuple[str, list[Array]]:
     """A user's reducer as text, and copies of its tensors as NumPy arrays."""
-    text, tensors = recorded(reducer, dtype_name(x))
+    text, tensors = recorded(reducer, dtype_name(x), is_weighted)
     arrays = []
     for tensor in tensors:
         values = for_torch().flattened(tensor.detach(), x, channel_axis)
@@ -98,13 +100,13 @@ def record_for_host(reducer: Any, x: Any, channel_axis: int | None = None) -> tu
     return text, arrays
 
 
-def record(reducer: Any, x: Any, channel_axis: int | None = None) -> tuple[str, list[Any]]:
+def record(reducer: Any, x: Any, channel_axis: int | None = None, is_weighted: bool = False) -> tuple[str, list[Any]]:
     """A user's reducer as text, and its tensors as arrays of the input's kind."""
     if type(x) is np.ndarray:
-        return record_for_host(reducer, x, channel_axis)
+        return record_for_host(reducer, x, channel_axis, is_weighted)
     if is_torch(x):
-        found: tuple[str, list[Any]] = for_torch().record(reducer, x, channel_axis)
+        found: tuple[str, list[Any]] = for_torch().record(reducer, x, channel_axis, is_weighted)
         return found
     kind_of(x)
-    text, arrays = record_for_host(reducer, x, channel_axis)
+    text, arrays = record_for_host(reducer, x, channel_axis, is_weighted)
     return text, [as_array_like(x, array) for array in arrays]

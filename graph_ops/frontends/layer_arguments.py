@@ -7,12 +7,16 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.reducers.user import check_parameter
 from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.windows import AxisWindow, Shape, check_rank, into_bins, is_symbolic, layer_window
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import as_python, exact, integers, is_integer, per_axis
+from graph_ops.frontends.taps import TapArguments
 
 
 def spatial_shape(shape: Sequence[Any], rank: int, channels_last: bool = False) -> Shape:
@@ -93,11 +97,28 @@ class PoolArguments(NamedTuple):
     indices: bool = False
     count_include_pad: bool = False
     argument: Any = None  # divisor_override, norm_type, or the recorded text of a user's reducer
+    taps: TapArguments | None = None
+    mode: str = ""  # if given, the padding is a border in this mode
 
     def key(self) -> tuple[Any, ...]:
-        name, rank, last, size, adaptive, stride, padding, dilation, ceil, indices, counts_padding, argument = self
+        (
+            name,
+            rank,
+            last,
+            size,
+            adaptive,
+            stride,
+            padding,
+            dilation,
+            ceil,
+            indices,
+            counts_padding,
+            argument,
+            taps,
+            mode,
+        ) = self
         return (
-            *(name, rank, adaptive, not last, not ceil, not indices, not counts_padding),
+            *(name, rank, adaptive, not last, not ceil, not indices, not counts_padding, taps, mode),
             size if type(size) is int else exact(size),
             stride if stride is None or type(stride) is int else exact(stride),
             padding if type(padding) is int else exact(padding),
@@ -125,9 +146,14 @@ class PoolArguments(NamedTuple):
             axes = sliding_axes(rank, self.size, self.stride, self.padding, self.dilation, self.ceil_mode)
         reduction = self._reduction()
         spatial_shape(x.shape, rank, last)
-        for parameter in arrays[1:]:
+        for parameter in arrays[1 : len(arrays) - (self.taps.arrays if self.taps else 0)]:
             check_parameter(parameter, x.shape, self.channel_axis)
-        return Request(layer_window(axes, last), reduction, len(arrays) - 1, _memory_order(x, rank, last))
+        if self.mode:
+            axes = [axis._replace(begin=0, end=0, border=(axis.begin, axis.end), mode=self.mode) for axis in axes]
+        request = Request(layer_window(axes, last), reduction, len(arrays) - 1, _memory_order(x, rank, last))
+        return (
+            self.taps.added_to(request, [n + (not last) for n in range(rank)], dtype_name(x)) if self.taps else request
+        )
 
 
 class UnpoolArguments(NamedTuple):
@@ -166,7 +192,7 @@ class UnpoolArguments(NamedTuple):
                 raise ArgumentError(f"output_size is {sizes}; it must be less than a stride {strides} from {default}")
         if any(not is_symbolic(size) and size < 1 for size in sizes):
             raise ArgumentError(f"the output's spatial shape would be {tuple(sizes)}; each size must be above 0")
-        return [size.item() if hasattr(size, "item") else size for size in sizes]
+        return [size.item() if isinstance(size, np.generic) or is_torch(size) else size for size in sizes]
 
     def request(self, arrays: Sequence[Any]) -> Request:
         (x, indices), last = arrays, bool(self.channels_last)

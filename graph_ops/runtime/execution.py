@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from graph_ops.definitions.repairs import repairs_of
+from graph_ops.definitions.specs import PoolSpec
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import pieces
 from graph_ops.runtime.memory import Memory
@@ -61,8 +62,10 @@ def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequen
         status = pieces.run(plan, memory, [*map(memory.bare, inputs)], [*map(memory.bare, outputs)])
     if status is RunStatus.FLOAT_RANGE_EXCEEDED:
         for repair in repairs_of(problem):
-            read, written = [*inputs, outputs[0]][: len(repair.input_shapes)], outputs[: len(repair.output_shapes)]
-            fill(plan.for_problem(repair), memory, read, written)
+            read = list(inputs)
+            if isinstance(repair.spec, PoolSpec):
+                read.insert(len(repair.spec.sources), outputs[0])
+            fill(plan.for_problem(repair), memory, read, outputs[: len(repair.output_shapes)])
 
 
 def _through_dense_copies(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> RunStatus:

@@ -32,7 +32,9 @@ def can_cut(problem: Problem) -> bool:
     spec = problem.spec
     if not isinstance(spec, PoolSpec) or len(spec.branches) > 1 or spec.concatenated:
         return False
-    return not mentions(spec.branches[0].reducer.results, "plane")
+    (branch,) = spec.branches
+    has_weights_last = not branch.taps or None not in branch.taps.weight_axes[branch.unweighted_parameters :]
+    return has_weights_last and not mentions(branch.reducer.results, "plane")
 
 
 def _depends_on_position(branch: Branch) -> bool:
@@ -168,7 +170,11 @@ class _Run:
         # Channels are split only for `rolling` and `coarsen`, whose parameters are the same in every channel.
         kept = math.prod(axis.size for axis in channels)
         shape = [*self.planes, *(axis.size for axis in channels)]
-        self.parameters = [array.reshape([*self.planes, -1])[..., :kept].reshape(shape) for array in inputs[beside:]]
+        first_weights = beside + self.branch.unweighted_parameters
+        self.parameters = [
+            array.reshape([*self.planes, -1])[..., :kept].reshape(shape) for array in inputs[beside:first_weights]
+        ]
+        self.weights = inputs[first_weights:]
         self.outputs = [array.reshape(self.outs) for array in outputs]
         self.status = RunStatus.DONE
 
@@ -197,7 +203,8 @@ class _Run:
             counts=(math.prod(planes),),
             input_shapes=(read,) * len(self.sources)
             + (written,) * len(self.operands)
-            + (unpooled,) * len(self.parameters),
+            + (unpooled,) * len(self.parameters)
+            + tuple(tuple(array.shape) for array in self.weights),
             output_shapes=(written,) * len(self.plan.problem.output_shapes),
         )
         return self.plan.for_problem(problem, any_size=axes != self.axes)
@@ -231,7 +238,7 @@ class _Run:
             # The ellipsis keeps an array of no axes from becoming a scalar.
             inputs = [each[(*at, ...)] for each in (*self.sources, *self.operands)]
             inputs += [memory.dense(each[(*at, ...)]) for each in self.parameters]
-            self._launch(plan, [*inputs, *(each[(*at, ...)] for each in self.outputs)])
+            self._launch(plan, [*inputs, *self.weights, *(each[(*at, ...)] for each in self.outputs)])
         return True
 
     def _can_cut(self, number: int) -> bool:
@@ -318,7 +325,7 @@ class _Run:
                 wanted[n] if n < len(wanted) and _is_dense(memory, wanted[n]) else memory.empty(wanted[0].shape, dtype)
                 for n, dtype in enumerate(problem.output_dtypes)
             ]
-            self._launch(self._plan(piece), [*map(memory.dense, inputs), *outputs])
+            self._launch(self._plan(piece), [*map(memory.dense, inputs), *self.weights, *outputs])
             if problem.failure and outputs[-1].any():
                 raise ArgumentError(problem.failure)
             for array, result in zip(wanted, outputs, strict=False):

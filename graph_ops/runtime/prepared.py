@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from graph_ops.definitions.windows import Shape
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.borders import folded
 from graph_ops.runtime.execution import execute
-from graph_ops.runtime.memory import Memory
+from graph_ops.runtime.memory import Memory, TensorForm
 from graph_ops.runtime.memory.gate import forms_of
 from graph_ops.runtime.plan import shared_plan
 from graph_ops.runtime.targets import Target, resolve_target
@@ -31,6 +32,23 @@ class Arguments(Protocol):
     def request(self, arrays: Sequence[Any]) -> Request: ...
 
 
+class _ParameterForms:
+    """Converts parameters to the shapes and types that a kernel takes."""
+
+    def __init__(self, request: Request, forms: Sequence[TensorForm]) -> None:
+        self._forms, self._weight_axes = forms, request.weight_axes or (None,) * request.parameters
+
+    def filled(self, memory: Memory, parameters: Sequence[Any]) -> list[Any]:
+        rows = zip(parameters, self._forms, self._weight_axes, strict=True)
+        return [memory.broadcast(array if along is None else _flat(array, form), form) for array, form, along in rows]
+
+
+def _flat(weights: Any, form: TensorForm) -> Any:
+    if (math.prod(weights.shape),) != form.shape:
+        raise ArgumentError(f"weights has shape {tuple(weights.shape)}, but the window has {form.shape[0]} taps there")
+    return weights.reshape(-1)
+
+
 class PreparedCall:
     """Call it with the request's arrays. Each parameter may have any shape that broadcasts to its kernel's."""
 
@@ -42,11 +60,11 @@ class PreparedCall:
             backward_of(request, shapes[0], dtypes).forward if request.gradient else problem_of(request, shapes, dtypes)
         )
         self.plan = shared_plan(problem, target, False, is_worker)
-        self._parameters = self.plan.gate.forms[self._arrays : len(shapes)]
+        self._parameters = _ParameterForms(request, self.plan.gate.forms[self._arrays : len(shapes)])
 
     def __call__(self, memory: Memory, arrays: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
-        if self._parameters:
-            arrays = [*arrays[: self._arrays], *map(memory.broadcast, arrays[self._arrays :], self._parameters)]
+        if len(arrays) > self._arrays:
+            arrays = [*arrays[: self._arrays], *self._parameters.filled(memory, arrays[self._arrays :])]
         return execute(self.plan, memory, arrays, out)
 
 
@@ -58,28 +76,37 @@ class PreparedBackward:
         self.request, shape = request, request.input_shape(gradient_shape)
         self._backward = backward = backward_of(request, shape, request.gradient.input_dtypes)
         self._plans = [shared_plan(kernel.problem, target) for kernel in backward.kernels]
-        self._inputs = forms_of(backward.forward)[: len(request.gradient.needs)]
-        first = len(self._inputs) - request.parameters
-        self._parameters = {f"input {n}": self._inputs[n] for n in range(first, len(self._inputs))}
+        inputs, first = (
+            forms_of(backward.forward)[: len(request.gradient.needs)],
+            len(request.gradient.needs) - request.parameters,
+        )
+        self._parameters = _ParameterForms(request, inputs[first:])
+        self._parameter_names = [f"input {number}" for number in range(first, len(inputs))]
+        shapes = request.parameter_shapes(shape, of_gradients=True)
+        inputs[first:] = [form._replace(shape=own) for form, own in zip(inputs[first:], shapes, strict=True)]
+        self._gradients = [form for form, need in zip(inputs, request.gradient.needs, strict=True) if need]
 
     def __call__(self, memory: Memory, arrays: Sequence[Any], out: Any = None) -> list[Any]:
-        backward, gradient = self._backward, self.request.gradient
+        backward = self._backward
         if len(arrays) != len(backward.inputs):
             raise ArgumentError(f"the backward pass takes {backward.inputs}, and was given {len(arrays)} arrays")
-        if 0 in arrays[0].shape and gradient:  # no window read the inputs
-            zero = memory.from_numpy(np.zeros(()))
-            return [
-                memory.broadcast(zero, form) for form, need in zip(self._inputs, gradient.needs, strict=True) if need
-            ]
+        if 0 in arrays[0].shape:  # no window read the inputs
+            return [memory.broadcast(memory.from_numpy(np.zeros(())), form) for form in self._gradients]
         values = dict(zip(backward.inputs, arrays, strict=True))
-        for name, form in self._parameters.items():
-            values[name] = memory.broadcast(values[name], form)
+        if names := self._parameter_names:
+            values.update(zip(names, self._parameters.filled(memory, [values[name] for name in names]), strict=True))
         for kernel, plan in zip(backward.kernels, self._plans, strict=True):
             results = execute(plan, memory, [values[name] for name in kernel.reads])
-            if kernel.borders:
-                results = [folded(memory, result, kernel.borders, kernel.problem.order) for result in results]
+            for number in range(kernel.bordered):
+                results[number] = folded(memory, results[number], kernel.borders, kernel.problem.order)
             values.update(zip(kernel.writes, results, strict=False))
-        return [values[name] for name in backward.outputs]
+        gradients = [values[name] for name in backward.outputs]
+        if self.request.weight_axes:
+            return [
+                own if own.shape == form.shape else own.reshape(form.shape)
+                for own, form in zip(gradients, self._gradients, strict=True)
+            ]
+        return gradients
 
 
 def _prepare(

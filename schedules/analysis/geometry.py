@@ -35,7 +35,7 @@ class Dimension:
         return 0 if self.coord is None else self.axis.out - 1 - self.coord if self.is_flipped else self.coord
 
 
-def _unclipped(edge: Polynomial, kind: str, limit: Polynomial) -> Polynomial:
+def unclipped(edge: Polynomial, kind: str, limit: Polynomial) -> Polynomial:
     """Returns `e` if the edge is `least(e, limit)` or `most(e, limit)`, and otherwise the edge itself."""
     for atom in edge.atoms():
         options = [part + edge - atom for part in atom.parts] if atom.kind == kind else []
@@ -74,7 +74,7 @@ class _Recogniser:
 
     def clipped(self, index: Polynomial, first: Polynomial, taps: Polynomial) -> Dimension | None:
         """A sliding window whose loop stops at the input's edges."""
-        start, stop = _unclipped(first, "most", Polynomial()), _unclipped(first + taps, "least", self.limit)
+        start, stop = unclipped(first, "most", Polynomial()), unclipped(first + taps, "least", self.limit)
         return self.sliding(start, (stop - start).number, 1) if self.ranges.is_within(index, self.limit) else None
 
     def _agree(self, a: Polynomial, b: Polynomial) -> bool:

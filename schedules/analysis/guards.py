@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from hidet.ir import expr
+from hidet.ir import dtypes, expr
 
 from ..ir.builder import negated
-from ..ir.expressions import Expr, Interner, State, rewrite
+from ..ir.expressions import Expr, Interner, State, reads, rewrite, with_children
 from ..ir.integers import flatten
 from ..ir.stage import require
 from ..nodes import select
@@ -37,6 +37,9 @@ def decided(roots: Iterable[Expr], ranges: Ranges) -> State:
     def change(node: Expr, simplified: Callable[[Expr], Expr]) -> Expr | None:
         if (outcome := ranges.decide(node)) is not None:
             return expr.convert(outcome)
+        if isinstance(node, expr.Cast) and node.target_type == dtypes.boolean:
+            inner = simplified(node.expr)
+            return expr.convert(bool(inner.value)) if isinstance(inner, expr.Constant) else with_children(node, [inner])
         if isinstance(node, expr.LogicalNot):
             return expr.convert(negated(simplified(node.a)))
         if isinstance(node, expr.LogicalAnd | expr.LogicalOr):
@@ -44,7 +47,7 @@ def decided(roots: Iterable[Expr], ranges: Ranges) -> State:
             for known, other in ((a, b), (b, a)):
                 if isinstance(known, expr.Constant):
                     return other if bool(known) == isinstance(node, expr.LogicalAnd) else known
-        if isinstance(node, expr.IfThenElse) and ranges.compares_indices(node.cond):
+        if isinstance(node, expr.IfThenElse) and (ranges.compares_indices(node.cond) or not reads([node.cond])):
             condition, branches = simplified(node.cond), (node.then_expr, node.else_expr)
             if isinstance(condition, expr.Constant):
                 return simplified(branches[not condition])

@@ -1,7 +1,7 @@
 """Rewrites one reduction as a window over a tensor, with an element that depends only on its position.
 
 Only in that form can overlapping windows share work. Taps in the padding are taken out of the reduction, and their
-contribution is added to its result instead.
+contribution is added to its result instead. What depends on a tap's number is taken out too, as a stencil.
 """
 
 from __future__ import annotations
@@ -18,13 +18,16 @@ from ..ir.expressions import Expr, State, called, index_var, reads, rewrite, sub
 from ..ir.integers import Int, is_exactly, product
 from ..ir.monoid import Monoid
 from ..ir.stage import Declined, Stage, require
+from ..ir.stencil import Stencil
 from ..nodes import cast, folds, points_to, real_taps, select, window_parts
+from .borders import with_borders
 from .domains import Domain, with_taps
 from .geometry import Dimension, dimension_of
 from .guards import are_same, decided, proved_inside
 from .polynomial import Polynomial
 from .ranges import Ranges
 from .stages import ranges_of
+from .stencils import as_weighing, factored, numbered, with_footprint
 
 _NOT_THE_BOUNDS = "a guard is not the input's bounds"
 _Layout = list[tuple[Int, Polynomial]]  # each dimension's size and index
@@ -36,6 +39,7 @@ class Lifted:
     monoid: Monoid
     element: State  # in terms of the positions; each read that is not `protected` is of a source
     result: State  # in terms of the stage's coordinates, and of `monoid.left` as the real taps' total
+    stencil: Stencil | None = None  # it has a tap number for each dimension
 
 
 @functools.cache
@@ -66,8 +70,12 @@ def sources_of(domain: Domain) -> list[Expr]:
 class _Lifting:
     def __init__(self, stage: Stage, domain: Domain) -> None:
         self.monoid, self.taps = domain.monoid, domain.extents
-        self.ranges = with_taps(ranges_of(stage), self.taps)
-        self.state = self.ranges.normalised(decided(domain.state, self.ranges))
+        self.numbers = {tap: index_var("number") for tap in self.taps}
+        asked = {node: node.args[1] for node in walk(domain.state) if called(node) == "tap_number"}
+        self.ranges = with_taps(ranges_of(stage), self.taps).where(dict.fromkeys(self.numbers.values(), (None, None)))
+        state = substitute(domain.state, {node: self.numbers[tap] for node, tap in asked.items()})
+        state = with_borders(state, dict(zip(stage.coords, stage.shape, strict=True)) | self.taps, self.ranges)
+        self.state = self.ranges.normalised(decided(state, self.ranges))
         require(not folds([*self.state, *map(expr.convert, self.taps.values())]), "a reduction lies inside another")
         candidates = [_layout(read, self.ranges) for read in sources_of(replace(domain, state=self.state))]
         require(candidates, "the reduction reads no tensor at its taps")
@@ -87,6 +95,8 @@ class _Lifting:
         )
         self.positions = [dimension.position for dimension in self.dimensions]
         self.solved = {variable: value for d in self.dimensions for variable, value in d.solved.items()}
+        self.kernels = {self.numbers.get(d.tap, index_var("number")): d.axis.kernel for d in self.dimensions}
+        self.ranges = self.ranges.counting(list(self.kernels), list(self.kernels.values()))
         self.inside = self.ranges.where({d.position: d.inside for d in self.dimensions}, self.solved)
 
     def _is_source(self, read: Expr) -> bool:
@@ -97,6 +107,7 @@ class _Lifting:
 
     def _of_positions(self, state: State) -> State:
         plane = Ranges().counting(self.positions, [size for size, _ in self.layout])
+        plane = plane.counting(list(self.kernels), list(self.kernels.values()))
         pooled = {dimension.position for dimension in self.dimensions if not dimension.is_carried}
         for gap in map(self.inside.gap, walk(state)):
             require(gap is None or pooled.isdisjoint(gap.variables()), _NOT_THE_BOUNDS)
@@ -112,7 +123,7 @@ class _Lifting:
             index = None if isinstance(node, expr.Constant) else self.inside.polynomial(node)
             if index is None:
                 return None
-            shared = index.is_integral and index.variables() <= set(self.positions)
+            shared = index.is_integral and index.variables() <= {*self.positions, *self.kernels}
             require(shared, "an element's value depends on which window reads it")
             return expr.convert(index.as_int())
 
@@ -131,18 +142,18 @@ class _Lifting:
         result = select(total == self.monoid.identity[-1], total, restored)
         return (*state[:-1], expr.convert((moving * scale).as_int())), (*values, result)
 
-    def _fill(self) -> State | None:
+    def _fill(self, state: State) -> State | None:
         """The state of a tap in the padding, or None if that is the identity."""
         anywhere = dict.fromkeys(self.positions, (None, None))
         fills = [
-            decided(self.state, self.ranges.where({**anywhere, dimension.position: side}, self.solved))
+            decided(state, self.ranges.where({**anywhere, dimension.position: side}, self.solved))
             for dimension in self.dimensions
             for side in dimension.outside
         ]
         if all(all(map(are_same, fill, self.monoid.identity)) for fill in fills):
             return None
         for fill in fills:
-            constant = not uses(fill[: len(fill) - self.monoid.ranked], self.taps)
+            constant = not uses(fill[: len(fill) - self.monoid.ranked], [*self.taps, *self.kernels])
             require(constant and all(map(are_same, fill, fills[0])), f"{_NOT_THE_BOUNDS}, or there is none")
         return tuple(map(cast, fills[0], self.monoid.types))
 
@@ -168,11 +179,42 @@ class _Lifting:
             extra = tuple(select(taps < kernels[dimension.position], a, b) for a, b in zip(own, extra, strict=True))
         return monoid.combine(total, extra)
 
+    def _with_tap_numbers(self) -> State:
+        """The state with tap numbers in place of the taps of plain loops, wherever no output is involved."""
+        numbers: dict[Expr, Int] = {}
+        for d, number, (_, index) in zip(self.dimensions, self.kernels, self.layout, strict=True):
+            if d.axis.slides and d.coord is not None and d.tap is not None and not window_parts(self.taps[d.tap]):
+                numbers[d.tap] = number if (index.slope(d.tap) or 0) > 0 else d.axis.kernel - 1 - number
+        outputs = [d.coord for d in self.dimensions if d.coord is not None and not d.is_carried]
+        return self.state if self.monoid.ranked else numbered(self.state, numbers, outputs, self.ranges)
+
+    def _lifted_stencil(self, state: State) -> Lifted:
+        require(all(d.axis.is_periodic for d in self.dimensions), "taps differ in a window that does not slide")
+        monoid, numbers = self.monoid, tuple(self.kernels)
+        footprint, state = with_footprint(state, monoid, self.kernels, self.ranges)
+        moving = [v for d in self.dimensions if not d.is_carried for v in (d.coord, d.tap) if v is not None]
+        if linear := factored(state, monoid, numbers, moving, is_box=footprint is None):
+            state, weighings = linear
+            element, fill = self._of_positions(decided(state, self.inside)), self._fill(state)
+            weighings = tuple(w.with_weights(self._of_positions(tuple(w.weights.values()))) for w in weighings)
+            padding = fill or monoid.identity
+        else:
+            fill, is_padded = self._fill(state), any(d.axis.is_padded for d in self.dimensions if not d.is_carried)
+            pooled = [d.position for d in self.dimensions if not d.is_carried]
+            state, outside = self._of_positions(decided(state, self.inside)), fill or monoid.identity
+            element, weighing = as_weighing(state, monoid, numbers, pooled, outside if is_padded else None)
+            weighings, padding = (weighing,), tuple(expr.Constant(0, value.type) for value in weighing.inputs)
+        require(not reads(fill or ()), "the padding is read from a tensor")
+        stencil = Stencil(numbers, footprint, weighings, padding, fill is None)
+        return Lifted(self.dimensions, monoid, element, monoid.left, stencil)
+
     def lifted(self) -> Lifted:
+        if uses(state := self._with_tap_numbers(), self.kernels):
+            return self._lifted_stencil(state)
         state, result = decided(self.state, self.inside), self.monoid.left
         if self.monoid.ranked:
             state, result = self._ranked_by_position(state)
-        element, fill = self._of_positions(state), self._fill()
+        element, fill = self._of_positions(state), self._fill(self.state)
         return Lifted(self.dimensions, self.monoid, element, self._with_padding(result, fill) if fill else result)
 
 

@@ -57,7 +57,7 @@ class Ranges:
 
     def _convert(self, node: Expr) -> Polynomial | None:
         if isinstance(node, expr.Constant):
-            return Polynomial.of(int(node)) if node.type.is_integer() and node.type.name != "bool" else None
+            return Polynomial.of(int(node)) if type(node.value) is int and node.type.name != "bool" else None
         if isinstance(node, expr.Var):
             if node in self.solved:
                 return self.solved[node]

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hidet.ir import expr
+from hidet.ir.type import DataType
 
 from ..ir.expressions import Expr, State, called, index_var, reads, substitute, walk
-from ..ir.integers import Int, product, unflatten
+from ..ir.integers import Int, flatten, product, unflatten
 from ..ir.monoid import Monoid
-from ..ir.stage import Stage, Store, Tensor, with_values, workspace
+from ..ir.stage import Stage, Store, Tensor, require, with_values, workspace
+from ..ir.stencil import Stencil
 from ..ir.views import ViewAxis
-from ..nodes import fold, window
+from ..nodes import cast, fold, in_footprint, select, tap_number, window
 from ..window import Axis, Interleaved, spatial
 from .ranges import Ranges, is_dense
+
+
+class Feature(enum.Enum):
+    """What a rule must know about in order to take a window. The value is its reason to decline otherwise."""
+
+    ROUTED = "values are chosen by an index"
+    STENCIL = "the taps have a footprint or weights"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +39,22 @@ class WindowReduction:
     sources: dict[Expr, Tensor]  # each variable stands for its tensor's element at the plane and the taps
     element: State  # in terms of the sources, the plane and the taps
     stores: tuple[Store, ...]  # in terms of the total (`monoid.left`), the plane and the coordinates
+    stencil: Stencil | None = None
+
+    @property
+    def features(self) -> list[Feature]:
+        return [Feature.ROUTED] * self.is_routed_by_index + [Feature.STENCIL] * bool(self.stencil)
+
+    @property
+    def visits_every_tap(self) -> bool:
+        """Whether the window cannot be reduced one axis at a time."""
+        return self.is_routed_by_index or (self.stencil is not None and not self.stencil.is_separable)
+
+    @property
+    def element_types(self) -> list[DataType]:
+        """An element is a state, unless a weighing makes one of it."""
+        weighings = self.stencil.weighings if self.stencil else ()
+        return [variable.type for variable in weighings[0].inputs] if weighings else self.monoid.types
 
     @property
     def sizes(self) -> list[Int]:
@@ -120,8 +146,28 @@ class WindowReduction:
         ranges = Ranges().counting([self.plane, *taps, *coords], sizes)
         offsets = ranges.normalised(substitute([store.offset for store in self.stores], moved))
         stores = tuple(map(Store, (store.tensor for store in self.stores), offsets, substitute(self.results, moved)))
-        return replace(
-            self, axes=axes, taps=taps, coords=coords, element=substitute(self.element, moved), stores=stores
+        element, stencil = substitute(self.element, moved), self.stencil and self.stencil.substituted(moved)
+        if stencil:  # the axes that join the last one have a single tap
+            footprint = (
+                None if stencil.footprint is None else stencil.footprint.reshape(stencil.footprint.shape[: kept + 1])
+            )
+            stencil = replace(stencil, numbers=stencil.numbers[: kept + 1], footprint=footprint)
+        return replace(self, axes=axes, taps=taps, coords=coords, element=element, stores=stores, stencil=stencil)
+
+    def _tap_state(self) -> State:
+        """The element with the stencil applied, as compute nodes."""
+        state, stencil = self.element, self.stencil
+        if stencil is None:
+            return state
+        require(stencil.pads_with_identity, "the padding is not the reduction's identity")
+        for weighing in stencil.weighings:
+            state = tuple(map(cast, weighing.applied(state), self.monoid.types))
+        if stencil.footprint is not None:
+            bits = "".join("01"[int(bit)] for bit in stencil.footprint.flat)
+            is_inside = in_footprint(bits, flatten(stencil.numbers, stencil.footprint.shape))
+            state = tuple(select(is_inside, *pair) for pair in zip(state, self.monoid.identity, strict=True))
+        return substitute(
+            state, dict(zip(stencil.numbers, map(tap_number, self.axes, self.coords, self.taps), strict=True))
         )
 
     def as_stage(self) -> Stage:
@@ -132,6 +178,6 @@ class WindowReduction:
         }
         carried = {tap: coord for axis, tap, coord in places if axis.is_identity}
         windows = {tap: window(axis, coord) for axis, tap, coord in places if not axis.is_identity}
-        total = fold(self.monoid, windows, substitute(substitute(self.element, values), carried))
+        total = fold(self.monoid, windows, substitute(substitute(self._tap_state(), values), carried))
         results = substitute(self.results, dict(zip(self.monoid.left, total, strict=True)))
         return Stage((self.plane, *self.coords), (self.planes, *self.outs), with_values(self.stores, results))

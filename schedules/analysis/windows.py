@@ -14,6 +14,7 @@ from ..ir.expressions import Expr, Interner, State, index_var, reads, rewrite, s
 from ..ir.integers import Int, is_exactly, product, unflatten
 from ..ir.monoid import Monoid
 from ..ir.stage import Declined, Stage, Store, Tensor, require
+from ..ir.stencil import Stencil
 from ..ir.views import ViewAxis
 from ..nodes import folds, with_states
 from ..window import Axis, Channels, Sliding, Whole
@@ -22,7 +23,7 @@ from .geometry import Dimension
 from .guards import proved_inside
 from .lifting import Lifted, lift
 from .ranges import Ranges, is_dense
-from .reduction import WindowReduction
+from .reduction import Feature, WindowReduction
 from .stages import ranges_of
 
 MOST_SIBLINGS = 6  # the most windows in one kernel, or reductions over one window; each adds to the build time
@@ -36,7 +37,8 @@ def _geometry(lifted: Lifted) -> tuple[object, ...]:
     def fields(axis: Axis) -> list[Int]:
         return [getattr(axis, field.name) for field in dataclasses.fields(axis)]
 
-    return tuple((type(d.axis), _key(fields(d.axis)), id(d.coord), d.is_flipped) for d in lifted.dimensions)
+    windows = ((type(d.axis), _key(fields(d.axis)), id(d.coord), d.is_flipped) for d in lifted.dimensions)
+    return *windows, lifted.stencil
 
 
 def _runs(dimensions: Sequence[Dimension], views: Sequence[Sequence[ViewAxis]]) -> list[list[Dimension]]:
@@ -64,11 +66,20 @@ def _in_runs(tensor: Tensor, runs: Sequence[Sequence[Dimension]]) -> Tensor:
     return tensor.viewed([product(dimension.axis.size for dimension in run) for run in runs], view)
 
 
-def _axis(run: Sequence[Dimension], may_be_channels: bool) -> Axis:
+def _axis(run: Sequence[Dimension], may_be_channels: bool, may_trim: bool) -> Axis:
     axis, size = run[0].axis, product(dimension.axis.size for dimension in run)
     if run[0].is_carried:
         return (Channels if may_be_channels else Sliding)(size, size)
-    return Whole(size) if axis.is_global else axis.trimmed()
+    return Whole(size) if axis.is_global else axis.trimmed() if may_trim else axis
+
+
+def _over_runs(stencil: Stencil, runs: Sequence[Sequence[Dimension]], axes: Sequence[Axis], ranges: Ranges) -> Stencil:
+    """Keeps one tap number for each axis. Dimensions are merged only where they have a single tap."""
+    numbers = tuple(stencil.numbers[stop - 1] for stop in itertools.accumulate(map(len, runs)))[1:]
+    ranges, kernels = ranges.counting(numbers, [axis.kernel for axis in axes]), [axis.kernel for axis in axes]
+    weighings = tuple(w.with_weights(ranges.normalised(w.weights.values())) for w in stencil.weighings)
+    footprint = None if stencil.footprint is None else stencil.footprint.reshape(kernels)
+    return dataclasses.replace(stencil, numbers=numbers, footprint=footprint, weighings=weighings)
 
 
 def _with_reads(roots: Sequence[Expr], replacement: Callable[[Expr], Expr]) -> State:
@@ -81,7 +92,8 @@ def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Sto
     monoid = parts[0].monoid if len(parts) == 1 else Monoid.side_by_side([part.monoid for part in parts])
     views = [read.base.view for part in parts for read in reads(part.element) if read.base.view]
     runs, plane = _runs(parts[0].dimensions, views), index_var("plane")
-    axes = tuple(_axis(run, len(runs) > 2 and run is runs[-1]) for run in runs[1:])
+    stencil = parts[0].stencil
+    axes = tuple(_axis(run, len(runs) > 2 and run is runs[-1], stencil is None) for run in runs[1:])
     taps, coords = (tuple(index_var(hint) for _ in axes) for hint in ("tap", "at"))
     planes, moved = product(dimension.axis.size for dimension in runs[0]), dict[Expr, Int]()
     for run, tap, coord in zip(runs, (plane, *taps), (plane, *coords), strict=True):
@@ -113,8 +125,10 @@ def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Sto
     results = _with_reads(substitute(results, moved), lambda read: ranges.normalised([read])[0])
     offsets = ranges.normalised(substitute([store.offset for store in stores], moved))
     stored = tuple(map(Store, (store.tensor for store in stores), offsets, Interner()(results)))
+    if stencil:
+        stencil = _over_runs(stencil.substituted(moved), runs, axes, ranges)
     return WindowReduction(
-        planes, axes, monoid, plane, taps, coords, dict(sources.values()), Interner()(element), stored
+        planes, axes, monoid, plane, taps, coords, dict(sources.values()), Interner()(element), stored, stencil
     )
 
 
@@ -151,21 +165,25 @@ def _outcome(stage: Stage) -> tuple[WindowReduction, ...] | str:
         return str(reason)
 
 
-def has_reductions(stage: Stage, allow_routed: bool = False) -> bool:
+def has_reductions(stage: Stage, *accepted: Feature) -> bool:
     outcome = _outcome(stage)
-    return not isinstance(outcome, str) and (allow_routed or not any(r.is_routed_by_index for r in outcome))
+    return not isinstance(outcome, str) and all(set(accepted).issuperset(r.features) for r in outcome)
 
 
-def reductions_of(stage: Stage, allow_routed: bool = False) -> tuple[WindowReduction, ...]:
-    """One for each window in the stage. These siblings have the same sources, planes and shapes."""
+def reductions_of(stage: Stage, *accepted: Feature) -> tuple[WindowReduction, ...]:
+    """One for each window in the stage. These siblings have the same sources, planes and shapes.
+
+    It declines for a window with a feature that the caller has not `accepted`.
+    """
     outcome = _outcome(stage)
     if isinstance(outcome, str):
         raise Declined(outcome)
-    require(has_reductions(stage, allow_routed), "values are chosen by an index")
+    for feature in (feature for reduction in outcome for feature in reduction.features):
+        require(feature in accepted, feature.value)
     return outcome
 
 
-def only_reduction(stage: Stage, allow_routed: bool = False) -> WindowReduction:
-    reduction, *siblings = reductions_of(stage, allow_routed)
+def only_reduction(stage: Stage, *accepted: Feature) -> WindowReduction:
+    reduction, *siblings = reductions_of(stage, *accepted)
     require(not siblings, "there are sibling windows")
     return reduction

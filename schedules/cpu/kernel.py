@@ -12,13 +12,11 @@ from hidet.ir.type import DataType
 from ..instruction_sets import Processor
 from ..ir.builder import Builder, pointer
 from ..ir.expressions import Expr
-from ..ir.integers import Int, ceil_div, least, product, round_up
-from ..ir.stage import Stage, Tensor
-from ..shared.general import lower_output
+from ..ir.integers import Int, ceil_div, least, round_up
+from ..ir.stage import Tensor
 
 CACHE_LINE = 64
 MOST_STATEMENTS = 4000  # g++ builds this many in about two seconds
-_OUTPUTS_PER_ITEM = 256
 
 
 class CpuFunction:
@@ -65,10 +63,3 @@ class CpuFunction:
             first = self.builder.let("first", item * per_item)
             with self.builder.loop("step", least(total - first, per_item)) as step:
                 yield self.builder.let("number", first + step)
-
-
-def general(stage: Stage, processor: Processor) -> CpuFunction:
-    kernel = CpuFunction(processor)
-    with kernel.each_of(product(stage.shape), _OUTPUTS_PER_ITEM) as index:
-        lower_output(kernel.builder, stage, index)
-    return kernel

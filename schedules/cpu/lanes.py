@@ -171,6 +171,11 @@ class Lanes(Folding):
             phase //= 2
         return vectors[0], [element // stride for element in held[0]]
 
+    def strided(self, vectors: Sequence[State], phase: int) -> State:
+        """As `every_nth`, with the lanes in order."""
+        state, held = self.every_nth(vectors, phase)
+        return self.shuffle(state, state, [held.index(lane) for lane in range(self.count)])
+
     def interleaved(self, vectors: Sequence[State]) -> list[State]:
         """Lane 0 of each vector, then lane 1 of each, and so on."""
         found = []

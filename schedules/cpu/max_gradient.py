@@ -14,7 +14,7 @@ from functools import partial
 
 from hidet.ir import dtypes, expr
 
-from ..analysis.reduction import WindowReduction
+from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.scatter import scatter_of
 from ..analysis.windows import only_reduction
 from ..instruction_sets import Processor
@@ -140,7 +140,7 @@ def _shifts(axis: Axis) -> tuple[int, list[list[int]]]:
 
 
 def gathered_gradient(stage: Stage, processor: Processor) -> CpuFunction:
-    route, reduction = scatter_of(stage), only_reduction(stage, allow_routed=True)
+    route, reduction = scatter_of(stage), only_reduction(stage, Feature.ROUTED)
     axes, last = reduction.axes, reduction.axes[-1]
     require(route.adds and all(axis.is_periodic for axis in axes), "the windows do not slide")
     require(math.prod(axis.kernel for axis in axes) <= _MOST_TAPS, "the window is large")

@@ -32,19 +32,23 @@ def _assuming_no_nan(monoid: Monoid) -> Monoid | None:
 class NanSpeculation:
     """Create it before a kernel's loop over items. After one item has met a NaN, the rest use only the exact form."""
 
-    def __init__(self, kernel: CpuFunction, siblings: Sequence[WindowReduction]) -> None:
+    def __init__(self, kernel: CpuFunction, siblings: Sequence[WindowReduction], is_allowed: bool = True) -> None:
         self._kernel, self._exact = kernel, [reduction.monoid for reduction in siblings]
-        short = [_assuming_no_nan(r.monoid) if any(a.max_taps() != 1 for a in r.axes) else None for r in siblings]
+        short = [
+            _assuming_no_nan(r.monoid) if is_allowed and any(a.max_taps() != 1 for a in r.axes) else None
+            for r in siblings
+        ]
         self._short = [own or exact for own, exact in zip(short, self._exact, strict=True)]
         self._hopeful = kernel.builder.var("hopeful", dtypes.boolean, call("can_notice_nan")) if any(short) else False
 
     def run(self, compute: Callable[[Sequence[Monoid]], None]) -> None:
         kernel, builder = self._kernel, self._kernel.builder
+        in_use = kernel.scratch_bytes
         if self._hopeful is not False:
             with builder.when(self._hopeful):
                 compute(self._short)
                 builder.assign(self._hopeful, expr.LogicalNot(call("met_nan")))
-        kernel.scratch_bytes = 0  # both forms lay out their scratch alike, so they share its tables
+        kernel.scratch_bytes = in_use  # both forms lay out their scratch alike, so they share its tables
         kernel.passes.clear()
         with builder.when(negated(self._hopeful)):
             compute(self._exact)

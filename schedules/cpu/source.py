@@ -16,13 +16,16 @@ from ..ir.integers import round_up
 from ..ir.printer import Printer, header_text
 from ..ir.stage import StagedTask
 from ..shared import splitting
+from ..shared.constant_totals import constant_totals
 from ..shared.rules import Schedule
-from .kernel import CACHE_LINE, CpuFunction, general
+from .general import general
+from .kernel import CACHE_LINE, CpuFunction
 from .long_axis import long_axis
 from .max_gradient import gathered_gradient
 from .scatter import scatter
 from .separable import separable
 from .small_planes import small_planes
+from .streamed_rows import streamed_rows
 from .whole_planes import whole_planes
 
 _PREAMBLE = """\
@@ -50,7 +53,18 @@ extern "C" int pool_run(int64_t step, const int64_t* arguments, int64_t begin, i
 _POLL = expr.Var("is_interrupted", OpaqueType("Poll"))
 
 
-RULES = (whole_planes, small_planes, separable, gathered_gradient, scatter, *splitting.RULES, long_axis, general)
+RULES = (
+    whole_planes,
+    small_planes,
+    separable,
+    gathered_gradient,
+    scatter,
+    constant_totals,
+    streamed_rows,
+    *splitting.RULES,
+    long_axis,
+    general,
+)
 
 
 class CpuSource:

@@ -9,10 +9,10 @@ from hidet.ir import expr
 
 from ..analysis.ranges import slope
 from ..analysis.reduction import WindowReduction
-from ..ir.builder import Condition, choose, is_half, value_type
+from ..ir.builder import Condition, carrier, choose, is_half, value_type
 from ..ir.evaluator import FLOAT_FUNCTIONS
 from ..ir.expressions import Expr, State, call, called, dependencies, index_at
-from ..ir.integers import Int, flatten
+from ..ir.integers import Int, flatten, is_exactly
 from ..ir.stage import Tensor
 from ..ir.views import ViewAxis, is_stored, offset_in
 from ..shared.access import store
@@ -44,25 +44,31 @@ class Reader:
         self._formulas = RowFormulas(lanes, reduction.element, row, column, list(reduction.sources), columns)
         self._formulas.fill_tables(new_columns)
 
-    def _loader(self, tensor: Tensor, coords: Sequence[Int], ahead: int) -> Callable[[Int, bool], Expr]:
+    def _loader(self, tensor: Tensor, coords: Sequence[Int], ahead: Int) -> Callable[[Int, bool], Expr]:
         lanes, builder, sizes = self.lanes, self.lanes.builder, self.reduction.sizes
         *outer, last = tensor.view or [ViewAxis(sizes[-1], 1)]
         offset = builder.let("input", offset_in(outer, coords) if outer else flatten([*coords, 0], [1, *sizes]))
-        if (is_real := is_stored(outer, coords)) is not True:
+        is_real = is_stored(outer, coords)
+        if is_real is not True and last.mode in ("", "constant"):  # a row of the border is one that stores nothing
             last = replace(last, size=builder.let("stored", choose(is_real, last.size, 0)), mode="constant")
+            is_real = True
 
         def load(column: Int, may_overrun: bool) -> Expr:
-            if ahead:
+            if not is_exactly(ahead, 0):
                 builder.do("prefetch", tensor.pointer + (offset + column), ahead * tensor.dtype.nbytes)
             if not last.mode:
                 return lanes.load_tensor(tensor, offset + column, may_overrun)
             row = tensor.pointer + offset, column - last.begin, last.size, sizes[-1] - last.begin, tensor.fill
             loaded = call(f"load_bordered<{lanes.count}, {last.template_arguments}>", *row)
+            if is_real is not True:
+                loaded = choose(
+                    is_real, loaded, lanes.evaluator().cast(expr.convert(tensor.fill), carrier(tensor.dtype))
+                )
             return builder.var("x", value_type(tensor.dtype, lanes.count), loaded)
 
         return load
 
-    def row(self, coords: Sequence[Int], ahead: int = 0) -> Row:
+    def row(self, coords: Sequence[Int], ahead: Int = 0) -> Row:
         """A reader for one row, which prefetches `ahead` elements further on."""
         loaders = {name: self._loader(tensor, coords, ahead) for name, tensor in self.reduction.sources.items()}
         element = self._formulas.row(coords)

@@ -20,6 +20,7 @@ template <class V, class T> using Like = Vec<T, Lanes<V>::count>;
 template <class V, class T> constexpr bool holds = __is_same(Element<V>, T);
 
 template <class V, class T> HELPER V splat(T value) { return (Element<V>)value - V{}; }
+struct zeros { template <class V> operator V() const { return V{}; } };
 template <class V> HELPER V iota() {
   V lanes;
 #pragma GCC unroll 64
@@ -148,6 +149,23 @@ template <class V> HELPER V absolute(V value) {
   if constexpr (!is_float<V>) return value < 0 ? -value : value;
   else if constexpr (Lanes<V>::count == 1) return __builtin_fabs(value);
   else return (V)((decltype(value < value))value & ~(decltype(value < value))(-V{}));
+}
+
+// Weighted sums round once for each tap where the processor can. Nothing else is contracted.
+template <class V> HELPER V multiply_add(V a, V b, V c) {
+  if constexpr (POOL_VECTOR_BYTES == 16 || !is_float<V> || sizeof(V) < 16) return a * b + c;
+  else if constexpr (sizeof(V) > POOL_VECTOR_BYTES)
+    return joined(multiply_add(half<0>(a), half<0>(b), half<0>(c)), multiply_add(half<1>(a), half<1>(b), half<1>(c)));
+#if POOL_VECTOR_BYTES == 64
+  else if constexpr (sizeof(V) == 64 && holds<V, float>) return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+  else if constexpr (sizeof(V) == 64) return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4);
+#endif
+#if POOL_VECTOR_BYTES >= 32
+  else if constexpr (sizeof(V) == 32 && holds<V, float>) return __builtin_ia32_vfmaddps256(a, b, c);
+  else if constexpr (sizeof(V) == 32) return __builtin_ia32_vfmaddpd256(a, b, c);
+  else if constexpr (holds<V, float>) return __builtin_ia32_vfmaddps(a, b, c);
+  else return __builtin_ia32_vfmaddpd(a, b, c);
+#endif
 }
 
 #define LANEWISE(name)                                                                   \

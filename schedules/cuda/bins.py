@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from functools import partial
 
-from ..analysis.reduction import WindowReduction
+from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.windows import only_reduction
 from ..ir.integers import ceil_div, product
 from ..ir.stage import Stage, require
@@ -85,7 +85,7 @@ def whole_planes(stage: Stage, card: GpuModel) -> Offer:
 
 
 def bins(stage: Stage, card: GpuModel) -> Offer:
-    reduction = only_reduction(stage, allow_routed=True)
+    reduction = only_reduction(stage, Feature.ROUTED)
     visits = product(axis.visits for axis in reduction.axes)
     allowed = MOST_VISITS if len(spatial(reduction.axes)) == 1 else _MOST_VISITS
     require(visits <= allowed or reduction.is_routed_by_index, "the windows overlap too much")

@@ -13,6 +13,7 @@ from ..analysis.reduction import WindowReduction
 from ..ir.builder import Condition, all_of, c_type, stored_type
 from ..ir.expressions import Expr, State, call
 from ..ir.integers import Int, ceil_div, product, replaced
+from ..ir.stencil import Stencil, Weighing
 from ..shared.access import Access
 from .patterns import TapPattern, early_outputs, first_origin, pattern_of
 from .runs import TapLoader, element_of, per_access, pointer_into, run_type, store_run
@@ -122,10 +123,10 @@ def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]],
 
 
 class Box:
-    """Emits one box. With a `place` it reads the sources; with none, the states that an earlier pass stored."""
+    """Emits one box. If its `place` has no origin, it reads the states that an earlier pass stored, not the sources."""
 
-    def __init__(self, access: Access, shape: BoxShape, taps: TapLoader, place: Place | None) -> None:
-        self.access, self.builder, self.shape = access, access.builder, shape
+    def __init__(self, access: Access, shape: BoxShape, taps: TapLoader, place: Place) -> None:
+        self.access, self.builder, self.shape, self._stencil = access, access.builder, shape, shape.reduction.stencil
         self._taps, self._place, self._traits = taps, place, traits_of(access.reduction)
         self._order = [index for index in shape.order if shape.lines[index] != _CARRIED]
         last = len(shape.extents) - 1
@@ -134,18 +135,19 @@ class Box:
         self.has_pairs = self._paired == len(self._order) and taps.skew % 2 == 0
         taps.load(shape.reads, self._paired >= 0)
         self._values, self._value = functools.cache(taps.values), functools.cache(self._value_at)
-        self._line = functools.cache(self._totals)
+        self._line, self._chord = functools.cache(self._totals), functools.cache(self._chord_total)
+        self._weights = functools.cache(self._weights_at)
 
     def _entered(self, offsets: Offsets, outputs: Offsets = ()) -> State:
         place, values = self._place, self._values(offsets)
-        if place is None:
+        if not place.origin:
             return tuple(values)
         is_real, sources = self._taps.is_real(offsets), dict(zip(self.access.sources, values, strict=True))
         positions = [at + offset for at, offset in zip(place.origin, offsets, strict=True)]
         coords = [at + offset for at, offset in zip(place.corner, outputs, strict=False)]
         may_stray = is_real is not True or bool(self.shape.reduction.view)
         state = self.access.element(place.plane, positions, sources.__getitem__, may_stray, coords)
-        return state if self._traits.fills else self.access.or_identity(is_real, state)
+        return state if self._traits.fills else self.access.or_padding(is_real, state)
 
     def _combined_pairs(self, a: State, b: State) -> State:
         return (self.builder.var("pair", a[0].type, call(self._traits.packed, a[0], b[0])),)
@@ -168,6 +170,14 @@ class Box:
             return (self._taps.pair(offsets),) if in_pairs else self._entered(offsets)
         index = self._order[level - 1]
         window = self.shape.lines[index].windows(self.shape.extents[index])[offsets[index]]
+        if self._stencil and (weighing := self._stencil.along(index)):
+            total = None
+            for tap, number in zip(window, self.shape.lines[index].numbers(offsets[index]), strict=True):
+                value = self._value(level - 1, tuple(replaced(offsets, index, tap)), False)
+                total = self._weighed(
+                    total, value, weighing, tuple(replaced([0] * len(offsets), index, number)), offsets
+                )
+            return total or self.access.identity()
         return (
             self._line(level, tuple(replaced(offsets, index, 0)), in_pairs)[window] if window else self._empty(in_pairs)
         )
@@ -178,7 +188,42 @@ class Box:
             return identity
         return (self.builder.var("pair", run_type(dtype, 2), call(f"filled<{c_type(dtype)}, 2>", identity[0])),)
 
+    def _weights_at(self, weighing: Weighing, numbers: Offsets, outputs: Offsets) -> State:
+        assert self._stencil
+        coords = [at + offset for at, offset in zip(self._place.corner, outputs, strict=True)]
+        return self.access.weights(
+            weighing, dict(zip(self._stencil.numbers, numbers, strict=True)), self._place.plane, coords
+        )
+
+    def _weighed(
+        self, total: State | None, value: State, weighing: Weighing, numbers: Offsets, outputs: Offsets
+    ) -> State:
+        own = tuple(at * weighing.depends_on(tap) for at, tap in zip(outputs, self.shape.reduction.taps, strict=True))
+        return weighing.accumulated(self.access, total, value, self._weights(weighing, numbers, own))
+
+    def _chord_total(self, taps: tuple[Offsets, ...]) -> State:
+        """A row of a footprint grows from its middle, so that the box's other rows can share its inner part."""
+        if len(taps) == 1:
+            return self._value(0, taps[0], False)
+        return self.access.combine_all([self._chord(part) for part in (taps[:1], taps[1:-1], taps[-1:]) if part])
+
+    def _stencil_total(self, stencil: Stencil, outputs: Offsets) -> State:
+        rows = zip(self.shape.lines, self.shape.extents, outputs, strict=True)
+        along = [zip(line.windows(extent)[output], line.numbers(output), strict=True) for line, extent, output in rows]
+        taps = dict(zip(*pairs, strict=True) for pairs in itertools.product(*along))
+        taps = {at: numbers for at, numbers in taps.items() if stencil.footprint is None or stencil.footprint[numbers]}
+        if not stencil.weighings:
+            last = max(self._order, default=0)
+            chords = [self._chord(tuple(own)) for _, own in itertools.groupby(taps, lambda at: at[:last])]
+            return self.access.combine_all(chords or [self.access.identity()])
+        total = None
+        for at, numbers in taps.items():
+            total = self._weighed(total, self._value(0, at, False), stencil.weighings[0], numbers, outputs)
+        return total or self.access.identity()
+
     def state(self, outputs: Offsets) -> State:
+        if self._stencil and not self._stencil.is_separable and self._order:
+            return self._stencil_total(self._stencil, outputs)
         if not self.access.reduction.is_routed_by_index:
             return self._value(len(self._order), outputs, False)
         rows = zip(self.shape.lines, self.shape.extents, outputs, strict=True)

@@ -116,7 +116,7 @@ class CooperativeKernel:
             for number, values in enumerate(self._loaded(access, plane, taps, length, is_real)):
                 at = [*taps[:-1], taps[-1] + number]
                 state = access.element(plane, at, values.__getitem__, is_real is not True, coords)
-                states.append(state if self.traits.fills else access.or_identity(is_real, state))
+                states.append(state if self.traits.fills else access.or_padding(is_real, state))
         return states
 
     def _run_of_taps(
@@ -263,7 +263,7 @@ class CooperativeKernel:
             states = []
             for at in (number * 2 * LOADS_IN_A_STEP + load for load in range(2 * LOADS_IN_A_STEP)):
                 loaded = load_state(builder, self.partials, start + least(at, count - 1) * lanes)
-                states.append(access.or_identity(at < count, loaded))
+                states.append(access.or_padding(at < count, loaded))
             return access.combine_all(states)
 
         total = access.fold(ceil_div(count, 2 * LOADS_IN_A_STEP), step, unroll=1)

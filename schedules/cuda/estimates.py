@@ -112,11 +112,20 @@ class BoxCost:
         if reduction.is_routed_by_index:
             taps = product(sum(map(len, line.windows(n))) for line, n in zip(shape.lines, shape.extents, strict=True))
             arithmetic += taps * (combining + 2) + outputs
-        for index in () if reduction.is_routed_by_index else shape.order:
+        stencil, weights = reduction.stencil, 0
+        if stencil and not stencil.is_separable and shape.order:
+            taps = product(sum(map(len, line.windows(n))) for line, n in zip(shape.lines, shape.extents, strict=True))
+            share = 1 if stencil.footprint is None else stencil.footprint.mean()
+            weights = product(line.kernel for line in shape.lines) * bool(stencil.weighings)
+            arithmetic += taps * share * combining * (1 if weights else 0.5 + 0.5 / outputs)
+        for index in () if reduction.visits_every_tap else shape.order:
             line, extent = shape.lines[index], shape.extents[index]
             if packs and index == last and line != TapPattern():
                 arithmetic, packs = arithmetic + product(counts), False
-            arithmetic += product(counts) / max(counts[index], 1) * line.grouping(extent)[0] * combining / (1 + packs)
+            is_weighted = bool(stencil and stencil.along(index))
+            combines = sum(map(len, line.windows(extent))) if is_weighted else line.grouping(extent)[0]
+            arithmetic += product(counts) / max(counts[index], 1) * combines * combining / (1 + packs)
+            weights += line.kernel * is_weighted
             counts[index] = extent
         if not (packs and (traits.stores_totals or not finishes)):
             arithmetic += outputs * (finishing * finishes + packs + sum(map(is_half, sink.dtypes)) * 0.6)
@@ -124,13 +133,18 @@ class BoxCost:
         words = sum(count * max(length / 4, 1) for count, length in self._loads)
         held = outputs * reduction.monoid.state_bytes / 4 / (1 + packs)
         addressing = 0 if all(axis.is_static for axis in reduction.axes) else 3
-        moving = loads * (1 + is_guarded + addressing * enters) + words * is_guarded * 0.6
+        moving = weights + loads * (1 + is_guarded + addressing * enters) + words * is_guarded * 0.6
         moving += stores * (1.5 + 2 * addressing * finishes)
         placing = 7 * len(shape.extents) + (10 + 20 * addressing) * (enters + finishes)
         is_row_copy = last == 0 and not shape.order  # a copy's unrolled iterations share their address arithmetic
         self.instructions = arithmetic + moving + placing / (1 + 3 * is_row_copy)
         self.registers = (
-            _BASE_REGISTERS + max(words, held) + min(words, held) / 3 + arithmetic / 40 + loads * addressing / 6
+            _BASE_REGISTERS
+            + weights / 2
+            + max(words, held)
+            + min(words, held) / 3
+            + arithmetic / 40
+            + loads * addressing / 6
         )
         self.dependent_loads = (0 if source.is_shared else max(1, arithmetic / _ARITHMETIC_PER_LOAD_BATCH)) + (
             finishes and traits.reads_beside and source.is_shared

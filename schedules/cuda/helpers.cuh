@@ -156,6 +156,9 @@ PACKED_EXTREME(minimum, min, bf16)
 template <class T> HELPER T absolute(T value) { return value < 0 ? -value : value; }
 HELPER float absolute(float value) { return fabsf(value); }
 HELPER double absolute(double value) { return fabs(value); }
+template <class T> HELPER T multiply_add(T a, T b, T c) { return a * b + c; }
+HELPER float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+HELPER double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 #define FOR_BOTH_FLOATS(name)                             \
   HELPER float math_##name(float x) { return name##f(x); } \
   HELPER double math_##name(double x) { return name(x); }

@@ -104,7 +104,7 @@ class _BlockTile:
             before, origin = chain[number - 1], [n * stride for n, stride in zip(numbers, shape.steps, strict=True)]
             starts = self._in_arenas(before, number - 1, local_plane, [*origin[:-1], origin[-1] + step.skew])
             taps = TapLoader(builder, starts, pitches_of(before.covers), step.load_run, step.skew % step.load_run)
-            box = Box(access, shape, taps, None)
+            box = Box(access, shape, taps, Place(plane, (), corner, ()))
         if number < len(chain) - 1:
             starts = self._in_arenas(step, number, local_plane, local)
             return box.keep(starts, pitches_of(step.covers), run_length(shape.extents[-1]))

@@ -48,6 +48,12 @@ class TapPattern:
             for output in range(outputs)
         ]
 
+    def numbers(self, output: int) -> list[int]:
+        """The tap number of each of this output's reads."""
+        if not self.is_covering:
+            return list(range(self.kernel))
+        return [n for n in reversed(range(self.kernel)) if (output + self.phase - n * self.dilation) % self.period == 0]
+
     @functools.lru_cache(4096)  # noqa: B019
     def reads(self, outputs: int) -> TapSet:
         return tuple(sorted(set().union(*self.windows(outputs))))

@@ -6,8 +6,9 @@ tile (`tiled`). All combine in the same order, so the cost model may choose free
 
 from __future__ import annotations
 
-from ..analysis.reduction import WindowReduction
+from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.windows import reductions_of
+from ..ir.integers import product
 from ..ir.stage import Stage, require
 from . import direct, staged, tiled
 from .cost import GpuModel
@@ -16,6 +17,7 @@ from .patterns import pattern_of
 
 LONGEST_KERNEL = 128
 _MOST_AXES = 4
+_MOST_STENCIL_TAPS = 125
 
 
 def _has_few_channels(reduction: WindowReduction) -> bool:
@@ -26,12 +28,15 @@ def _has_few_channels(reduction: WindowReduction) -> bool:
 
 
 def register_tiles(stage: Stage, card: GpuModel) -> Offer:
-    siblings = reductions_of(stage, allow_routed=True)
+    siblings = reductions_of(stage, Feature.ROUTED, Feature.STENCIL)
     if all(map(_has_few_channels, siblings)):
         siblings = tuple(sibling.with_channels_in_rows() for sibling in siblings)
     first, axes = siblings[0], [axis for sibling in siblings for axis in sibling.axes]
     require(all(axis.is_periodic for axis in axes), "the windows do not repeat")
     require(len(first.axes) <= _MOST_AXES, "there are too many axes")
+    require(len(siblings) == 1 or not any(sibling.stencil for sibling in siblings), "siblings have stencils")
+    if first.stencil and not first.stencil.is_separable:
+        require(product(axis.kernel for axis in axes) <= _MOST_STENCIL_TAPS, "the stencil is too large to unroll")
     lines = [pattern_of(axis, first.monoid) for axis in axes]
     require(max(max(line.kernel, line.period) for line in lines) <= LONGEST_KERNEL, "an axis is too long to unroll")
     candidates = [*direct.candidates(siblings), *staged.candidates(siblings), *tiled.candidates(siblings)]

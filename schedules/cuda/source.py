@@ -14,6 +14,7 @@ from ..ir.integers import Int
 from ..ir.printer import Printer, header_text
 from ..ir.stage import StagedTask
 from ..shared import splitting
+from ..shared.constant_totals import constant_totals
 from ..shared.rules import Schedule
 from .bins import bins, whole_planes
 from .cost import model_of
@@ -21,6 +22,7 @@ from .general import gather, general
 from .kernel import IS_ALIGNED, Offer
 from .long_axis import long_axis
 from .register_tiles import register_tiles
+from .streamed_rows import streamed_rows
 from .uniform import Hoisting
 from .unpool import claims
 from .variants import VariantChoice
@@ -40,7 +42,18 @@ _FAULT_CHECK = """\
 cudaStreamCaptureStatus capture;
   if (!status && !(status = cudaStreamIsCapturing(queue, &capture)) && !capture) status = cudaStreamSynchronize(queue);
   if (!status && *(volatile int64_t*)fault) *fault = 0, status = cudaErrorInvalidValue;"""
-RULES = (whole_planes, register_tiles, claims, bins, *splitting.RULES, long_axis, gather, general)
+RULES = (
+    whole_planes,
+    constant_totals,
+    register_tiles,
+    claims,
+    bins,
+    *splitting.RULES,
+    streamed_rows,
+    long_axis,
+    gather,
+    general,
+)
 
 
 class CudaSource:

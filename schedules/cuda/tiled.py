@@ -41,12 +41,12 @@ def _structures(reduction: WindowReduction) -> list[_Orders]:
     pooled = [index for index in reduction.pass_order() if lines[index] != TapPattern()]
     carried = tuple(index for index in range(len(axes)) if index not in pooled)
     splits: list[list[tuple[int, ...]]] = [[tuple(pooled)]]
-    if product(line.kernel for line in lines) > _FEW_TAPS and not reduction.is_routed_by_index:
+    if product(line.kernel for line in lines) > _FEW_TAPS and not reduction.visits_every_tap:
         splits += [[tuple(pooled[:cut]), tuple(pooled[cut:])] for cut in range(1, len(pooled))]
         splits += [[(index,) for index in pooled]] * (len(pooled) > 2)
     # Copy to shared memory first if neighbouring threads would read far apart, or reread unaligned rows many times.
     is_awkward = lines[last].advance > 4 or (lines[last].kernel > 4 and row_run(reduction) < 4)
-    if is_awkward and not reduction.is_routed_by_index:
+    if is_awkward and not reduction.visits_every_tap:
         splits += [[(), *split] for split in splits if last in split[0]]
     if traits_of(reduction).store_run * reduction.element_bytes < RUN_BYTES and last in pooled:
         splits += [[*split, ()] for split in splits]

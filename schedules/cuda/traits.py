@@ -54,7 +54,7 @@ class Traits:
     def __init__(self, reduction: WindowReduction) -> None:
         monoid, (variable, tensor), *others = reduction.monoid, *reduction.sources.items()
         self._reduction, dtype, combined = reduction, tensor.dtype, monoid.combined[0]
-        is_plain = not others and monoid.types == [carrier(dtype)]
+        is_plain = not others and monoid.types == reduction.element_types == [carrier(dtype)]
         is_plain = is_plain and _is_copy(reduction.element[0], variable, dtype, carrier(dtype))
         # The value to load for padding, if some value's state is the identity. Then no select is needed.
         self.fills: Sequence[Expr] = ()
@@ -65,9 +65,13 @@ class Traits:
             self.fills = [0] * len(reduction.sources)
         if any(place.mode == "constant" for place in reduction.view):  # the border's own value must be loaded instead
             self.fills = ()
+        if (stencil := reduction.stencil) and not (
+            stencil.pads_with_identity and all(w.is_linear for w in stencil.weighings)
+        ):
+            self.fills = ()
         # The name of the function that combines packed pairs of half-precision values, if there is one.
         self.packed = ""
-        if is_plain and self.fills and is_half(dtype) and called(combined) in _PACKED_FUNCTIONS:
+        if is_plain and self.fills and not stencil and is_half(dtype) and called(combined) in _PACKED_FUNCTIONS:
             self.packed = called(combined) if set(combined.args) == {*monoid.left, *monoid.right} else ""
         self.kept_types = [dtype] if self.packed else monoid.types
         self.stores_totals = all(

@@ -122,6 +122,12 @@ class Builder:
         self.add(stmt.DeclareStmt(variable, scope=stmt.DeclareScope.Shared if shared else None))
         return variable
 
+    def table(self, hint: str, values: Sequence[int], dtype: DataType = dtypes.int32) -> Expr:
+        """An array of constants."""
+        variable, listed = pointer(hint, dtype, read_only=True), ", ".join(map(str, values))
+        self.add(stmt.BlackBoxStmt(f"static const {c_type(dtype)} {{}}[] = {{{{{listed}}}}};", variable))
+        return variable
+
     def assign(self, target: Expr, value: Expr) -> None:
         if isinstance(target, expr.TensorElement):
             self.add(stmt.BufferStoreStmt(target.base, target.indices, value))

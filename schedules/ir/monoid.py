@@ -13,7 +13,7 @@ from hidet.ir.type import DataType
 
 from .builder import STEPS_BETWEEN_CHECKPOINTS, Builder
 from .evaluator import Evaluator
-from .expressions import Expr, State, substitute
+from .expressions import Expr, State, substitute, uses
 from .integers import Int
 
 # Each float32 addition can lose 6e-8 of the total. With at most this many in a row on each of five axes, the error
@@ -32,6 +32,8 @@ class Monoid(ReduceOperation):
     commutative: bool = False
     idempotent: bool = False
     ranked: bool = False  # the last component is an index that only breaks ties, so it can be offset afterwards
+    # Multiplying these components of two states by a weight multiplies the same components of their combination.
+    scaled: tuple[int, ...] = ()
 
     @staticmethod
     def of(identity: Sequence[Expr], combine: Callable[[State, State], Sequence[Expr]], **properties: Any) -> Monoid:
@@ -67,6 +69,25 @@ class Monoid(ReduceOperation):
     def is_sum(self) -> bool:
         (first, *others), variables = self.combined, {*self.left, *self.right}
         return not others and isinstance(first, expr.Add) and {first.a, first.b} == variables
+
+    def is_independent(self, part: int) -> bool:
+        """Whether this component neither reads another nor is read by one."""
+        own = self.left[part], self.right[part]
+        others = [variable for variable in (*self.left, *self.right) if variable not in set(own)]
+        rest = [formula for number, formula in enumerate(self.combined) if number != part]
+        return not uses(self.combined[part : part + 1], others) and not uses(rest, own)
+
+    def adds(self, part: int) -> bool:
+        """Whether this component is a plain sum of its own."""
+        formula, own = self.combined[part], {self.left[part], self.right[part]}
+        return isinstance(formula, expr.Add) and {formula.a, formula.b} == own and self.is_independent(part)
+
+    def only(self, parts: Sequence[int]) -> Monoid:
+        """The monoid of these components, which must not read the others."""
+        fields = ([own[part] for part in parts] for own in (self.identity, self.left, self.right, self.combined))
+        scaled = tuple(parts.index(part) for part in self.scaled if part in parts)
+        identity, left, right, combined = map(tuple, fields)
+        return Monoid(identity, left, right, combined, self.commutative, self.idempotent, False, scaled)
 
     def __str__(self) -> str:
         return "fold"

@@ -92,6 +92,9 @@ class Printer(Codegen):
             return NewLine() + "SHARED_ARRAY(" + self(arguments) + ");"
         return super().visit_DeclareStmt(statement)
 
+    def visit_BlackBoxStmt(self, statement: Any) -> Doc:
+        return NewLine() + statement.template_string.format(*map(self, statement.exprs))
+
     def visit_ForStmt(self, statement: Any) -> Doc:
         index, doc = self(statement.loop_var), Doc()
         if statement.attr.unroll:

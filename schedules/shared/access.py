@@ -16,6 +16,7 @@ from ..ir.expressions import Expr, State, call, called, index_at, is_count, walk
 from ..ir.integers import Int, flatten, least, most
 from ..ir.monoid import Folding
 from ..ir.stage import Tensor
+from ..ir.stencil import Weighing
 from ..ir.views import is_stored, offset_in
 from ..nodes import counted
 
@@ -125,13 +126,27 @@ class Access(Folding):
             zip((reduction.plane, *reduction.taps, *reduction.coords), (plane, *taps, *coords), strict=False)
         )
         values = dict(zip(reduction.sources, map(fetch, self.sources), strict=True))
-        return Scalars(self.builder, indices, values, may_stray).results(reduction.element, self.monoid.types)
+        return Scalars(self.builder, indices, values, may_stray).results(reduction.element, reduction.element_types)
 
-    def or_identity(self, is_real: Condition, state: State) -> State:
-        if isinstance(is_real, bool):
-            return state if is_real else self.identity()
-        pairs = zip(state, self.identity(), strict=True)
-        return tuple(self.builder.var("x", a.type, expr.IfThenElse(is_real, a, b)) for a, b in pairs)
+    def or_padding(self, is_real: Condition, element: State) -> State:
+        """The element of a tap that may lie outside the input."""
+        if is_real is True:
+            return element
+        stencil, types = self.reduction.stencil, self.reduction.element_types
+        padding = self.evaluator().results(stencil.padding if stencil else self.monoid.identity, types)
+        if is_real is False:
+            return padding
+        return tuple(
+            self.builder.var("x", a.type, expr.IfThenElse(is_real, a, b)) for a, b in zip(element, padding, strict=True)
+        )
+
+    def weights(self, weighing: Weighing, numbers: Mapping[Expr, Int], plane: Int, coords: Sequence[Int]) -> State:
+        """A weighing's values at these tap numbers. Of the `coords`, only those of unpooled axes matter."""
+        indices = dict(zip((self.reduction.plane, *self.reduction.taps), (plane, *coords), strict=True)) | dict(numbers)
+        scalars = Scalars(
+            self.builder, indices, {}, may_stray=any(weighing.depends_on(tap) for tap in self.reduction.taps)
+        )
+        return scalars.results(list(weighing.weights.values()), [variable.type for variable in weighing.weights])
 
     def read(self, plane: Int, taps: Sequence[Int]) -> State:
         sizes = [self.reduction.planes, *self.reduction.sizes]

@@ -8,6 +8,7 @@ from dataclasses import fields
 
 from hidet.ir import expr
 
+from ..analysis.reduction import Feature
 from ..analysis.windows import has_reductions, reductions_of
 from ..ir.expressions import Expr, called, children, index_var, substitute
 from ..ir.integers import Int
@@ -40,10 +41,14 @@ def _numbered(name: str, variables: Sequence[Expr]) -> dict[Expr, Expr]:
 
 
 def _lines(decision: Decision) -> Iterator[str]:
-    for reduction in reductions_of(decision.stage, True) if has_reductions(decision.stage, True) else ():
+    for reduction in reductions_of(decision.stage, *Feature) if has_reductions(decision.stage, *Feature) else ():
         for number, axis in enumerate(reduction.axes):
             values = ", ".join(f"{field.name}={_text(getattr(axis, field.name))}" for field in fields(axis))
             yield f"window, axis {number}: {type(axis).__name__}({values})"
+        if stencil := reduction.stencil:
+            if stencil.footprint is not None:
+                yield f"  footprint: {stencil.footprint.sum()} of {stencil.footprint.size} taps"
+            yield from (f"  weights, along axes {stencil.axes_of(weighing)}" for weighing in stencil.weighings)
         monoid = reduction.monoid
         named = _numbered("x", list(reduction.sources)) | _numbered("later", monoid.right)
         formulas = {

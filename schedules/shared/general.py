@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
 from hidet.ir import dtypes, expr
@@ -15,11 +16,11 @@ from ..ir.expressions import Expr, State, called, index_at, reads
 from ..ir.integers import Int
 from ..ir.monoid import LONGEST_FLOAT32_RUN, Folding
 from ..ir.stage import Stage
-from ..nodes import is_fold, select, window_parts
-from .access import Scalars, load_element, store
+from ..nodes import is_fold, select, window_parts, with_tap_arithmetic
+from .access import Scalars, load_element
 
 
-class _Lowering(Scalars):
+class ScalarLowering(Scalars):
     """A scalar evaluator that also lowers reductions, bounds-checked reads, and branches that guard their reads."""
 
     def __init__(
@@ -28,17 +29,22 @@ class _Lowering(Scalars):
         super().__init__(builder, indices, known)
         self.ranges = ranges
 
-    def _nested(self, ranges: Ranges, indices: Mapping[Expr, Int]) -> _Lowering:
+    def nested(self, ranges: Ranges, indices: Mapping[Expr, Int]) -> ScalarLowering:
         """An evaluator for a loop's or a branch's body, so that values computed there are not reused outside."""
-        return _Lowering(self.builder, ranges, {**self.indices, **indices}, self.values)
+        inner = copy.copy(self)
+        ScalarLowering.__init__(inner, self.builder, ranges, {**self.indices, **indices}, self.values)
+        return inner
 
     def visit(self, node: Expr) -> Expr:
         if isinstance(node, expr.TensorElement) and not node.protected:
             return self._read(node)
         if is_fold(node):
-            return self._fold(node, 0)
+            return self.fold_from(node, 0)
         if called(node) == "required_within":
             return self._required(*node.args)
+        if called(node) == "footprint_at":
+            table = self.builder.table("footprint", [*map(int, node.args[1].value)], dtypes.uint8)
+            return self.builder.var("is_inside", dtypes.int32, table[self(node.args[0])])
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
         if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and reads([node.b]):
@@ -66,22 +72,23 @@ class _Lowering(Scalars):
         self.builder.check_index(at, size, message.value)
         return self.builder.var("is_inside", dtypes.boolean, expr.convert(within(at, size)))
 
-    def _fold(self, node: Expr, depth: int) -> State:
+    def taps_of(self, extent: Expr) -> tuple[Int, Int, int, int | None]:
+        """A loop's first tap, its number of taps, the step between them, and a bound on that number."""
+        self.builder.checkpoint(LONGEST_FLOAT32_RUN)  # short reductions have no checkpoint, but may nest deeply
+        if not (parts := window_parts(extent)):
+            return 0, self(extent), 1, None
+        axis, let = parts[0], self.builder.let
+        first, count = (let("reach", value) for value in axis.reach(let("output", self(parts[1]))))
+        return first, count, axis.step, axis.max_taps()
+
+    def fold_from(self, node: Expr, depth: int) -> State:
         if depth == len(node.axes):
             return self.results(node.value.args, node.reduce_operation.types)
         tap, extent, let = node.axes[depth], node.shape[depth], self.builder.let
-        if parts := window_parts(extent):
-            axis = parts[0]
-            first, count = (let("reach", value) for value in axis.reach(let("output", self(parts[1]))))
-            step, bound = axis.step, axis.max_taps()
-        else:
-            first, count, step, bound = 0, self(extent), 1, None
-        ranges = with_taps(self.ranges, {tap: extent})
-
-        self.builder.checkpoint(LONGEST_FLOAT32_RUN)  # short reductions have no checkpoint, but may nest deeply
+        (first, count, step, bound), ranges = self.taps_of(extent), with_taps(self.ranges, {tap: extent})
 
         def read(number: Int) -> State:
-            return self._nested(ranges, {tap: let("tap", first + number * step)})._fold(node, depth + 1)
+            return self.nested(ranges, {tap: let("tap", first + number * step)}).fold_from(node, depth + 1)
 
         return Folding(self.builder, node.reduce_operation).fold(count, read, bound)
 
@@ -90,7 +97,7 @@ class _Lowering(Scalars):
         chosen, values = builder.var("chosen", dtypes.int32), []
         for taken, branch in ((condition, node.then_expr), (negated(condition), node.else_expr)):
             with builder.when(taken):
-                values.append(self._nested(self.ranges, {})(branch))
+                values.append(self.nested(self.ranges, {})(branch))
                 builder.assign(chosen, values[-1])
         chosen.type = common_type(values)
         return chosen
@@ -99,12 +106,6 @@ class _Lowering(Scalars):
 def stored_values(builder: Builder, stage: Stage, position: Sequence[Int]) -> list[tuple[Expr, Int, Expr]]:
     """The buffer, offset and value of every store, at one position in the stage's shape."""
     coords = dict(zip(stage.coords, position, strict=False))
-    lowering = _Lowering(builder, ranges_of(stage), coords, {})
-    values = lowering.results(stage.values, [stored.tensor.dtype for stored in stage.stores])
+    lowering = ScalarLowering(builder, ranges_of(stage), coords, {})
+    values = lowering.results(with_tap_arithmetic(stage.values), [stored.tensor.dtype for stored in stage.stores])
     return [(s.tensor.pointer, index_at(s.offset, coords), v) for s, v in zip(stage.stores, values, strict=True)]
-
-
-def lower_output(builder: Builder, stage: Stage, index: Int) -> None:
-    """Emits every store at the row-major `index` into the stage's shape."""
-    for buffer, offset, value in stored_values(builder, stage, builder.split("at", index, stage.shape)):
-        store(builder, buffer, offset, value)

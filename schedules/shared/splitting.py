@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..analysis.reduction import WindowReduction
+from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.stages import hoisted
 from ..analysis.windows import has_reductions, only_reduction, reductions_of
 from ..ir.expressions import Expr
@@ -33,8 +33,9 @@ def one_window_at_a_time(stage: Stage, target: object) -> Split:
         groups.setdefault(frozenset(folds([store.value])), []).append(store)
     if len(groups) > 1:
         return Split([replace(stage, stores=tuple(stores)) for stores in groups.values()])
+    require(len(found) > 1 or not has_reductions(stage, *Feature), "there is one window")
     for first, rest in (hoisted(stage, fold) for fold in found):
-        if has_reductions(first):
+        if has_reductions(first, *Feature):
             return Split([first, rest])
     raise Declined("no reduction is a window")
 
@@ -45,19 +46,23 @@ def _shrinkage(axis: Axis) -> float:
 
 def axis_by_axis(stage: Stage, target: object) -> Split:
     """Reduces one axis into a workspace. The rules then get another try at the remaining axes together."""
-    reduction = only_reduction(stage)
-    axes = reduction.axes
+    reduction = only_reduction(stage, Feature.STENCIL)
+    axes, stencil = reduction.axes, reduction.stencil
+    require(stencil is None or stencil.is_separable, "the taps do not factor by axis")
     require(len(spatial(axes)) > 1, "there is one axis")
     pooled = [index for index in reduction.pass_order() if not axes[index].is_identity]
     if len(pooled) > 1:
         chosen = max(pooled, key=lambda index: _shrinkage(axes[index])) if reduction.monoid.commutative else pooled[0]
-    elif reduction.view and len(only_reduction(reduction.as_stage()).axes) == len(axes):
+    elif reduction.view and len(only_reduction(reduction.as_stage(), Feature.STENCIL).axes) == len(axes):
         require(pooled, "the stage is a copy")
         chosen = -1  # only copy the crop, so that its unpooled axes can merge
     else:
         return Split([reduction.as_stage()])
     first, kept = reduction.keeping_totals([a if n == chosen else Sliding(a.size, a.size) for n, a in enumerate(axes)])
     rest = reduction.over_totals(kept, [Sliding(a.out, a.out) if n == chosen else a for n, a in enumerate(axes)])
+    if stencil:
+        first = replace(first, stencil=stencil.only([n for n in pooled if n == chosen]))
+        rest = replace(rest, stencil=stencil.only([n for n in pooled if n != chosen]))
     return Split([first.as_stage(), rest.as_stage()])
 
 

@@ -98,7 +98,7 @@ def test_the_least_integer_over_minus_one_wraps(target):
 
 def test_a_volume_that_overflows_int64():
     x = np.full((1, 1, 2, 2, 2), 5, np.int64)
-    with pytest.raises(ValueError, match=r"kernel_size is \[4194304"):
+    with pytest.raises(ValueError, match=f"kernel_size has the volume {2**66}"):
         graph_ops.avg_pool3d(x, 2**22, 1, "same")
     assert_same(graph_ops.avg_pool3d(x, 2**22, 1, "same", count_include_pad=False), x)
 

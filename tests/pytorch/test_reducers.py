@@ -214,7 +214,7 @@ def test_a_compiled_graph_follows_the_reducers_constants(monkeypatch):
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx_export_says_that_it_cannot(dynamo):
     with pytest.raises(
-        Exception, match=r"ONNX has no operator for your own reducer|No ONNX function.*graph_ops.reduce"
+        Exception, match=r"ONNX has no operator for your own reducer|No ONNX function.*graph_ops.pooling"
     ):
         export(Layer(), torch.ones(1, 2, 4, 4), dynamo)
 

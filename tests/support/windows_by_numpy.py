@@ -5,6 +5,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from graph_ops.definitions.dtypes import numpy_dtype
 
@@ -59,6 +60,25 @@ def rolled(x, how, sizes, mode="shrink", cval=0, align="center", skipna=False, m
         padded[tuple(slice(begin, begin + n) for (begin, _), n in zip(pads, x.shape, strict=True))] = objects
     windows = [[slice(at, at + k) for at in range(n)] for n, k in zip(x.shape, sizes, strict=True)]
     return _reduced(padded, how, windows, skipna, min_count)
+
+
+def tap_table(x, footprint, axes, mode="shrink", origin=0, step=1, cval=0):
+    """Each window's taps along a new last axis, in the footprint's order. Those that are not real are masked."""
+    table = np.ma.array(x, np.float64 if x.dtype.kind == "f" else None, mask=np.ma.getmaskarray(x))
+    mode, origin, step = (np.broadcast_to(own, len(axes)) for own in (mode, origin, step))
+    for number in sorted(range(len(axes)), key=lambda number: mode[number] == "shrink"):
+        axis, length, pads = axes[number], footprint.shape[number], [(0, 0)] * x.ndim
+        pads[axis] = length // 2 + origin[number], (length - 1) // 2 - origin[number]
+        if mode[number] in _NUMPY_MODES:
+            table = table.take(np.pad(np.arange(x.shape[axis]), pads[axis], _NUMPY_MODES[mode[number]]), axis)
+        else:
+            mask = np.pad(table.mask, pads, constant_values=mode[number] == "shrink")
+            table = np.ma.array(np.pad(table.data, pads, constant_values=cval), mask=mask)
+    kept = tuple(slice(None, None, step[axes.index(axis)] if axis in axes else 1) for axis in range(x.ndim))
+    data, mask = (
+        sliding_window_view(own, footprint.shape, axes)[kept][..., footprint] for own in (table.data, table.mask)
+    )
+    return np.ma.array(data, mask=mask)
 
 
 def coarsened(x, how, factors, boundary="keep", skipna=False, min_count=1):

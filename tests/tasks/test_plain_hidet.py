@@ -196,7 +196,7 @@ def test_what_cannot_be_lowered_is_named(define, named):
 
 def test_a_read_outside_a_tensor_is_an_error(target):
     compiled = graph_ops.compile_task(task_of(lambda x: pooled(x, "max", 3, 1, 1, plain(x)), [1, 4, 4]), target)
-    with pytest.raises(graph_ops.GraphOpsError, match=r"'x' is read at (-1|4) on axis [12], of size 4"):
+    with pytest.raises(graph_ops.GraphOpsError, match=r"'x0' is read at (-1|4) on axis [12], of size 4"):
         compiled(random_array((1, 4, 4)))
     assert compiled.rules == ["general"]
 

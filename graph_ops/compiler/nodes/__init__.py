@@ -6,9 +6,10 @@ from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import Expr, size_symbol
 from graph_ops._schedules.window import Sized
 from graph_ops.compiler.nodes.chain_rule import chain_gradient
+from graph_ops.compiler.nodes.correlation import correlation
 from graph_ops.compiler.nodes.indexed import DEFINITIONS
 from graph_ops.compiler.nodes.pooling import pool_definition
-from graph_ops.definitions.specs import ChainRuleSpec, IndexSpec, PoolSpec, Spec
+from graph_ops.definitions.specs import ChainRuleSpec, CorrelationSpec, IndexSpec, PoolSpec, Spec
 
 
 def definition_of(spec: Spec) -> Definition:
@@ -26,5 +27,7 @@ def definition_of(spec: Spec) -> Definition:
         return DEFINITIONS[spec.kind](spec, symbols)
     if isinstance(spec, ChainRuleSpec):
         return chain_gradient(spec, symbols)
+    if isinstance(spec, CorrelationSpec):
+        return correlation(spec, symbols)
     assert isinstance(spec, PoolSpec)
     return pool_definition(spec, symbols)

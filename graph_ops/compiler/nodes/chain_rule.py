@@ -1,4 +1,4 @@
-"""The input's gradient for any associative reducer, an axis at a time.
+"""The input's gradient for any associative reducer.
 
 A window's total is `before + tap + after`, whatever `+` is, so the chain rule needs only those three states. Each
 window's taps are laid out along a new first axis, where `before` and `after` are themselves sliding windows.
@@ -6,29 +6,42 @@ window's taps are laid out along a new first axis, where `before` and `after` ar
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from hidet.ir.compute import tensor_input
 
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import (
     Expr,
+    Monoid,
     State,
+    all_of,
     cast,
     fold,
     grid,
     index_var,
-    select,
     size_symbol,
     window,
+    within,
 )
-from graph_ops._schedules.window import Axis, Int, Sliding, flatten, least, most, spatial
+from graph_ops._schedules.window import Axis, Int, Sliding, flatten, least, most, spatial, unflatten
 from graph_ops.compiler.nodes.expressions import Translation
-from graph_ops.compiler.nodes.pooling import monoid_of, parameter_inputs, parameters_at, source_inputs, window_count
+from graph_ops.compiler.nodes.pooling import (
+    Parameters,
+    fold_window,
+    monoid_of,
+    or_identity,
+    source_inputs,
+    window_count,
+)
 from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.gradients.tangents import one, tangents, total_of, zero_where_zero
 from graph_ops.definitions.reducers.traced import TracedReducer
-from graph_ops.definitions.specs import ChainRuleSpec
+from graph_ops.definitions.specs import ChainRuleSpec, TapLayout
 from graph_ops.definitions.terms import ZERO, Term, leaves, substituted, term
 
 States = Callable[[Sequence[Int]], State]  # given a plane, and a position on each axis
@@ -66,95 +79,175 @@ def _around(reducer: TracedReducer) -> tuple[Term, ...]:
     return state
 
 
-class _AxisPass:
-    """The reduction along one `dimension` of `states`, and its gradient. No window has more than `taps`."""
+class _TapRows:
+    """Each window's taps along a new first axis, and the totals before and after each of them."""
 
-    def __init__(
-        self, reducer: TracedReducer, states: States, shape: Sequence[Int], dimension: int, axis: Axis, taps: int
-    ) -> None:
-        self._reducer, self._shape, self._dimension, self._axis, self._taps = reducer, shape, dimension, axis, taps
-        monoid = monoid_of(reducer)
-        self.shape, dtypes = self._moved(shape, axis.out), reducer.state_dtypes
-
-        def tap(at: Sequence[Int]) -> State:
-            first, count = axis.reach(at[1 + dimension])
-            state = states(self._moved(at[1:], first + at[0] * axis.step))
-            return tuple(
-                select(at[0] < count, cast(a, d), b) for a, b, d in zip(state, monoid.identity, dtypes, strict=True)
-            )
-
-        self._each = each = _stored([taps, *self.shape], dtypes, tap)
+    def __init__(self, reducer: TracedReducer, taps: int, shape: Sequence[Int], tap: States) -> None:
+        self._reducer, self._last, dtypes, monoid = reducer, taps - 1, reducer.state_dtypes, monoid_of(reducer)
+        self._each = each = _stored([taps, *shape], dtypes, tap)
 
         def running(begin: int) -> States:
             def total(at: Sequence[Int]) -> State:
                 reach, number = Sliding(taps, taps, taps, begin=begin, end=taps - 1 - begin), index_var("tap")
                 return fold(monoid, {number: window(reach, at[0])}, each([number, *at[1:]]))
 
-            return _stored([taps, *self.shape], dtypes, total)
+            return _stored([taps, *shape], dtypes, total)
 
         self._up_to, self._from = running(taps - 1), running(0)
-
-    def _moved(self, at: Sequence[Int], value: Int) -> list[Int]:
-        return [*at[: self._dimension], value, *at[self._dimension + 1 :]]
 
     def totals(self, at: Sequence[Int]) -> State:
         return self._from([0, *at])
 
+    def tap_gradient(self, tap: Int, output: Sequence[Int], count: Int, of_total: State, dtype: str) -> State:
+        """The gradient of one tap's state, in a window of `count` taps whose total has the gradient `of_total`."""
+        reducer = self._reducer
+        pulled = _pulled_back(_around(reducer), leaves("x", len(reducer.combined)), dtype)
+        known: Mapping[str, Sequence[Expr]] = {
+            "x": self._each([tap, *output]),
+            "before": self._up_to([most(tap - 1, 0), *output]),
+            "after": self._from([least(tap + 1, self._last), *output]),
+            "has": [tap > 0, tap + 1 < count],
+            "operand": of_total,
+        }
+        floats = (value if own in FLOATS else ZERO for value, own in zip(pulled, reducer.state_dtypes, strict=True))
+        return tuple(map(Translation(known), floats))
+
+
+def _adding(dtype: str, parts: int) -> Monoid:
+    return monoid_of(TracedReducer.of_sums(dtype, [ZERO] * parts))
+
+
+class _AxisPass:
+    """The reduction along one `dimension` of `states`, and its gradient. No window has more than `taps`."""
+
+    def __init__(
+        self, reducer: TracedReducer, states: States, shape: Sequence[Int], dimension: int, axis: Axis, taps: int
+    ) -> None:
+        self._parts, self._shape, self._dimension, self._axis, self._taps = (
+            len(reducer.element),
+            shape,
+            dimension,
+            axis,
+            taps,
+        )
+        self.shape = self._moved(shape, axis.out)
+
+        def tap(at: Sequence[Int]) -> State:
+            first, count = axis.reach(at[1 + dimension])
+            state = states(self._moved(at[1:], first + at[0] * axis.step))
+            return tuple(or_identity(at[0] < count, state, monoid_of(reducer)))
+
+        self.rows = _TapRows(reducer, taps, self.shape, tap)
+
+    def _moved(self, at: Sequence[Int], value: Int) -> list[Int]:
+        return [*at[: self._dimension], value, *at[self._dimension + 1 :]]
+
     def gradients(self, of_totals: States, dtype: str) -> States:
-        axis, count, last = self._axis, len(self._reducer.combined), self._taps - 1
-        pulled = _pulled_back(_around(self._reducer), leaves("x", count), dtype)
-        pulled = [
-            value if own in FLOATS else ZERO for value, own in zip(pulled, self._reducer.state_dtypes, strict=True)
-        ]
-        adding = monoid_of(TracedReducer.of_sums(dtype, pulled))
+        def gathered(at: Sequence[Int]) -> State:
+            axis, position, output = self._axis, at[self._dimension], index_var("window")
+            (first, count), there = axis.reach(output), self._moved(at, output)
+            tap = least(most(position - first, 0) // axis.step, self._taps - 1)
+            share = self.rows.tap_gradient(tap, there, count, of_totals(there), dtype)
+            return fold(_adding(dtype, self._parts), {output: window(axis.transposed(), position)}, share)
+
+        return _stored(self._shape, [dtype] * self._parts, gathered)
+
+
+class _ChainRule:
+    def __init__(self, spec: ChainRuleSpec, planes: Expr) -> None:
+        (self._branch,), self._spec = spec.branches, spec
+        self._reducer, self._axes = self._branch.reducer, self._branch.axes
+        self._wide = "float64" if "float64" in (*spec.sources, *self._reducer.state_dtypes) else "float32"
+        self._shape, self._outs = [planes, *(a.size for a in self._axes)], [planes, *(a.out for a in self._axes)]
+        self._gradient = tensor_input("gradient", self._reducer.result_dtypes[0], self._outs)
+        self._sources, self._parameters = source_inputs(spec, [planes], self._axes), Parameters(self._branch, [planes])
+        self.inputs = [self._gradient, *self._sources, *self._parameters.tensors]
+
+    def _evaluated(self, terms: Sequence[Term], at: Sequence[Int], numbers: Sequence[Int] = (), **known: Any) -> State:
+        pooled = slice(1, 1 + len(spatial(self._axes)))
+        position = cast(flatten(at[pooled], self._shape[pooled]), "int64")
+        placed = {"parameter": self._parameters.at(at[:1], at[1:], numbers), "position": [position]}
+        placed["x"] = [source[tuple(at)] for source in self._sources]
+        return tuple(map(Translation(placed | known), terms))
+
+    def _of_totals(self, totals: States) -> States:
+        def gradients(at: Sequence[Int]) -> State:
+            taps = window_count(self._axes, at[1:], self._reducer.count_padding, self._wide)
+            pulled = _pulled_back(self._reducer.results, leaves("total", len(self._reducer.element)), self._wide)
+            return self._evaluated(pulled, at, total=totals(at), count=[taps], operand=[self._gradient[tuple(at)]])
+
+        return _stored(self._outs, [self._wide] * len(self._reducer.element), gradients)
+
+    def _results(self, values: States) -> list[Expr]:
+        coords, types = [index_var("at") for _ in self._shape], [self._spec.sources[n] for n in self._spec.wanted]
+        return [grid("result", self._shape, coords, *pair) for pair in zip(values(coords), types, strict=False)]
+
+    def axis_by_axis(self) -> list[Expr]:
+        reducer, passes = self._reducer, list[_AxisPass]()
+        states: States = functools.partial(self._evaluated, reducer.element)
+        for number, axis in reversed(list(enumerate(spatial(self._axes)))):  # the last first, for row-major order
+            shape = passes[-1].shape if passes else self._shape
+            passes.append(_AxisPass(reducer, states, shape, 1 + number, axis, self._spec.taps[number]))
+            states = passes[-1].rows.totals
+        gradients = self._of_totals(states)
+        for each in reversed(passes):
+            gradients = each.gradients(gradients, self._wide)
+        pulled = _pulled_back(reducer.element, [Term("x", value=number) for number in self._spec.wanted], self._wide)
+        return self._results(lambda at: self._evaluated(pulled, at, operand=gradients(at)))
+
+    def tap_by_tap(self) -> list[Expr]:
+        """A footprint or weights do not factor by axis, so all of a window's taps are laid out at once."""
+        reducer, axes, wide, spec = self._reducer, self._axes, self._wide, self._spec
+        kernels = [axis.kernel for axis in axes]
+        taps = math.prod(kernels)
+
+        def at_tap(terms: Sequence[Term], monoid: Monoid, at: Sequence[Int], **known: Any) -> State:
+            numbers = [0 if kernel == 1 else n for n, kernel in zip(unflatten(at[0], kernels), kernels, strict=True)]
+            positions = [a.origin(o) + n * a.dilation for a, o, n in zip(axes, at[2:], numbers, strict=True)]
+            inside = (within(position, a.size) for a, position in zip(axes, positions, strict=True) if a.is_padded)
+            is_real = all_of(self._parameters.is_in_footprint(numbers), *inside)
+            return tuple(or_identity(is_real, self._evaluated(terms, [at[1], *positions], numbers, **known), monoid))
+
+        rows = _TapRows(reducer, taps, self._outs, functools.partial(at_tap, reducer.element, monoid_of(reducer)))
+        wanted = [Term("x", value=n) for n in spec.wanted] + [Term("parameter", value=n) for n in spec.wanted_weights]
+        of_totals, pulled, count = (
+            self._of_totals(rows.totals),
+            _pulled_back(reducer.element, wanted, wide),
+            len(spec.wanted),
+        )
+
+        def share(at: Sequence[Int]) -> State:
+            of_state = rows.tap_gradient(at[0], at[1:], taps, of_totals(at[1:]), wide)
+            return at_tap(pulled, _adding(wide, len(wanted)), at, operand=of_state)
+
+        shares = _stored([taps, *self._outs], [wide] * len(wanted), share)
+        transposed = replace(self._branch, axes=tuple(a.transposed() for a in axes), taps=TapLayout(is_transposed=True))
 
         def gathered(at: Sequence[Int]) -> State:
-            position, output = at[self._dimension], index_var("window")
-            (first, taps), there = axis.reach(output), self._moved(at, output)
-            tap = least(most(position - first, 0) // axis.step, last)
-            known: Mapping[str, Sequence[Expr]] = {
-                "x": self._each([tap, *there]),
-                "before": self._up_to([most(tap - 1, 0), *there]),
-                "after": self._from([least(tap + 1, last), *there]),
-                "has": [tap > 0, tap + 1 < taps],
-                "operand": of_totals(there),
-            }
-            return fold(adding, {output: window(axis.transposed(), position)}, list(map(Translation(known), pulled)))
+            def element(outputs: list[Expr]) -> State:
+                numbers = Parameters(transposed, at[:1]).tap_numbers(at[1:], outputs)
+                return shares([flatten(numbers, kernels), at[0], *outputs])[:count]
 
-        return _stored(self._shape, [dtype] * count, gathered)
+            return fold_window(_adding(wide, count), transposed.axes, at[1:], element)
+
+        results = self._results(gathered) if count else []
+        for part, parameter in enumerate(spec.wanted_weights, count):
+            own, plane, outputs = (
+                self._parameters.along[parameter] or [],
+                index_var("plane"),
+                [index_var("at") for _ in axes],
+            )
+            numbers = [index_var("number") for _ in axes]
+            others = {numbers[n]: kernels[n] for n in range(len(axes)) if n not in own}
+            value = shares([flatten(numbers, kernels), plane, *outputs])[part]
+            (total,) = fold(_adding(wide, 1), others | dict(zip(outputs, self._outs[1:], strict=True)), [value])
+            shape, coords = [self._outs[0], *(kernels[n] for n in own)], [plane, *(numbers[n] for n in own)]
+            results.append(grid("result", shape, coords, total, spec.parameters[parameter]))
+        return results
 
 
 def chain_gradient(spec: ChainRuleSpec, sizes: list[Expr]) -> Definition:
-    (branch,), planes = spec.branches, size_symbol("planes")
-    reducer, axes = branch.reducer, branch.axes
-    wide = "float64" if "float64" in (*spec.sources, *reducer.state_dtypes) else "float32"
-    shape = [planes, *(axis.size for axis in axes)]
-    gradient = tensor_input("gradient", reducer.result_dtypes[0], [planes, *(axis.out for axis in axes)])
-    sources, parameters = source_inputs(spec, [planes], axes), parameter_inputs(spec.parameters, [planes], axes)
-
-    def evaluated(terms: Sequence[Term], at: Sequence[Int], **known: Sequence[Expr]) -> State:
-        position = cast(flatten(at[1 : 1 + len(spatial(axes))], shape[1 : 1 + len(spatial(axes))]), "int64")
-        placed = {"parameter": parameters_at(parameters, at[:1], at[1:], axes), "position": [position]}
-        return tuple(map(Translation(placed | known), terms))
-
-    def elements(at: Sequence[Int]) -> State:
-        return evaluated(reducer.element, at, x=[source[tuple(at)] for source in sources])
-
-    passes: list[_AxisPass] = []
-    for number, axis in reversed(list(enumerate(spatial(axes)))):  # the last axis first, which keeps row-major order
-        states, before = (passes[-1].totals, passes[-1].shape) if passes else (elements, shape)
-        passes.append(_AxisPass(reducer, states, before, 1 + number, axis, spec.taps[number]))
-
-    def of_totals(at: Sequence[Int]) -> State:
-        taps = window_count(axes, at[1:], reducer.count_padding, wide)
-        pulled = _pulled_back(reducer.results, leaves("total", len(reducer.element)), wide)
-        return evaluated(pulled, at, total=passes[-1].totals(at), count=[taps], operand=[gradient[tuple(at)]])
-
-    gradients = _stored(passes[-1].shape, [wide] * len(reducer.element), of_totals)
-    for each in reversed(passes):
-        gradients = each.gradients(gradients, wide)
-    coords = [index_var("at") for _ in shape]
-    pulled = _pulled_back(reducer.element, [Term("x", value=number) for number in spec.wanted], wide)
-    values = evaluated(pulled, coords, x=[source[tuple(coords)] for source in sources], operand=gradients(coords))
-    outputs = [grid("result", shape, coords, v, spec.sources[n]) for v, n in zip(values, spec.wanted, strict=True)]
-    return Definition([gradient, *sources, *parameters], outputs, [planes, *sizes])
+    rule = _ChainRule(spec, planes := size_symbol("planes"))
+    return Definition(
+        rule.inputs, rule.tap_by_tap() if spec.branches[0].taps else rule.axis_by_axis(), [planes, *sizes]
+    )

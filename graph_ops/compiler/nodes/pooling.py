@@ -19,17 +19,19 @@ from graph_ops._schedules.nodes import (
     cast,
     fold,
     grid,
+    in_footprint,
     index_var,
     select,
     size_symbol,
     tap_count,
+    tap_number,
     window,
 )
 from graph_ops._schedules.window import Axis, Int, flatten, product, spatial
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.definitions.dtypes import FLOATS, count_dtype, stored_as
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer
-from graph_ops.definitions.specs import Branch, ChainRuleSpec, PoolSpec
+from graph_ops.definitions.specs import Branch, PoolSpec, TapLayout, WindowSpec
 from graph_ops.definitions.terms import number_of, subterms
 
 
@@ -39,7 +41,9 @@ def monoid_of(reducer: TracedReducer) -> Monoid:
 
     types = map(data_type, reducer.state_dtypes)
     identity = [expr.Constant(number_of(term), dtype) for term, dtype in zip(reducer.identity, types, strict=True)]
-    return Monoid.of(identity, combine, commutative=reducer.commutative, idempotent=reducer.idempotent)
+    return Monoid.of(
+        identity, combine, commutative=reducer.commutative, idempotent=reducer.idempotent, scaled=reducer.scaled
+    )
 
 
 def fold_window(
@@ -64,22 +68,56 @@ def _count(branch: Branch, coords: Sequence[Int]) -> Expr:
     return window_count(branch.counted or branch.axes, coords, branch.reducer.count_padding, dtype)
 
 
-def parameter_inputs(dtypes: Sequence[str], planes: Sequence[Int], axes: Sequence[Axis]) -> list[Expr]:
-    channels = [axis.size for axis in axes[len(spatial(axes)) :]]
-    return [tensor_input("parameter", dtype, [*planes, *channels]) for dtype in dtypes]
+class Parameters:
+    """A reducer's parameters as tensors. Each has a value for every plane and channel, or else for every tap."""
+
+    def __init__(self, branch: Branch, planes: Sequence[Int]) -> None:
+        self._axes, self._layout, dtypes = branch.axes, branch.taps or TapLayout(), branch.reducer.parameter_dtypes
+        self.long_axes = [number for number, axis in enumerate(branch.axes) if axis.kernel > 1]
+        self.along = [
+            own and [self.long_axes[n] for n in own] for own in self._layout.weight_axes or [None] * len(dtypes)
+        ]
+        channels = [axis.size for axis in branch.axes[len(spatial(branch.axes)) :]]
+        shapes = ([*planes, *channels] if own is None else [self._axes[n].kernel for n in own] for own in self.along)
+        self.tensors = [tensor_input("parameter", *pair) for pair in zip(dtypes, shapes, strict=True)]
+
+    def tap_numbers(self, coords: Sequence[Int], positions: Sequence[Int]) -> list[Int]:
+        """On each axis, the number in the forward window of the tap that joins this output to this position."""
+        found = []
+        for axis, coord, position in zip(self._axes, coords, positions, strict=True):
+            number = tap_number(axis, coord, position) if self._layout != TapLayout() else 0
+            found.append(axis.kernel - 1 - number if self._layout.is_transposed and axis.slides else number)
+        return found
+
+    def at(self, plane: Sequence[Int], coords: Sequence[Int], numbers: Sequence[Int] = ()) -> list[Expr]:
+        """Without tap `numbers`, weights are not available."""
+        place = *plane, *coords[len(spatial(self._axes)) :]
+        return [
+            read(tensor, place if own is None else [numbers[n] for n in own]) if own is None or numbers else None
+            for tensor, own in zip(self.tensors, self.along, strict=True)
+        ]
+
+    def is_in_footprint(self, numbers: Sequence[Int]) -> Expr:
+        if not self._layout.footprint:
+            return True
+        return in_footprint(self._layout.footprint, flatten(numbers, [axis.kernel for axis in self._axes]))
 
 
-def parameters_at(
-    parameters: Sequence[Expr], plane: Sequence[Int], at: Sequence[Int], axes: Sequence[Axis]
-) -> list[Expr]:
-    return [parameter[(*plane, *at[len(spatial(axes)) :])] for parameter in parameters]
+def read(tensor: Expr, indices: Sequence[Int]) -> Expr:
+    return expr.TensorElement(tensor, tuple(map(expr.convert, indices)))
+
+
+def or_identity(condition: Expr, state: Sequence[Expr], monoid: Monoid) -> list[Expr]:
+    if condition is True:
+        return list(state)
+    return [select(condition, cast(part, none.type), none) for part, none in zip(state, monoid.identity, strict=True)]
 
 
 def _pooled(
     branch: Branch,
     sources: Sequence[Expr],
     operands: Sequence[Expr],
-    parameters: Sequence[Expr],
+    parameters: Parameters,
     plane: Sequence[Expr],
     coords: Sequence[Expr],
 ) -> State:
@@ -88,20 +126,23 @@ def _pooled(
     position_dtype = "int32" if {"int32", "int64"} & {*reducer.state_dtypes} == {"int32"} else "int64"
 
     def element(positions: list[Expr]) -> list[Expr]:
-        read = {"source": [source[(*plane, *positions)] for source in sources]}
-        read["parameter"] = parameters_at(parameters, plane, positions, branch.axes)
+        numbers = parameters.tap_numbers(coords, positions)
+        given = {"source": [source[(*plane, *positions)] for source in sources]}
+        given["parameter"] = parameters.at(plane, positions, numbers)
         position = cast(flatten(positions[: len(sizes)], sizes), position_dtype)
-        inputs = list(map(Translation(read), branch.inputs))
+        inputs = list(map(Translation(given), branch.inputs))
         leaves = {"x": inputs, "position": [position], "count": [_count(branch, positions)]}
-        return list(map(Translation(read | leaves), reducer.element))
+        state = list(map(Translation(given | leaves), reducer.element))
+        return or_identity(parameters.is_in_footprint(numbers), state, monoid)
 
-    total = fold_window(monoid_of(reducer), branch.axes, coords, element)
+    monoid = monoid_of(reducer)
+    total = fold_window(monoid, branch.axes, coords, element)
     beside = [operand[(*plane, *coords)] for operand in operands]
     counts = [_count(branch, coords)]
     if COUNT_AS_STATE in subterms(reducer.results):
         counts.append(window_count(branch.counted or branch.axes, coords, False, reducer.state_dtypes[0]))
     known = {"total": total, "count": counts, "plane": plane, "plane_shape": sizes, "operand": beside}
-    finish = Translation(known | {"parameter": parameters_at(parameters, plane, coords, branch.axes)})
+    finish = Translation(known | {"parameter": parameters.at(plane, coords)})
     return tuple(map(Translation({"pooled": list(map(finish, reducer.results)), "operand": beside}), branch.results))
 
 
@@ -111,7 +152,7 @@ def _over_one_input(branches: Sequence[Branch]) -> list[Branch]:
     return [replace(b, axes=tuple(replace(a, **s) for a, s in zip(b.axes, shapes, strict=True))) for b in branches]
 
 
-def source_inputs(spec: PoolSpec | ChainRuleSpec, planes: Sequence[Int], axes: Sequence[Axis]) -> list[Expr]:
+def source_inputs(spec: WindowSpec, planes: Sequence[Int], axes: Sequence[Axis]) -> list[Expr]:
     """The tensors that the windows slide over. Their shapes include the borders, which are not stored."""
     shape, types = [*planes, *(axis.size for axis in axes)], [data_type(stored_as(dtype)) for dtype in spec.sources]
     if not any((*spec.borders, *spec.pitches)):
@@ -133,7 +174,7 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
     outs, plane, coords = [a.out for a in axes], [index_var("plane") for _ in leading], [index_var("at") for _ in axes]
     sources = source_inputs(spec, leading, axes)
     operands = [tensor_input("operand", stored_as(dtype), [*leading, *outs]) for dtype in spec.operands]
-    parameters = parameter_inputs(spec.parameters, leading, axes)
+    parameters = Parameters(branches[0], leading)
     values = [value for branch in branches for value in _pooled(branch, sources, operands, parameters, plane, coords)]
     dtypes = [stored_as(term.dtype) for branch in branches for term in branch.results]
     if spec.concatenated:
@@ -146,4 +187,4 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
         outputs = [
             grid("result", [*leading, *outs], [*plane, *coords], v, d) for v, d in zip(values, dtypes, strict=True)
         ]
-    return Definition([*sources, *operands, *parameters], outputs, [*counts, *sizes])
+    return Definition([*sources, *operands, *parameters.tensors], outputs, [*counts, *sizes])

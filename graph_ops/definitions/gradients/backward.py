@@ -5,11 +5,14 @@
 | An input, through a sum | Each element gathers the gradients of the windows that hold it, by the transposed windows |
 | An input, through an extreme | The forward pass saves each winner's position, and the gradient is routed there |
 | An input, through any other state | The chain rule over running totals, in `compiler/nodes/chain_rule.py` |
+| Weights that a sum is linear in | The correlation of the input with the result's gradient |
+| Other weights | The chain rule, as for an input |
 | A parameter | The forward pass saves the result's derivative by it, and a dot product with the gradient follows |
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +22,29 @@ from graph_ops import memo
 from graph_ops._schedules.window import Axis, Sliding, Whole, power_of_two_from, spatial
 from graph_ops.definitions.dtypes import FLOATS, require_dtype
 from graph_ops.definitions.geometry import Geometry
-from graph_ops.definitions.gradients.tangents import one, tangents, total_of, with_state_tangents
+from graph_ops.definitions.gradients.tangents import (
+    degree_in,
+    one,
+    tangents,
+    total_of,
+    with_state_tangents,
+    without_surrogates,
+)
 from graph_ops.definitions.index_problems import fractional_gradient_problem
 from graph_ops.definitions.problems import fill_of, pool_problem, problem_of, reducer_of
 from graph_ops.definitions.reducers.indices import position_dtype, with_position
-from graph_ops.definitions.reducers.traced import TracedReducer
+from graph_ops.definitions.reducers.traced import WEIGHT, TracedReducer, weight_product
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.specs import Border, Branch, ChainRuleSpec, IndexSpec, PoolSpec, Problem, Spec, source_terms
+from graph_ops.definitions.specs import (
+    Border,
+    Branch,
+    ChainRuleSpec,
+    CorrelationSpec,
+    IndexSpec,
+    PoolSpec,
+    Problem,
+    source_terms,
+)
 from graph_ops.definitions.terms import ZERO, Term, leaves, mentions, substituted, subterms
 from graph_ops.definitions.windows import AxisWindow, Shape, Window
 
@@ -46,6 +65,7 @@ class GradientKernel:
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     borders: tuple[Border | None, ...] = ()  # of each dimension, in memory order
+    bordered: int = 0  # how many of the results, from the first, include those borders
 
 
 @dataclass(frozen=True)
@@ -68,7 +88,8 @@ class Saving(NamedTuple):
 class _Derivation:
     def __init__(self, request: Request, shape: Shape, dtypes: Sequence[str]) -> None:
         assert request.gradient
-        whole, self._geometry = reducer_of(request, dtypes[0]), (geometry := Geometry.of(request, shape))
+        whole = reducer_of(request, dtypes[0], has_surrogates=True)
+        self._geometry = geometry = Geometry.of(request, shape)
         require_dtype(whole.result_dtypes[0], FLOATS, "the gradient")
         self._reducer = replace(whole, results=whole.results[:1], result_dtypes=whole.result_dtypes[:1], failure="")
         self._saving = self._reducer  # it grows the parts of the state that the saved values need
@@ -77,9 +98,9 @@ class _Derivation:
         self._index_dtype = request.reduction.index_dtype or request.gradient.index_dtype
         count, needs = len(dtypes) - request.parameters, request.gradient.needs
         self.arrays = [Value(f"input {n}", geometry.input_shape, dtype) for n, dtype in enumerate(dtypes[:count])]
-        self.parameters = [
-            Value(f"input {n}", geometry.shape(()), t) for n, t in enumerate(whole.parameter_dtypes, count)
-        ]
+        shapes = geometry.parameter_shapes(request.parameters)
+        self.parameters = [Value(f"input {count + n}", shapes[n], t) for n, t in enumerate(whole.parameter_dtypes)]
+        self._weights = [number for number, own in enumerate(request.weight_axes) if own is not None]
         self._gradient = Value("gradient", geometry.output_shape, whole.result_dtypes[0])
         self.saved: dict[Term, Value] = {}
         self.kernels: list[GradientKernel] = []
@@ -87,35 +108,76 @@ class _Derivation:
         self.is_plain_extreme = (whole.element, whole.results) == ((Term("x"),), (Term("total"),)) and (
             whole.simple_operators in (("max",), ("min",)) and self._gradient.dtype == dtypes[0]
         )
+        wanted_weights = [number for number in self._weights if needs[count + number]]
+        self._unweighted, self._is_weighted = self._linear_form(len(request.tangents) > 0)
         if wanted and self.is_plain_extreme:
             self._route(0, self._gradient, _gradient_of(self.arrays[0]))
-        elif wanted and (operators := whole.simple_operators):
-            self._through_sums_and_extremes(operators, wanted)
-        elif wanted:
-            self._through_any_reducer(wanted)
-        for number in (number for number in range(request.parameters) if needs[count + number]):
+        elif self._has_simple_slopes():
+            if wanted:
+                self._through_sums_and_extremes(whole.operators, wanted)
+            for number in wanted_weights:
+                self._to_weights(number)
+        elif wanted or wanted_weights:
+            self._through_any_reducer(wanted, wanted_weights)
+        for number in (n for n in range(request.parameters) if needs[count + n] and n not in self._weights):
             self._to_parameter(number)
-        results = (whole.results[0], *self.saved, *whole.results[1:])
+        results = without_surrogates([whole.results[0], *self.saved, *whole.results[1:]])
         types = (whole.result_dtypes[0], *(value.dtype for value in self.saved.values()), *whole.result_dtypes[1:])
         saving = replace(self._saving, results=results, result_dtypes=types, failure=whole.failure)
-        branch = Branch.of(self._axes, saving, source_terms(dtypes[:count]))
+        if mentions(whole.results, "with_gradient_of"):
+            saving = saving.without_unused_parts()
+        branch = Branch.of(self._axes, saving, source_terms(dtypes[:count]), (), geometry.taps)
         self.forward = pool_problem(geometry, [branch], dtypes[:count], self._fill)
+
+    def _linear_form(self, has_tangents: bool) -> tuple[tuple[Term, ...], list[bool | None]]:
+        """Each part of the element with a weight of 1, and whether the weight multiplies it. None means neither."""
+        element = self._reducer.element
+        if not self._weights:
+            return element, [False] * len(element)
+        if has_tangents:
+            return element, [None] * len(element)
+        element = substituted(element, {weight_product(self._weights[0], len(self._weights)): WEIGHT})
+        degrees = [degree_in(part, WEIGHT) for part in element]
+        return substituted(element, {WEIGHT: one(self._wide)}), [None if n not in (0, 1) else n == 1 for n in degrees]
+
+    def _parts_with_slopes(self) -> list[int]:
+        totals, results = leaves("total", len(self._reducer.element)), self._reducer.results
+        return [part for part, total in enumerate(totals) if tangents(results, {total: one(self._wide)})[0]]
+
+    def _has_simple_slopes(self) -> bool:
+        """Whether the gradient passes only through sums that are linear in any weights, and extremes that have none."""
+        operators, is_weighted = self._reducer.operators, self._is_weighted
+        return all(
+            is_weighted[part] is not None
+            if operators[part] == "add"
+            else operators[part] and is_weighted[part] is False
+            for part in self._parts_with_slopes()
+        )
 
     def _save(self, result: Term, dtype: str) -> Value:
         return self.saved.setdefault(result, Value(f"saved {len(self.saved)}", self._gradient.shape, dtype))
 
-    def _launch(self, spec: Spec, reads: Sequence[Value], writes: Sequence[Value], has_border: bool = False) -> None:
+    def _launch(
+        self,
+        spec: IndexSpec | PoolSpec | ChainRuleSpec | CorrelationSpec,
+        reads: Sequence[Value],
+        writes: Sequence[Value],
+        has_border: bool = False,
+    ) -> None:
         """With `has_border`, the kernel writes at every position that the forward pass read."""
         geometry, borders = self._geometry, tuple[Border | None, ...]()
-        reads = reads if isinstance(spec, IndexSpec) else [*reads, *self.parameters]
-        outputs = tuple(geometry.shape(geometry.bordered) if has_border else value.shape for value in writes)
+        reads = reads if isinstance(spec, IndexSpec) else [*reads, *self.parameters[: len(spec.parameters)]]
+        bordered = has_border * (len(spec.wanted) if isinstance(spec, ChainRuleSpec) else len(writes))
+        outputs = tuple(
+            geometry.shape(geometry.bordered) if n < bordered else value.shape for n, value in enumerate(writes)
+        )
         (read, inputs, input_dtypes), (written, _, dtypes) = zip(*reads, strict=True), zip(*writes, strict=True)
         if has_border and geometry.borders():
             pairs = zip(geometry.windows, geometry.spatial, strict=True)
             own = [Border(size, axis.border[0], axis.mode) if axis and axis.mode else None for axis, size in pairs]
             borders = (*[None] * len(geometry.planes), *own, *[None] * len(geometry.channels))
         problem = Problem(spec, geometry.counts, inputs, outputs, dtypes, input_dtypes, order=geometry.order)
-        self.kernels.append(GradientKernel(problem, read, written, borders))
+        self.kernels.append(GradientKernel(problem, read, written, borders, bordered if borders else 0))
 
     def _sum(
         self,
@@ -125,6 +187,7 @@ class _Derivation:
         results: dict[Value, Term],
         operands: Sequence[Value] = (),
         has_border: bool = False,
+        is_transposed: bool = False,
     ) -> None:
         """Sums the terms of `element` over these windows. Their "count" is that of the forward window at the tap."""
         reducer = replace(
@@ -134,7 +197,15 @@ class _Derivation:
             parameter_dtypes=self._reducer.parameter_dtypes,
         )
         counted = self._axes if mentions(element, "count") else ()
-        branch = Branch.of(axes, reducer, [Term("source", self._wide)], counted)
+        taps = self._geometry.taps
+        if taps and is_transposed:
+            taps = replace(taps, is_transposed=True)
+        elif taps:  # this window has no taps to read weights at, so they are left out
+            taps, reducer = (
+                None,
+                replace(reducer, parameter_dtypes=reducer.parameter_dtypes[: min(self._weights, default=None)]),
+            )
+        branch = Branch.of(axes, reducer, [Term("source", self._wide)], counted, taps)
         spec = PoolSpec(tuple(v.dtype for v in sources), (branch,), operands=tuple(v.dtype for v in operands))
         self._launch(spec, [*sources, *operands], list(results), has_border)
 
@@ -156,6 +227,40 @@ class _Derivation:
                 gradients.append(tangents(results, {total: Term("source")})[0] or ZERO)
         return list(sources), gradients
 
+    def _weighted_gradients(self, parts: Sequence[int]) -> tuple[list[Value], list[Term]]:
+        """As `_total_gradients`, for what each of a window's taps receives."""
+        sources, gradients = self._total_gradients(parts)
+        pairs = zip(parts, gradients, strict=True)
+        return sources, [
+            weight_product(self._weights[0], len(self._weights)) * g if self._is_weighted[p] else g for p, g in pairs
+        ]
+
+    def _to_weights(self, number: int) -> None:
+        parts, weights = (
+            [part for part in self._parts_with_slopes() if self._is_weighted[part]],
+            self.parameters[number],
+        )
+        sources, gradients = self._total_gradients(parts)
+        shares = [Value(f"weighted {part}", self._gradient.shape, self._wide) for part in parts]
+        if gradients == [Term("source")] and self._gradient.dtype == self._wide:
+            shares = sources
+        elif parts and not any(shares[0].name in kernel.writes for kernel in self.kernels):
+            outputs = self._elementwise([axis.out for axis in spatial(self._axes)])
+            self._sum(outputs, sources, gradients, dict(zip(shares, leaves("total", len(shares)), strict=True)))
+        others = [Term("parameter", value=other) for other in self._weights if other != number]
+        element = [functools.reduce(Term.__mul__, [*others, self._unweighted[part]]) for part in parts]
+        if not parts:
+            self._through_any_reducer([], [number])
+            return
+        reducer = replace(TracedReducer.of_sums(self._wide, element), parameter_dtypes=self._reducer.parameter_dtypes)
+        dtypes, geometry = tuple(value.dtype for value in self.arrays), self._geometry
+        branch = Branch(self._axes, reducer, tuple(source_terms(dtypes)), (), (), geometry.taps)
+        spec = CorrelationSpec(dtypes, (branch,), geometry.borders(), self._fill, (), number)
+        self._launch(spec, [*self.arrays, *shares], [self._for_each_plane(weights)])
+
+    def _for_each_plane(self, weights: Value) -> Value:
+        return _gradient_of(weights)._replace(shape=(self._geometry.counts[0] * weights.shape[0],))
+
     def _route(self, part: int, gradient: Value, result: Value) -> None:
         """Sends each window's `gradient` to the element that won this part of its state."""
         rank_dtype = position_dtype(self._reducer.state_dtypes[part], self._geometry.plane_size)
@@ -166,7 +271,7 @@ class _Derivation:
     def _through_sums_and_extremes(self, operators: Sequence[str], wanted: Sequence[int]) -> None:
         """First the gradient of each part of an element's state is found, and then `map`'s slopes are applied."""
         reducer, unit, x = self._reducer, one(self._wide), self.arrays[0]
-        slopes = [tangents(reducer.element, {Term("x", value=number): unit}) for number in wanted]
+        slopes = [tangents(self._unweighted, {Term("x", value=number): unit}) for number in wanted]
         parts = [
             part
             for part, total in enumerate(leaves("total", len(operators)))
@@ -188,10 +293,10 @@ class _Derivation:
             # The last kernel reads tensors that have no border, so the sums are folded before it.
             sums = {part: Value(f"part {part}", x.shape, self._wide) for part in added}
             results = dict(zip(sums.values(), totals, strict=True))
-            self._sum(transposed, *self._total_gradients(added), results, has_border=True)
+            self._sum(transposed, *self._weighted_gradients(added), results, has_border=True, is_transposed=True)
             in_memory, added = in_memory | sums, []
         if added:
-            axes, (sources, element), operands = transposed, self._total_gradients(added), list(in_memory.values())
+            axes, (sources, element), operands = transposed, self._weighted_gradients(added), list(in_memory.values())
             arriving = dict(zip((*added, *in_memory), (*totals, *leaves("operand", len(operands))), strict=True))
         else:
             borders = self._geometry.borders() or [None] * len(self._axes)
@@ -210,15 +315,22 @@ class _Derivation:
         gradients = substituted(found, dict(zip(read, leaves("operand", len(read), len(operands)), strict=True)))
         results = dict(zip((_gradient_of(self.arrays[number]) for number in wanted), gradients, strict=True))
         operands += [self.arrays[int(node.value)] for node in read]
-        self._sum(axes, sources, element, results, operands, has_border=bool(added))
+        self._sum(axes, sources, element, results, operands, has_border=bool(added), is_transposed=bool(added))
 
-    def _through_any_reducer(self, wanted: Sequence[int]) -> None:
+    def _through_any_reducer(self, wanted: Sequence[int], weights: Sequence[int]) -> None:
         # A bound that depends on the input's size is rounded up, so that few kernels serve all sizes.
         taps = [min(power_of_two_from(a.max_taps() or 1), a.taps_at_any_size() or 2**62) for a in spatial(self._axes)]
         dtypes = tuple(value.dtype for value in self.arrays)
-        branch = Branch(self._axes, self._reducer, tuple(source_terms(dtypes)), ())
-        spec = ChainRuleSpec(dtypes, (branch,), self._geometry.borders(), self._fill, (), tuple(taps), tuple(wanted))
-        self._launch(spec, [self._gradient, *self.arrays], [_gradient_of(self.arrays[n]) for n in wanted], True)
+        reducer = replace(self._reducer, results=without_surrogates(self._reducer.results))
+        branch, borders = (
+            Branch(self._axes, reducer, tuple(source_terms(dtypes)), (), (), self._geometry.taps),
+            self._geometry.borders(),
+        )
+        spec = ChainRuleSpec(dtypes, (branch,), borders, self._fill, (), tuple(taps), tuple(wanted), tuple(weights))
+        results = [_gradient_of(self.arrays[n]) for n in wanted] + [
+            self._for_each_plane(self.parameters[n]) for n in weights
+        ]
+        self._launch(spec, [self._gradient, *self.arrays], results, has_border=bool(wanted))
 
     def _to_parameter(self, number: int) -> None:
         parameter, guards_zeros = self.parameters[number], not self._reducer.simple_operators
@@ -249,7 +361,10 @@ def saving_of(request: Request, dtypes: Sequence[str]) -> Saving:
         return Saving(("int64",), False)
     window, taps = request.window, request.taps or request.window.tap_count()
     gradient = request.gradient and request.gradient._replace(input_sizes=())
-    trivial = request._replace(window=Window((AxisWindow(),)), order=(), taps=taps, gradient=gradient)
+    weight_axes = tuple(own and (0,) for own in request.weight_axes)
+    trivial = request._replace(
+        window=Window((AxisWindow(),)), order=(), taps=taps, gradient=gradient, weight_axes=weight_axes
+    )
     return _saving(trivial, tuple(dtypes), any(axis.mode for axis in window.pooled))
 
 

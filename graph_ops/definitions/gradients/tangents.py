@@ -10,7 +10,7 @@ from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.reducers.full_range import with_full_range
 from graph_ops.definitions.reducers.indices import with_position
 from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
-from graph_ops.definitions.terms import ZERO, Term, leaves, substituted, subterms, term
+from graph_ops.definitions.terms import ZERO, Term, leaves, number_of, substituted, subterms, term
 from graph_ops.definitions.terms.operators import OPERATORS
 
 # The other operators only pass a tangent on or drop it.
@@ -47,6 +47,33 @@ def tangents(roots: Sequence[Term], seeds: Mapping[Term, Term | None], guards_ze
     return [found[root] for root in roots]
 
 
+def degree_in(root: Term, leaf: Term) -> int | None:
+    """The n for which scaling the leaf by s scales the term by `s ** n`, if its form shows that there is one."""
+    degrees: dict[Term, int | None] = {}
+    for node in subterms([root]):
+        own = [degrees[arg] for arg in node.args]
+        if not any(n != 0 for n in own):
+            degrees[node] = int(node == leaf)
+        elif None in own:
+            degrees[node] = None
+        elif node.op in ("mul", "div", "truediv"):
+            degrees[node] = (own[0] or 0) + (own[1] or 0) * (1 if node.op == "mul" else -1)
+        elif (
+            node.op in ("add", "sub", "neg")
+            or (node.op == "cast" and node.dtype in FLOATS)
+            or (node.op == "where" and not own[0])
+        ):
+            terms = {degrees[arg] for arg in node.args[node.op == "where" :] if not _is_zero(arg)}
+            degrees[node] = terms.pop() if len(terms) == 1 else None
+        else:
+            degrees[node] = None
+    return degrees[root]
+
+
+def _is_zero(node: Term) -> bool:
+    return _is_zero(node.args[0]) if node.op == "cast" else node.op == "constant" and number_of(node) == 0
+
+
 def with_state_tangents(
     reducer: TracedReducer, seeds: Mapping[Term, Term], guards_zeros: bool
 ) -> tuple[TracedReducer, Term]:
@@ -66,21 +93,10 @@ def with_state_tangents(
     return wider, tangents(reducer.results[:1], {**seeds, **state_seeds()}, guards_zeros)[0] or ZERO
 
 
-def _without_unused_parts(reducer: TracedReducer) -> TracedReducer:
-    def parts_in(roots: Iterable[Term]) -> set[int]:
-        return {int(node.value) for node in subterms(roots) if node.op in SIDES}
-
-    used = parts_in(reducer.results) or {0}
-    for _ in reducer.combined:
-        used |= parts_in(reducer.combined[part] for part in used)
-    kept = sorted(used)
-    moved = {Term(side, value=part): Term(side, value=number) for side in SIDES for number, part in enumerate(kept)}
-    pruned = replace(
-        reducer, identity=(), element=(), combined=(), state_dtypes=(), results=substituted(reducer.results, moved)
-    )
-    for part, combined in zip(kept, substituted([reducer.combined[part] for part in kept], moved), strict=True):
-        pruned = pruned.with_part(reducer.state_dtypes[part], reducer.identity[part], reducer.element[part], combined)
-    return pruned
+def without_surrogates(roots: Sequence[Term]) -> tuple[Term, ...]:
+    """The same values, without the sums that only stand in for them in a gradient."""
+    values = {node: node.args[0] for node in subterms(roots) if node.op == "with_gradient_of"}
+    return substituted(roots, values)
 
 
 def with_tangents(reducer: TracedReducer, has_tangent: Sequence[bool]) -> TracedReducer:
@@ -100,6 +116,11 @@ def with_tangents(reducer: TracedReducer, has_tangent: Sequence[bool]) -> Traced
     # Other reducers break a tie by the order of `combine`'s arguments, so their taps must keep that order.
     wider = wider if operators else replace(wider, commutative=False, idempotent=False)
     found = replace(
-        wider, results=(result,), result_dtypes=reducer.result_dtypes[:1], parameter_dtypes=types + more, failure=""
+        wider,
+        scaled=(),
+        results=(result,),
+        result_dtypes=reducer.result_dtypes[:1],
+        parameter_dtypes=types + more,
+        failure="",
     )
-    return _without_unused_parts(found)
+    return found.without_unused_parts()

@@ -79,5 +79,6 @@ def with_full_range(reducer: TracedReducer) -> TracedReducer:
         *combined, result = substituted((*scaled.combined, scaled.results[0]), moved)
         for part in zip(scaled.state_dtypes, scaled.identity, scaled.element, combined, strict=True):
             joined = joined.with_part(*part)
+        joined = replace(joined, scaled=(*joined.scaled, *(first + part for part in scaled.scaled)))
         joined = replace(joined, results=(rescaling.better_of(joined.results[0], result), *joined.results[1:]))
     return joined

@@ -42,6 +42,11 @@ def _value_of(term: Term, args: Sequence[Any]) -> Any:
     return bool(value) if isinstance(value, np.bool_) else np.float64(value) if isinstance(value, float) else value
 
 
+def _weight_of(x: Any) -> Any:
+    """Any positive weight that varies between the samples will do."""
+    return np.float64(0.5 + abs(x) % 1.25)
+
+
 class _State(NamedTuple):
     parts: list[Any]
     taps: int
@@ -72,7 +77,9 @@ class _Sampler:
 
     def state(self, elements: Sequence[Any]) -> _State:
         given = (np.float64(x) if isinstance(x, float) else x for x in elements)
-        return self.combine(*(_State(self._evaluated(self._reducer.element, x=[x]), 1) for x in given))
+        return self.combine(
+            *(_State(self._evaluated(self._reducer.element, x=[x], weight=[_weight_of(x)]), 1) for x in given)
+        )
 
     def finish(self, state: _State) -> Any:
         result = self._evaluated(self._reducer.results, total=state.parts, count=[state.taps])[0]

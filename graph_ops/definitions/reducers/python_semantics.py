@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graph_ops.definitions.dtypes import FLOATS, INTEGERS, limits, numpy_dtype, stored_as, value_range, widened
-from graph_ops.definitions.reducers.traced import SIDES, TracedReducer, TypedValue
+from graph_ops.definitions.reducers.traced import SIDES, WEIGHT, TracedReducer, TypedValue
 from graph_ops.definitions.terms import Term, leaves, number_of, subterms, term
 from graph_ops.definitions.terms.operators import OPERATORS
 from graph_ops.errors import ArgumentError
@@ -227,7 +227,7 @@ class StateTypes:
         self._known = {
             leaf: _leaf(leaf, own) for leaf, own in zip(leaves("parameter", len(parameters)), parameters, strict=True)
         }
-        self._known |= {Term("x"): _leaf(Term("x"), dtype), Term("count"): count}
+        self._known |= {Term("x"): _leaf(Term("x"), dtype), Term("count"): count, WEIGHT: Typed(WEIGHT, self._real)}
         self._element = self._typing()(traced.element)
         has_integers = uses_integers(traced, dtype)
         state = [self._first_state(*pair, has_integers) for pair in zip(self._element, traced.identity, strict=False)]

@@ -32,6 +32,7 @@ class Leaves:
 
     def __init__(self, make: Callable[[str, int], Traced]) -> None:
         self.make, self.x, self.count = make, make("x", 0), make("count", 0)
+        self.weight = make("weight", 0)
         self.single_states = [make(side, 0) for side in SIDES]
         self._tuple_states: dict[int, list[Any]] = {}
 
@@ -64,9 +65,9 @@ def _parts(value: Any, method: str, count: int | None = None) -> tuple[Any, ...]
     return parts
 
 
-def trace(reducer: Reducer, leaves: Leaves) -> tuple[tuple[Any, ...], ...]:
+def trace(reducer: Reducer, leaves: Leaves, is_weighted: bool) -> tuple[tuple[Any, ...], ...]:
     """What `map`, `combine` and `finish` return, each as a tuple. The state is a tuple if `map` returns one."""
-    element = reducer.map(leaves.x)
+    element = reducer.map(leaves.x, weight=leaves.weight) if is_weighted else reducer.map(leaves.x)  # type: ignore[call-arg]
     parts = _parts(element, "map")
     earlier, later, total = leaves.tuple_states(len(parts)) if parts is element else leaves.single_states
     combined = _parts(reducer.combine(earlier, later), "combine", len(parts))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graph_ops import memo
-from graph_ops.definitions.dtypes import ALL, FLOATS, limits, require_dtype
+from graph_ops.definitions.dtypes import ALL, FLOATS, limits, require_dtype, widened
 from graph_ops.definitions.reducers import recording
 from graph_ops.definitions.reducers.python_semantics import StateTypes
 from graph_ops.definitions.reducers.result_checks import with_result_checks
@@ -44,12 +44,15 @@ def result_dtype(reduction: Reduction, dtype: str) -> str:
     if reduction.result_dtype:
         return reduction.result_dtype
     text = reduction.text
-    return recording.parse(text, dtype)[0].result_dtypes[0] if text else default_result_dtype(reduction.name, dtype)
+    return recording.parse(text, dtype)[0].result_dtypes[0] if text else default_result_dtype(reduction, dtype)
 
 
 @memo.remembered
-def reducer_for(reduction: Reduction, dtype: str, taps: TapCount) -> TracedReducer:
-    """The reducer for inputs of type `dtype`. Indices are added later, since they depend on the plane's size."""
+def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates: bool = False) -> TracedReducer:
+    """The reducer for inputs of type `dtype`. Indices are added later, since they depend on the plane's size.
+
+    With `has_surrogates`, a statistic may add plain sums to its state, which stand in for it in a gradient.
+    """
     require_dtype(dtype, ALL)
     result, fewest = result_dtype(reduction, dtype), reduction.min_count
     reduction = reduction._replace(skipna=reduction.skipna and dtype in FLOATS)
@@ -72,6 +75,8 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount) -> TracedReduc
         statistic = STATISTICS.get(reduction.name) or LAYER_STATISTICS.get(reduction.name)
         if statistic is None:
             raise ArgumentError(f"there is no statistic named {reduction.name!r}")
-        typed = statistic(Setting(reduction, dtype, result, taps))
+        typed = statistic(Setting(reduction, dtype, result, taps, has_surrogates))
         fewest = max(fewest, reduction.name != "sum")  # only a sum has a value for no elements
-    return with_result_checks(typed, dtype, reduction._replace(min_count=fewest), taps.most)
+    reducer = with_result_checks(typed, dtype, reduction._replace(min_count=fewest), taps)
+    weight_dtype = typed.weight_dtype or (widened(dtype) if dtype in FLOATS else "float64")
+    return reducer.with_weights(reduction.weights, weight_dtype) if reduction.weights else reducer

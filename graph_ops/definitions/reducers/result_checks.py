@@ -22,6 +22,7 @@ from graph_ops.definitions.requests import Reduction
 from graph_ops.definitions.terms import Term, mentions, scalars, substituted, term
 from graph_ops.definitions.terms.scalars import Scalar, cast, where
 from graph_ops.definitions.terms.tracing import terms_of, traced
+from graph_ops.definitions.windows import TapCount
 
 _LARGEST_FLOAT32_COUNT = 2**24
 _WHOLE_FROM = 2.0**52  # every float64 this large is a whole number
@@ -36,20 +37,23 @@ def _counter_dtype(first: str, taps: int) -> str:
 
 
 def _skipping(reducer: TracedReducer, dtype: str, reduction: Reduction, taps: int) -> tuple[TracedReducer, Scalar]:
-    """Replaces NaN or masked taps with the identity. Also returns the number of the other taps.
+    """Replaces any NaN or masked taps with the identity. Also returns the number of the other taps.
 
     Where it only matters whether there is any such tap, that number saturates at 1, so a maximum stays idempotent.
     """
     reasons = [scalars.is_nan(traced(Term("x")))] * reduction.skipna
     reasons += [traced(Term("x", "bool", value=1))] * reduction.is_masked
-    is_missing, (earlier, later, total) = functools.reduce(scalars.either, reasons), reducer.next_part
+    earlier, later, total = reducer.next_part
     counts = reduction.min_count > 1 or mentions(reducer.results, "count") or not reducer.idempotent
     counter = _counter_dtype(reducer.state_dtypes[0], taps if counts else 1)
     own = reducer.with_part(
         counter, Term.constant(0), Term.constant(1), term("add" if counts else "max", earlier, later)
     )
     parts = zip(own.state_dtypes, own.identity, own.element, strict=True)
-    element = [where(is_missing, cast(traced(none), kind), cast(traced(one), kind)) for kind, none, one in parts]
+    element = [traced(one) for one in own.element]
+    if reasons:
+        is_missing = functools.reduce(scalars.either, reasons)
+        element = [where(is_missing, cast(traced(none), kind), cast(traced(one), kind)) for kind, none, one in parts]
     at_least_one = term("max", total, Term.constant(1))
     counted = {
         Term("count"): at_least_one.cast(count_dtype(dtype)),
@@ -64,26 +68,39 @@ def _as_integer(value: Scalar, dtype: str, bounds: Sequence[float], result: str)
     low, high = value_range(result)
     if dtype not in FLOATS:
         return value, [value < low] * (bounds[0] < low) + [value > high] * (bounds[1] > high)
-    value = cast(value, "float64")
-    shift = where(value < 0, cast(-_WHOLE_FROM, "float64"), cast(_WHOLE_FROM, "float64"))
-    whole = where(abs(value) < _WHOLE_FROM, (value + shift) - shift, value)  # the sum rounds half to even
+    if numpy_dtype(result).itemsize <= 2:
+        # Adding this rounds half to even. A value that is too large for that is too large for the result anyway.
+        rounder = cast(1.5 * (_WHOLE_FROM if dtype == "float64" else 2.0**23), dtype)
+        whole = (value + rounder) - rounder
+        if low <= bounds[0] and bounds[1] <= high:  # only rounding errors can take it past the ends
+            whole = scalars.minimum(cast(whole, "int32"), high)
+            return scalars.maximum(whole, low) if low else whole, []
+    else:
+        value = cast(value, "float64")
+        shift = where(value < 0, cast(-_WHOLE_FROM, "float64"), cast(_WHOLE_FROM, "float64"))
+        whole = where(abs(value) < _WHOLE_FROM, (value + shift) - shift, value)  # the sum rounds half to even
     fits = scalars.both(whole >= float(low), whole < float(high + 1))
     return where(fits, whole, 0), [scalars.negate(fits)]
 
 
-def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, taps: int) -> TracedReducer:
-    """The finished reducer, for an input of type `dtype` and windows of at most `taps`.
+def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_count: TapCount) -> TracedReducer:
+    """The finished reducer, for an input of type `dtype`.
 
     Its results are the value, then the mask if the input has one, then a failure flag if the value might not fit.
     """
     reducer, count, fewest = typed.reducer, traced(Term("count")), reduction.min_count
-    (result,), skips = reducer.result_dtypes, reduction.skipna or reduction.is_masked
+    (result,), skips = reducer.result_dtypes, reduction.skipna or reduction.is_masked or tap_count.may_be_empty
+    taps, is_counted = tap_count.most, fewest > 1 or mentions(reducer.results, "count")
     if result not in FLOATS:  # an integer result has no infinity to show which windows overflowed
         reducer = with_full_range(reducer)
-    if skips:
+    if tap_count.has_footprint and not skips and (tap_count.is_exact or reducer.count_padding):
+        known = {Term("count"): count_dtype(dtype), COUNT_AS_STATE: reducer.state_dtypes[0]}
+        counted = {leaf: Term.constant(tap_count.with_padding, own) for leaf, own in known.items()}
+        reducer, count = replace(reducer, results=substituted(reducer.results, counted)), traced(counted[Term("count")])
+    elif skips or (tap_count.has_footprint and is_counted):
         reducer, count = _skipping(reducer, dtype, reduction, taps)
     value, *failures = map(traced, reducer.results)
-    causes = ["an integer that it is computed from needs more than 64 bits"] * len(failures)
+    causes = [typed.overflow] * len(failures)
     if result not in FLOATS:
         causes.insert(0, "it is NaN")
         value, out_of_range = _as_integer(value, typed.dtype, typed.bounds or value_range(typed.dtype), result)

@@ -13,12 +13,14 @@ from graph_ops.definitions.dtypes import (
     FLOATS,
     limits,
     narrowest_integer,
+    numpy_dtype,
     require_dtype,
     stored_as,
     value_range,
     widened,
 )
 from graph_ops.definitions.reducers import Reducer
+from graph_ops.definitions.reducers.full_range import with_full_range
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, Homogeneity, TracedReducer, TypedValue
 from graph_ops.definitions.requests import Reduction
 from graph_ops.definitions.terms import scalars
@@ -29,6 +31,7 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError
 
 _LONGEST_FLOAT32_VARIANCE = 64  # the relative error can grow to the number of taps times float32's
 _EXACT_IN_FLOAT32 = 2**24
+_EXACT_WHEN_WEIGHTED = 2.0**44
 _LOW_BITS = 2**32 - 1
 
 
@@ -165,46 +168,118 @@ class _SplitTotal(_IntegerTotal):
 
 
 @dataclass
+class _WeightedTotal(Reducer):
+    """The sum of the weighted elements. A mean also sums the weights.
+
+    If it `checks_digits`, the last part is the largest magnitude, since a float64 rounds large integers.
+    """
+
+    wide: str
+    is_mean: bool
+    has_fixed_weights: bool  # whether the taps that count depend only on where the window lies
+    checks_digits: bool
+    commutative = True
+
+    @property
+    def parts(self) -> int:
+        return 1 + self.is_mean + self.checks_digits
+
+    def identity(self, dtype: str) -> Any:
+        return (0,) * self.parts
+
+    def map(self, x: Scalar, weight: Any = None) -> Any:
+        x = cast(x, self.wide)
+        return (
+            weight * x,
+            *[weight] * self.is_mean,
+            *[cast(abs(x) > _EXACT_WHEN_WEIGHTED, self.wide)] * self.checks_digits,
+        )
+
+    def combine(self, earlier: Any, later: Any) -> Any:
+        return tuple(map(operator.add, earlier, later)) if self.parts > 1 else earlier + later
+
+    def finish(self, state: Any, count: Scalar) -> Any:
+        total, *others = state if self.parts > 1 else (state,)
+        total = total + 0
+        if self.is_mean:  # a fixed total is inverted only once, for all the windows that share it
+            total = total * (1 / others[0]) if self.has_fixed_weights else total / others[0]
+        return (total, others[-1] > 0) if self.checks_digits else total
+
+
+@dataclass
 class _Variance(Reducer):
     """The state is a count, one of the taps as a pivot, and the sums of `x - pivot` and of its square.
 
     Those differences lose no precision to a mean that is far from zero. A float64 cannot hold a 64-bit integer, so
-    such a pivot is kept as its high and low 32 bits, whose differences are exact.
+    such a pivot is kept as its high and low 32 bits, whose differences are exact. With weights, their total comes
+    before the two sums.
+
+    A gradient needs no such care, so it is taken through surrogates: the plain sums of 1, x and its square.
     """
 
     wide: str
     takes_root: bool
     dtype: str
+    is_weighted: bool
+    has_surrogates: bool
     commutative = True
 
     @property
+    def _first_sum(self) -> int:
+        return (3 if self.dtype in ("int64", "uint64") else 2) + self.is_weighted
+
+    @property
     def parts(self) -> int:
-        return 5 if self.dtype in ("int64", "uint64") else 4
+        return self._first_sum + 2 + 3 * self.has_surrogates
+
+    @property
+    def scaled(self) -> tuple[int, ...]:
+        return tuple(range(self._first_sum - 1, self._first_sum + 2)) if self.is_weighted else ()
 
     def identity(self, dtype: str) -> Any:
         return (0,) * self.parts
 
-    def map(self, x: Scalar) -> Any:
-        if self.parts == 5:
+    def map(self, x: Scalar, weight: Any = None) -> Any:
+        one, value = cast(1, self.wide), cast(x, self.wide)
+        if self.dtype in ("int64", "uint64"):
             # Every instruction set converts signed 32-bit lanes. The offsets that make them signed cancel out.
             high = cast(x >> 32, "int64") - (2**31 if self.dtype == "uint64" else 0)
             halves = [cast(cast(half, "int32"), self.wide) for half in (high, cast(x & _LOW_BITS, "int64") - 2**31)]
-            return cast(1, self.wide), halves[0] * 2.0**32, halves[1], cast(0, self.wide), cast(0, self.wide)
-        x = cast(x, self.wide)
-        distance = x - x  # NaN unless x is finite
-        return cast(1, self.wide), x, distance, distance
+            pivot, distance = [halves[0] * 2.0**32, halves[1]], cast(0, self.wide)
+        else:
+            pivot, distance = [value], value - value  # NaN unless x is finite
+        sums = [*[one] * self.is_weighted, distance, distance, *[one, value, value * value] * self.has_surrogates]
+        return one, *pivot, *(weight * each if self.is_weighted else each for each in sums)
+
+    def _split(self, state: Any) -> tuple[Any, ...]:
+        """The count, the pivot, the total weight, the two sums, and the surrogates."""
+        at, count = self._first_sum, state[0]
+        pivot = state[1 : at - self.is_weighted]
+        return count, pivot, state[at - 1] if self.is_weighted else count, state[at], state[at + 1], state[at + 2 :]
 
     def combine(self, earlier: Any, later: Any) -> Any:
-        (count, *pivot, first, second), (more, *other, other_first, other_second) = earlier, later
+        count, pivot, weight, first, second, surrogates = self._split(earlier)
+        more, other, other_weight, other_first, other_second, others = self._split(later)
         pivot = [where(count > 0, own, theirs) for own, theirs in zip(pivot, other, strict=True)]
         gap = where(more > 0, functools.reduce(operator.add, map(operator.sub, other, pivot)), 0)
-        moved = other_first + more * gap
-        return count + more, *pivot, first + moved, second + (other_second + gap * (other_first + moved))
+        moved = other_first + other_weight * gap
+        sums = (
+            *[weight + other_weight] * self.is_weighted,
+            first + moved,
+            second + (other_second + gap * (other_first + moved)),
+        )
+        return count + more, *pivot, *sums, *map(operator.add, surrogates, others)
 
     def finish(self, state: Any, count: Scalar) -> Any:
-        taps, *_, first, second = state
-        taps = scalars.maximum(taps, 1)
-        variance = scalars.maximum((second - first * (first / taps)) / taps, 0)
+        _, pivot, weight, first, second, surrogates = self._split(state)
+        weight = weight if self.is_weighted else scalars.maximum(weight, 1)
+        variance = scalars.maximum((second - first * (first / weight)) / weight, 0)
+        if surrogates:
+            mean = pivot[0] + first / weight
+            slopes = (apply("stop_gradient", each / weight) for each in (mean * mean - variance, -2 * mean, 1))
+            variance = apply(
+                "with_gradient_of", variance, functools.reduce(operator.add, map(operator.mul, slopes, surrogates))
+            )
         return where(variance > 0, scalars.sqrt(variance), variance) if self.takes_root else variance
 
 
@@ -215,6 +290,7 @@ class Setting(NamedTuple):
     dtype: str
     result_dtype: str
     taps: TapCount
+    has_surrogates: bool = False
 
     @property
     def float_accumulator(self) -> str:
@@ -223,17 +299,34 @@ class Setting(NamedTuple):
     def in_floats(self, reducer: Reducer, wide: str, parts: int, homogeneity: Homogeneity) -> TypedValue:
         """Accumulators with no more range than the input's can overflow, so they get the `homogeneity` to repair it."""
         may_overflow = self.dtype == wide or (self.dtype, wide) == ("bfloat16", "float32")
-        found = TracedReducer.of(reducer, [wide] * parts, self.result_dtype)
-        return TypedValue(replace(found, homogeneity=homogeneity) if may_overflow else found, wide)
+        found = TracedReducer.of(reducer, [wide] * parts, self.result_dtype, bool(self.reduction.weights))
+        return TypedValue(replace(found, homogeneity=homogeneity) if may_overflow else found, wide, weight_dtype=wide)
 
     def in_own_type(self, reducer: Reducer) -> TypedValue:
         wide = stored_as(widened(self.dtype))
         return TypedValue(TracedReducer.of(reducer, [wide], self.result_dtype), wide, value_range(self.dtype))
 
 
+def _weighted_total(setting: Setting) -> TypedValue:
+    """Float32 is enough for 16-bit integers: its error stays far below one unit of theirs."""
+    reduction, dtype, result, *_ = setting
+    is_narrow = all(numpy_dtype(own).itemsize <= 2 or own == "float32" for own in (dtype, result))
+    wide, is_mean = "float32" if is_narrow else setting.float_accumulator, reduction.name == "mean"
+    if result not in FLOATS and not (is_mean and reduction.is_convex):  # large terms may then cancel
+        wide = "float64"
+    checks_digits = dtype in ("int64", "uint64") and result not in FLOATS
+    reducer = _WeightedTotal(wide, is_mean, not (reduction.skipna or reduction.is_masked), checks_digits)
+    return setting.in_floats(reducer, wide, reducer.parts, Homogeneity(1, 1))._replace(
+        bounds=value_range(dtype) if is_mean and reduction.is_convex else None,
+        overflow="an element is beyond 2**44, too large to weigh to within one unit",
+    )
+
+
 def _total(setting: Setting) -> TypedValue:
     """A sum or a mean. Integers get the narrowest accumulator that cannot overflow."""
-    reduction, dtype, result, taps = setting
+    reduction, dtype, result, taps, _ = setting
+    if reduction.weights:
+        return _weighted_total(setting)
     is_mean, (low, high), most = reduction.name == "mean", value_range(dtype), taps.most
     if dtype in FLOATS:
         reducer = Mean(float(most) if taps.is_exact else None) if is_mean else Sum()
@@ -257,13 +350,17 @@ def _total(setting: Setting) -> TypedValue:
 def _variance(setting: Setting) -> TypedValue:
     takes_root = setting.reduction.name == "std"
     wide = "float64" if setting.taps.most > _LONGEST_FLOAT32_VARIANCE else setting.float_accumulator
-    reducer = _Variance(wide, takes_root, setting.dtype)
-    return setting.in_floats(reducer, wide, reducer.parts, Homogeneity(1 if takes_root else 2, 2))
+    has_surrogates = setting.has_surrogates and setting.dtype in FLOATS
+    reducer = _Variance(wide, takes_root, setting.dtype, bool(setting.reduction.weights), has_surrogates)
+    typed = setting.in_floats(reducer, wide, reducer.parts, Homogeneity(1 if takes_root else 2, 2))
+    found = replace(typed.reducer, scaled=reducer.scaled)
+    # The slopes that a forward pass saves are not repaired after an overflow, so they get the full range at once.
+    return typed._replace(reducer=with_full_range(found) if has_surrogates else found)
 
 
 def _layer_average(setting: Setting) -> TypedValue:
     """As in PyTorch and ONNX, the accumulator has the input's range, and an int64 quotient is truncated."""
-    reduction, dtype, _, taps = setting
+    reduction, dtype, _, taps, _ = setting
     if dtype not in (*FLOATS, "int64"):
         raise ArgumentTypeError(
             f"input has type {dtype}; this operator takes {', '.join(FLOATS)}, int64. "
@@ -275,7 +372,7 @@ def _layer_average(setting: Setting) -> TypedValue:
 
 
 def _layer_norm(setting: Setting) -> TypedValue:
-    reduction, dtype, _, taps = setting
+    reduction, dtype, _, taps, _ = setting
     p = float(reduction.argument or 0)
     if math.isinf(p):
         return setting.in_own_type(Extreme(p > 0, of_magnitudes=True))
@@ -283,8 +380,11 @@ def _layer_norm(setting: Setting) -> TypedValue:
     return setting.in_own_type(Norm(p, taps.with_padding if reduction.name == "lp_pool" else None))
 
 
-def default_result_dtype(name: str, dtype: str) -> str:
+def default_result_dtype(reduction: Reduction, dtype: str) -> str:
+    name = reduction.name
     if dtype not in FLOATS and name == "sum":
+        if reduction.weights:
+            return "float64"
         return "uint64" if dtype.startswith("u") else "int64"
     is_fractional = name in ("var", "std") or (name, dtype) == ("mean", "bool")
     return "float64" if is_fractional and dtype not in FLOATS else dtype
@@ -299,5 +399,6 @@ STATISTICS: dict[str, Callable[[Setting], TypedValue]] = {
     "var": _variance,
     "std": _variance,
 }
+WEIGHTED_STATISTICS = ("sum", "mean", "var", "std")
 # The conventions of neural-network layers. Users reach these through functions such as `avg_pool2d`, not by name.
 LAYER_STATISTICS = {"avg_pool": _layer_average, "lp_pool": _layer_norm, "norm": _layer_norm}

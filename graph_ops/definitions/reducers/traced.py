@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.definitions.terms import Term, leaves
+from graph_ops.definitions.terms import Term, leaves, substituted, subterms
 from graph_ops.definitions.terms.tracing import terms_of, traced
 
 SIDES = ("earlier", "later", "total")  # the leaves that stand for a state: two in `combine`, and one in `finish`
+WEIGHT = Term("weight")  # a tap's weight, until `with_weights` spells it out
 COUNT_AS_STATE = Term("count", value=1)  # a window's number of real taps, in the type of the state's first part
+
+
+def weight_product(first: int, count: int) -> Term:
+    return functools.reduce(Term.__mul__, leaves("parameter", count, first))
 
 
 class Homogeneity(NamedTuple):
@@ -44,12 +50,15 @@ class TracedReducer:
     parameter_dtypes: tuple[str, ...] = ()  # a parameter has one value for each plane and channel
     failure: str = ""  # if given, the last result is a flag, and this is the error to raise where it is set
     homogeneity: Homogeneity | None = None  # if given, `full_range` guards the state against overflow
+    scaled: tuple[int, ...] = ()  # the parts that a weight multiplies, if `combine` keeps such a factor
 
     def __hash__(self) -> int:
         return hash(self.results)
 
     @staticmethod
-    def of(reducer: Reducer, state_dtypes: Sequence[str], result_dtype: str) -> TracedReducer:
+    def of(
+        reducer: Reducer, state_dtypes: Sequence[str], result_dtype: str, is_weighted: bool = False
+    ) -> TracedReducer:
         """Traces a built-in reducer, which is written in the machine's types."""
 
         def state(side: str) -> Any:
@@ -58,7 +67,7 @@ class TracedReducer:
 
         return TracedReducer(
             terms_of(reducer.identity(state_dtypes[0])),
-            terms_of(reducer.map(traced(Term("x")))),
+            terms_of(reducer.map(traced(Term("x")), **({"weight": traced(WEIGHT)} if is_weighted else {}))),
             terms_of(reducer.combine(state("earlier"), state("later"))),
             terms_of(reducer.finish(state("total"), traced(Term("count")))),
             tuple(state_dtypes),
@@ -76,12 +85,44 @@ class TracedReducer:
         return TracedReducer(identity, tuple(element), combined, tuple(results), (dtype,) * count, commutative=True)
 
     @property
+    def operators(self) -> tuple[str, ...]:
+        """For each part of the state: "add", "max" or "min" if that alone combines it and no other part reads it."""
+        count, found = len(self.combined), []
+        for number, (part, *own) in enumerate(
+            zip(self.combined, leaves("earlier", count), leaves("later", count), strict=True)
+        ):
+            is_simple = part.op in ("add", "max", "min") and set(part.args) == set(own)
+            is_alone = is_simple and set(own).isdisjoint(subterms(self.combined[:number] + self.combined[number + 1 :]))
+            found.append(part.op if is_alone else "")
+        return tuple(found)
+
+    @property
     def simple_operators(self) -> tuple[str, ...] | None:
-        """The operator that combines each part of the state, if every part is a plain "add", "max" or "min"."""
-        count = len(self.combined)
-        parts = zip(self.combined, leaves("earlier", count), leaves("later", count), strict=True)
-        is_simple = all(part.op in ("add", "max", "min") and set(part.args) == {a, b} for part, a, b in parts)
-        return tuple(part.op for part in self.combined) if is_simple else None
+        return operators if all(operators := self.operators) else None
+
+    def with_weights(self, count: int, dtype: str) -> TracedReducer:
+        """Adds this many parameters, whose product is the tap's weight."""
+        element = substituted(self.element, {WEIGHT: weight_product(len(self.parameter_dtypes), count)})
+        return replace(self, element=element, parameter_dtypes=(*self.parameter_dtypes, *[dtype] * count))
+
+    def without_unused_parts(self) -> TracedReducer:
+        def parts_in(roots: Iterable[Term]) -> set[int]:
+            return {int(node.value) for node in subterms(roots) if node.op in SIDES}
+
+        used = parts_in(self.results) or {0}
+        for _ in self.combined:
+            used |= parts_in(self.combined[part] for part in used)
+        kept = sorted(used)
+        moved = {Term(side, value=part): Term(side, value=number) for side in SIDES for number, part in enumerate(kept)}
+        return replace(
+            self,
+            identity=tuple(self.identity[part] for part in kept),
+            element=tuple(self.element[part] for part in kept),
+            combined=substituted([self.combined[part] for part in kept], moved),
+            results=substituted(self.results, moved),
+            state_dtypes=tuple(self.state_dtypes[part] for part in kept),
+            scaled=tuple(kept.index(part) for part in self.scaled if part in kept),
+        )
 
     @property
     def next_part(self) -> tuple[Term, ...]:
@@ -100,7 +141,7 @@ class TracedReducer:
 
 
 class TypedValue(NamedTuple):
-    """A reducer whose first result has the type `dtype` and, if it is an integer, lies within `bounds`.
+    """A reducer whose first result has the type `dtype` and lies within `bounds`, if those are given.
 
     That is the value before it is converted to the reducer's result type. A second result flags an integer overflow.
     """
@@ -108,3 +149,5 @@ class TypedValue(NamedTuple):
     reducer: TracedReducer
     dtype: str
     bounds: Sequence[float] | None = None
+    weight_dtype: str = ""  # by default the input's float type, or float64
+    overflow: str = "an integer that it is computed from needs more than 64 bits"  # what the second result means

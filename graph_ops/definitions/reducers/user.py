@@ -67,8 +67,10 @@ def check_reducer(reducer: object, dtype: str) -> None:
         )
 
 
-def _recorded(reducer: Reducer, dtype: str, tensors: Sequence[Any], traces: _Traces) -> tuple[str, list[Any]]:
-    element, combined, results = traced = recording.trace(reducer, traces.leaves)
+def _recorded(
+    reducer: Reducer, dtype: str, is_weighted: bool, tensors: Sequence[Any], traces: _Traces
+) -> tuple[str, list[Any]]:
+    element, combined, results = traced = recording.trace(reducer, traces.leaves, is_weighted)
     flags = not reducer.commutative, not reducer.idempotent, not reducer.count_padding, str(reducer.result_dtype)
     key = (*traces.keys(element + combined + results), flags, dtype)
     if tensors:
@@ -91,7 +93,7 @@ def _is_same(numbers: Any, earlier: Any, traces: _Traces) -> bool:
     return numbers is earlier or traces.keys(numbers) == traces.keys(earlier)
 
 
-def recorded(reducer: Any, dtype: str) -> tuple[str, list[Any]]:
+def recorded(reducer: Any, dtype: str, is_weighted: bool = False) -> tuple[str, list[Any]]:
     """The reducer's text, and the tensors that are its parameters."""
     check_reducer(reducer, dtype)
     kind = traced_class()
@@ -106,10 +108,10 @@ def recorded(reducer: Any, dtype: str) -> tuple[str, list[Any]]:
             for name, tensor in attributes.items():  # two names for one tensor are one parameter
                 symbols[name] = traces.leaves.make("parameter", ids.index(id(tensor)))
             try:
-                return _recorded(recording.with_attributes(reducer, symbols), dtype, tensors, traces)
+                return _recorded(recording.with_attributes(reducer, symbols), dtype, is_weighted, tensors, traces)
             except Exception:  # it does more with a tensor than arithmetic, so it gets the real one
                 pass
-        return _recorded(reducer, dtype, (), traces)
+        return _recorded(reducer, dtype, is_weighted, (), traces)
     except (NotImplementedError, TypeError, ArgumentError) as error:
         raise ArgumentError(f"reducer {type(reducer).__name__}: {error}") from error
 

@@ -113,7 +113,9 @@ OPERATORS: dict[str, ScalarOperator] = {
     "logical_or": _Row("logic", lambda a, b: bool(a or b), "LogicalOr"),
     "logical_not": _Row("logic", operator.not_, "LogicalNot"),
     "where": _Row("other", lambda condition, a, b: a if condition else b, "IfThenElse", _CHOICE),
-    # These two lower to their first argument. A cast's conversion comes from the term's own `dtype`.
+    # These lower to their first argument. A cast's conversion comes from the term's own `dtype`.
     "cast": _Row("other", lambda a: a, "", (_same,)),
+    "stop_gradient": _Row("other", lambda a: a, ""),
+    "with_gradient_of": _Row("other", lambda a, surrogate: a, "", (None, _same)),
     "stop_gradient_where": _Row("other", lambda a, condition: a, "", (lambda t, y, a, c: _where(c, ZERO, t), None)),
 }

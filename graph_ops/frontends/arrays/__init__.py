@@ -15,18 +15,24 @@ from graph_ops.errors import ArgumentTypeError, type_name
 from graph_ops.frontends import array_kinds, dispatch
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.arrays.masked import pool_masked
+from graph_ops.frontends.taps import as_numpy, read_taps, weights_like
 
 Sizes: TypeAlias = int | Sequence[int] | Mapping[Hashable, int]
+_NO_WEIGHTS: list[Any] = []
 Axes: TypeAlias = Hashable | Sequence[Hashable] | None
 
 
 def rolling(
     x: Any,
     how: str | Reducer,
-    size: Sizes,
+    size: Sizes | None = None,
     *,
+    footprint: Any = None,
+    weights: Any = None,
     axes: Axes = None,
-    mode: str = "shrink",
+    mode: str | Sequence[str] | Mapping[Hashable, str] = "shrink",
+    origin: Sizes = 0,
+    step: Sizes = 1,
     cval: float = 0,
     align: str = "center",
     skipna: bool = False,
@@ -37,10 +43,17 @@ def rolling(
 ) -> Any:
     """The "max", "min", "sum", "mean", "var" or "std" of a window that moves over `axes`. The shape is kept.
 
-    `mode` is "shrink", which uses only real elements, or one of scipy.ndimage's: "reflect", "mirror", "nearest",
-    "wrap" or "constant". `align` is "center" or "trailing".
+    The window is a box of `size`, the true elements of a `footprint`, or `weights`: an array, or a tuple with one 1-D
+    array for each axis. `mode` is "shrink", which uses only real elements, or one of scipy.ndimage's: "reflect",
+    "mirror", "nearest", "wrap" or "constant". `align` is "center" or "trailing", and `origin` moves the window from
+    there. `step` computes only every so many outputs.
     """
-    return _pool(ArrayArguments(False, how, size, axes, mode, cval, align, skipna, min_count, dtype), x, out, target)
+    taps, weight_arrays = None, _NO_WEIGHTS
+    if footprint is not None or weights is not None:
+        taps, weight_arrays = read_taps("size", size, footprint, weights, x)
+        size = taps.shape
+    options = cval, align, skipna, min_count, dtype, False, False, "", origin, step, taps
+    return _pool(ArrayArguments(False, how, size, axes, mode, *options), x, out, target, weight_arrays)
 
 
 def coarsen(
@@ -69,11 +82,13 @@ def _is(x: object, module: str, name: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
-def _pool_in_memory(arguments: ArrayArguments, x: Any, out: Any, target: str | None) -> Any:
+def _pool_in_memory(arguments: ArrayArguments, x: Any, out: Any, target: str | None, weights: Sequence[Any]) -> Any:
     parameters: list[Any] = []
     if isinstance(arguments.how, Reducer):
-        text, parameters = dispatch.record(arguments.how, x)
-        arguments = ArrayArguments(arguments.coarsens, None, *arguments[2:-1], text)
+        text, parameters = dispatch.record(arguments.how, x, None, len(weights) > 0)
+        arguments = ArrayArguments(arguments.coarsens, None, *arguments[2:12], text, *arguments[13:])
+    if weights:
+        parameters = [*parameters, *weights_like(x, weights)]
     if isinstance(x, np.ma.MaskedArray):
         masked = arguments._replace(is_masked=True)
         return pool_masked(lambda arrays, into: dispatch.run(masked, (*arrays, *parameters), into, target), x, out)
@@ -83,19 +98,19 @@ def _pool_in_memory(arguments: ArrayArguments, x: Any, out: Any, target: str | N
     return result
 
 
-def _pool(arguments: ArrayArguments, x: Any, out: Any, target: str | None) -> Any:
-    if type(x) is np.ndarray and type(arguments.how) is str and out is None:
+def _pool(arguments: ArrayArguments, x: Any, out: Any, target: str | None, weights: Sequence[Any] = ()) -> Any:
+    if type(x) is np.ndarray and type(arguments.how) is str and out is None and not weights:
         return dispatch.run(arguments, (x,), None, target)
-    if array_kinds.is_torch(x) or isinstance(x, np.ndarray) or _is(x, "cupy", "ndarray"):
-        return _pool_in_memory(arguments, x, out, target)
+    if array_kinds.is_torch(x) or isinstance(x, np.ndarray) or array_kinds.is_cupy(x):
+        return _pool_in_memory(arguments, x, out, target, weights)
     if _is(x, "xarray", "DataArray") or _is(x, "xarray", "Dataset"):
         with forks.postponed:
             from graph_ops.frontends.arrays.labelled import pool_labelled
-        return pool_labelled(arguments, x, out, partial(_pool, target=target))
+        return pool_labelled(arguments, x, out, partial(_pool, target=target, weights=weights))
     if _is(x, "dask.array", "Array"):
         with forks.postponed:
             from graph_ops.frontends.arrays.lazy import pool_lazily
-        return pool_lazily(arguments, x, out, target)
+        return pool_lazily(arguments, x, out, target, [as_numpy("weights", each) for each in weights])
     advice = "dask.array.from_zarr(x)" if _is(x, "zarr", "Array") else "numpy.asarray(x)"
     raise ArgumentTypeError(
         f"x is a {type_name(x)}; it must be a NumPy, PyTorch, CuPy or Dask array, or an xarray DataArray or "

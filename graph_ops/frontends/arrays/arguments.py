@@ -14,18 +14,38 @@ from graph_ops.definitions.dtypes import ALL, FLOATS, dtype_name, require_dtype
 from graph_ops.definitions.reducers.resolve import is_commutative, result_dtype
 from graph_ops.definitions.reducers.statistics import STATISTICS
 from graph_ops.definitions.requests import Reduction, Request
-from graph_ops.definitions.windows import BORDER_MODES, AxisWindow, Window
+from graph_ops.definitions.windows import BORDER_MODES, MAX_ATTRIBUTE, AxisWindow, Window
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import as_python, choice, exact, integers, is_integer
+from graph_ops.frontends.taps import TapArguments
 from graph_ops.runtime.plan import SMALL_BYTES
 
 _FEW_CHANNELS = 4  # as in a colour image; a kernel is built for each such number
+_CHANNELS_OF_A_STENCIL = 256
 
 
 def as_list(value: Any) -> list[Any]:
     value = as_python(value)
     return list(value) if isinstance(value, (list, tuple, range)) else [value]
+
+
+def _for_each_axis(name: str, value: Any, count: int) -> list[Any]:
+    """One value for each axis. With no axes there is still one, so that it is checked."""
+    value = as_python(value)
+    if isinstance(value, Mapping):
+        raise ArgumentTypeError(f"{name} is {value!r}, but only an xarray DataArray has named dimensions; use axes=")
+    if not isinstance(value, (list, tuple)):
+        return [value] * max(count, 1)
+    if len(value) != count:
+        kind = "name" if name == "mode" else "number"
+        raise ArgumentError(f"{name} is {value!r}; it must be one {kind}, or {count} (one for each of the axes)")
+    return list(value) or ["shrink" if name == "mode" else int(name != "origin")]
+
+
+def _whole_numbers(name: str, value: Any, count: int, lowest: int) -> tuple[int, ...]:
+    values = _for_each_axis(name, value, count)
+    return integers(name, value if count else values, len(values), lowest)
 
 
 def _number(cval: Any) -> Any:
@@ -73,25 +93,44 @@ class ArrayArguments(NamedTuple):
     is_labelled: bool = False  # then an integer mean, or a result that may be missing, is float64 as in xarray
     is_masked: bool = False
     text: str = ""  # of a user's reducer, which then replaces `how`
+    origin: Any = 0
+    step: Any = 1
+    taps: TapArguments | None = None  # `size` is then its shape
 
     def key(self) -> tuple[Any, ...]:
-        coarsens, how, size, axes, edges, cval, align, skipna, min_count, dtype, is_labelled, is_masked, text = self
+        (
+            coarsens,
+            how,
+            size,
+            axes,
+            edges,
+            cval,
+            align,
+            skipna,
+            min_count,
+            dtype,
+            is_labelled,
+            is_masked,
+            text,
+            origin,
+            step,
+            taps,
+        ) = self
         return (
-            *(coarsens, how, edges, repr(cval), align, not skipna, dtype, is_labelled, is_masked, text),
+            coarsens, how, repr(cval), align, not skipna, dtype, is_labelled, is_masked, text, taps,
+            edges if type(edges) is str else exact(edges),
+            origin if type(origin) is int else exact(origin),
+            step if type(step) is int else exact(step),
             size if type(size) is int else exact(size),
             axes if axes is None or type(axes) is int else exact(axes),
             min_count if type(min_count) is int else exact(min_count),
-        )
+        )  # fmt: skip
 
     @property
     def size_name(self) -> str:
         return "factors" if self.coarsens else "size"
 
-    def kernels(self, rank: int) -> list[int]:
-        """The window's length on every axis."""
-        name, size = self.size_name, as_python(self.size)
-        if isinstance(size, Mapping):
-            raise ArgumentTypeError(f"{name} is {size!r}, but only an xarray DataArray has named dimensions; use axes=")
+    def pooled_axes(self, rank: int) -> list[int]:
         given = as_list(range(rank) if self.axes is None else self.axes)
         if not all(is_integer(axis) for axis in given):
             raise ArgumentTypeError(f"axes is {self.axes!r}; it must be an integer or a sequence of integers")
@@ -100,28 +139,49 @@ class ArrayArguments(NamedTuple):
         axes = [range(rank)[axis] for axis in given]
         if len(set(axes)) < len(axes):
             raise ArgumentError(f"axes is {self.axes!r}, which repeats an axis")
-        if isinstance(size, (list, tuple)) and len(size) != len(axes):
-            raise ArgumentError(f"{name} is {size!r}; it must be one number, or {len(axes)} (one for each of the axes)")
-        lengths = integers(name, size, len(axes) or 1) if as_list(size) else ()
-        return [lengths[axes.index(axis)] if axis in axes else 1 for axis in range(rank)]
+        return axes
 
-    def _window(self, rank: int) -> Window:
-        kernels, mode = self.kernels(rank), "shrink"
+    def _moving(self, kernel: int, mode: Any, origin: int, step: int) -> AxisWindow:
+        is_centred = choice("align", self.align, ("center", "trailing")) == "center"
+        begin = (kernel // 2 if is_centred else kernel - 1) + origin
+        if not 0 <= begin < kernel:
+            raise ArgumentError(
+                f"origin is {self.origin!r}, which lies outside a window of {kernel}; "
+                f"it must be from {origin - begin} to {origin - begin + kernel - 1}"
+            )
+        pads = begin, kernel - 1 - begin
+        if choice("mode", mode, ("shrink", *BORDER_MODES)) == "shrink" or kernel == 1:
+            return AxisWindow(kernel, step, 1, *pads)
+        return AxisWindow(kernel, step, border=pads, mode=mode)
+
+    def axis_windows(self, rank: int) -> list[AxisWindow]:
+        """The window on every axis, pooled or not."""
+        axes = self.pooled_axes(rank)
+        if self.taps:
+            self.taps.check_rank(len(axes))
+        elif self.size is None and not self.coarsens:
+            raise ArgumentError("give one of size, footprint and weights; none is given")
+        kernels = _whole_numbers(self.size_name, self.size, len(axes), 1)
         if self.coarsens:
             fit = "ceil" if choice("boundary", self.edges, ("keep", "trim")) == "keep" else "floor"
-            axes = [AxisWindow(k, k, fit=fit) for k in kernels]
+            windows = [AxisWindow(kernel, kernel, fit=fit) for kernel in kernels]
         else:
-            is_centred = choice("align", self.align, ("center", "trailing")) == "center"
-            mode = choice("mode", self.edges, ("shrink", *BORDER_MODES))
-            reaches = [(k, (k // 2, (k - 1) // 2) if is_centred else (k - 1, 0)) for k in kernels]
-            axes = [
-                AxisWindow(k, 1, 1, *pads) if mode == "shrink" else AxisWindow(k, border=pads, mode=mode)
-                for k, pads in reaches
-            ]
-        pooled = [axis if axis.kernel > 1 else None for axis in axes]
+            origins = _whole_numbers("origin", self.origin, len(axes), -MAX_ATTRIBUTE)
+            modes, steps = (
+                _for_each_axis("mode", self.edges, len(axes)),
+                _whole_numbers("step", self.step, len(axes), 1),
+            )
+            windows = [self._moving(*own) for own in zip(kernels, modes, origins, steps, strict=True)]
+        return [windows[axes.index(axis)] if axis in axes else AxisWindow() for axis in range(rank)]
+
+    def _window(self, rank: int) -> Window:
+        pooled = [axis if axis.kernel > 1 or axis.stride > 1 else None for axis in self.axis_windows(rank)]
         if rank and all(axis is None for axis in pooled):  # kernels are vectorised along a pooled axis or after it
             pooled[-1] = AxisWindow()
-        return Window(tuple(pooled), _number(self.cval) if mode == "constant" else 0, True, _FEW_CHANNELS)
+        fill = _number(self.cval) if "constant" in as_list(self.edges) else 0
+        # A footprint's rows are runs of columns and channels together, so its kernel must know how many channels.
+        has_rows = self.taps is not None and len([axis for axis in pooled if axis]) > 1
+        return Window(tuple(pooled), fill, True, _CHANNELS_OF_A_STENCIL if has_rows else _FEW_CHANNELS)
 
     def _reduction(self, window: Window, shape: Sequence[int], dtype: str) -> Reduction:
         fewest, skipna = self.min_count, bool(self.skipna) and dtype in FLOATS
@@ -139,7 +199,8 @@ class ArrayArguments(NamedTuple):
     def request_for(self, shape: Sequence[int], dtype: str, parameters: int) -> Request:
         require_dtype(dtype, ALL, "x")
         window = self._window(len(shape))
-        return Request(window, self._reduction(window, shape, dtype), parameters)
+        request = Request(window, self._reduction(window, shape, dtype), parameters)
+        return self.taps.added_to(request, self.pooled_axes(len(shape)), dtype) if self.taps else request
 
     def request(self, arrays: Sequence[Any]) -> Request:
         x = arrays[0]

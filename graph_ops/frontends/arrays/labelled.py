@@ -9,7 +9,9 @@ import xarray
 
 from graph_ops.errors import ArgumentError, naming
 from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
-from graph_ops.frontends.checks import is_integer
+from graph_ops.frontends.checks import as_python, is_integer
+
+_DEFAULTS = {"edges": "shrink", "origin": 0, "step": 1}  # of the arguments that may name only some dimensions
 
 
 def _by_number(arguments: ArrayArguments, dimensions: tuple[Any, ...]) -> ArrayArguments:
@@ -20,15 +22,35 @@ def _by_number(arguments: ArrayArguments, dimensions: tuple[Any, ...]) -> ArrayA
                 f"axes is {axes!r}, but {arguments.size_name} names the dimensions already; leave it out"
             )
         name, axes, size = arguments.size_name, list(size), list(size.values())
-    if axes is None:
-        return arguments
+    axes = list(dimensions) if axes is None else axes
     for axis in as_list(axes):
         if axis not in dimensions and not is_integer(axis):
             raise ArgumentError(f"{name} names {axis!r}, but the dimensions are {dimensions}")
     numbers = [dimensions.index(axis) if axis in dimensions else axis for axis in as_list(axes)]
     if len({number % max(len(dimensions), 1) for number in numbers}) < len(numbers):
         raise ArgumentError(f"{name} names {axes!r}, which repeats a dimension")
-    return arguments._replace(axes=numbers, size=size)
+    arguments = arguments._replace(axes=numbers, size=size)
+    pooled = [dimensions[number] for number in arguments.pooled_axes(len(dimensions))]
+    for field, default in _DEFAULTS.items():
+        if isinstance(given := getattr(arguments, field), Mapping):
+            if unknown := [key for key in given if key not in pooled]:
+                raise ArgumentError(
+                    f"{field.replace('edges', 'mode')} names {unknown[0]!r}, but the pooled dimensions are {pooled}"
+                )
+            arguments = arguments._replace(**{field: [given.get(dimension, default) for dimension in pooled]})
+    return arguments
+
+
+def _for_variable(arguments: ArrayArguments, pooled: list[Any], dimensions: tuple[Any, ...]) -> ArrayArguments:
+    """The arguments for a variable that has these dimensions, which may be only some of the `pooled` ones."""
+    kept = [number for number, dimension in enumerate(pooled) if dimension in dimensions]
+    if arguments.taps and len(kept) < len(pooled):
+        raise ArgumentError(
+            f"it has the dimensions {dimensions}, but the {arguments.taps.name} must lie along {pooled}"
+        )
+    given = {field: as_python(getattr(arguments, field)) for field in ("size", *_DEFAULTS)}
+    own = {field: [value[n] for n in kept] for field, value in given.items() if isinstance(value, (list, tuple))}
+    return arguments._replace(axes=[dimensions.index(pooled[number]) for number in kept], **own)
 
 
 def _coarsened_labels(labels: Any, windows: Mapping[Any, int], keeps_rest: bool) -> Any:
@@ -75,18 +97,23 @@ def pool_labelled(arguments: ArrayArguments, x: Any, out: Any, pool: Callable[..
     """A Dataset's variables are pooled along the dimensions that they have. Those with none pass through."""
     dimensions = tuple(x.dims)
     arguments = _by_number(arguments, dimensions)._replace(is_labelled=True)
-    factors = dict(zip(dimensions, arguments.kernels(len(dimensions)), strict=True))
-    coordinates = _coarsened_coordinates(x, factors, arguments.edges != "trim") if arguments.coarsens else x.coords
+    strides = {
+        name: axis.stride for name, axis in zip(dimensions, arguments.axis_windows(len(dimensions)), strict=True)
+    }
+    if arguments.coarsens:
+        coordinates = _coarsened_coordinates(x, strides, arguments.edges != "trim")
+    else:
+        coordinates = x.isel({name: slice(None, None, step) for name, step in strides.items() if step > 1}).coords
     if isinstance(x, xarray.DataArray):
         values = pool(arguments, x.data, _values_of_out(out, dimensions))
         return xarray.DataArray(values, coordinates, x.dims, x.name, dict(x.attrs))
     if out is not None:
         raise ArgumentError("out is given, but a Dataset has a result for each variable; pool them one at a time")
-    named = {dimensions[axis] for axis in as_list(range(len(dimensions)) if arguments.axes is None else arguments.axes)}
+    pooled = [dimensions[number] for number in arguments.pooled_axes(len(dimensions))]
     variables = {name: array.variable for name, array in x.data_vars.items()}
     for name, variable in variables.items():
-        if named.intersection(variable.dims):
-            own = arguments._replace(axes=None, size=[factors[dimension] for dimension in variable.dims])
+        if set(pooled).intersection(variable.dims):
             with naming(f"variable {name!r}"):
+                own = _for_variable(arguments, pooled, variable.dims)
                 variables[name] = xarray.Variable(variable.dims, pool(own, variable.data, None), dict(variable.attrs))
     return xarray.Dataset(variables, coordinates, dict(x.attrs))

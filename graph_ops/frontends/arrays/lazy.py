@@ -133,13 +133,18 @@ def _whole_request(arguments: ArrayArguments, x: Any, parameters: int) -> Reques
     )
 
 
-def pool_lazily(arguments: ArrayArguments, x: Any, out: Any, target: str | None) -> Any:
+def pool_lazily(arguments: ArrayArguments, x: Any, out: Any, target: str | None, weights: Sequence[Any]) -> Any:
     if out is not None:
         raise ArgumentError("out is given, but a Dask array's result is lazy; write it with .store or .to_zarr")
     if any(math.isnan(size) for size in x.shape):
         raise ArgumentError(f"x has shape {x.shape}, with unknown chunk sizes; call x.compute_chunk_sizes() first")
     check_target(target)
-    text, parameters = dispatch.record_for_host(arguments.how, x) if isinstance(arguments.how, Reducer) else ("", [])
+    text, parameters = (
+        dispatch.record_for_host(arguments.how, x, None, bool(weights))
+        if isinstance(arguments.how, Reducer)
+        else ("", [])
+    )
+    parameters += [each.copy() for each in weights]
     arguments = arguments._replace(text=text, is_masked=isinstance(x._meta, np.ma.MaskedArray))
     request = _whole_request(arguments, x, len(parameters))
     axes = [axis or AxisWindow() for axis in request.window.axes]
@@ -148,17 +153,16 @@ def pool_lazily(arguments: ArrayArguments, x: Any, out: Any, target: str | None)
     chunks = tuple(
         tuple(max(axis.output_size(n), 0) for n in own) for axis, own in zip(axes, usable.chunks, strict=True)
     )
-    counts, wraps = usable.numblocks, arguments.edges == "wrap"
+    counts = usable.numblocks
     halos = {number: _halo(axis) for number, axis in enumerate(axes) if counts[number] > 1 and any(_halo(axis))}
     if halos:
-        depths = {number: max(halo) if wraps else halo for number, halo in halos.items()}
-        usable = overlap.overlap(
-            usable, depths, dict.fromkeys(halos, "periodic" if wraps else "none"), allow_rechunk=False
-        )
+        depths = {number: max(halo) if axes[number].mode == "wrap" else halo for number, halo in halos.items()}
+        boundaries = {number: "periodic" if axes[number].mode == "wrap" else "none" for number in halos}
+        usable = overlap.overlap(usable, depths, boundaries, allow_rechunk=False)
     name = f"{'coarsen' if arguments.coarsens else 'rolling'}-{tokenize(usable, repr(request), parameters, target)}"
     pool = partial(
         _pool_block, request=request, dtype=dtype_name(x), parameters=parameters, counts=counts, target=target
     )
     meta = x._meta.astype(numpy_dtype(request.reduction.result_dtype))
     pooled = usable.map_blocks(pool, name=name, chunks=chunks, meta=meta)
-    return pooled if arguments.coarsens or 0 in x.shape else pooled.rechunk(x.chunks)
+    return pooled if arguments.coarsens or pooled.shape != x.shape or 0 in x.shape else pooled.rechunk(x.chunks)

@@ -18,6 +18,7 @@ from graph_ops.frontends import dispatch
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import choice
 from graph_ops.frontends.layer_arguments import PoolArguments
+from graph_ops.frontends.taps import read_taps, weights_like
 
 Sizes: TypeAlias = int | Sequence[int]
 Pads: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -154,6 +155,8 @@ def pool(
     ceil_mode: bool = False,
     *,
     output_size: OutputSizes | None = None,
+    footprint: Any = None,
+    weights: Any = None,
     out: Any = None,
     channels_last: bool = False,
     target: str | None = None,
@@ -162,7 +165,12 @@ def pool(
     """Pools with your own reducer or a named statistic, over sliding windows or into `output_size` bins.
 
     The size has one value for each pooled axis. A single number pools every axis after the batch and the channels.
+    A `footprint` or `weights` may stand for `kernel_size`, as in `rolling`.
     """
+    taps, weight_arrays = None, list[Any]()
+    if footprint is not None or weights is not None:
+        taps, weight_arrays = read_taps("kernel_size", kernel_size, footprint, weights, input)
+        kernel_size, weight_arrays = taps.shape, weights_like(input, weight_arrays)
     is_adaptive = output_size is not None
     if is_adaptive == (kernel_size is not None):
         raise ArgumentError(f"kernel_size is {kernel_size!r} and output_size is {output_size!r}; give exactly one")
@@ -173,10 +181,11 @@ def pool(
     window = (size, is_adaptive, stride, padding, dilation, ceil_mode)
     if isinstance(reducer, str):
         name = choice("reducer", reducer, [*STATISTICS], ", or a graph_ops.Reducer")
-        return dispatch.run(PoolArguments(name, rank, channels_last, *window), (input,), out, target, tune)
-    text, parameters = dispatch.record(reducer, input, -1 if channels_last else -1 - rank)
-    arguments = PoolArguments("", rank, channels_last, *window, False, False, text)
-    return dispatch.run(arguments, (input, *parameters), out, target, tune)
+        arguments = PoolArguments(name, rank, channels_last, *window, False, False, None, taps)
+        return dispatch.run(arguments, (input, *weight_arrays), out, target, tune)
+    text, parameters = dispatch.record(reducer, input, -1 if channels_last else -1 - rank, weights is not None)
+    arguments = PoolArguments("", rank, channels_last, *window, False, False, text, taps)
+    return dispatch.run(arguments, (input, *parameters, *weight_arrays), out, target, tune)
 
 
 max_pool1d, max_pool2d, max_pool3d = (_extreme_pool("max", rank) for rank in (1, 2, 3))

@@ -16,9 +16,11 @@ from graph_ops.frontends.pytorch.operator import POOLING
 
 def _pooling(tensors: Sequence[Any], text: str, sizes: Sequence[int], target: str | None, tune: bool) -> list[Any]:
     request = decode(text, sizes)._replace(order=())
-    first, shape = len(tensors) - request.parameters, request.parameter_shape(described(tensors[0]).shape)
+    first, shapes = len(tensors) - request.parameters, request.parameter_shapes(described(tensors[0]).shape)
     dtypes = reducer_of(request, tensors[0].dtype.name).parameter_dtypes if request.parameters else ()
-    parameters = [hidet.ops.broadcast(x.astype(dtype), shape) for x, dtype in zip(tensors[first:], dtypes, strict=True)]
+    parameters = [
+        hidet.ops.broadcast(x.astype(t), shape) for x, t, shape in zip(tensors[first:], dtypes, shapes, strict=True)
+    ]
     return run_in_hidet(request, [*tensors[:first], *parameters])
 
 

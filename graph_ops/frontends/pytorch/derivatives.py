@@ -63,6 +63,10 @@ def _directional(request: Request, inputs: Tensors, tangents: Optionals) -> tupl
         parameters=request.parameters + len(of_parameters),
         tangents=(*request.tangents, tuple(v is not None for v in tangents)),
         gradient=None,
+        weight_axes=(
+            *request.weight_axes,
+            *(own for own, v in zip(request.weight_axes, tangents[first:], strict=False) if v is not None),
+        ),
     )
     return directional, [*inputs[:first], *of_arrays, *inputs[first:], *of_parameters]
 

@@ -20,7 +20,7 @@ def constant_result(function: Function) -> Function:
 
 def constant(number: Any) -> Any:
     """The number's value. If it is a symbol, the compiled graph is guarded on that value."""
-    if number is None or not torch.compiler.is_compiling():
+    if number is None or (type(number) is int and number in (0, 1)) or not torch.compiler.is_compiling():
         return number
     return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
 

@@ -8,6 +8,7 @@ for each pooled axis, and then a backward pass's `input_sizes`.
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,7 +75,10 @@ def _parsed(text: str) -> Request:
         }
         has_names = dtypes <= {"", *ALL} and all(a.fit in FITS and a.mode in ("", *BORDER_MODES) for a in window.pooled)
         has_numbers = all(type(n) in (int, float) for n in (window.fill, reduction.argument or 0, reduction.min_count))
-        if not (has_names and has_numbers and sorted(request.order) in ([], list(range(len(axes))))):
+        spans = [number for own in request.weight_axes for number in own or ()]
+        has_taps = set(window.footprint) <= {"0", "1"} and set(spans) <= set(range(len(axes)))
+        has_taps = has_taps and len(request.weight_axes) in (0, request.parameters)
+        if not (has_names and has_numbers and has_taps and sorted(request.order) in ([], list(range(len(axes))))):
             raise ValueError("a field has a value that it cannot take")
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ArgumentError(f"the stored request cannot be read: {one_line(error)}") from None
@@ -100,5 +104,7 @@ def decode(text: str, sizes: Sequence[int]) -> Request:
                 left[8:],
             )
         axes.append(axis)
+    if request.window.footprint and len(request.window.footprint) != math.prod(axis.kernel for axis in axes if axis):
+        raise ArgumentError("the stored request's footprint does not have the shape of its window")
     gradient = request.gradient and request.gradient._replace(input_sizes=tuple(left))
     return request._replace(window=request.window._replace(axes=tuple(axes)), gradient=gradient)

@@ -74,7 +74,13 @@ def pool(request: Request, x: Tensor) -> Sequence[Tensor]:
         raise ArgumentError(
             f"ONNX has no operator for {missing or repr(reduction.name)}, so this model cannot be exported"
         )
-    has_options = reduction.skipna or reduction.min_count > 1 or reduction.result_dtype
+    has_options = (
+        reduction.skipna
+        or reduction.min_count > 1
+        or reduction.result_dtype
+        or reduction.weights
+        or request.window.footprint
+    )
     if has_options or not 1 <= len(axes) <= 3 or any(axis.mode for axis in axes):
         raise ArgumentError(
             f"PyTorch's exporter cannot write {reduction.name!r} over {len(axes)} axes with these options"

@@ -21,12 +21,25 @@ from graph_ops.frontends.pytorch import export
 from graph_ops.frontends.pytorch.autograd import apply
 from graph_ops.frontends.pytorch.jit_sizes import is_tracing, untraced
 from graph_ops.frontends.pytorch.reducers import flattened, record
+from graph_ops.frontends.pytorch.taps import as_weights, constant_footprint, is_compiling
 from graph_ops.frontends.pytorch.tensors import memory_of, refuse_gradients
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.prepared import Arguments, prepared
 
 # `dispatch.for_torch()` returns this module, and these are the names that the other frontends call.
-__all__ = ["flattened", "fractional", "layer", "memory_of", "record", "refuse_gradients", "run", "unpool"]
+__all__ = [
+    "as_weights",
+    "constant_footprint",
+    "flattened",
+    "fractional",
+    "is_compiling",
+    "layer",
+    "memory_of",
+    "record",
+    "refuse_gradients",
+    "run",
+    "unpool",
+]
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -46,7 +59,7 @@ def run(arguments: Arguments, tensors: Sequence[Any], out: Sequence[Any] | None,
     """The results, as a sequence."""
     x = tensors[0]
     if isinstance(x, Proxy):
-        return [_in_fx(run_alone, arguments, x, out, target, tune)]
+        return [_in_fx(run_alone, arguments, x, out, target, tune, *tensors[1:])]
     if out is not None:
         into: Any = torch.compiler.disable(_into) if torch.compiler.is_dynamo_compiling() else _into  # type: ignore[no-untyped-call]
         return into(arguments, tensors, out, target, tune)
@@ -57,8 +70,8 @@ def run(arguments: Arguments, tensors: Sequence[Any], out: Sequence[Any] | None,
     return apply(arguments, tensors, target, tune)
 
 
-def run_alone(arguments: Arguments, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
-    return single_or_tuple(run(arguments, (x,), as_outputs(out), target, tune))
+def run_alone(arguments: Arguments, x: Tensor, out: Any, target: str | None, tune: bool, *others: Tensor) -> Any:
+    return single_or_tuple(run(arguments, (x, *others), as_outputs(out), target, tune))
 
 
 def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,7 +70,8 @@ def _results(request: Request, tensors: Sequence[Tensor]) -> list[tuple[Shape, s
     shape, arrays = request.input_shape(shapes[0]), len(gradient.needs) - request.parameters
     inputs = [(shape, dtype) for dtype in gradient.input_dtypes[:arrays]]
     if request.parameters:
-        inputs += [(request.parameter_shape(shape), own) for own in reducer_of(request, inputs[0][1]).parameter_dtypes]
+        dtypes = list(reducer_of(request, inputs[0][1], has_surrogates=True).parameter_dtypes)
+        inputs += zip(request.parameter_shapes(shape, of_gradients=True), dtypes, strict=True)
     return [each for each, need in zip(inputs, gradient.needs, strict=True) if need]
 
 
@@ -78,8 +80,13 @@ def _fake(tensors: Sequence[Tensor], text: str, sizes: Sequence[int], target: st
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
         raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}; all must share a device")
     request, x, results = decode(text, sizes), tensors[0], []
-    for shape, dtype in _results(request, tensors):
-        order = request.memory_order(x.dim()) if len(shape) == x.dim() else range(len(shape))
+    arrays = (
+        sum(request.gradient.needs[: -request.parameters or None])
+        if request.gradient and request.is_backward
+        else math.inf
+    )
+    for number, (shape, dtype) in enumerate(_results(request, tensors)):
+        order = request.memory_order(x.dim()) if len(shape) == x.dim() and number < arrays else range(len(shape))
         results.append(torch.empty_permuted(shape, tuple(order), dtype=getattr(torch, dtype), device=x.device))
     return results
 
@@ -88,11 +95,22 @@ def _with_leading_batch(tensors: Sequence[Tensor], is_batched: Sequence[bool], s
     """A window covers an array's last dimensions, so a mapped dimension in front is only more planes."""
     request, batched = decode(*arguments[:2]), list[Tensor]()
     first_parameter = len(tensors) - request.parameters
+    if any(
+        own is not None and has for own, has in zip(request.weight_axes, is_batched[first_parameter:], strict=False)
+    ):
+        # All planes share their weights, so a batch of those takes a call for each.
+        calls = ([x[n] if has else x for x, has in zip(tensors, is_batched, strict=True)] for n in range(size))
+        return [torch.stack(own) for own in zip(*(POOLING(given, *arguments) for given in calls), strict=True)]
     for number, (x, has_batch) in enumerate(zip(tensors, is_batched, strict=True)):
         if number < first_parameter:
             x = x if has_batch else x.expand(size, *x.shape)
         elif has_batch:  # a parameter broadcasts from the right, so its batch must be moved to the planes' first place
-            x = x[(slice(None), *[None] * (len(request.parameter_shape(batched[0].shape)) - x.dim()))]
+            x = x[
+                (
+                    slice(None),
+                    *[None] * (len(request.parameter_shapes(batched[0].shape)[number - first_parameter]) - x.dim()),
+                )
+            ]
         batched.append(x)
     return POOLING(batched, *arguments)
 

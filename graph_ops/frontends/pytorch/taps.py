@@ -1,0 +1,51 @@
+"""Footprints and weights for a torch input, both eagerly and under torch.compile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graph_ops.errors import ArgumentTypeError
+from graph_ops.frontends import taps
+from graph_ops.frontends.pytorch.dynamo import constant_result
+from graph_ops.frontends.pytorch.jit_sizes import untraced
+
+_CHANGED = "footprint changed after torch.compile made it a constant; give it as nested tuples, which recompile"
+
+
+is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def as_weights(weights: Any, x: Tensor) -> Tensor:
+    if not isinstance(weights, Tensor):
+        if torch.compiler.is_dynamo_compiling():
+            weights = torch.as_tensor(weights, dtype=None if isinstance(weights, np.ndarray) else torch.float64)
+        else:
+            weights = torch.from_numpy(taps.as_numpy("weights", weights).astype(np.float64))
+    if weights.is_complex():
+        raise ArgumentTypeError(f"weights has type {weights.dtype}; it must hold real numbers or booleans")
+    tensor: Tensor = weights if isinstance(x, torch.fx.Proxy) else weights.to(x.device)
+    return tensor
+
+
+@constant_result
+def _read(footprint: Any) -> tuple[tuple[int, ...], str]:
+    return taps.read_footprint(footprint)
+
+
+def constant_footprint(footprint: Any) -> tuple[tuple[int, ...], str]:
+    """A kernel is built for its footprint. torch.compile guards only an array's shape, so its values are asserted."""
+    if not torch.compiler.is_dynamo_compiling() or not isinstance(footprint, (Tensor, np.ndarray)):
+        with untraced():
+            return _read(footprint)
+    tensor = torch.as_tensor(footprint)
+    shape, text = _read(tensor)
+    expected = torch.tensor([bit == "1" for bit in text] or True, device=tensor.device)
+    torch._assert_async(((tensor != 0).reshape(-1) == expected).all(), _CHANGED)
+    return shape, text
+
+
+constant_result(taps._transposed)

@@ -1,0 +1,99 @@
+"""A rule for both targets that takes a stencil's count of taps, or its total weight, out of the main pass.
+
+Such a total does not depend on the data, and is the same for every window that meets no edge. So it is computed on an
+array that has only the rows near the edges and one row between them, and each output looks its own up there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hidet.ir import expr
+
+from ..analysis.reduction import Feature, WindowReduction
+from ..analysis.stencils import stored_type_of
+from ..analysis.windows import only_reduction
+from ..ir.expressions import Expr, dependencies, index_var, rewrite, uses
+from ..ir.integers import Int, ceil_div, flatten, least, most, product
+from ..ir.stage import Stage, Store, require, with_values, workspace
+from ..ir.stencil import Weighing
+from ..window import Axis, Sliding
+from .rules import Split
+
+
+def _constant_parts(reduction: WindowReduction) -> list[int]:
+    assert reduction.stencil
+    weighings, places = reduction.stencil.weighings, [reduction.plane, *reduction.taps]
+    if not all(weighing.is_linear and not uses(weighing.weights.values(), places) for weighing in weighings):
+        return []
+    return [
+        part
+        for part, element in enumerate(reduction.element)
+        if reduction.monoid.is_independent(part) and not uses([element], [*places, *reduction.sources])
+    ]
+
+
+def _only(reduction: WindowReduction, parts: Sequence[int]) -> WindowReduction:
+    def picked(state: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(state[part] for part in parts)
+
+    stencil = reduction.stencil
+    assert stencil
+    weighings = [Weighing(picked(w.inputs), w.weights, picked(w.formula), True) for w in stencil.weighings]
+    stencil = replace(stencil, weighings=tuple(weighings), padding=picked(stencil.padding))
+    return replace(reduction, monoid=reduction.monoid.only(parts), element=picked(reduction.element), stencil=stencil)
+
+
+def _shortened(axis: Axis, output: Expr, is_last: bool) -> tuple[Axis, Int]:
+    """The axis without the repeats of its inner window, and the place of an output on it."""
+    if axis.is_identity or not axis.is_padded:
+        return Sliding(axis.extent, 1, axis.kernel, 1, axis.dilation), 0
+    if is_last:  # it stays whole, so that the totals are read as vectors
+        return axis, output
+    before, after = (
+        ceil_div(most(pad, 0), axis.stride) for pad in (axis.begin, axis.span(axis.out) - axis.begin - axis.size)
+    )
+    skipped = most(axis.out - (before + 1 + after), 0)
+    shorter = replace(axis, size=axis.size - skipped * axis.stride, out=axis.out - skipped)
+    return shorter, output - least(most(output - before, 0), skipped)
+
+
+def constant_totals(stage: Stage, target: object) -> Split:
+    reduction = only_reduction(stage, Feature.STENCIL)
+    require(reduction.stencil and all(axis.slides for axis in reduction.axes), "the window is not a sliding stencil")
+    constant, monoid, last = _constant_parts(reduction), reduction.monoid, len(reduction.axes) - 1
+    require(0 < len(constant) < len(monoid.types), "no total is independent of the data")
+    is_padded = any(axis.is_padded and not axis.is_identity for axis in reduction.axes)
+    require(last > 0 or not is_padded, "a padded series has as many totals as outputs")
+    rows = enumerate(zip(reduction.axes, reduction.coords, strict=True))
+    axes, places = map(list, zip(*(_shortened(axis, at, n == last) for n, (axis, at) in rows), strict=True))
+    if reduction.axes[-1].is_channels and is_padded and reduction.has_channels_in_rows and last > 1:
+        axes[-2:], places[-2:] = reduction.axes[-2:], reduction.coords[-2:]  # rules merge these two into one row
+    totals, stores = {monoid.left[part] for part in constant}, list[Store]()
+    made_from = dependencies(reduction.results, [*monoid.left, reduction.plane, *reduction.coords])
+    outs = [axis.out for axis in axes]
+
+    def tabulate(node: Expr, _: object) -> Expr | None:
+        if not (made_from[node] and made_from[node] <= totals) or _is_condition(node):
+            return None
+        table = workspace(stored_type_of(node), outs)
+        stores.append(Store.at(table, reduction.coords, node))
+        return table.at_checked_offset(flatten(places, outs))
+
+    results = rewrite(reduction.results, tabulate)
+    main = _only(reduction, [part for part in range(len(monoid.types)) if part not in constant])
+    main = replace(main, stores=with_values(main.stores, results))
+    if not stores:
+        return Split([main.as_stage()])
+    # A window is found from the tensor that it reads, so the constant elements are first written to one.
+    small, position = _only(reduction, constant), index_var("at")
+    filled = [workspace(dtype, [product(axis.size for axis in axes)]) for dtype in small.monoid.types]
+    filling = Stage((position,), filled[0].sizes, tuple(map(Store, filled, [position] * len(filled), small.element)))
+    small = replace(small.over_totals(filled, axes), planes=1, stores=tuple(stores))
+    return Split([filling, small.as_stage(), main.as_stage()])
+
+
+def _is_condition(node: Expr) -> bool:
+    """A condition is cheaper to evaluate again than to load."""
+    return isinstance(node, expr.LessThan | expr.LessEqual | expr.Equal | expr.NotEqual | expr.LogicalNot)
