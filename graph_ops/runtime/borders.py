@@ -15,7 +15,7 @@ from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.specs import Border
 from graph_ops.runtime.memory import Memory, inverse
 
-_HOST_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 24  # elements moved at once: to stay in L2, and to fill a GPU
+_HOST_BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 26  # bytes moved at once: to stay in L2, and to fill a GPU
 
 
 def _add_border(array: Any, axis: int, border: Border) -> None:
@@ -28,12 +28,14 @@ def _add_border(array: Any, axis: int, border: Border) -> None:
             continue
         for start in range(low - (low - border.begin) % period, high, period):
             first, last = max(start, low), min(start + period, high)
-            array[(*before, border.stored_indices(first, last) + border.begin)] += array[(*before, slice(first, last))]
+            places = border.stored_indices(first, last) + border.begin
+            target = slice(places[0], places[0] + 1) if len(places) == 1 else places  # a slice is several times faster
+            array[(*before, target)] += array[(*before, slice(first, last))]
 
 
 def _moved_to_front(memory: Memory, array: Any, interior: Any) -> Any:
     """Every element moves to a lower address, so a block never overwrites one that is still to be read."""
-    shape, budget = interior.shape, _HOST_BLOCK if memory.device is None else _DEVICE_BLOCK
+    shape, budget = interior.shape, (_HOST_BLOCK if memory.device is None else _DEVICE_BLOCK) // array.itemsize
     dense = array.reshape(-1)[: math.prod(shape)].reshape(shape)
     axis = next(number for number in range(len(shape)) if math.prod(shape[number + 1 :]) <= budget)
     step = min(budget // math.prod(shape[axis + 1 :]), shape[axis])

@@ -5,21 +5,24 @@ The loops that read those buffers then need no bounds checks, and see neither bo
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from hidet.ir import dtypes
 
 from ..analysis.reduction import WindowReduction
-from ..ir.builder import Condition, all_of, negated, within
-from ..ir.expressions import Expr, State
-from ..ir.integers import Int, ceil_div, least, most, product, round_up
+from ..ir.builder import Condition, all_of, choose, within
+from ..ir.expressions import Expr, State, call
+from ..ir.integers import Int, ceil_div, least, product, round_up
 from ..ir.stage import require
 from ..shared.streaming import StreamPlan, input_of
-from .kernel import CpuFunction
-from .lanes import Lanes
+from .kernel import CACHE_LINE, CpuFunction
+from .lanes import Lanes, Row
 from .row_formulas import Range
-from .transfer import Reader, Writer
+from .row_loader import RowLoader
+from .transfer import Writer
 
 _SHARE_OF_L1 = 0.8  # the rest is left to the rows that stream through
 _HALOS_IN_A_ROW = 2  # a strip is at least this many halos wide, even if it then outgrows L1
@@ -27,6 +30,8 @@ _HALOS_IN_A_STRIP = 10  # and this many high, since the rows before its first ou
 _FEWEST_ROWS = 64
 _WIDEST_MERGED_HALO = 1 << 12
 _LONGEST_SHUFFLED_STRIDE = 4
+_UNROLLED_ROWS = 33
+_MANY_CHANNELS = 64
 _MOST_SCRATCH_BYTES = 12 << 20
 
 
@@ -34,6 +39,8 @@ def merges_channels(reduction: WindowReduction) -> bool:
     """Whether to take the columns and their channels as one long row."""
     if not reduction.has_channels_in_rows or not reduction.axes[-2].is_periodic:
         return False
+    if reduction.axes[-2].stride > 1 and reduction.sizes[-1] >= _MANY_CHANNELS:
+        return False  # they fill the lanes by themselves, and splitting a merged row into phases would only copy it
     weighings = reduction.stencil.weighings if reduction.stencil else ()
     is_per_channel = any(weighing.depends_on(reduction.taps[-1]) for weighing in weighings)
     return not is_per_channel and reduction.sizes[-1] * reduction.axes[-2].extent <= _WIDEST_MERGED_HALO
@@ -61,8 +68,8 @@ class RowStrips:
         self._phases, self._output_phases = plan.input_phases, len(plan.column_taps)
         self._stride = axis.stride if axis.slides else 1
         tables = counts[0] * len(self._phases) * (plan.levels + 1)
-        totals = counts[1] * self._output_phases
-        column_bytes = (tables + self._stride) * plan.buffered.state_bytes + totals * plan.monoid.state_bytes
+        totals = counts[1] * self._output_phases * (self._output_phases > 1)
+        column_bytes = (tables + self._stride - 1) * plan.buffered.state_bytes + totals * plan.monoid.state_bytes
         fitting = int(kernel.processor.l1 * _SHARE_OF_L1) // (column_bytes + other_bytes)
         widest = max(fitting - plan.halo * group // 2, _HALOS_IN_A_ROW * plan.halo * group, 2 * self._block)
         # A gradient's first and last positions share their sources with the neighbouring strips.
@@ -72,21 +79,15 @@ class RowStrips:
         self.width = round_up((self._columns + extra) * group, self._block)
         spare = max(group, lanes) + lanes  # loops run on to the end of a vector, or of a group
         self._pitch = _odd_lines(self.width + plan.halo * group + spare, lanes)
-        self.spare, self._longest_span = tables * self._pitch, (self.width + plan.halo * group) * self._stride
-        # Two more rows hold one that is still to be combined with others, and one that is still to be split.
-        whole = round_up(self._longest_span + self._stride * spare, lanes)
-        self._unsplit = self.spare + whole
-        self.buffers = self._elements.allocate_state("rows", self._unsplit + whole * (self._stride > 1))
+        self._unsplit, self._longest_span = tables * self._pitch, (self.width + plan.halo * group) * self._stride
+        unsplit_length = (self._longest_span + self._stride * spare) * (self._stride > 1)
+        self.buffers = self._elements.allocate_state("rows", self._unsplit + unsplit_length)
         self._total_pitch = self.width + spare
         self._totals = self.lanes.allocate_state("totals", (totals + extra * self._output_phases) * self._total_pitch)
         require(kernel.scratch_bytes <= _MOST_SCRATCH_BYTES, "a strip needs too much scratch memory")
 
     def table_start(self, row: Int, phase: int, level: int) -> Int:
         return ((row * len(self._phases) + self._phases.index(phase)) * (self.plan.levels + 1) + level) * self._pitch
-
-    def landing(self, row: Int) -> Int:
-        """Where to load a row. A strided one is split into its phases from there."""
-        return self._unsplit if self._stride > 1 else self.table_start(row, 0, 0)
 
     @contextmanager
     def each_strip(self) -> Iterator[tuple[list[Int], Condition]]:
@@ -133,17 +134,15 @@ class RowStrips:
         )
         self._count, self._origin = let("columns", count), let("origin", first * group)
         self.blocks = let("blocks", ceil_div(count * group, self._block))
-        self.span = let("span", (count + plan.halo) * self._stride * group)
-        self._low = let("low", least(most(0 - self._origin, 0), self.span))
-        self._high = let("high", most(least(axis.size * group - self._origin, self.span), self._low))
-        inputs = Range(let("start", self._origin + self._low), let("reads", self._high - self._low), self._longest_span)
-        self._reader = Reader(self._elements, plan.reduction, inputs, self._has_new_columns)
-        self._writer = Writer(
-            Lanes(self.kernel, plan.reduction.monoid, self.lanes.count),
+        self._loader = RowLoader(
+            self._elements,
             plan.reduction,
-            self._outputs,
+            Range(self._origin, let("span", (count + plan.halo) * self._stride * group), self._longest_span),
             self._has_new_columns,
         )
+        ahead = None if plan.streamed is None else self._counts[1] * product(plan.reduction.outs[plan.streamed + 1 :])
+        lanes = Lanes(self.kernel, plan.reduction.monoid, self.lanes.count)
+        self._writer = Writer(lanes, plan.reduction, self._outputs, self._has_new_columns, ahead=ahead)
 
     def _coords(self, outer: Sequence[Int], streamed: Int) -> list[Int]:
         coords = list(outer)
@@ -151,44 +150,95 @@ class RowStrips:
             coords.insert(self.plan.streamed, streamed)
         return [self._plane, *coords]
 
-    def fill(self, start: Int, low: Int, high: Int, state: State) -> None:
-        """It may write up to a vector past `high`."""
-        with self.builder.loop("vector", ceil_div(high - low, self.lanes.count)) as vector:
-            self.lanes.store_state(self.buffers, start + low + vector * self.lanes.count, state)
-
-    def _prefetch_distance(self) -> Int:
-        """To the same columns of a row that the next step loads."""
-        plan, reduction = self.plan, self.plan.reduction
-        if plan.streamed is None:
-            return self._longest_span
-        view, after = reduction.view, plan.streamed + 1
-        rows = max(self._counts[0] // plan.rows_of_a_tap, 2)
-        return rows * (view[after].pitch if view else product(reduction.sizes[after:]))
-
-    def load_row(self, start: Int, position: Int, numbers: Sequence[Int]) -> None:
-        """Loads the elements at this position of the streamed axis, and at these taps of the outer ones."""
-        plan, builder, lanes, count = self.plan, self.builder, self._elements, self.lanes.count
-        taps = [
-            input_of(plan.reduction.axes[n], *pair) for n, *pair in zip(plan.outer, self._outer, numbers, strict=True)
-        ]
+    def _input_row(self, position: Int, numbers: Sequence[Int]) -> tuple[list[Int], Condition]:
+        """The row at this position of the streamed axis and these taps of the outer ones, and whether it is real."""
+        plan, axes = self.plan, self.plan.reduction.axes
+        taps = [input_of(axes[n], *pair) for n, *pair in zip(plan.outer, self._outer, numbers, strict=True)]
         is_real = all_of(plan.streamed is None or within(position, plan.stream.size), *(real for _, real in taps))
-        start, padding = builder.let("start", start), lanes.converted(plan.stencil.padding)
-        with builder.when(is_real):
-            coords = [builder.let("at", at) for at in self._coords([at for at, _ in taps], position)]
-            row, length = (
-                self._reader.row(coords, builder.let("ahead", self._prefetch_distance())),
-                self._high - self._low,
-            )
-            self.fill(start, 0, self._low, padding)
-            # The last vector overlaps the one before, so that nothing past the row is read.
-            with builder.when(length >= count), builder.loop("vector", ceil_div(length, count)) as vector:
-                at = builder.let("at", least(self._low + vector * count, self._high - count))
-                lanes.store_state(self.buffers, start + at, row(self._origin + at, False))
-            with builder.when(all_of(length > 0, length < count)):
-                lanes.store_state(self.buffers, start + self._low, row(self._origin + self._low, True))
-            self.fill(start, self._high, most(self.span, self._high + 1), padding)
-        with builder.when(negated(is_real)):
-            self.fill(start, 0, self.span, padding)
+        return self._coords([at for at, _ in taps], position), is_real
+
+    def _open(self, coords: Sequence[Int], is_interior: bool) -> Row:
+        return self._loader.reader.row([self.builder.let("at", at) for at in coords], 0, is_interior)
+
+    def _landing(self, row: Int) -> list[Expr]:
+        """Where to load a row. A strided one is split into its phases from there."""
+        start = self._unsplit if self._stride > 1 else self.table_start(row, 0, 0)
+        return [self.builder.offset_pointer("row", part, start) for part in self.buffers]
+
+    def load_row(self, row: Int, position: Int, numbers: Sequence[Int]) -> None:
+        coords, is_real = self._input_row(position, numbers)
+        padding = self._elements.converted(self.plan.stencil.padding)
+        self._loader.load(self._landing(row), is_real, partial(self._open, coords), padding)
+
+    def load_combined(
+        self, row: Int, position: Int, add: Callable[[State | None, State, list[Int], Int], State]
+    ) -> None:
+        """Loads the total over the outer axes as one row. `add` takes a total, an element, its taps and column."""
+        builder, lanes, kernels = self.builder, self.lanes, self.plan.outer_kernels
+        padding = lanes.converted(self.plan.stencil.padding)
+
+        def open_tap(numbers: list[Int], is_interior: bool) -> Row:
+            coords, is_real = self._input_row(position, numbers)
+            is_real = is_real if isinstance(is_real, bool) else builder.var("is_real", dtypes.boolean, is_real)
+            read = self._open(coords, is_interior)
+
+            def or_padding(column: Int, may_overrun: bool) -> State:
+                element = builder.copy_state("element", padding)
+                with builder.when(is_real):
+                    builder.assign_state(element, read(column, may_overrun))
+                return element
+
+            return or_padding
+
+        def in_a_loop(element: Callable[[list[Int]], State], column: Int) -> State:
+            total = lanes.accumulator()
+            with builder.loop("tap", product(kernels)) as tap:
+                numbers = builder.split("number", tap, kernels)
+                lanes.assign(total, add(total, element(numbers), numbers, column - self._origin))
+            return total
+
+        def open_row(is_interior: bool) -> Row:
+            if not is_interior or product(kernels) * len(lanes.monoid.types) > _UNROLLED_ROWS:
+                return lambda column, overruns: in_a_loop(
+                    lambda own: open_tap(own, is_interior)(column, overruns), column
+                )
+            rows = [(open_tap(list(own), True), list(own)) for own in itertools.product(*map(range, kernels))]
+
+            def combined(column: Int, may_overrun: bool) -> State:
+                total = lanes.identity()
+                for read, numbers in rows:
+                    total = add(total, read(column, may_overrun), numbers, column - self._origin)
+                return total
+
+            return combined
+
+        if not self.plan.stencil.pads_with_identity:
+            total_padding = in_a_loop(lambda numbers: padding, self._origin)
+        else:
+            total_padding = padding
+        self._loader.load(self._landing(row), True, open_row, total_padding)
+
+    def prefetcher(self, position: Int, rows: int) -> Callable[[Int], None]:
+        """Returns a function of a column, which prefetches it in these rows of the input."""
+        plan, reduction, builder = self.plan, self.plan.reduction, self.builder
+        coords, _ = self._input_row(position, [kernel - 1 for kernel in plan.outer_kernels])
+        sizes, view = [reduction.planes, *reduction.sizes], reduction.view
+        pitches = [place.pitch for place in view] or [product(sizes[number + 1 :]) for number in range(len(sizes))]
+        begins = [place.begin for place in view] or [0] * len(sizes)
+        offset = sum(
+            (at - begin) * pitch for at, begin, pitch in zip([*coords, self._origin], begins, pitches, strict=True)
+        )
+        pitch = self._longest_span if plan.streamed is None else pitches[plan.streamed + 1]
+        starts = [builder.let("ahead", offset + (number + (plan.streamed is None)) * pitch) for number in range(rows)]
+
+        def prefetch(column: Int) -> None:
+            for tensor, start in itertools.product(reduction.sources.values(), starts):
+                for ahead in range(0, self._block * self._stride * tensor.dtype.nbytes, CACHE_LINE):
+                    builder.do(
+                        "prefetch", tensor.pointer, (start + column * self._stride) * tensor.dtype.nbytes + ahead
+                    )
+
+        return prefetch if self._stride <= _LONGEST_SHUFFLED_STRIDE else lambda column: None
 
     def _copy_groups(self, parts: Sequence[Expr], to: tuple[Int, int], source: tuple[Int, int], groups: Int) -> None:
         """Each end is a start and a pitch. A group is copied in whole vectors, and the next overwrites the excess."""
@@ -219,7 +269,7 @@ class RowStrips:
         """Splits a row that has just been loaded into its phases, and doubles its runs of taps."""
         plan, builder = self.plan, self.builder
         if self._stride > 1:
-            self._split_into_phases(row, self.landing(row))
+            self._split_into_phases(row, self._unsplit)
         for phase in self._phases:
             for level in range(plan.levels):
                 start, apart = (
@@ -232,8 +282,34 @@ class RowStrips:
                     halves = (lanes.load_state(self.buffers, at + shift) for shift in (0, apart))
                     lanes.store_state(self.buffers, at + self._pitch, lanes.combine(*halves))
 
-    def keep_total(self, row: int, phase: int, column: Int, total: State) -> None:
-        self.lanes.store_state(self._totals, (row * self._output_phases + phase) * self._total_pitch + column, total)
+    def _is_own(self, output: Int) -> Condition:
+        return within(output - self.rows.start, self.rows.length)
+
+    def finisher(self, first: Int) -> Callable[[int, int, Int, State], None]:
+        """Returns a function that takes a row after the output row `first`, a phase, a column, and the totals there.
+
+        With several phases it only keeps them, for `write_phases`.
+        """
+        builder, columns, count = self.builder, self._outputs, self.lanes.count
+
+        def keep(row: int, phase: int, column: Int, total: State) -> None:
+            self.lanes.store_state(
+                self._totals, (row * self._output_phases + phase) * self._total_pitch + column, total
+            )
+
+        if self._output_phases > 1:
+            return keep
+        outputs = [builder.let("output", first + row) for row in range(self._counts[1])]
+        lengths = [builder.let("length", choose(self._is_own(output), columns.length, 0)) for output in outputs]
+        writers = [self._writer.row(self._coords(self._outer, output)) for output in outputs]
+
+        def write(row: int, phase: int, column: Int, total: State) -> None:
+            with builder.when(call("is_usual", column + count <= lengths[row])):
+                writers[row](columns.start + column, total, None)
+            with builder.otherwise(), builder.when(column < lengths[row]):
+                writers[row](columns.start + column, total, builder.let("left", lengths[row] - column))
+
+        return write
 
     def _interleaved(self, start: Int) -> Int:
         """Merges the phases of a row of totals. Returns where the first output's total then lies."""
@@ -251,16 +327,15 @@ class RowStrips:
                 self._copy_groups(self._totals, *ends, phases)
         return merged + self._skipped * group
 
-    def write_rows(self, first: Int) -> None:
-        """Finishes the rows of totals that belong to this strip. The first is for this output of the streamed axis."""
+    def write_phases(self, first: Int) -> None:
+        """Interleaves and finishes the rows of totals that were kept."""
         builder, columns = self.builder, self._outputs
         with (
-            builder.loop("row", self._counts[1]) as row,
-            builder.when(within(first + row - self.rows.start, self.rows.length)),
+            builder.loop("row", self._counts[1] * (self._output_phases > 1)) as row,
+            builder.when(self._is_own(first + row)),
         ):
-            start = row * (self._output_phases * self._total_pitch)
             start = builder.let(
-                "totals", (self._interleaved(start) if self._output_phases > 1 else start) - columns.start
+                "totals", self._interleaved(row * (self._output_phases * self._total_pitch)) - columns.start
             )
 
             def totals(column: Int, may_overrun: bool) -> State:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from ..analysis.reduction import Feature
@@ -22,7 +23,7 @@ from .nan_speculation import NanSpeculation
 from .row_strips import RowStrips, merges_channels
 
 _MOST_SLOTS = 320  # each slot is a few statements; a taller window loads its rows again instead
-_UNROLLED_STATEMENTS = 1300
+_UNROLLED_STATEMENTS = 2800
 _INDEPENDENT_CHAINS = 4  # enough to hide most of a multiply-add's latency
 
 
@@ -37,7 +38,7 @@ class _Blocking:
             self.unrolls = plan.unrolls_chords
         else:
             taps = rows + plan.step_rows(1)[0] * columns if plan.is_separable else rows * columns * plan.rows_of_a_tap
-            self.unrolls = taps * cost * (1 if plan.pending else wanted) <= _UNROLLED_STATEMENTS // 2
+            self.unrolls = taps * cost * (1 if plan.pending else wanted) <= _UNROLLED_STATEMENTS // 4
         if not self.unrolls:
             taps = rows * (1 if plan.is_separable else 4)
         fits = [n for n in (4, 2, 1) if n <= wanted and n * taps * cost <= _UNROLLED_STATEMENTS] or [1]
@@ -114,7 +115,7 @@ class _ColumnMemory:
     def keep(self, slot: int, copy: int, total: State) -> None:
         finished = self._stream.plan.step_rows(self._stream.blocking.periods)[1]
         if slot < finished:
-            self._strips.keep_total(slot, self._phase, self._column + copy * self._lanes.count, total)
+            self._stream.finish(slot, self._phase, self._column + copy * self._lanes.count, total)
         else:
             self._lanes.store_state(self._slots, self._slot(slot - finished, copy), total)
 
@@ -132,35 +133,27 @@ class _Stream:
         self.slots = strips.lanes.allocate_state("slots", self._slot_count)
         self.weights = _WeightTables(strips)
 
+    def _added(self, lanes: Lanes, total: State | None, value: State, numbers: list[Int], column: Int) -> State:
+        """Adds an element at these taps of the outer axes, for a separable stencil."""
+        plan = self.plan
+        weighed = [(own, n) for axis, n in zip(plan.outer, numbers, strict=True) if (own := plan.along(axis))]
+        for place, (weighing, number) in enumerate(weighed, 1):
+            weights = self.weights.at(weighing, number, column)
+            value = weighing.accumulated(lanes, total if place == len(weighed) else None, value, weights)
+        return lanes.combine(total, value) if total and not weighed else value
+
     def _load_rows(self, lanes: Lanes, first: Int) -> None:
         plan, strips, builder = self.plan, self.strips, self.kernel.builder
-        is_combined = plan.is_separable and product(plan.outer_kernels) > 1
-        with builder.loop("row", plan.step_rows(self.blocking.periods)[0]) as row:
-            if is_combined:
-                self._load_combined(lanes, row, first + row)
-            with builder.loop("tap", 0 if is_combined else plan.rows_of_a_tap) as tap:
+        with (
+            builder.loop("row", plan.step_rows(self.blocking.periods)[0]) as row,
+            builder.loop("tap", plan.rows_of_a_tap) as tap,
+        ):
+            if plan.is_separable and product(plan.outer_kernels) > 1:
+                strips.load_combined(row, first + row, functools.partial(self._added, lanes))
+            else:
                 numbers = builder.split("number", tap, plan.outer_kernels) if plan.outer else []
-                strips.load_row(strips.landing(row * plan.rows_of_a_tap + tap), first + row, numbers)
-                strips.make_tables(lanes, row * plan.rows_of_a_tap + tap)
-
-    def _load_combined(self, lanes: Lanes, row: Int, position: Int) -> None:
-        """Reduces the outer axes of a separable stencil, into one buffered row."""
-        plan, strips, builder = self.plan, self.strips, self.kernel.builder
-        target = strips.landing(row)
-        strips.fill(target, 0, strips.span, lanes.identity())
-        with builder.loop("tap", product(plan.outer_kernels)) as tap:
-            numbers = builder.split("number", tap, plan.outer_kernels)
-            strips.load_row(strips.spare, position, numbers)
-            weighed = [(own, n) for axis, n in zip(plan.outer, numbers, strict=True) if (own := plan.along(axis))]
-            with builder.loop("vector", ceil_div(strips.span, lanes.count)) as vector:
-                at = builder.let("at", vector * lanes.count)
-                value, total = (lanes.load_state(strips.buffers, start + at) for start in (strips.spare, target))
-                for weighing, number in weighed[:-1]:
-                    value = weighing.accumulated(lanes, None, value, self.weights.at(weighing, number, at))
-                for weighing, number in weighed[-1:]:
-                    total = weighing.accumulated(lanes, total, value, self.weights.at(weighing, number, at))
-                lanes.store_state(strips.buffers, target + at, total if weighed else lanes.combine(total, value))
-        strips.make_tables(lanes, row)
+                strips.load_row(row * plan.rows_of_a_tap + tap, first + row, numbers)
+            strips.make_tables(lanes, row * plan.rows_of_a_tap + tap)
 
     def _strip(self, monoids: Sequence[Monoid]) -> None:
         plan, strips, builder, blocking = self.plan, self.strips, self.kernel.builder, self.blocking
@@ -174,13 +167,16 @@ class _Stream:
         with builder.loop("step", ceil_div(strips.rows.start + strips.rows.length - first_output, outputs)) as step:
             builder.checkpoint(strips.blocks * (plan.stream.kernel + plan.columns.kernel) * inputs)
             self._load_rows(lanes, builder.let("first", first_input + step * inputs))
+            prefetch = strips.prefetcher(first_input + (step + 1) * inputs, inputs)
+            self.finish = strips.finisher(output := builder.let("first", first_output + step * outputs))
             with builder.loop("block", strips.blocks) as block:
                 column = builder.let("column", block * (blocking.copies * lanes.count))
+                prefetch(column)
                 for phase in range(len(plan.column_taps)):
                     StreamStep(plan, lanes, _ColumnMemory(self, column, phase), phase, blocking.unrolls).emit(
                         blocking.periods
                     )
-            strips.write_rows(builder.let("first", first_output + step * outputs))
+            strips.write_phases(output)
 
     def build(self) -> CpuFunction:
         is_widened = self.plan.monoid is not self.plan.reduction.monoid

@@ -9,7 +9,7 @@ from hidet.ir import expr
 
 from ..analysis.ranges import slope
 from ..analysis.reduction import WindowReduction
-from ..ir.builder import Condition, carrier, choose, is_half, value_type
+from ..ir.builder import Condition, choose, is_half, value_type
 from ..ir.evaluator import FLOAT_FUNCTIONS
 from ..ir.expressions import Expr, State, call, called, dependencies, index_at
 from ..ir.integers import Int, flatten, is_exactly
@@ -44,11 +44,15 @@ class Reader:
         self._formulas = RowFormulas(lanes, reduction.element, row, column, list(reduction.sources), columns)
         self._formulas.fill_tables(new_columns)
 
-    def _loader(self, tensor: Tensor, coords: Sequence[Int], ahead: Int) -> Callable[[Int, bool], Expr]:
+    def _loader(
+        self, tensor: Tensor, coords: Sequence[Int], ahead: Int, is_interior: bool
+    ) -> Callable[[Int, bool], Expr]:
         lanes, builder, sizes = self.lanes, self.lanes.builder, self.reduction.sizes
         *outer, last = tensor.view or [ViewAxis(sizes[-1], 1)]
         offset = builder.let("input", offset_in(outer, coords) if outer else flatten([*coords, 0], [1, *sizes]))
         is_real = is_stored(outer, coords)
+        if is_interior and is_real is True:
+            offset, last = offset - last.begin, replace(last, mode="")
         if is_real is not True and last.mode in ("", "constant"):  # a row of the border is one that stores nothing
             last = replace(last, size=builder.let("stored", choose(is_real, last.size, 0)), mode="constant")
             is_real = True
@@ -62,15 +66,20 @@ class Reader:
             loaded = call(f"load_bordered<{lanes.count}, {last.template_arguments}>", *row)
             if is_real is not True:
                 loaded = choose(
-                    is_real, loaded, lanes.evaluator().cast(expr.convert(tensor.fill), carrier(tensor.dtype))
+                    is_real, loaded, lanes.evaluator().results([expr.convert(tensor.fill)], [tensor.dtype])[0]
                 )
             return builder.var("x", value_type(tensor.dtype, lanes.count), loaded)
 
         return load
 
-    def row(self, coords: Sequence[Int], ahead: Int = 0) -> Row:
-        """A reader for one row, which prefetches `ahead` elements further on."""
-        loaders = {name: self._loader(tensor, coords, ahead) for name, tensor in self.reduction.sources.items()}
+    def row(self, coords: Sequence[Int], ahead: Int = 0, is_interior: bool = False) -> Row:
+        """A reader for one row, which prefetches `ahead` elements further on.
+
+        If it `is_interior`, it is asked only for vectors that are wholly stored, and skips the test for a border.
+        """
+        loaders = {
+            name: self._loader(tensor, coords, ahead, is_interior) for name, tensor in self.reduction.sources.items()
+        }
         element = self._formulas.row(coords)
 
         def read(column: Int, may_overrun: bool) -> State:
@@ -98,8 +107,10 @@ class Writer:
         columns: Range = ANY_COLUMNS,
         new_columns: Condition = False,
         across_planes: bool = False,
+        ahead: Int | None = None,
     ) -> None:
-        self.lanes, self.reduction = lanes, reduction
+        """`ahead` is how many elements further on to prefetch, if the writes do not simply go on along the row."""
+        self.lanes, self.reduction, self.ahead = lanes, reduction, ahead
         variables = [reduction.plane, *reduction.coords]
         self._column = variables.pop(0 if across_planes else -1)
         self._row, self._total = variables, reduction.monoid.left
@@ -107,23 +118,36 @@ class Writer:
         self._formulas = RowFormulas(lanes, results, variables, self._column, self._total, columns)
         self._formulas.fill_tables(new_columns)
 
-    def write_row(self, coords: Sequence[Int], totals: Row, start: Int, length: Int, overruns: bool = False) -> None:
+    def row(self, coords: Sequence[Int]) -> Callable[[Int, State, Int | None], None]:
+        """A writer for one row. It takes a column, the totals there, and how many lanes to store, or None for all."""
         lanes, builder, stores = self.lanes, self.lanes.builder, self.reduction.stores
         results, indices = self._formulas.row(coords), dict(zip(self._row, coords, strict=True))
         bases = [builder.let("output", index_at(stored.offset, indices | {self._column: 0})) for stored in stores]
 
-        def write(offset: Int, left: Int | None) -> None:
-            column, is_tail = builder.let("column", start + offset), left is not None
-            total = dict(zip(self._total, totals(column, is_tail), strict=True))
-            values = results(column, is_tail, total, [stored.tensor.dtype for stored in stores])
+        def write(column: Int, totals: State, left: Int | None) -> None:
+            total = dict(zip(self._total, totals, strict=True))
+            values = results(column, left is not None, total, [stored.tensor.dtype for stored in stores])
             for stored, base, value in zip(stores, bases, values, strict=True):
                 if slope(stored.offset, self._column, self._row) == 1:
                     if left is None:
-                        builder.do("prefetch", stored.tensor.pointer + (base + column), _WRITE_AHEAD_BYTES)
+                        builder.do(
+                            "prefetch",
+                            stored.tensor.pointer + (base + column),
+                            self.ahead * stored.tensor.dtype.nbytes if self.ahead is not None else _WRITE_AHEAD_BYTES,
+                        )
                     lanes.store_state([stored.tensor.pointer], base + column, (value,), left)
                     continue
                 with builder.loop("lane", lanes.count if left is None else left) as lane:
                     at = index_at(stored.offset, indices | {self._column: column + lane})
                     store(builder, stored.tensor.pointer, at, call("lane_at", value, lane))
 
-        lanes.each_vector(length, write, overruns)
+        return write
+
+    def write_row(self, coords: Sequence[Int], totals: Row, start: Int, length: Int, overruns: bool = False) -> None:
+        write = self.row(coords)
+
+        def vector(offset: Int, left: Int | None) -> None:
+            column = self.lanes.builder.let("column", start + offset)
+            write(column, totals(column, left is not None), left)
+
+        self.lanes.each_vector(length, vector, overruns)
