@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
+from cuda_images import images
 from cuda_layers import benchmark_layers, network_layers
 from graph_ops._schedules.cuda import cost
 from machine_code import disassemble, step_through
@@ -24,6 +25,7 @@ from graph_ops.runtime.cuda.nvrtc import compile_cubin
 
 ARCHITECTURE = "sm_90"
 CARD = cost.model_of(ARCHITECTURE)
+LANES_PER_MICROSECOND = CARD.multiprocessors * 4 * cost.WARP * CARD.megahertz
 SAMPLED_BLOCKS = 24
 BETWEEN_LAUNCHES = 1.0  # microseconds
 
@@ -36,7 +38,7 @@ def needed_bytes(problem):
     )
     axes = problem.spec.branches[0].axes if isinstance(problem.spec, PoolSpec) else ()
     pitch = numpy_dtype(problem.input_dtypes[0]).itemsize
-    for axis in reversed(axes):
+    for axis in reversed(axes if any(axis.stride > 1 or axis.step > 1 for axis in axes) else ()):
         read = np.zeros(axis.size, bool)
         for first, taps in map(axis.reach, range(axis.out)):
             read[first : first + taps * axis.step : axis.step] = True
@@ -111,13 +113,30 @@ def rows_of(layer, any_size, verbose):
         yield row + [caches.l1, caches.l2, block.registers, label] * verbose
 
 
+def image_row(image, verbose):
+    found = model(*image.problems())
+    arithmetic = image.least_instructions() * found.outputs / LANES_PER_MICROSECOND
+    instructions = sum(n * each.instructions for _, n, each in found.launches) * cost.WARP / found.outputs
+    ratio = found.whole / max(found.memory, arithmetic)
+    misses = ", ".join(["whole"] * bool(ratio > 2) + ["spills"] * bool(found.local_bytes))
+    row = [image.name, round(instructions), found.memory, arithmetic, found.issue, found.whole, ratio, misses]
+    details = (f"{label}: {n} blocks, {block}, {cost.times(CARD, block, n, 0)}" for label, n, block in found.launches)
+    return row + ["\n".join(details)] * verbose
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the layers whose names match this regular expression")
     parser.add_argument("--networks", action="store_true", help="layers that are not among the benchmark's")
+    parser.add_argument("--images", action="store_true", help="calls of `rolling` on frames and volumes")
     parser.add_argument("--any-size", action="store_true", help="the kernels that take their sizes at run time")
     parser.add_argument("--verbose", action="store_true", help="add the caches' times, registers and the variant")
     given = parser.parse_args()
+    if given.images:
+        rows = [image_row(each, given.verbose) for each in images() if re.search(given.only, each.name)]
+        headers = ["call", "instructions", "memory", "arithmetic", "issue", "whole", "ratio", "misses"]
+        print(tabulate(rows, headers + ["launches"] * given.verbose, "github", floatfmt=".1f"))
+        return any(row[len(headers) - 1] for row in rows)
     layers = [
         each for each in (network_layers if given.networks else benchmark_layers)() if re.search(given.only, each.name)
     ]

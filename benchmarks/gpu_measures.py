@@ -1,6 +1,7 @@
 """What benchmarks/gpu_check.py runs on the card. Each function checks or times one thing, and returns a row's cells."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import statistics
@@ -162,6 +163,44 @@ def layer_times(place, layer):
     *times, copy = (_device_microseconds(engine, inputs) for engine in engines)
     copy *= sum(map(needed_bytes, layer.problems())) / (2 * x.nbytes)
     return [*row, *times, copy, 100 * copy / times[0]]
+
+
+def image_times(place, image):
+    """The result is checked at sampled outputs. CuPy is not captured in a graph, so each call is timed by events."""
+    if not place.is_real:
+        image = dataclasses.replace(image, shape=[min(size, 4000 if image.rank == 1 else 70) for size in image.shape])
+    x = image.input()
+    given = torch.from_numpy(x).to(place.device)
+    ours, outputs = functools.partial(image.call(given), **place.extras), image.samples(x.shape)
+    error = 0.51 if x.dtype.kind == "u" and image.how == "mean" else 1e-5
+    np.testing.assert_allclose(ours().cpu().numpy()[outputs], image.expected(x, outputs), 1e-5, error)
+    row = ["x".join(map(str, image.shape)), model(*image.problems()).whole]
+    if not place.is_real:
+        return row
+    import cupy
+    import cupyx.scipy.ndimage
+
+    theirs = functools.partial(image.by_ndimage(cupyx.scipy.ndimage, cupy.asarray, x), cupy.asarray(x))
+    times = [_event_microseconds(call) for call in (ours, theirs, given.clone)]
+    return [*row, *times, 100 * times[2] / times[0]]
+
+
+def _event_microseconds(call):
+    """L2 is flushed before each call, which also keeps the device busy while the host launches."""
+    flush, times = (
+        torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda"),
+        [],
+    )
+    for _ in range(7):
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        for _ in range(4):
+            flush.zero_()
+        start.record()
+        call()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) * 1000)
+    return statistics.median(times)
 
 
 def call_times(place, layer):

@@ -30,6 +30,7 @@ EXAMPLES = ROOT / "examples"
         ("call_from_c", "5 7 13 15", None),
         ("keypoint_suppression", "keypoints", "keypoints.png"),
         ("open_close_mask", "pixels changed", "mask.png"),
+        ("remove_background", "foreground", "remove_background.png"),
         ("yolo_sppf", "(1, 1024, 20, 20)", None),
         ("train_with_pooling", "matching PyTorch's", None),
     ],

@@ -93,15 +93,14 @@ class Request(NamedTuple):
     def in_memory_order(self, values: Sequence[Item]) -> tuple[Item, ...]:
         return tuple(values[number] for number in self.memory_order(len(values)))
 
-    def parameter_shapes(self, shape: Sequence[int], of_gradients: bool = False) -> list[Shape]:
+    def parameter_shapes(self, shape: Sequence[int]) -> list[Shape]:
         """A kernel takes a parameter with one value for each plane and channel: the sizes around the pooled axes.
 
-        Weights have the kernel's sizes instead. Their gradients are given for each plane, and autograd adds those up.
+        Weights have the kernel's sizes instead.
         """
         is_pooled = [axis is not None for axis in self.in_memory_order(self.window.over(len(shape)))]
         sizes = list(enumerate(self.in_memory_order(shape)))
         unpooled = tuple(size for n, size in sizes if not (any(is_pooled[: n + 1]) and any(is_pooled[n:])))
-        planes = tuple(size for n, size in sizes if of_gradients and not any(is_pooled[: n + 1]))
         kernels = [axis.kernel if axis else 1 for axis in self.window.axes]
         along = self.weight_axes or (None,) * self.parameters
-        return [unpooled if own is None else (*planes, *(kernels[number] for number in own)) for own in along]
+        return [unpooled if own is None else tuple(kernels[number] for number in own) for own in along]

@@ -122,12 +122,12 @@ class ChainRuleSpec(WindowSpec):
 
     taps: tuple[int, ...] = ()  # a bound for each pooled axis
     wanted: tuple[int, ...] = ()  # the sources whose gradients it gives
-    wanted_weights: tuple[int, ...] = ()  # and then the parameters, for each plane
+    wanted_weights: tuple[int, ...] = ()  # and then the weights
 
 
 @dataclass(frozen=True)
 class CorrelationSpec(WindowSpec):
-    """The gradient of one array of weights, for each plane, where the branch's sums are linear in the weights.
+    """The gradient of one array of weights, where the branch's sums are linear in the weights.
 
     The branch's element is what the weights multiply. The kernel takes the sources, then the gradient of each of those
     sums, then the parameters.

@@ -192,7 +192,7 @@ class Window(NamedTuple):
 
     def footprint_array(self) -> Array:
         """The footprint, with a dimension for each of `axes`."""
-        bits = np.frombuffer(self.footprint.encode(), np.uint8) == ord("1")
+        bits: Array = np.frombuffer(self.footprint.encode(), np.uint8) == ord("1")
         return bits.reshape([axis.kernel if axis else 1 for axis in self.axes])
 
 

@@ -82,7 +82,7 @@ class PreparedBackward:
         )
         self._parameters = _ParameterForms(request, inputs[first:])
         self._parameter_names = [f"input {number}" for number in range(first, len(inputs))]
-        shapes = request.parameter_shapes(shape, of_gradients=True)
+        shapes = request.parameter_shapes(shape)
         inputs[first:] = [form._replace(shape=own) for form, own in zip(inputs[first:], shapes, strict=True)]
         self._gradients = [form for form, need in zip(inputs, request.gradient.needs, strict=True) if need]
 

@@ -30,6 +30,7 @@ from .stages import ranges_of
 from .stencils import as_weighing, factored, numbered, with_footprint
 
 _NOT_THE_BOUNDS = "a guard is not the input's bounds"
+_TAPS_PER_OUTPUT = 4
 _Layout = list[tuple[Int, Polynomial]]  # each dimension's size and index
 
 
@@ -95,7 +96,9 @@ class _Lifting:
         )
         self.positions = [dimension.position for dimension in self.dimensions]
         self.solved = {variable: value for d in self.dimensions for variable, value in d.solved.items()}
-        self.kernels = {self.numbers.get(d.tap, index_var("number")): d.axis.kernel for d in self.dimensions}
+        self.kernels: dict[Expr, int] = {
+            self.numbers.get(d.tap, index_var("number")): d.axis.kernel for d in self.dimensions
+        }
         self.ranges = self.ranges.counting(list(self.kernels), list(self.kernels.values()))
         self.inside = self.ranges.where({d.position: d.inside for d in self.dimensions}, self.solved)
 
@@ -190,6 +193,11 @@ class _Lifting:
 
     def _lifted_stencil(self, state: State) -> Lifted:
         require(all(d.axis.is_periodic for d in self.dimensions), "taps differ in a window that does not slide")
+        outputs = product(d.axis.out for d in self.dimensions if not d.is_carried)
+        if isinstance(outputs, int) and not any(map(window_parts, self.taps.values())):
+            require(
+                outputs * _TAPS_PER_OUTPUT > product(self.kernels.values()), "a few long dot products are not a stencil"
+            )
         monoid, numbers = self.monoid, tuple(self.kernels)
         footprint, state = with_footprint(state, monoid, self.kernels, self.ranges)
         moving = [v for d in self.dimensions if not d.is_carried for v in (d.coord, d.tap) if v is not None]

@@ -24,6 +24,7 @@ from ..ir.expressions import Expr, State, UnsupportedError, call, called, childr
 from ..ir.integers import product
 from ..ir.monoid import Monoid
 from ..nodes import cast, fold, grid, select, size_symbol
+from .guards import literal
 from .stages import Definition
 
 _TYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
@@ -233,6 +234,8 @@ class _Conversion:
             value = call("floor", expr.Div(*values)) if dtype.is_float() else call("floor_divide", *values)
         elif isinstance(node, expr.BitwiseNot) and dtype == dtypes.boolean:
             value = expr.LogicalNot(*values)
+        elif name == "pow" and dtype.is_float() and literal(values[1]) == 2:
+            value = expr.Multiply(values[0], values[0])
         elif name in FLOAT_FUNCTIONS and not dtype.is_float():
             value = _FUNCTIONS[name](*(cast(value, dtypes.float64) for value in values))
         else:

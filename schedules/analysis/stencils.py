@@ -162,6 +162,7 @@ def as_weighing(
 
     With a `fill`, one more shared value says whether the tap is real. In the padding, all of them are 0.
     """
+    state = Interner()(state)
     made_from, shared, weights = dependencies(state, [*numbers, *positions]), dict[Expr, Expr](), dict[Expr, Expr]()
 
     def change(node: Expr, _: Callable[[Expr], Expr]) -> Expr | None:
@@ -175,7 +176,7 @@ def as_weighing(
         require(not isinstance(node, expr.TensorElement), "a read depends on both the tap and its position")
         return None
 
-    formula = rewrite(Interner()(state), change)
+    formula = rewrite(state, change)
     if fill is not None:
         shared[is_real := expr.Var("is_real", monoid.types[0])] = cast(1, monoid.types[0])
         formula = tuple(select(is_real != 0, a, b) for a, b in zip(formula, fill, strict=True))

@@ -1,5 +1,5 @@
-// exp, log and pow on vectors, within a few units in the last place. There is no fused multiply-add, so that every
-// instruction set gives the same bits.
+// Elementary functions on vectors, within a few units in the last place. Only erf uses a fused multiply-add, so the
+// others give the same bits on every instruction set.
 
 template <class V> struct Floats {
   typedef Element<V> T;
@@ -54,6 +54,37 @@ template <class V> struct Floats {
     const V sum = x + 1, corrected = log(sum) + (x - (sum - 1)) / sum;
     return pick((sum == 1) | (x == endless), x, pick(sum == 0, all(-endless), corrected));
   }
+  HELPER V with_sign_of(V size, V x) { return (V)((Bits)size | ((Bits)x & (Bits)-V{})); }
+  template <class... Rest> HELPER V polynomial(V x, double lowest, Rest... rest) {
+    if constexpr (sizeof...(rest) == 0) return all(lowest);
+    else return multiply_add(polynomial(x, rest...), x, all(lowest));
+  }
+  // Near 0 it is a Taylor series, since exp(x) - 1 would cancel.
+  HELPER V expm1(V x) {
+    V series = all(1);
+#pragma GCC unroll 16
+    for (int power = is_double ? 16 : 9; power > 1; --power) series = series * (x * (T(1) / power)) + 1;
+    return pick(absolute(x) < T(0.5), x * series, exp(x) - 1);
+  }
+  HELPER V tanh(V x) {
+    const V grown = expm1(2 * clamped(absolute(x), 20));
+    return with_sign_of(grown / (grown + 2), x);
+  }
+  // For float: a minimax rational fit of erf(x) / x, in x * x, up to where erf rounds to 1.
+  HELPER V erf(V x) {
+    const V size = absolute(x), square = x * x;
+    const V above = polynomial(square, 1.12837915, 0.190783707, 0.052790268, 0.00377960358, 0.000284808416, 2.04197087e-06);
+    const V below = polynomial(square, 1, 0.502410378, 0.11425747, 0.014997426, 0.00116521124, 3.80040662e-05);
+    const V fitted = size * above / below;
+    return with_sign_of(pick(size > T(3.92), all(1), pick(fitted > 1, all(1), fitted)), x);
+  }
+  HELPER V trunc(V x) {
+    const V size = absolute(x), near = (size + whole) - whole;
+    return pick(size < whole, with_sign_of(pick(near > size, near - 1, near), x), x);
+  }
+  HELPER V floor(V x) { const V cut = trunc(x); return pick(cut > x, cut - 1, cut); }
+  HELPER V ceil(V x) { return -floor(-x); }
+  HELPER V round(V x) { const V cut = trunc(x); return pick(absolute(x - cut) >= T(0.5), cut + with_sign_of(all(1), x), cut); }
   HELPER V pow(V x, V y) {
     const V size = absolute(x), bounded = clamped(y, 4096 * whole), half = y * T(0.5);
     const Logarithm parts = logarithm(size);
@@ -70,10 +101,11 @@ template <class V> struct Floats {
   }
 };
 
-#define EXPONENTIALS(T, lanes)                                                                       \
-  HELPER Vec<T, lanes> math_exp(Vec<T, lanes> x) { return Floats<Vec<T, lanes>>::exp(x); }           \
-  HELPER Vec<T, lanes> math_log(Vec<T, lanes> x) { return Floats<Vec<T, lanes>>::log(x); }           \
-  HELPER Vec<T, lanes> math_log1p(Vec<T, lanes> x) { return Floats<Vec<T, lanes>>::log1p(x); }       \
-  HELPER Vec<T, lanes> math_pow(Vec<T, lanes> x, Vec<T, lanes> y) { return Floats<Vec<T, lanes>>::pow(x, y); }
-EXPONENTIALS(float, 2) EXPONENTIALS(float, 4) EXPONENTIALS(float, 8) EXPONENTIALS(float, 16)
-EXPONENTIALS(double, 2) EXPONENTIALS(double, 4) EXPONENTIALS(double, 8)
+#define ON_VECTORS(T, lanes, name) HELPER Vec<T, lanes> math_##name(Vec<T, lanes> x) { return Floats<Vec<T, lanes>>::name(x); }
+#define OF_EACH_WIDTH(name)                                                                                         \
+  ON_VECTORS(float, 2, name) ON_VECTORS(float, 4, name) ON_VECTORS(float, 8, name) ON_VECTORS(float, 16, name)      \
+  ON_VECTORS(double, 2, name) ON_VECTORS(double, 4, name) ON_VECTORS(double, 8, name)
+#define POWERS(T, lanes) HELPER Vec<T, lanes> math_pow(Vec<T, lanes> x, Vec<T, lanes> y) { return Floats<Vec<T, lanes>>::pow(x, y); }
+// The source defines only those that it calls, since each takes time to compile.
+#define VECTOR_pow POWERS(float, 2) POWERS(float, 4) POWERS(float, 8) POWERS(float, 16) POWERS(double, 2) POWERS(double, 4) POWERS(double, 8)
+#define VECTOR_erf ON_VECTORS(float, 4, erf) ON_VECTORS(float, 8, erf) ON_VECTORS(float, 16, erf)

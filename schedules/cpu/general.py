@@ -13,7 +13,20 @@ from ..analysis.ranges import Ranges, slope
 from ..analysis.stages import ranges_of
 from ..instruction_sets import Processor
 from ..ir.builder import carrier, within
-from ..ir.expressions import Expr, call, called, index_at, index_var, reads, rewrite, substitute, uses, walk
+from ..ir.evaluator import FLOAT_FUNCTIONS
+from ..ir.expressions import (
+    Expr,
+    call,
+    called,
+    dependencies,
+    index_at,
+    index_var,
+    reads,
+    rewrite,
+    substitute,
+    uses,
+    walk,
+)
 from ..ir.integers import Int, ceil_div, flatten, least, product
 from ..ir.monoid import Monoid
 from ..ir.stage import Stage, Store, with_values
@@ -111,6 +124,17 @@ def _options(stage: Stage, lanes: int) -> Iterator[tuple[float, int, Stage]]:
         yield _cost(list(stage.values), None, ranges, lanes) + len(stage.stores), -1, stage
 
 
+def _invariants(stage: Stage, column: Expr) -> list[Expr]:
+    """What is the same along a row, and is sure to be evaluated. The C++ compiler will not move it past the stores."""
+    made_from = dependencies(stage.values, [column])
+    guards = expr.IfThenElse | expr.LogicalAnd | expr.LogicalOr | ReduceCompute | expr.Call
+
+    def enters(node: Expr) -> bool:
+        return bool(made_from[node]) and (not isinstance(node, guards) or called(node) in FLOAT_FUNCTIONS)
+
+    return [node for node in walk(stage.values, enters) if not made_from[node]]
+
+
 def general(stage: Stage, processor: Processor) -> CpuFunction:
     kernel, count = CpuFunction(processor), _lane_count(stage, processor)
     _, number, stage = min(_options(_merged(stage), count), key=lambda option: option[0])
@@ -142,11 +166,16 @@ def general(stage: Stage, processor: Processor) -> CpuFunction:
     with kernel.each_item(product(counts), per_item // count) as item:
         *at, chunk = builder.split("at", item, counts)
         coords, first = dict(zip(rows, at, strict=True)), builder.let("first", chunk * per_item)
+        scalar = lowering_at(coords)
+        for node in _invariants(stage, column):
+            scalar(node)
         with builder.loop("vector", ceil_div(least(length - first, per_item), count)) as vector:
             start = builder.let("start", first + vector * count)
             is_full = isinstance(length, int) and length % count == 0
             active = count if is_full else builder.let("active", least(length - start, count))
-            values = VectorLowering(lanes, lowering_at(coords), column, start, active).results(stage.values, types)
+            values = VectorLowering(lanes, scalar.nested(scalar.ranges, {}), column, start, active).results(
+                stage.values, types
+            )
             for stored, value in zip(stage.stores, values, strict=True):
                 if slope(stored.offset, column, rows) == 1:
                     offset = index_at(stored.offset, coords | {column: start})

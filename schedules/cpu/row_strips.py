@@ -346,4 +346,4 @@ class RowStrips:
 
 def _odd_lines(length: int, lanes: int) -> int:
     """An odd number of vectors, so that the same column of several rows falls in different cache sets."""
-    return (ceil_div(length, lanes) | 1) * lanes
+    return int(ceil_div(length, lanes) | 1) * lanes

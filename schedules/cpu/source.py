@@ -50,6 +50,7 @@ extern "C" int pool_run(int64_t step, const int64_t* arguments, int64_t begin, i
   return run(step, arguments, begin, end, scratch, workspace, is_interrupted);
 }
 """
+_VECTOR_FUNCTIONS = ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "floor", "ceil", "round", "trunc")
 _POLL = expr.Var("is_interrupted", OpaqueType("Poll"))
 
 
@@ -127,8 +128,9 @@ class CpuSource:
         )
         kernels = list(itertools.starmap(self._kernel, enumerate(self._kernels)))
         headers = [header_text("shared/scalars.h"), header_text("cpu/vectors.h")]
-        if any(re.search(r"math_(exp|log|log1p|pow)\(", kernel) for kernel in kernels):
-            headers.append(header_text("cpu/exponentials.h"))
+        if called := sorted(set(re.findall(rf"math_({'|'.join(_VECTOR_FUNCTIONS)})\(", "".join(kernels)))):
+            overloads = (f"VECTOR_{name}" if name in ("pow", "erf") else f"OF_EACH_WIDTH({name})" for name in called)
+            headers += [header_text("cpu/exponentials.h"), *overloads]
         return "\n".join([preamble, *headers, *kernels, *self._dispatching(), *private, "}  // namespace\n"])
 
     def library(self) -> str:

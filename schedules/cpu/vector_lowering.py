@@ -17,7 +17,7 @@ from ..analysis.stencils import stored_type_of
 from ..ir.builder import Condition, all_of, negated, value_type, within
 from ..ir.evaluator import Evaluator, common_type
 from ..ir.expressions import Expr, State, call, called, children, reads, uses, walk
-from ..ir.integers import Int, ceil_div, flatten, least, most
+from ..ir.integers import Int, ceil_div, flatten, is_exactly, least, most
 from ..ir.monoid import Monoid
 from ..ir.stage import Tensor
 from ..nodes import counted, is_fold, select, window_parts
@@ -124,8 +124,12 @@ class VectorLowering(Evaluator):
         failing = self._first_lanes(ceil_div(most(1 - margin, 0), slope))
         return self.builder.var("mask", failing.type, expr.BitwiseNot(failing))
 
-    def _load(self, tensor: Tensor, offset: Int, step: int) -> Expr:
+    def _load(self, tensor: Tensor, offset: Int, step: int, is_whole: bool) -> Expr:
+        """Unless the vector `is_whole`, lanes may lie outside the tensor, and those read as 0."""
+
         def vector(at: Int) -> State:
+            if is_whole:
+                return (self._lanes.load(tensor.pointer, at),)
             loaded = call(f"load_bordered<{self.lanes}, Border::constant, 1>", tensor.pointer, at, tensor.length, 0, 0)
             return (self.builder.var("x", value_type(tensor.dtype, self.lanes), loaded),)
 
@@ -147,7 +151,10 @@ class VectorLowering(Evaluator):
                 inside += [within(at, size), not self.varies(written) or within(at + step * (self._active - 1), size)]
         value, is_inside = builder.var("x", value_type(dtype, self.lanes)), all_of(*inside)
         with builder.when(is_inside is True or call("is_usual", is_inside)):
-            builder.assign(value, self._load(tensor, builder.let("offset", flatten(indices, tensor.sizes)), step))
+            is_whole = abs(step) == 1 and is_exactly(self._active, self.lanes) and self._mask is None
+            builder.assign(
+                value, self._load(tensor, builder.let("offset", flatten(indices, tensor.sizes)), step, is_whole)
+            )
         if is_inside is not True:
             with builder.otherwise():
                 builder.assign(value, self._by_lanes(node, [dtype])[0])

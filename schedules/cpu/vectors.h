@@ -185,9 +185,12 @@ template <class V> HELPER V multiply_add(V a, V b, V c) {
 MATH_FUNCTIONS(LANEWISE, PAIRWISE)
 #if POOL_VECTOR_BYTES == 64
 HELPER Vec<float, 16> math_sqrt(Vec<float, 16> x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
+HELPER Vec<double, 8> math_sqrt(Vec<double, 8> x) { return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4); }
 #endif
 HELPER Vec<float, 4> math_sqrt(Vec<float, 4> x) { return __builtin_ia32_sqrtps(x); }
+HELPER Vec<double, 2> math_sqrt(Vec<double, 2> x) { return __builtin_ia32_sqrtpd(x); }
 #if POOL_VECTOR_BYTES >= 32
+HELPER Vec<double, 4> math_sqrt(Vec<double, 4> x) { return __builtin_ia32_sqrtpd256(x); }
 HELPER Vec<float, 8> math_sqrt(Vec<float, 8> x) { return __builtin_ia32_sqrtps256(x); }
 #endif
 

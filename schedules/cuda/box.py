@@ -210,8 +210,8 @@ class Box:
     def _stencil_total(self, stencil: Stencil, outputs: Offsets) -> State:
         rows = zip(self.shape.lines, self.shape.extents, outputs, strict=True)
         along = [zip(line.windows(extent)[output], line.numbers(output), strict=True) for line, extent, output in rows]
-        taps = dict(zip(*pairs, strict=True) for pairs in itertools.product(*along))
-        taps = {at: numbers for at, numbers in taps.items() if stencil.footprint is None or stencil.footprint[numbers]}
+        every = (tuple(zip(*pairs, strict=True)) for pairs in itertools.product(*along))
+        taps = {at: numbers for at, numbers in every if stencil.footprint is None or stencil.footprint[numbers]}
         if not stencil.weighings:
             last = max(self._order, default=0)
             chords = [self._chord(tuple(own)) for _, own in itertools.groupby(taps, lambda at: at[:last])]

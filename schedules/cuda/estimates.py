@@ -24,6 +24,7 @@ _NOMINAL_OUTPUTS = {1: 1001, 2: 47, 3: 31}
 _MOST_REGISTERS = 180  # of the 255 registers that a thread may have
 _MOST_STATEMENTS = 1000  # keeps the build near a second
 _BASE_REGISTERS = 14
+_BORDER_REGISTERS = 48  # for the elements of a border, which are loaded one by one
 _ARITHMETIC_PER_LOAD_BATCH = 400  # after this much arithmetic, ptxas delays some loads, which adds a stall
 
 
@@ -146,6 +147,8 @@ class BoxCost:
             + arithmetic / 40
             + loads * addressing / 6
         )
+        if enters and reduction.view and reduction.view[-1].mode not in ("", "constant") and source.run > 1:
+            self.registers += min(self.elements, _BORDER_REGISTERS)
         self.dependent_loads = (0 if source.is_shared else max(1, arithmetic / _ARITHMETIC_PER_LOAD_BATCH)) + (
             finishes and traits.reads_beside and source.is_shared
         )

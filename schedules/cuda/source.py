@@ -22,6 +22,7 @@ from .general import gather, general
 from .kernel import IS_ALIGNED, Offer
 from .long_axis import long_axis
 from .register_tiles import register_tiles
+from .shared_scan import shared_scan
 from .streamed_rows import streamed_rows
 from .uniform import Hoisting
 from .unpool import claims
@@ -50,6 +51,7 @@ RULES = (
     bins,
     *splitting.RULES,
     streamed_rows,
+    shared_scan,
     long_axis,
     gather,
     general,

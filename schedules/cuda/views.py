@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+from hidet.ir import dtypes, expr
+
 from ..analysis.reduction import WindowReduction
 from ..ir.builder import Builder, Condition, all_of, c_type, negated, within
 from ..ir.expressions import Expr, call
 from ..ir.integers import Int, product
 from ..ir.stage import Tensor
 from ..ir.views import ViewAxis
-from ..shared.access import load
-from .runs import TapLoader, load_run, pointer_into, run_length
+from .runs import TapLoader, element_of, load_run, pointer_into, run_length
+
+_BORDER_LOADS = 48  # each takes a register until its batch has arrived
 
 
 def row_shift(reduction: WindowReduction) -> Int:
@@ -36,19 +39,47 @@ class ViewLoader:
         self._view = tensor.view[1:] or _dense(tensor.sizes[1:])
         self._fill = tensor.fill if any(place.mode == "constant" for place in self._view) else fill
         self._offset = functools.cache(lambda place, at: builder.let("offset", place.index(at) * place.pitch))
+        last = self._view[-1]
+        self._is_stored = functools.cache(
+            lambda at: builder.var("is_stored", dtypes.boolean, expr.convert(within(at - last.begin, last.size)))
+        )
+        self._in_border: dict[tuple[Int, int], list[tuple[Expr, Int, Condition]]] = {}
 
-    def load(self, positions: Sequence[Int], length: int, is_real: Condition) -> Expr:
+    def load(self, positions: Sequence[Int], length: int, is_real: Condition, defers: bool = False) -> Expr:
+        """If it `defers`, a run that lies in the border is not right until `load_borders` is called."""
         builder, (*outer, last), column = self._builder, self._view, positions[-1]
         row = sum(map(self._offset, outer, positions))
         is_real = all_of(is_real, *map(ViewAxis.holds, self._view, positions))
         if last.mode in ("", "constant") or length == 1:
             return load_run(builder, self._start, row + self._offset(last, column), length, is_real, self._fill)
-        inside = within(column - last.begin, last.size)
+        inside = self._is_stored(column)
         run = load_run(builder, self._start, row + (column - last.begin), length, all_of(is_real, inside), self._fill)
-        with builder.when(all_of(is_real, negated(inside))):
-            values = [load(builder, self._start, row + last.index(column + lane)) for lane in range(length)]
-            builder.assign(run, call(f"run_of<{c_type(self._tensor.dtype)}>", *values))
+        self._in_border.setdefault((column, length), []).append((run, row, is_real))
+        if not defers:
+            self.load_borders()
         return run
+
+    def load_borders(self) -> None:
+        """Few threads take these branches. They come after the other loads, which would otherwise wait at each one."""
+        builder, last, dtype = self._builder, self._view[-1], self._tensor.dtype
+        batches = [
+            (column, length, own[start : start + count])
+            for (column, length), own in self._in_border.items()
+            for count in [_BORDER_LOADS // length]
+            for start in range(0, len(own), count)
+        ]
+        for column, length, runs in batches:
+            with builder.when(negated(self._is_stored(column))):
+                offsets = [builder.let("offset", last.index(column + lane)) for lane in range(length)]
+                loaded = [
+                    [load_run(builder, self._start, row + at, 1, real, self._fill) for at in offsets]
+                    for _, row, real in runs
+                ]
+                for (run, _, _), lanes in zip(runs, loaded, strict=True):
+                    builder.assign(
+                        run, call(f"run_of<{c_type(dtype)}>", *(element_of(builder, x, dtype, 0) for x in lanes))
+                    )
+        self._in_border.clear()
 
 
 def _dense(sizes: Sequence[Int]) -> tuple[ViewAxis, ...]:
@@ -84,4 +115,9 @@ class ViewTapLoader(TapLoader):
 
     def _loaded(self, part: int, offsets: tuple[int, ...], length: int) -> Expr:
         positions = [self._position(index, offset) for index, offset in enumerate(offsets)]
-        return self._runs[part].load(positions, length, self.is_real(offsets))
+        return self._runs[part].load(positions, length, self.is_real(offsets), defers=True)
+
+    def load(self, reads: Sequence[tuple[int, ...]], in_pairs: bool) -> None:
+        super().load(reads, in_pairs)
+        for loader in self._runs:
+            loader.load_borders()

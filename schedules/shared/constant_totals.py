@@ -52,7 +52,7 @@ def _shortened(axis: Axis, output: Expr, is_last: bool) -> tuple[Axis, Int]:
     if is_last:  # it stays whole, so that the totals are read as vectors
         return axis, output
     before, after = (
-        ceil_div(most(pad, 0), axis.stride) for pad in (axis.begin, axis.span(axis.out) - axis.begin - axis.size)
+        ceil_div(most(pad, 0), axis.stride) for pad in (axis.begin, axis.origin(axis.out - 1) + axis.extent - axis.size)
     )
     skipped = most(axis.out - (before + 1 + after), 0)
     shorter = replace(axis, size=axis.size - skipped * axis.stride, out=axis.out - skipped)

@@ -63,6 +63,7 @@ class StreamPlan:
     """The roles of a stencil's axes. With `merges_channels`, each column is a `group` of channels."""
 
     def __init__(self, reduction: WindowReduction, merges_channels: bool, most_slots: int) -> None:
+        self.group: int
         self.group, self.columns = (
             (reduction.sizes[-1], reduction.axes[-2]) if merges_channels else (1, reduction.axes[-1])
         )
@@ -372,7 +373,8 @@ def _sequence(builder: Builder, values: Sequence[int]) -> Callable[[Int], Int]:
     """The n-th value, by arithmetic if they are evenly spaced, or else from a table."""
     if len(set(np.diff(values))) == 1:
         return lambda number: number * (values[1] - values[0]) + values[0]
-    return builder.table("steps", values).__getitem__
+    table = builder.table("steps", values)
+    return lambda number: table[number]
 
 
 def _blocked(folding: Folding, count: int, added: Callable[[State, Int], State]) -> State:

@@ -13,6 +13,9 @@ from layers import LAYERS, Layer, indexed_problem
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import grid
 from graph_ops.compiler import nodes
+from graph_ops.definitions.problems import problem_of
+from graph_ops.frontends.arrays.arguments import ArrayArguments
+from graph_ops.frontends.taps import read_taps
 
 
 def pooling(layer):
@@ -42,7 +45,16 @@ def two_windows():
     return first_problem(model, (1, 1, 3000)), pooling(Layer("max", (1, 1, 3000), (3,)))[1]
 
 
+def disk_mean():
+    footprint, x = np.hypot(*np.ogrid[-6:7, -6:7]) <= 6, random_array((40, 50))
+    taps, _ = read_taps("size", None, footprint, None, x)
+    request = ArrayArguments(False, "mean", taps.shape, None, "shrink", taps=taps).request([x])
+    return problem_of(request, [x.shape], ["float32"]), [x]
+
+
 CASES = {
+    "constant_totals": disk_mean,
+    "streamed_rows": disk_mean,
     "whole_planes": lambda: pooling(LAYERS["global"]),
     "register_tiles": lambda: pooling(LAYERS["stride 2"]),
     "small_planes": lambda: pooling(LAYERS["planes in lanes"]),
@@ -57,6 +69,7 @@ CASES = {
     "unstrided": lambda: pooling(Layer("max", (1, 1, 400), (100,), 2)),
     "undilated": lambda: pooling(Layer("max", (1, 1, 400), (100,), 1, 0, 2)),
     "long_axis": lambda: pooling(Layer("avg", (1, 1, 900), (600,))),
+    "shared_scan": lambda: pooling(Layer("avg", (1, 1, 900), (600,))),
     "general": lambda: pooling(LAYERS["stride 2"]),
 }
 

@@ -20,10 +20,14 @@ class Case:
     define: Callable
     expected: Callable
     dtype: str = "float32"
+    fixed: tuple = ()  # the sizes that stay constants in a symbolic task
 
     def task(self, symbolic=False):
         """A symbolic task has one symbol for each distinct size above 1."""
-        shapes = [[symbol_var(f"n{n}") if symbolic and n > 1 else n for n in shape] for shape in self.shapes]
+        shapes = [
+            [symbol_var(f"n{n}") if symbolic and n not in (1, *self.fixed) else n for n in shape]
+            for shape in self.shapes
+        ]
         return task_of(self.define, *shapes, dtype=self.dtype)
 
     def arrays(self):
@@ -372,13 +376,50 @@ def clamped(at, size):
 
 
 ROW, COLUMN = np.indices(X[1:])
-NEAR_MISSES = {
-    "a guard one short of the bounds": Case(
-        [X], with_guard(lambda x, i, j: j < x.shape[2] - 1), lambda x: windows(x * (COLUMN < 37), 3, 1, 1).sum(TAPS)
-    ),
-    "a guard on the diagonal": Case(
-        [X], with_guard(lambda x, i, j: i <= j), lambda x: windows(x * (ROW <= COLUMN), 3, 1, 1).sum(TAPS)
-    ),
+
+
+def reflected(at, size):
+    return if_then_else(at < 0, -at, if_then_else(at >= size, 2 * size - 2 - at, at))
+
+
+def depthwise(x, w, stride=1):
+    def output(c, i, j):
+        return reduce([3, 3], lambda r, s: padded(x, 0, c, i * stride + r - 1, j * stride + s - 1) * w[c, r, s], "sum")
+
+    return compute("y", [x.shape[0], *((n - 1) // stride + 1 for n in x.shape[1:])], output)
+
+
+def separable_gaussian(x, radius=3):
+    def weight(tap):
+        return prim.exp(-0.125 * expr.cast((tap - radius) * (tap - radius), "float32"))
+
+    def output(c, i, j):
+        def tap(r, s):
+            return (
+                weight(r)
+                * x[c, reflected(i + r - radius, x.shape[1]), reflected(j + s - radius, x.shape[2])]
+                * weight(s)
+            )
+
+        return reduce([2 * radius + 1] * 2, tap, "sum")
+
+    return compute("y", x.shape, output)
+
+
+def disk_maximum(x, radius=4, fill=-INF):
+    def output(c, i, j):
+        def tap(r, s):
+            is_inside = (r - radius) * (r - radius) + (s - radius) * (s - radius) <= radius * radius
+            return if_then_else(is_inside, padded(x, fill, c, i + r - radius, j + s - radius), -INF)
+
+        return reduce([2 * radius + 1] * 2, tap, "max")
+
+    return compute("y", x.shape, output)
+
+
+DISK = np.hypot(*np.ogrid[-4:5, -4:5]) <= 4
+GAUSSIAN = np.exp(-0.125 * np.arange(-3, 4) ** 2)
+FAST |= {
     "a ring": Case(
         [X],
         lambda x: compute(
@@ -387,19 +428,6 @@ NEAR_MISSES = {
             lambda c, i, j: reduce([3], lambda s: if_then_else(s != 1, x[c, i, j + s], -INF), "max"),
         ),
         lambda x: np.maximum(x[..., :-2], x[..., 2:]),
-    ),
-    "a fill for each side": Case(
-        [X],
-        lambda x: compute(
-            "y",
-            x.shape,
-            lambda c, i, j: reduce(
-                [3],
-                lambda s: if_then_else(j + s < 1, 1.0, if_then_else(j + s > x.shape[2], 2.0, x[c, i, j + s - 1])),
-                "sum",
-            ),
-        ),
-        lambda x: sliding(np.pad(x, [(0, 0), (0, 0), (1, 1)], constant_values=(1, 2)), 3, 2).sum(-1),
     ),
     "edges repeated": Case(
         [X],
@@ -417,6 +445,68 @@ NEAR_MISSES = {
             "y", shorter(x, 2, 2), lambda c, i, j: reduce([3], lambda s: x[c, i, j + s] * w[s], "sum")
         ),
         lambda x, w: sliding(x, 3, 2) @ w,
+    ),
+    "depthwise": Case([X, (X[0], 3, 3)], depthwise, lambda x, w: np.einsum("cijrs,crs->cij", windows(x, 3, 1, 1), w)),
+    "depthwise, strided": Case(
+        [X, (X[0], 3, 3)],
+        lambda x, w: depthwise(x, w, 2),
+        lambda x, w: np.einsum("cijrs,crs->cij", windows(x, 3, 2, 1), w),
+    ),
+    "depthwise, channels last": Case(
+        [(9, 11, 21), (3, 3, 21)],
+        lambda x, w: compute(
+            "y",
+            x.shape,
+            lambda i, j, c: reduce([3, 3], lambda r, s: padded(x, 0, i + r - 1, j + s - 1, c) * w[r, s, c], "sum"),
+        ),
+        lambda x, w: np.einsum("cijrs,rsc->ijc", windows(x.transpose(2, 0, 1), 3, 1, 1), w),
+    ),
+    "a convolution, padded with ones": Case(
+        [X, (5,)],
+        lambda x, w: compute(
+            "y", x.shape, lambda c, i, j: reduce([5], lambda s: w[s] * padded(x, 1, c, i, j + 2 - s), "sum")
+        ),
+        lambda x, w: sliding(np.pad(x, [(0, 0), (0, 0), (2, 2)], constant_values=1), 5, 2) @ w[::-1],
+    ),
+    "a Gaussian, reflected": Case(
+        [X],
+        separable_gaussian,
+        lambda x: (windows(np.pad(x, [(0, 0), (3, 3), (3, 3)], "reflect"), 7) @ GAUSSIAN @ GAUSSIAN).astype(np.float32),
+    ),
+    "a disk": Case([X], disk_maximum, lambda x: windows(x, 9, 1, 4, -INF)[..., DISK].max(-1)),
+    "a disk, padded with twos": Case(
+        [X], lambda x: disk_maximum(x, fill=2), lambda x: windows(x, 9, 1, 4, 2)[..., DISK].max(-1)
+    ),
+    "a grey dilation": Case(
+        [X, (3,)],
+        lambda x, w: compute(
+            "y", shorter(x, 2, 2), lambda c, i, j: reduce([3], lambda s: x[c, i, j + s] + w[s], "max")
+        ),
+        lambda x, w: (sliding(x, 3, 2) + w).max(-1),
+    ),
+}
+for _case in FAST.values():  # the sizes of weights are a kernel's, which must be constants
+    _case.fixed = (3, 5) if _case.shapes[-1] in ((3,), (5,), (X[0], 3, 3), (3, 3, 21)) else ()
+ONLY_AT_FIXED_SIZES = {*ONLY_AT_FIXED_SIZES, "wrapped around", "a Gaussian, reflected"}
+NEAR_MISSES = {
+    "a guard one short of the bounds": Case(
+        [X], with_guard(lambda x, i, j: j < x.shape[2] - 1), lambda x: windows(x * (COLUMN < 37), 3, 1, 1).sum(TAPS)
+    ),
+    "a guard on the diagonal": Case(
+        [X], with_guard(lambda x, i, j: i <= j), lambda x: windows(x * (ROW <= COLUMN), 3, 1, 1).sum(TAPS)
+    ),
+    "a fill for each side": Case(
+        [X],
+        lambda x: compute(
+            "y",
+            x.shape,
+            lambda c, i, j: reduce(
+                [3],
+                lambda s: if_then_else(j + s < 1, 1.0, if_then_else(j + s > x.shape[2], 2.0, x[c, i, j + s - 1])),
+                "sum",
+            ),
+        ),
+        lambda x: sliding(np.pad(x, [(0, 0), (0, 0), (1, 1)], constant_values=(1, 2)), 3, 2).sum(-1),
     ),
     "distance from the centre": Case(
         [X],

@@ -1,6 +1,7 @@
 import hidet
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from helpers import assert_same, awkward_array, random_array
 from hidet.ir import Task
@@ -209,3 +210,23 @@ def test_names_stay_out_of_the_source(target):
 
 def test_cuda_source_needs_no_gpu():
     assert "__global__" in graph_ops.compile_task(FAST["sliding"].task(), "cuda").source
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_on_vectors(dtype):
+    names = ("erf", "tanh", "expm1", "floor", "ceil", "round", "trunc", "sqrt")
+    sizes = np.concatenate(
+        [np.geomspace(1e-30, 80, 2000), np.arange(0, 6, 1 / 64), [2.0**23 + 1, 1e30, np.inf, np.nan]]
+    )
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    task = task_of(
+        lambda x: tuple(compute(name, x.shape, lambda i, name=name: getattr(prim, name)(x[i])) for name in names),
+        x.shape,
+        dtype=dtype,
+    )
+    special = {"erf": scipy.special.erf, "round": lambda x: np.trunc(x) + np.trunc(2 * np.fmod(np.nan_to_num(x), 1))}
+    for name, found in zip(names, graph_ops.compile_task(task, "cpu")(x), strict=True):
+        with np.errstate(all="ignore"):
+            expected = (special.get(name) or getattr(np, name))(x.astype(np.float64)).astype(dtype)
+        np.testing.assert_allclose(found, expected, 4 * np.finfo(dtype).eps, err_msg=name)

@@ -240,8 +240,8 @@ class _ChainRule:
             numbers = [index_var("number") for _ in axes]
             others = {numbers[n]: kernels[n] for n in range(len(axes)) if n not in own}
             value = shares([flatten(numbers, kernels), plane, *outputs])[part]
-            (total,) = fold(_adding(wide, 1), others | dict(zip(outputs, self._outs[1:], strict=True)), [value])
-            shape, coords = [self._outs[0], *(kernels[n] for n in own)], [plane, *(numbers[n] for n in own)]
+            (total,) = fold(_adding(wide, 1), others | dict(zip((plane, *outputs), self._outs, strict=True)), [value])
+            shape, coords = [kernels[n] for n in own], [numbers[n] for n in own]
             results.append(grid("result", shape, coords, total, spec.parameters[parameter]))
         return results
 

@@ -67,6 +67,6 @@ def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
     partials = grid(
         "partial", [planes, blocks, *kernels], [plane, block, *numbers.values()], partial, wide, is_kept=True
     )
-    (total,) = fold(adding, {block: blocks}, [partials[(plane, block, *numbers.values())]])
-    result = grid("result", [planes, *kernels], [plane, *numbers.values()], total, spec.parameters[spec.wanted])
+    (total,) = fold(adding, {plane: planes, block: blocks}, [partials[(plane, block, *numbers.values())]])
+    result = grid("result", kernels, list(numbers.values()), total, spec.parameters[spec.wanted])
     return Definition([*sources, *gradients, *parameters.tensors], [result], [planes, *sizes])

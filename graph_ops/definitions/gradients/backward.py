@@ -256,10 +256,7 @@ class _Derivation:
         dtypes, geometry = tuple(value.dtype for value in self.arrays), self._geometry
         branch = Branch(self._axes, reducer, tuple(source_terms(dtypes)), (), (), geometry.taps)
         spec = CorrelationSpec(dtypes, (branch,), geometry.borders(), self._fill, (), number)
-        self._launch(spec, [*self.arrays, *shares], [self._for_each_plane(weights)])
-
-    def _for_each_plane(self, weights: Value) -> Value:
-        return _gradient_of(weights)._replace(shape=(self._geometry.counts[0] * weights.shape[0],))
+        self._launch(spec, [*self.arrays, *shares], [_gradient_of(weights)])
 
     def _route(self, part: int, gradient: Value, result: Value) -> None:
         """Sends each window's `gradient` to the element that won this part of its state."""
@@ -327,9 +324,7 @@ class _Derivation:
             self._geometry.borders(),
         )
         spec = ChainRuleSpec(dtypes, (branch,), borders, self._fill, (), tuple(taps), tuple(wanted), tuple(weights))
-        results = [_gradient_of(self.arrays[n]) for n in wanted] + [
-            self._for_each_plane(self.parameters[n]) for n in weights
-        ]
+        results = [_gradient_of(self.arrays[n]) for n in wanted] + [_gradient_of(self.parameters[n]) for n in weights]
         self._launch(spec, [self._gradient, *self.arrays], results, has_border=bool(wanted))
 
     def _to_parameter(self, number: int) -> None:

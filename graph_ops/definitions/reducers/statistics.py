@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,11 +21,11 @@ from graph_ops.definitions.dtypes import (
 )
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.reducers.full_range import with_full_range
-from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, Homogeneity, TracedReducer, TypedValue
+from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, WEIGHT, Homogeneity, TracedReducer, TypedValue
 from graph_ops.definitions.requests import Reduction
-from graph_ops.definitions.terms import scalars
+from graph_ops.definitions.terms import ZERO, Term, leaves, scalars, term
 from graph_ops.definitions.terms.scalars import Scalar, cast, where
-from graph_ops.definitions.terms.tracing import apply, power, traced
+from graph_ops.definitions.terms.tracing import apply, power, terms_of, traced
 from graph_ops.definitions.windows import TapCount
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 
@@ -213,15 +213,12 @@ class _Variance(Reducer):
     Those differences lose no precision to a mean that is far from zero. A float64 cannot hold a 64-bit integer, so
     such a pivot is kept as its high and low 32 bits, whose differences are exact. With weights, their total comes
     before the two sums.
-
-    A gradient needs no such care, so it is taken through surrogates: the plain sums of 1, x and its square.
     """
 
     wide: str
     takes_root: bool
     dtype: str
     is_weighted: bool
-    has_surrogates: bool
     commutative = True
 
     @property
@@ -230,7 +227,7 @@ class _Variance(Reducer):
 
     @property
     def parts(self) -> int:
-        return self._first_sum + 2 + 3 * self.has_surrogates
+        return self._first_sum + 2
 
     @property
     def scaled(self) -> tuple[int, ...]:
@@ -248,18 +245,18 @@ class _Variance(Reducer):
             pivot, distance = [halves[0] * 2.0**32, halves[1]], cast(0, self.wide)
         else:
             pivot, distance = [value], value - value  # NaN unless x is finite
-        sums = [*[one] * self.is_weighted, distance, distance, *[one, value, value * value] * self.has_surrogates]
+        sums = [*[one] * self.is_weighted, distance, distance]
         return one, *pivot, *(weight * each if self.is_weighted else each for each in sums)
 
     def _split(self, state: Any) -> tuple[Any, ...]:
-        """The count, the pivot, the total weight, the two sums, and the surrogates."""
+        """The count, the pivot, the total weight, and the two sums."""
         at, count = self._first_sum, state[0]
         pivot = state[1 : at - self.is_weighted]
-        return count, pivot, state[at - 1] if self.is_weighted else count, state[at], state[at + 1], state[at + 2 :]
+        return count, pivot, state[at - 1] if self.is_weighted else count, state[at], state[at + 1]
 
     def combine(self, earlier: Any, later: Any) -> Any:
-        count, pivot, weight, first, second, surrogates = self._split(earlier)
-        more, other, other_weight, other_first, other_second, others = self._split(later)
+        count, pivot, weight, first, second = self._split(earlier)
+        more, other, other_weight, other_first, other_second = self._split(later)
         pivot = [where(count > 0, own, theirs) for own, theirs in zip(pivot, other, strict=True)]
         gap = where(more > 0, functools.reduce(operator.add, map(operator.sub, other, pivot)), 0)
         moved = other_first + other_weight * gap
@@ -268,19 +265,38 @@ class _Variance(Reducer):
             first + moved,
             second + (other_second + gap * (other_first + moved)),
         )
-        return count + more, *pivot, *sums, *map(operator.add, surrogates, others)
+        return count + more, *pivot, *sums
 
     def finish(self, state: Any, count: Scalar) -> Any:
-        _, pivot, weight, first, second, surrogates = self._split(state)
+        *_, weight, first, second = self._split(state)
         weight = weight if self.is_weighted else scalars.maximum(weight, 1)
         variance = scalars.maximum((second - first * (first / weight)) / weight, 0)
-        if surrogates:
-            mean = pivot[0] + first / weight
-            slopes = (apply("stop_gradient", each / weight) for each in (mean * mean - variance, -2 * mean, 1))
-            variance = apply(
-                "with_gradient_of", variance, functools.reduce(operator.add, map(operator.mul, slopes, surrogates))
-            )
         return where(variance > 0, scalars.sqrt(variance), variance) if self.takes_root else variance
+
+    def with_surrogates(self, reducer: TracedReducer) -> TracedReducer:
+        """A gradient needs no pivot, so it is taken through the plain sums of 1, x and its square."""
+        _, (pivot,), weight, first, _ = self._split([*map(traced, leaves("total", self.parts))])
+        result, weight = traced(reducer.results[0]), weight if self.is_weighted else scalars.maximum(weight, 1)
+        mean, x = pivot + first / weight, cast(traced(Term("x")), "float64")
+        scale = (where(result > 0, 0.5 / result, 0) if self.takes_root else 1) / weight
+        of_weight = mean * (mean * scale) - (result * (result * scale) if self.takes_root else result * scale)
+        sums = [(cast(1, "float64"), of_weight), (x, -2 * mean * scale), (x * x, scale)]
+        return _with_surrogates(
+            reducer, [(traced(WEIGHT) * each if self.is_weighted else each, slope) for each, slope in sums]
+        )
+
+
+def _with_surrogates(reducer: TracedReducer, sums: Sequence[tuple[Scalar, Scalar]]) -> TracedReducer:
+    """Adds sums to the state, each given by its element and by the result's slope with respect to it.
+
+    The result's gradient then passes through these alone. A forward kernel leaves them out again.
+    """
+    surrogate = ZERO
+    for element, slope in map(terms_of, sums):
+        earlier, later, total = reducer.next_part
+        reducer = reducer.with_part("float64", Term.constant(0), element, earlier + later)
+        surrogate = surrogate + term("stop_gradient", slope) * total
+    return replace(reducer, results=(term("with_gradient_of", reducer.results[0], surrogate),))
 
 
 class Setting(NamedTuple):
@@ -350,12 +366,13 @@ def _total(setting: Setting) -> TypedValue:
 def _variance(setting: Setting) -> TypedValue:
     takes_root = setting.reduction.name == "std"
     wide = "float64" if setting.taps.most > _LONGEST_FLOAT32_VARIANCE else setting.float_accumulator
-    has_surrogates = setting.has_surrogates and setting.dtype in FLOATS
-    reducer = _Variance(wide, takes_root, setting.dtype, bool(setting.reduction.weights), has_surrogates)
+    reducer = _Variance(wide, takes_root, setting.dtype, bool(setting.reduction.weights))
     typed = setting.in_floats(reducer, wide, reducer.parts, Homogeneity(1 if takes_root else 2, 2))
     found = replace(typed.reducer, scaled=reducer.scaled)
-    # The slopes that a forward pass saves are not repaired after an overflow, so they get the full range at once.
-    return typed._replace(reducer=with_full_range(found) if has_surrogates else found)
+    if setting.has_surrogates and setting.dtype in FLOATS:
+        # The slopes that a forward pass saves are not repaired after an overflow, so they get the full range at once.
+        found = reducer.with_surrogates(with_full_range(found))
+    return typed._replace(reducer=found)
 
 
 def _layer_average(setting: Setting) -> TypedValue:

@@ -37,7 +37,8 @@ def _by_number(arguments: ArrayArguments, dimensions: tuple[Any, ...]) -> ArrayA
                 raise ArgumentError(
                     f"{field.replace('edges', 'mode')} names {unknown[0]!r}, but the pooled dimensions are {pooled}"
                 )
-            arguments = arguments._replace(**{field: [given.get(dimension, default) for dimension in pooled]})
+            own: dict[str, Any] = {field: [given.get(dimension, default) for dimension in pooled]}
+            arguments = arguments._replace(**own)
     return arguments
 
 
@@ -49,7 +50,9 @@ def _for_variable(arguments: ArrayArguments, pooled: list[Any], dimensions: tupl
             f"it has the dimensions {dimensions}, but the {arguments.taps.name} must lie along {pooled}"
         )
     given = {field: as_python(getattr(arguments, field)) for field in ("size", *_DEFAULTS)}
-    own = {field: [value[n] for n in kept] for field, value in given.items() if isinstance(value, (list, tuple))}
+    own: dict[str, Any] = {
+        field: [value[n] for n in kept] for field, value in given.items() if isinstance(value, (list, tuple))
+    }
     return arguments._replace(axes=[dimensions.index(pooled[number]) for number in kept], **own)
 
 

@@ -167,7 +167,8 @@ def pool(
     The size has one value for each pooled axis. A single number pools every axis after the batch and the channels.
     A `footprint` or `weights` may stand for `kernel_size`, as in `rolling`.
     """
-    taps, weight_arrays = None, list[Any]()
+    taps = None
+    weight_arrays: list[Any] = []
     if footprint is not None or weights is not None:
         taps, weight_arrays = read_taps("kernel_size", kernel_size, footprint, weights, input)
         kernel_size, weight_arrays = taps.shape, weights_like(input, weight_arrays)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ def _results(request: Request, tensors: Sequence[Tensor]) -> list[tuple[Shape, s
     inputs = [(shape, dtype) for dtype in gradient.input_dtypes[:arrays]]
     if request.parameters:
         dtypes = list(reducer_of(request, inputs[0][1], has_surrogates=True).parameter_dtypes)
-        inputs += zip(request.parameter_shapes(shape, of_gradients=True), dtypes, strict=True)
+        inputs += zip(request.parameter_shapes(shape), dtypes, strict=True)
     return [each for each, need in zip(inputs, gradient.needs, strict=True) if need]
 
 
@@ -95,10 +96,10 @@ def _with_leading_batch(tensors: Sequence[Tensor], is_batched: Sequence[bool], s
     """A window covers an array's last dimensions, so a mapped dimension in front is only more planes."""
     request, batched = decode(*arguments[:2]), list[Tensor]()
     first_parameter = len(tensors) - request.parameters
-    if any(
-        own is not None and has for own, has in zip(request.weight_axes, is_batched[first_parameter:], strict=False)
-    ):
-        # All planes share their weights, so a batch of those takes a call for each.
+    needs = request.gradient.needs[len(request.gradient.needs) - request.parameters :] if request.gradient else ()
+    varies = [a or (b and request.is_backward) for a, b in itertools.zip_longest(is_batched[first_parameter:], needs)]
+    if any(own is not None and each for own, each in zip(request.weight_axes, varies, strict=False)):
+        # All planes share their weights, so a batch of weights or of their gradients takes a call for each.
         calls = ([x[n] if has else x for x, has in zip(tensors, is_batched, strict=True)] for n in range(size))
         return [torch.stack(own) for own in zip(*(POOLING(given, *arguments) for given in calls), strict=True)]
     for number, (x, has_batch) in enumerate(zip(tensors, is_batched, strict=True)):

@@ -32,17 +32,22 @@ def as_weights(weights: Any, x: Tensor) -> Tensor:
 
 
 @constant_result
-def _read(footprint: Any) -> tuple[tuple[int, ...], str]:
-    return taps.read_footprint(footprint)
+def _as_text(footprint: Any) -> str:
+    """torch.compile follows the parts of a constant string, but not those of a constant tuple."""
+    shape, text = taps.read_footprint(footprint)
+    return " ".join([*map(str, shape), text])
 
 
 def constant_footprint(footprint: Any) -> tuple[tuple[int, ...], str]:
     """A kernel is built for its footprint. torch.compile guards only an array's shape, so its values are asserted."""
-    if not torch.compiler.is_dynamo_compiling() or not isinstance(footprint, (Tensor, np.ndarray)):
+    if not is_compiling():
         with untraced():
-            return _read(footprint)
-    tensor = torch.as_tensor(footprint)
-    shape, text = _read(tensor)
+            return taps.read_footprint(footprint)
+    tensor = torch.as_tensor(footprint) if isinstance(footprint, (Tensor, np.ndarray)) else None
+    *sizes, text = _as_text(footprint if tensor is None else tensor).split(" ")
+    shape = tuple([int(size) for size in sizes])
+    if tensor is None:
+        return shape, text
     expected = torch.tensor([bit == "1" for bit in text] or True, device=tensor.device)
     torch._assert_async(((tensor != 0).reshape(-1) == expected).all(), _CHANGED)
     return shape, text
