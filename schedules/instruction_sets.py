@@ -16,7 +16,7 @@ class Processor:
     l2: int = 512 << 10
 
 
-_AVX2 = ("avx2", "bmi2", "f16c", "fma")
+_AVX2 = ("avx2", "bmi2", "f16c", "fma", "popcnt")
 INSTRUCTION_SETS = {
     "x86-64": Processor(16, 16),
     "avx2": Processor(32, 16, _AVX2),

@@ -18,12 +18,13 @@ from .ir.builder import all_of, within
 from .ir.expressions import Expr, State, call, called, index_var, rewrite, substitute, walk
 from .ir.integers import Int
 from .ir.monoid import Monoid
+from .ir.selection import Selection
 from .window import Adaptive, Axis, Covering, Fractional, Sliding, Whole
 
 __all__ = [
-    "Expr", "Monoid", "State", "all_of", "call", "cast", "fold", "grid", "in_footprint", "in_plain_hidet", "index_var",
-    "latest", "points_to", "required_within", "select", "size_symbol", "substitute", "tap_count", "tap_number",
-    "window", "within",
+    "Expr", "Monoid", "Selection", "State", "all_of", "call", "cast", "fold", "grid", "in_footprint", "in_plain_hidet",
+    "index_var", "latest", "points_to", "required_within", "select", "size_symbol", "substitute", "tap_count",
+    "tap_number", "window", "within",
 ]  # fmt: skip
 
 _WINDOWS = {kind.node_name: kind for kind in (Sliding, Covering, Fractional, Adaptive, Whole)}

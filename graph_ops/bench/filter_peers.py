@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graph_ops.bench.filters import FilterWorkload
+from graph_ops.bench.peers import Call, Peers
 from graph_ops.definitions.dtypes import Array
-
-Call = Callable[[], Any]
 
 
 def _normalised(workload: FilterWorkload) -> Array:
@@ -82,18 +78,9 @@ def _pytorch(torch: Any, workload: FilterWorkload, x: Array, threads: int) -> Ca
     return convolved
 
 
-_PEERS = {
+PEERS: Peers[FilterWorkload] = {
     "opencv": ("cv2", _opencv),
     "scipy": ("scipy.ndimage", _scipy),
     "diplib": ("diplib", _diplib),
     "pytorch": ("torch", _pytorch),
 }
-
-
-def peers_for(workload: FilterWorkload, x: Array, threads: int) -> dict[str, Call]:
-    calls = {}
-    for name, (module, prepare) in _PEERS.items():
-        is_installed = importlib.util.find_spec(module.partition(".")[0])
-        if is_installed and (call := prepare(importlib.import_module(module), workload, x, threads)):
-            calls[name] = call
-    return calls

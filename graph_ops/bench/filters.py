@@ -78,7 +78,7 @@ class FilterWorkload:
         options = {"axes": tuple(range(self.rank)), "mode": self.mode, "dtype": self.dtype, **self.taps}
         return functools.partial(graph_ops.rolling, x, self.how, **options)
 
-    def samples(self, shape: Sequence[int]) -> tuple[Array, ...]:
+    def samples(self, x: Array, shape: Sequence[int]) -> tuple[Array, ...]:
         """The outputs to check, since a plain reference would take minutes for all. A fifth lie on an edge."""
         random = np.random.default_rng(1)
         return tuple(random.integers(-size // 16, size + size // 16, _SAMPLES).clip(0, size - 1) for size in shape)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,9 +11,9 @@ from typing import Any
 import numpy as np
 
 import graph_ops
+from graph_ops.bench.peers import Call, Peers, calls_of
 from graph_ops.definitions.dtypes import Array
 
-Call = Callable[[], Any]
 _OPENCV_BORDERS = {"mirror": "REFLECT_101", "reflect": "REFLECT", "nearest": "REPLICATE", "constant": "CONSTANT"}
 
 
@@ -64,8 +62,9 @@ class ImageWorkload:
             return first if self.how == "mean" else np.sqrt(np.maximum(mean(values**2) / share - first**2, 0))
 
 
-def _opencv(cv2: Any, workload: ImageWorkload, x: Array) -> Call | None:
+def _opencv(cv2: Any, workload: ImageWorkload, x: Array, threads: int) -> Call | None:
     """OpenCV's call, or None. A series is passed as one row, and unpooled leading axes one plane at a time."""
+    cv2.setNumThreads(threads)
     size, how, mode = [1] * (2 - x.ndim) + list(workload.size), workload.how, workload.mode
     has_channels = len(size) == 3 and size[2] == 1
     *planes, height, width = size[: len(size) - has_channels]
@@ -97,14 +96,14 @@ def _opencv(cv2: Any, workload: ImageWorkload, x: Array) -> Call | None:
     return None if mode == "blocks" else by_planes
 
 
-def _bottleneck(bottleneck: Any, workload: ImageWorkload, x: Array) -> Call | None:
+def _bottleneck(bottleneck: Any, workload: ImageWorkload, x: Array, threads: int) -> Call | None:
     axes = [axis for axis, length in enumerate(workload.size) if length > 1]
     if workload.mode != "trailing" or len(axes) > 1 or x.dtype.kind != "f":
         return None
     return partial(getattr(bottleneck, f"move_{workload.how}"), x, workload.size[axes[0]], 1, axes[0])
 
 
-def _tinybrain(tinybrain: Any, workload: ImageWorkload, x: Array) -> Call | None:
+def _tinybrain(tinybrain: Any, workload: ImageWorkload, x: Array, threads: int) -> Call | None:
     """tinybrain's call, or None. It gets the transpose, because its fast paths are for Fortran order."""
     if workload.mode != "blocks" or workload.how not in ("mean", "max") or workload.has_gaps or x.ndim > 3:
         return None
@@ -114,7 +113,7 @@ def _tinybrain(tinybrain: Any, workload: ImageWorkload, x: Array) -> Call | None
     return lambda: halve(volume, factors)[0].T.reshape(shape)
 
 
-def _scipy(ndimage: Any, workload: ImageWorkload, x: Array) -> Call | None:
+def _scipy(ndimage: Any, workload: ImageWorkload, x: Array, threads: int) -> Call | None:
     how, is_clipped = workload.how, workload.mode in ("shrink", "trailing")
     if workload.mode == "blocks" or workload.has_gaps or how == "std" or (how == "mean" and is_clipped):
         return None
@@ -123,7 +122,7 @@ def _scipy(ndimage: Any, workload: ImageWorkload, x: Array) -> Call | None:
     return partial(function, x, workload.size, mode="nearest" if is_clipped else workload.mode, origin=origin)
 
 
-_PEERS = {
+_PEERS: Peers[ImageWorkload] = {
     "opencv": ("cv2", _opencv),
     "bottleneck": ("bottleneck", _bottleneck),
     "tinybrain": ("tinybrain", _tinybrain),
@@ -133,13 +132,4 @@ _PEERS = {
 
 def peers_for(workload: ImageWorkload, x: Array, threads: int, names: Sequence[str] = tuple(_PEERS)) -> dict[str, Call]:
     """A call for each peer that is installed and can compute the workload. Only OpenCV can use threads."""
-    calls = {}
-    for name in names:
-        module, prepare = _PEERS[name]
-        if importlib.util.find_spec(module.partition(".")[0]):
-            library = importlib.import_module(module)
-            if name == "opencv":
-                library.setNumThreads(threads)
-            if call := prepare(library, workload, x):
-                calls[name] = call
-    return calls
+    return calls_of({name: _PEERS[name] for name in names}, workload, x, threads)

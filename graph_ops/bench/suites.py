@@ -13,9 +13,11 @@ import numpy as np
 import onnx
 
 import graph_ops
-from graph_ops.bench import filter_peers, timing
+from graph_ops.bench import filter_peers, rank_peers, timing
 from graph_ops.bench.filters import FilterWorkload
 from graph_ops.bench.images import ImageWorkload, peers_for
+from graph_ops.bench.peers import Peers, calls_of
+from graph_ops.bench.ranks import RankWorkload
 from graph_ops.bench.workloads import Workload
 from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.errors import GraphOpsError
@@ -171,15 +173,14 @@ def time_image(workload: ImageWorkload, threads: int, rounds: int = timing.ROUND
 
 def _contenders(workload: FilterWorkload, x: Array, threads: int) -> tuple[_Calls, dict[str, str]]:
     """Some peers would take minutes, so each is first timed on a slice, and only those near the best go on."""
+    peers: Peers[Any] = rank_peers.PEERS if isinstance(workload, RankWorkload) else filter_peers.PEERS
     part = x[: max(len(x) // _SLICES, len(workload.kernel))]
     seconds = {
         name: min(timeit.repeat(call, number=1, repeat=2))
-        for name, call in filter_peers.peers_for(workload, part, threads).items()
+        for name, call in calls_of(peers, workload, part, threads).items()
     }
     lags = {name: own / min(seconds.values()) for name, own in seconds.items()}
-    calls = {
-        name: call for name, call in filter_peers.peers_for(workload, x, threads).items() if lags[name] <= _MOST_LAG
-    }
+    calls = {name: call for name, call in calls_of(peers, workload, x, threads).items() if lags[name] <= _MOST_LAG}
     return calls, {
         name: f"{lag:.0f}x the best peer's time on a slice" for name, lag in lags.items() if name not in calls
     }
@@ -189,8 +190,8 @@ def time_filter(workload: FilterWorkload, threads: int, rounds: int = timing.ROU
     """A peer may be off by more than we may: OpenCV rounds weights to 8 bits, and SciPy truncates after each axis."""
     x = workload.input()
     (others, slow), ours = _contenders(workload, x, threads), workload.call(x)
-    calls, outputs = {OURS: ours, **others}, workload.samples(ours().shape)
-    exact, is_rounded = workload.expected(x, outputs), workload.how in ("sum", "mean")
+    calls, outputs = {OURS: ours, **others}, workload.samples(x, ours().shape)
+    exact, is_rounded = workload.expected(x, outputs), workload.how in ("sum", "mean") or bool(np.isnan(x).any())
     scale = 1 if x.dtype.kind == "f" else np.iinfo(x.dtype).max
     allowed = (1e-5 * scale + 0.5 * (x.dtype.kind != "f")) * is_rounded
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from graph_ops.bench.filters import FilterWorkload
 from graph_ops.bench.images import ImageWorkload, peers_for
+from graph_ops.bench.ranks import RankWorkload
 from graph_ops.definitions.dtypes import Array, numpy_dtype
 from graph_ops.testing import reference
 
@@ -157,4 +158,8 @@ def image_workloads(*groups: str) -> list[ImageWorkload]:
 
 
 def filter_workloads(*groups: str) -> list[FilterWorkload]:
-    return [FilterWorkload(**entry) for entry in _entries(groups) if "window" in entry]
+    return [
+        (RankWorkload if entry["group"] == "ranks" else FilterWorkload)(**entry)
+        for entry in _entries(groups)
+        if "window" in entry
+    ]

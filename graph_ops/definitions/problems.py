@@ -55,7 +55,11 @@ def _only_repeats_real_taps(axis: AxisWindow) -> bool:
 
 def without_redundant_borders(request: Request, reducer: TracedReducer) -> Request:
     """Repeated taps do not change a maximum, so its border may become padding, which is cheaper."""
-    ignores_repeats = reducer.idempotent and reducer.commutative and not mentions(reducer.results, "count")
+    ignores_repeats = (
+        reducer.idempotent
+        and reducer.commutative
+        and not (mentions(reducer.results, "count") or mentions(reducer.element, "place"))
+    )
     bordered = [axis for axis in request.window.pooled if axis.mode]
     if (
         request.window.footprint
@@ -72,7 +76,7 @@ def branch_of(
 ) -> Branch:
     """The pool, with its indices if the request asks for them."""
     reduction = request.reduction
-    axes = geometry.axes(may_flatten and reduction.index_numbering != "column-major")
+    axes = geometry.axes(may_flatten and reduction.index_numbering != "column-major" and not reducer.ranks)
     if reduction.index_dtype:
         rank_dtype = position_dtype(inputs[0].dtype, geometry.plane_size)
         pooled_axes = len(axes) - len(geometry.with_channels([]))

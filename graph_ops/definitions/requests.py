@@ -20,7 +20,7 @@ class Reduction(NamedTuple):
 
     name: str  # a key of `STATISTICS`, `LAYER_STATISTICS` or `INDEX_OPERATORS`, or empty for a user's reducer
     text: str = ""  # a user's reducer, as `reducers/recording.py` writes it
-    argument: float | None = None  # an average's divisor, a norm's p, or RoI pooling's scale
+    argument: float | None = None  # an average's divisor, a norm's p, a quantile's q, or RoI pooling's scale
     count_padding: bool = False
     index_dtype: str = ""  # if given, an extreme's index is a second result
     # ONNX counts indices from the start of the tensor, in "row-major" or "column-major" planes. By default they are
@@ -32,6 +32,8 @@ class Reduction(NamedTuple):
     min_count: int = 1
     weights: int = 0  # a tap's weight is the product of this many parameters, which follow the reducer's own
     is_convex: bool = False  # every weight is positive, so a mean lies among its elements
+    method: str = "linear"  # of a quantile, by NumPy's name
+    ddof: float = 0
 
 
 class Gradient(NamedTuple):

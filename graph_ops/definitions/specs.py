@@ -11,7 +11,7 @@ import numpy as np
 from graph_ops._schedules.window import Axis, Int, Sized, stored_positions
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.reducers.traced import TracedReducer
-from graph_ops.definitions.terms import Term
+from graph_ops.definitions.terms import Term, mentions
 
 Resize: TypeAlias = Callable[[Any], Any]  # maps a `Sized` record to another of the same class
 
@@ -77,7 +77,7 @@ class Branch:
     ) -> Branch:
         """A window far longer than its input is trimmed here, so that its cost follows the input's size."""
         axes, inputs = tuple(axes), tuple(x.cast("uint8") if x.dtype == "bool" else x for x in inputs)
-        trimmed = axes if taps else tuple(axis.trimmed() for axis in axes)
+        trimmed = axes if taps or mentions(reducer.element, "place") else tuple(axis.trimmed() for axis in axes)
         results = tuple(Term("pooled", dtype, value=number) for number, dtype in enumerate(reducer.result_dtypes))
         return Branch(trimmed, reducer, inputs, results, tuple(counted) or (() if trimmed == axes else axes), taps)
 

@@ -16,6 +16,7 @@ from graph_ops.definitions.windows import AxisWindow, Shape, check_rank, into_bi
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import as_python, exact, integers, is_integer, per_axis
+from graph_ops.frontends.options import NO_OPTIONS, StatisticOptions
 from graph_ops.frontends.taps import TapArguments
 
 
@@ -99,6 +100,7 @@ class PoolArguments(NamedTuple):
     argument: Any = None  # divisor_override, norm_type, or the recorded text of a user's reducer
     taps: TapArguments | None = None
     mode: str = ""  # if given, the padding is a border in this mode
+    options: StatisticOptions = NO_OPTIONS
 
     def key(self) -> tuple[Any, ...]:
         (
@@ -116,9 +118,10 @@ class PoolArguments(NamedTuple):
             argument,
             taps,
             mode,
+            options,
         ) = self
         return (
-            *(name, rank, adaptive, not last, not ceil, not indices, not counts_padding, taps, mode),
+            *(name, rank, adaptive, not last, not ceil, not indices, not counts_padding, taps, mode, options),
             size if type(size) is int else exact(size),
             stride if stride is None or type(stride) is int else exact(stride),
             padding if type(padding) is int else exact(padding),
@@ -136,7 +139,9 @@ class PoolArguments(NamedTuple):
             return Reduction(self.name, "", _divisor(as_python(self.argument)), bool(self.count_include_pad))
         if self.name == "lp_pool":
             return Reduction(self.name, "", _norm(self.argument))
-        return Reduction(self.name, self.argument or "", index_dtype="int64" if self.indices else "")
+        return self.options.added_to(
+            Reduction(self.name, self.argument or "", index_dtype="int64" if self.indices else "")
+        )
 
     def request(self, arrays: Sequence[Any]) -> Request:
         x, rank, last = arrays[0], self.rank, bool(self.channels_last)

@@ -39,7 +39,7 @@ def can_cut(problem: Problem) -> bool:
 
 def _depends_on_position(branch: Branch) -> bool:
     """Whether cutting a plane would change results. Indices do, and so do gradients that divide by a tap's count."""
-    return any(mentions(branch.reducer.element, leaf) for leaf in ("position", "count"))
+    return any(mentions(branch.reducer.element, leaf) for leaf in ("position", "count", "operand"))
 
 
 def is_worth_reading_in_place(problem: Problem) -> bool:

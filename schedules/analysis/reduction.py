@@ -6,13 +6,16 @@ import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 from hidet.ir import expr
 from hidet.ir.type import DataType
 
 from ..ir.expressions import Expr, State, called, index_var, reads, substitute, walk
 from ..ir.integers import Int, flatten, product, unflatten
 from ..ir.monoid import Monoid
+from ..ir.selection import Selection
 from ..ir.stage import Stage, Store, Tensor, require, with_values, workspace
 from ..ir.stencil import Stencil
 from ..ir.views import ViewAxis
@@ -26,6 +29,7 @@ class Feature(enum.Enum):
 
     ROUTED = "values are chosen by an index"
     STENCIL = "the taps have a footprint or weights"
+    SELECTION = "it selects among the values, and does not combine them"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +47,21 @@ class WindowReduction:
 
     @property
     def features(self) -> list[Feature]:
+        if isinstance(self.monoid, Selection):  # the rules for selections all know of footprints
+            return [Feature.SELECTION]
         return [Feature.ROUTED] * self.is_routed_by_index + [Feature.STENCIL] * bool(self.stencil)
+
+    def footprint(self) -> Any:
+        """A boolean array of the taps that count, with a dimension for each axis."""
+        if self.stencil is None or self.stencil.footprint is None:
+            return np.ones([axis.kernel for axis in self.axes], bool)
+        return self.stencil.footprint
 
     @property
     def visits_every_tap(self) -> bool:
         """Whether the window cannot be reduced one axis at a time."""
+        if isinstance(self.monoid, Selection):
+            return True
         return self.is_routed_by_index or (self.stencil is not None and not self.stencil.is_separable)
 
     @property
@@ -92,6 +106,17 @@ class WindowReduction:
     def is_routed_by_index(self) -> bool:
         """Whether this is the gradient of a maximum, where a saved index decides if a tap counts for an output."""
         return any(called(node) == "points_to" for node in walk(self.element))
+
+    def with_parts(self, parts: Sequence[int]) -> WindowReduction:
+        """Keeps only these components of the state, whose weighings must be linear. The stores are left as they are."""
+
+        def picked(state: State) -> State:
+            return tuple(state[part] for part in parts)
+
+        if stencil := self.stencil:
+            weighings = tuple(replace(w, inputs=picked(w.inputs), formula=picked(w.formula)) for w in stencil.weighings)
+            stencil = replace(stencil, weighings=weighings, padding=picked(stencil.padding))
+        return replace(self, monoid=self.monoid.only(parts), element=picked(self.element), stencil=stencil)
 
     def pass_order(self) -> list[int]:
         """The order in which to reduce the axes. Outer axes first is cheaper, but needs a commutative reducer."""

@@ -13,6 +13,7 @@ from ..ir.builder import carrier
 from ..ir.expressions import Expr, Interner, State, index_var, reads, rewrite, substitute
 from ..ir.integers import Int, is_exactly, product, unflatten
 from ..ir.monoid import Monoid
+from ..ir.selection import Selection
 from ..ir.stage import Declined, Stage, Store, Tensor, require
 from ..ir.stencil import Stencil
 from ..ir.views import ViewAxis
@@ -38,7 +39,7 @@ def _geometry(lifted: Lifted) -> tuple[object, ...]:
         return [getattr(axis, field.name) for field in dataclasses.fields(axis)]
 
     windows = ((type(d.axis), _key(fields(d.axis)), id(d.coord), d.is_flipped) for d in lifted.dimensions)
-    return *windows, lifted.stencil
+    return *windows, lifted.stencil, isinstance(lifted.monoid, Selection) and lifted.monoid
 
 
 def _runs(dimensions: Sequence[Dimension], views: Sequence[Sequence[ViewAxis]]) -> list[list[Dimension]]:

@@ -29,6 +29,7 @@ from ..ir.expressions import (
 )
 from ..ir.integers import Int, ceil_div, flatten, least, product
 from ..ir.monoid import Monoid
+from ..ir.selection import Selection
 from ..ir.stage import Stage, Store, with_values
 from ..nodes import folds, is_fold, select, window_parts, with_tap_arithmetic
 from ..shared.access import store
@@ -99,7 +100,7 @@ def _cost(roots: list[Expr], coord: Expr | None, ranges: Ranges, lanes: int) -> 
     for node in walk(roots, lambda node: not is_fold(node)):
         if is_fold(node):
             inner = with_taps(ranges, dict(zip(node.axes, node.shape, strict=True)))
-            if coord is None or uses(node.shape, [coord]):
+            if coord is None or uses(node.shape, [coord]) or isinstance(node.reduce_operation, Selection):
                 own = _cost([node.value], node.axes[-1] if folds_in_lanes(node, ranges) else None, inner, lanes)
                 cost += _TYPICAL_TAPS * own + 1
             else:

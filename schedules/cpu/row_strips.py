@@ -78,8 +78,8 @@ class RowStrips:
         self._columns = _even_part(columns, ceil_div(widest, group), 1 if group > 1 else lanes)
         self.width = round_up((self._columns + extra) * group, self._block)
         spare = max(group, lanes) + lanes  # loops run on to the end of a vector, or of a group
-        self._pitch = _odd_lines(self.width + plan.halo * group + spare, lanes)
-        self._unsplit, self._longest_span = tables * self._pitch, (self.width + plan.halo * group) * self._stride
+        self.pitch = _odd_lines(self.width + plan.halo * group + spare, lanes)
+        self._unsplit, self._longest_span = tables * self.pitch, (self.width + plan.halo * group) * self._stride
         unsplit_length = (self._longest_span + self._stride * spare) * (self._stride > 1)
         self.buffers = self._elements.allocate_state("rows", self._unsplit + unsplit_length)
         self._total_pitch = self.width + spare
@@ -87,7 +87,7 @@ class RowStrips:
         require(kernel.scratch_bytes <= _MOST_SCRATCH_BYTES, "a strip needs too much scratch memory")
 
     def table_start(self, row: Int, phase: int, level: int) -> Int:
-        return ((row * len(self._phases) + self._phases.index(phase)) * (self.plan.levels + 1) + level) * self._pitch
+        return ((row * len(self._phases) + self._phases.index(phase)) * (self.plan.levels + 1) + level) * self.pitch
 
     @contextmanager
     def each_strip(self) -> Iterator[tuple[list[Int], Condition]]:
@@ -133,10 +133,11 @@ class RowStrips:
             let("start", outputs.start * group), let("length", outputs.length * group), (outputs.bound or 0) * group
         )
         self._count, self._origin = let("columns", count), let("origin", first * group)
+        self.length = let("length", (count + plan.halo) * group)  # of a buffered row, in each phase
         self.blocks = let("blocks", ceil_div(count * group, self._block))
         self._loader = RowLoader(
             self._elements,
-            plan.reduction,
+            plan.loaded,
             Range(self._origin, let("span", (count + plan.halo) * self._stride * group), self._longest_span),
             self._has_new_columns,
         )
@@ -167,7 +168,7 @@ class RowStrips:
 
     def load_row(self, row: Int, position: Int, numbers: Sequence[Int]) -> None:
         coords, is_real = self._input_row(position, numbers)
-        padding = self._elements.converted(self.plan.stencil.padding)
+        padding = self._elements.converted(self.plan.padding)
         self._loader.load(self._landing(row), is_real, partial(self._open, coords), padding)
 
     def load_combined(
@@ -175,7 +176,7 @@ class RowStrips:
     ) -> None:
         """Loads the total over the outer axes as one row. `add` takes a total, an element, its taps and column."""
         builder, lanes, kernels = self.builder, self.lanes, self.plan.outer_kernels
-        padding = lanes.converted(self.plan.stencil.padding)
+        padding = lanes.converted(self.plan.padding)
 
         def open_tap(numbers: list[Int], is_interior: bool) -> Row:
             coords, is_real = self._input_row(position, numbers)
@@ -280,7 +281,7 @@ class RowStrips:
                 with builder.loop("vector", ceil_div(length, lanes.count)) as vector:
                     at = builder.let("at", start + vector * lanes.count)
                     halves = (lanes.load_state(self.buffers, at + shift) for shift in (0, apart))
-                    lanes.store_state(self.buffers, at + self._pitch, lanes.combine(*halves))
+                    lanes.store_state(self.buffers, at + self.pitch, lanes.combine(*halves))
 
     def _is_own(self, output: Int) -> Condition:
         return within(output - self.rows.start, self.rows.length)

@@ -23,7 +23,9 @@ from .kernel import CACHE_LINE, CpuFunction
 from .long_axis import long_axis
 from .max_gradient import gathered_gradient
 from .scatter import scatter
+from .selection_network import selection_network
 from .separable import separable
+from .sliding_selection import column_histograms, ranked_blocks
 from .small_planes import small_planes
 from .streamed_rows import streamed_rows
 from .whole_planes import whole_planes
@@ -62,6 +64,9 @@ RULES = (
     scatter,
     constant_totals,
     streamed_rows,
+    selection_network,
+    column_histograms,
+    ranked_blocks,
     *splitting.RULES,
     long_axis,
     general,
@@ -128,6 +133,8 @@ class CpuSource:
         )
         kernels = list(itertools.starmap(self._kernel, enumerate(self._kernels)))
         headers = [header_text("shared/scalars.h"), header_text("cpu/vectors.h")]
+        if any(re.search(r"_key\(|key_of_code|selected_into", kernel) for kernel in kernels):
+            headers += [header_text("shared/keys.h"), header_text("cpu/selections.h")]
         if called := sorted(set(re.findall(rf"math_({'|'.join(_VECTOR_FUNCTIONS)})\(", "".join(kernels)))):
             overloads = (f"VECTOR_{name}" if name in ("pow", "erf") else f"OF_EACH_WIDTH({name})" for name in called)
             headers += [header_text("cpu/exponentials.h"), *overloads]

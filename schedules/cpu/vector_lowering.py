@@ -19,6 +19,7 @@ from ..ir.evaluator import Evaluator, common_type
 from ..ir.expressions import Expr, State, call, called, children, reads, uses, walk
 from ..ir.integers import Int, ceil_div, flatten, is_exactly, least, most
 from ..ir.monoid import Monoid
+from ..ir.selection import Selection
 from ..ir.stage import Tensor
 from ..nodes import counted, is_fold, select, window_parts
 from ..shared.general import ScalarLowering
@@ -77,7 +78,7 @@ class VectorLowering(Evaluator):
         if isinstance(node, expr.TensorElement):
             return self._read(node)
         if is_fold(node):
-            is_even = not any(map(self.varies, node.shape))
+            is_even = not any(map(self.varies, node.shape)) and not isinstance(node.reduce_operation, Selection)
             return self._fold(node, 0) if is_even else self._by_lanes(node, node.reduce_operation.types)
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]

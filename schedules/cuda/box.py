@@ -13,8 +13,10 @@ from ..analysis.reduction import WindowReduction
 from ..ir.builder import Condition, all_of, c_type, stored_type
 from ..ir.expressions import Expr, State, call
 from ..ir.integers import Int, ceil_div, product, replaced
+from ..ir.selection import Selection
 from ..ir.stencil import Stencil, Weighing
 from ..shared.access import Access
+from ..shared.selecting import Column, Selector, columns_of, is_always_usual
 from .patterns import TapPattern, early_outputs, first_origin, pattern_of
 from .runs import TapLoader, element_of, per_access, pointer_into, run_type, store_run
 from .traits import traits_of
@@ -136,7 +138,8 @@ class Box:
         taps.load(shape.reads, self._paired >= 0)
         self._values, self._value = functools.cache(taps.values), functools.cache(self._value_at)
         self._line, self._chord = functools.cache(self._totals), functools.cache(self._chord_total)
-        self._weights = functools.cache(self._weights_at)
+        self._weights, self._column = functools.cache(self._weights_at), functools.cache(self._sorted_column)
+        self._selector = Selector(access, access.monoid, all_of) if isinstance(access.monoid, Selection) else None
 
     def _entered(self, offsets: Offsets, outputs: Offsets = ()) -> State:
         place, values = self._place, self._values(offsets)
@@ -221,7 +224,28 @@ class Box:
             total = self._weighed(total, self._value(0, at, False), stencil.weighings[0], numbers, outputs)
         return total or self.access.identity()
 
+    def _sorted_column(self, selector: Selector, taps: tuple[Offsets, ...]) -> Column:
+        elements = [self._value(0, at, False) for at in taps]
+        keys = selector.sorted(lambda tap: elements[tap][1], len(taps))
+        return Column(len(taps), keys.__getitem__, selector.added([element[0] for element in elements]))
+
+    def _selected(self, selector: Selector, outputs: Offsets) -> State:
+        """Windows that are neighbours in the box share their sorted columns."""
+        rows = zip(self.shape.lines, self.shape.extents, outputs, strict=True)
+        windows, reduction = [line.windows(extent)[output] for line, extent, output in rows], self.shape.reduction
+        columns = [
+            self._column(
+                selector, tuple(tuple(own[n] for own, n in zip(windows, numbers, strict=True)) for numbers in taps)
+            )
+            for taps in columns_of(reduction)
+        ]
+        state = self.access.accumulator()
+        selector.select(columns, is_always_usual(reduction), functools.partial(self.builder.assign_state, state))
+        return state
+
     def state(self, outputs: Offsets) -> State:
+        if self._selector and self._order:
+            return self._selected(self._selector, outputs)
         if self._stencil and not self._stencil.is_separable and self._order:
             return self._stencil_total(self._stencil, outputs)
         if not self.access.reduction.is_routed_by_index:

@@ -11,6 +11,9 @@ from hidet.ir.type import DataType
 from ..analysis.reduction import WindowReduction
 from ..ir.builder import is_half
 from ..ir.integers import product
+from ..ir.selection import Selection
+from ..shared.networks import sorter
+from ..shared.selecting import columns_of, is_always_usual, operations_of
 from ..window import Axis, spatial
 from .box import BoxShape, pitches_of
 from .cost import LINE_BYTES, SECTOR_BYTES, WARP, units_touched
@@ -114,7 +117,17 @@ class BoxCost:
             taps = product(sum(map(len, line.windows(n))) for line, n in zip(shape.lines, shape.extents, strict=True))
             arithmetic += taps * (combining + 2) + outputs
         stencil, weights = reduction.stencil, 0
-        if stencil and not stencil.is_separable and shape.order:
+        emitted = held_keys = 0.0
+        if isinstance(selection := reduction.monoid, Selection):
+            heights = tuple(map(len, columns_of(reduction)))
+            usual, emitted = (outputs * n for n in operations_of(selection, heights, is_always_usual(reduction)))
+            columns = min(outputs * len(heights), product(counts) * max(outputs / max(shape.extents), 1) / max(heights))
+            arithmetic += usual + columns * sorter(max(heights)).operations
+            emitted, held_keys = (
+                (emitted - usual) / 2,
+                (columns * max(heights) + sum(heights) / 2) * max(selection.types[1].nbytes / 4, 1),
+            )
+        elif stencil and not stencil.is_separable and shape.order:
             taps = product(sum(map(len, line.windows(n))) for line, n in zip(shape.lines, shape.extents, strict=True))
             share = 1 if stencil.footprint is None else stencil.footprint.mean()
             weights = product(line.kernel for line in shape.lines) * bool(stencil.weighings)
@@ -132,7 +145,7 @@ class BoxCost:
             arithmetic += outputs * (finishing * finishes + packs + sum(map(is_half, sink.dtypes)) * 0.6)
         loads, stores = (sum(count for count, _ in accesses) for accesses in (self._loads, self._stores))
         words = sum(count * max(length / 4, 1) for count, length in self._loads)
-        held = outputs * reduction.monoid.state_bytes / 4 / (1 + packs)
+        held = held_keys or outputs * reduction.monoid.state_bytes / 4 / (1 + packs)
         addressing = 0 if all(axis.is_static for axis in reduction.axes) else 3
         moving = weights + loads * (1 + is_guarded + addressing * enters) + words * is_guarded * 0.6
         moving += stores * (1.5 + 2 * addressing * finishes)
@@ -154,7 +167,8 @@ class BoxCost:
         )
         if addressing and enters and not traits.fills:  # loads then wait for one of the few predicate registers
             self.dependent_loads += loads / 2
-        self.is_modest = self.registers <= _MOST_REGISTERS and arithmetic + loads <= _MOST_STATEMENTS
+        self.is_modest = self.registers <= _MOST_REGISTERS and arithmetic + emitted + loads <= _MOST_STATEMENTS
+        self.is_modest |= bool(held_keys) and outputs == 1  # the rule has bounded one window's registers already
 
     def _units(
         self, unit: int, side: Side, steps: Sequence[int], counts: Sequence[float], length: int, size: int

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..ir.integers import Int
 from ..ir.monoid import Monoid
+from ..ir.selection import Selection
 from ..shared.scan import LONGEST_PLAIN_FOLD, TapSet, Value, scan_windows
 from ..window import Axis
 
@@ -88,7 +89,7 @@ class TapPattern:
 
 
 def pattern_of(axis: Axis, monoid: Monoid) -> TapPattern:
-    exact = monoid.idempotent or not any(dtype.is_float() for dtype in monoid.types)
+    exact = monoid.idempotent or isinstance(monoid, Selection) or not any(dtype.is_float() for dtype in monoid.types)
     if axis.slides:
         return TapPattern(axis.kernel, axis.dilation, advance=axis.stride, is_exact=exact)
     phase = axis.begin % axis.stride if axis.is_static else 0

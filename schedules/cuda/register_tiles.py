@@ -17,6 +17,7 @@ from .patterns import pattern_of
 
 LONGEST_KERNEL = 128
 _MOST_AXES = 4
+_MOST_KEYS = 100  # in registers of 32 bits
 _MOST_STENCIL_TAPS = 125
 
 
@@ -28,17 +29,22 @@ def _has_few_channels(reduction: WindowReduction) -> bool:
 
 
 def register_tiles(stage: Stage, card: GpuModel) -> Offer:
-    siblings = reductions_of(stage, Feature.ROUTED, Feature.STENCIL)
+    siblings = reductions_of(stage, *Feature)
     if all(map(_has_few_channels, siblings)):
         siblings = tuple(sibling.with_channels_in_rows() for sibling in siblings)
     first, axes = siblings[0], [axis for sibling in siblings for axis in sibling.axes]
     require(all(axis.is_periodic for axis in axes), "the windows do not repeat")
     require(len(first.axes) <= _MOST_AXES, "there are too many axes")
     require(len(siblings) == 1 or not any(sibling.stencil for sibling in siblings), "siblings have stencils")
-    if first.stencil and not first.stencil.is_separable:
+    if Feature.SELECTION in first.features:
+        is_small = len(siblings) == 1 and product(axis.kernel for axis in axes) <= 4 * _MOST_KEYS
+        words = max(first.monoid.types[1].nbytes // 4, 1)
+        require(is_small and first.footprint().sum() * words <= _MOST_KEYS, "the window's keys do not fit in registers")
+    elif first.stencil and not first.stencil.is_separable:
         require(product(axis.kernel for axis in axes) <= _MOST_STENCIL_TAPS, "the stencil is too large to unroll")
     lines = [pattern_of(axis, first.monoid) for axis in axes]
     require(max(max(line.kernel, line.period) for line in lines) <= LONGEST_KERNEL, "an axis is too long to unroll")
-    candidates = [*direct.candidates(siblings), *staged.candidates(siblings), *tiled.candidates(siblings)]
+    candidates = [*direct.candidates(siblings), *staged.candidates(siblings)]
+    candidates += tiled.candidates(siblings) if Feature.SELECTION not in first.features else ()
     require(candidates, "no box fits in registers, and no tile in shared memory without reading its input many times")
     return Offer("an axis at a time", candidates, first)

@@ -125,8 +125,12 @@ class Builder:
     def table(self, hint: str, values: Sequence[int], dtype: DataType = dtypes.int32) -> Expr:
         """An array of constants."""
         variable, listed = pointer(hint, dtype, read_only=True), ", ".join(map(str, values))
-        self.add(stmt.BlackBoxStmt(f"static const {c_type(dtype)} {{}}[] = {{{{{listed}}}}};", variable))
+        self.add_text(f"static const {c_type(dtype)} {{}}[] = {{{{{listed}}}}};", variable)
         return variable
+
+    def add_text(self, template: str, *values: Expr) -> None:
+        """A line of C++ that hidet's IR has no statement for. The values are printed into it by `str.format`."""
+        self.add(stmt.BlackBoxStmt(template, *values))
 
     def assign(self, target: Expr, value: Expr) -> None:
         if isinstance(target, expr.TensorElement):
@@ -176,6 +180,12 @@ class Builder:
         self._copies = copies
         attribute = stmt.ForStmtAttr(unroll=unroll > 0, unroll_factor=unroll)
         self.add(stmt.ForStmt(index, extent, stmt.SeqStmt(body), attr=attribute))
+
+    @contextmanager
+    def while_(self, condition: Condition) -> Iterator[None]:
+        with self._scope() as body:
+            yield
+        self.add(stmt.WhileStmt(condition, stmt.SeqStmt(body)))
 
     @contextmanager
     def when(self, condition: Condition) -> Iterator[None]:

@@ -6,7 +6,6 @@ array that has only the rows near the edges and one row between them, and each o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from hidet.ir import expr
@@ -17,7 +16,6 @@ from ..analysis.windows import only_reduction
 from ..ir.expressions import Expr, dependencies, index_var, rewrite, uses
 from ..ir.integers import Int, ceil_div, flatten, least, most, product
 from ..ir.stage import Stage, Store, require, with_values, workspace
-from ..ir.stencil import Weighing
 from ..window import Axis, Sliding
 from .rules import Split
 
@@ -32,17 +30,6 @@ def _constant_parts(reduction: WindowReduction) -> list[int]:
         for part, element in enumerate(reduction.element)
         if reduction.monoid.is_independent(part) and not uses([element], [*places, *reduction.sources])
     ]
-
-
-def _only(reduction: WindowReduction, parts: Sequence[int]) -> WindowReduction:
-    def picked(state: Sequence[Expr]) -> tuple[Expr, ...]:
-        return tuple(state[part] for part in parts)
-
-    stencil = reduction.stencil
-    assert stencil
-    weighings = [Weighing(picked(w.inputs), w.weights, picked(w.formula), True) for w in stencil.weighings]
-    stencil = replace(stencil, weighings=tuple(weighings), padding=picked(stencil.padding))
-    return replace(reduction, monoid=reduction.monoid.only(parts), element=picked(reduction.element), stencil=stencil)
 
 
 def _shortened(axis: Axis, output: Expr, is_last: bool) -> tuple[Axis, Int]:
@@ -82,12 +69,12 @@ def constant_totals(stage: Stage, target: object) -> Split:
         return table.at_checked_offset(flatten(places, outs))
 
     results = rewrite(reduction.results, tabulate)
-    main = _only(reduction, [part for part in range(len(monoid.types)) if part not in constant])
+    main = reduction.with_parts([part for part in range(len(monoid.types)) if part not in constant])
     main = replace(main, stores=with_values(main.stores, results))
     if not stores:
         return Split([main.as_stage()])
     # A window is found from the tensor that it reads, so the constant elements are first written to one.
-    small, position = _only(reduction, constant), index_var("at")
+    small, position = reduction.with_parts(constant), index_var("at")
     filled = [workspace(dtype, [product(axis.size for axis in axes)]) for dtype in small.monoid.types]
     filling = Stage((position,), filled[0].sizes, tuple(map(Store, filled, [position] * len(filled), small.element)))
     small = replace(small.over_totals(filled, axes), planes=1, stores=tuple(stores))

@@ -12,6 +12,7 @@ from ..analysis.reduction import Feature
 from ..analysis.windows import has_reductions, reductions_of
 from ..ir.expressions import Expr, called, children, index_var, substitute
 from ..ir.integers import Int
+from ..ir.selection import Selection
 from .rules import Decision
 
 _DEEPEST = 5  # expressions share their parts, so one printed whole can be exponentially long
@@ -57,6 +58,9 @@ def _lines(decision: Decision) -> Iterator[str]:
             "combine": substitute(monoid.combined, named | _numbered("earlier", monoid.left)),
             "finish": substitute(reduction.results, _numbered("total", monoid.left)),
         }
+        if isinstance(monoid, Selection):
+            formulas["ranks"] = substitute(monoid.ranks, _numbered("total", monoid.left[:1]))
+            del formulas["combine"]
         for role, parts in formulas.items() if decision.depth == 0 else ():
             yield f"  {role}: {textwrap.shorten(', '.join(map(_text, parts)), 300)}"
     yield from (f"declined: {rule}, because {reason}" for rule, reason in decision.declined.items())

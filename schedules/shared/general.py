@@ -15,9 +15,11 @@ from ..ir.evaluator import common_type
 from ..ir.expressions import Expr, State, called, index_at, reads
 from ..ir.integers import Int
 from ..ir.monoid import LONGEST_FLOAT32_RUN, Folding
+from ..ir.selection import Selection
 from ..ir.stage import Stage
 from ..nodes import is_fold, select, window_parts, with_tap_arithmetic
 from .access import Scalars, load_element
+from .searching import searched
 
 
 class ScalarLowering(Scalars):
@@ -38,6 +40,8 @@ class ScalarLowering(Scalars):
     def visit(self, node: Expr) -> Expr:
         if isinstance(node, expr.TensorElement) and not node.protected:
             return self._read(node)
+        if is_fold(node) and isinstance(node.reduce_operation, Selection):
+            return searched(self.builder, node, self._evaluated_with)
         if is_fold(node):
             return self.fold_from(node, 0)
         if called(node) == "required_within":
@@ -53,6 +57,11 @@ class ScalarLowering(Scalars):
         if isinstance(node, expr.IfThenElse) and reads([node.then_expr, node.else_expr]):
             return self._branch(node)
         return super().visit(node)
+
+    def _evaluated_with(self, roots: State, values: Mapping[Expr, Expr]) -> State:
+        inner = self.nested(self.ranges, {})
+        inner.values |= values
+        return tuple(map(inner, roots))
 
     def _read(self, node: Expr) -> Expr:
         builder, tensor, ranges = self.builder, node.base, self.ranges

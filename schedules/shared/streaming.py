@@ -60,9 +60,14 @@ def input_of(axis: Axis, output: Int, number: Int) -> tuple[Int, Condition]:
 
 
 class StreamPlan:
-    """The roles of a stencil's axes. With `merges_channels`, each column is a `group` of channels."""
+    """The roles of a stencil's axes. With `merges_channels`, each column is a `group` of channels.
 
-    def __init__(self, reduction: WindowReduction, merges_channels: bool, most_slots: int) -> None:
+    A caller that never `combines` taps, as in a selection, uses only the roles and the layout of the rows.
+    """
+
+    def __init__(
+        self, reduction: WindowReduction, merges_channels: bool, most_slots: int, combines: bool = True
+    ) -> None:
         self.group: int
         self.group, self.columns = (
             (reduction.sizes[-1], reduction.axes[-2]) if merges_channels else (1, reduction.axes[-1])
@@ -79,16 +84,22 @@ class StreamPlan:
         self.outer = [number for number in range(len(rows)) if number != self.streamed]
         self.outer_kernels = [rows[number].kernel for number in self.outer]
         # Separable weights reduce the outer axes first, which would reorder the taps of any other monoid.
-        self.is_separable = stencil.is_separable and monoid.commutative
+        self.is_separable = stencil.is_separable and monoid.commutative and combines
         require(self.is_separable or len(stencil.weighings) <= 1, "the weighings must be applied in another order")
         self.rows_of_a_tap = 1 if self.is_separable else product(self.outer_kernels)
         chain = max(self.stream.kernel, product(self.outer_kernels))
-        self.monoid = monoid.for_run_of(chain) if chain > _LONGEST_FLOAT32_CHAIN else monoid
+        self.monoid = monoid.for_run_of(chain) if chain > _LONGEST_FLOAT32_CHAIN and combines else monoid
         types = self.monoid.types if self.is_separable or not stencil.weighings else reduction.element_types
         # What the row buffers hold. Only states are ever combined there.
         self.buffered = self.monoid if types == self.monoid.types else _without_arithmetic(stencil.weighings[0])
-        self.chords = self._plan_chords() if not stencil.weighings else []
+        self.loaded, self.padding = reduction, stencil.padding
+        self.chords = [] if stencil.weighings or not combines else self._plan_chords()
         self.levels = self.chords[0].levels if self.chords else 0
+
+    def load_only(self, parts: Sequence[int]) -> None:
+        """Leaves the other parts of the element out of the row buffers."""
+        self.loaded = self.reduction.with_parts(parts)
+        self.buffered, self.padding = self.loaded.monoid, tuple(self.padding[part] for part in parts)
 
     @property
     def pending(self) -> int:

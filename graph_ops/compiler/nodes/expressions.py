@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from hidet.ir import expr
 from hidet.ir.type import data_type
@@ -26,10 +26,13 @@ def _applied(name: str, args: Sequence[Expr]) -> Expr:
 
 
 class Translation:
-    """Call it with a term. `leaves` gives the expressions that stand for each kind of leaf."""
+    """Call it with a term. `leaves` gives the expressions that stand for each kind of leaf.
 
-    def __init__(self, leaves: Mapping[str, Sequence[Expr]]) -> None:
-        self._leaves = leaves
+    `functions` gives the operators that depend on the window.
+    """
+
+    def __init__(self, leaves: Mapping[str, Sequence[Expr]], **functions: Callable[..., Expr]) -> None:
+        self._leaves, self._functions = leaves, functions
         self._done: dict[Term, Expr] = {}
 
     def __call__(self, term: Term) -> Expr:
@@ -46,6 +49,8 @@ class Translation:
         if term.op in self._leaves:
             value = expr.convert(self._leaves[term.op][int(term.value)])
             return cast(value, term.dtype) if term.op == "pooled" or term.dtype == "bool" else value
+        if term.op in self._functions:
+            return self._functions[term.op](*map(self, term.args))
         value = _applied(OPERATORS[term.op].hidet, [*map(self, term.args)])
         # Every operation rounds to its own type, so fusing it changes no result.
         return cast(value, term.dtype) if term.dtype else value

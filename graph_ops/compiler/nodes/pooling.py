@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from hidet.ir import expr
 from hidet.ir.compute import tensor_input
@@ -14,6 +15,7 @@ from graph_ops._schedules.generate import Definition, Tensor, ViewAxis
 from graph_ops._schedules.nodes import (
     Expr,
     Monoid,
+    Selection,
     State,
     call,
     cast,
@@ -27,7 +29,7 @@ from graph_ops._schedules.nodes import (
     tap_number,
     window,
 )
-from graph_ops._schedules.window import Axis, Int, flatten, product, spatial
+from graph_ops._schedules.window import Axis, Int, flatten, product, spatial, unflatten
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.definitions.dtypes import FLOATS, count_dtype, stored_as
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer
@@ -41,6 +43,11 @@ def monoid_of(reducer: TracedReducer) -> Monoid:
 
     types = map(data_type, reducer.state_dtypes)
     identity = [expr.Constant(number_of(term), dtype) for term, dtype in zip(reducer.identity, types, strict=True)]
+    if ranks := reducer.ranks:
+        usual = {"usual_total": ranks.usual_total, "usual_ranks": ranks.usual_ranks, "has_gaps": ranks.has_gaps}
+        return Selection.with_ranks(
+            identity, lambda total: [*map(Translation({"total": [total]}), ranks.formulas)], **usual
+        )
     return Monoid.of(
         identity, combine, commutative=reducer.commutative, idempotent=reducer.idempotent, scaled=reducer.scaled
     )
@@ -113,6 +120,25 @@ def or_identity(condition: Expr, state: Sequence[Expr], monoid: Monoid) -> list[
     return [select(condition, cast(part, none.type), none) for part, none in zip(state, monoid.identity, strict=True)]
 
 
+def _place(axes: Sequence[Axis], positions: Sequence[Int]) -> Int:
+    """A number for each position, which rises in row-major order within any window."""
+    if not all(axis.slides for axis in axes):
+        return flatten(positions[: len(axes)], [axis.size for axis in axes])
+    return flatten(
+        [(at + axis.begin) // axis.dilation for at, axis in zip(positions, axes, strict=False)],
+        [a.kernel for a in axes],
+    )
+
+
+def _place_in_window(axes: Sequence[Axis], coords: Sequence[Int], place: Expr) -> Expr:
+    """The row-major number of the tap with this `_place`. Taps in the padding are numbered too."""
+    if all(axis.slides for axis in axes):
+        return place - _place(axes, [axis.origin(coord) for axis, coord in zip(axes, coords, strict=False)])
+    reaches = [axis.reach(coord) for axis, coord in zip(axes, coords, strict=False)]
+    taps = [at - first for at, (first, _) in zip(unflatten(place, [axis.size for axis in axes]), reaches, strict=True)]
+    return flatten(taps, [count for _, count in reaches])
+
+
 def _pooled(
     branch: Branch,
     sources: Sequence[Expr],
@@ -132,17 +158,20 @@ def _pooled(
         position = cast(flatten(positions[: len(sizes)], sizes), position_dtype)
         inputs = list(map(Translation(given), branch.inputs))
         leaves = {"x": inputs, "position": [position], "count": [_count(branch, positions)]}
+        leaves |= {"place": [_place(spatial(branch.axes), positions)], "operand": beside}
         state = list(map(Translation(given | leaves), reducer.element))
         return or_identity(parameters.is_in_footprint(numbers), state, monoid)
 
-    monoid = monoid_of(reducer)
+    monoid, beside = monoid_of(reducer), [operand[(*plane, *coords)] for operand in operands]
     total = fold_window(monoid, branch.axes, coords, element)
-    beside = [operand[(*plane, *coords)] for operand in operands]
     counts = [_count(branch, coords)]
     if COUNT_AS_STATE in subterms(reducer.results):
         counts.append(window_count(branch.counted or branch.axes, coords, False, reducer.state_dtypes[0]))
     known = {"total": total, "count": counts, "plane": plane, "plane_shape": sizes, "operand": beside}
-    finish = Translation(known | {"parameter": parameters.at(plane, coords)})
+    finish = Translation(
+        known | {"parameter": parameters.at(plane, coords)},
+        place_in_window=partial(_place_in_window, spatial(branch.axes), coords),
+    )
     return tuple(map(Translation({"pooled": list(map(finish, reducer.results)), "operand": beside}), branch.results))
 
 

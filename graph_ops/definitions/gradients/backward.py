@@ -4,6 +4,7 @@
 |---|---|
 | An input, through a sum | Each element gathers the gradients of the windows that hold it, by the transposed windows |
 | An input, through an extreme | The forward pass saves each winner's position, and the gradient is routed there |
+| An input, through an order statistic | The same, once the first tap with the saved value is found |
 | An input, through any other state | The chain rule over running totals, in `compiler/nodes/chain_rule.py` |
 | Weights that a sum is linear in | The correlation of the input with the result's gradient |
 | Other weights | The chain rule, as for an input |
@@ -20,7 +21,7 @@ from typing import NamedTuple
 
 from graph_ops import memo
 from graph_ops._schedules.window import Axis, Sliding, Whole, power_of_two_from, spatial
-from graph_ops.definitions.dtypes import FLOATS, require_dtype
+from graph_ops.definitions.dtypes import FLOATS, limits, require_dtype
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.gradients.tangents import (
     degree_in,
@@ -45,7 +46,7 @@ from graph_ops.definitions.specs import (
     Problem,
     source_terms,
 )
-from graph_ops.definitions.terms import ZERO, Term, leaves, mentions, substituted, subterms
+from graph_ops.definitions.terms import ZERO, Term, leaves, mentions, substituted, subterms, term
 from graph_ops.definitions.windows import AxisWindow, Shape, Window
 
 
@@ -94,7 +95,7 @@ class _Derivation:
         self._reducer = replace(whole, results=whole.results[:1], result_dtypes=whole.result_dtypes[:1], failure="")
         self._saving = self._reducer  # it grows the parts of the state that the saved values need
         self._wide = "float64" if "float64" in (*dtypes[:1], *whole.state_dtypes) else "float32"
-        self._axes, self._fill = geometry.axes(), fill_of(request.window, dtypes[0])
+        self._axes, self._fill = geometry.axes(not whole.ranks), fill_of(request.window, dtypes[0])
         self._index_dtype = request.reduction.index_dtype or request.gradient.index_dtype
         count, needs = len(dtypes) - request.parameters, request.gradient.needs
         self.arrays = [Value(f"input {n}", geometry.input_shape, dtype) for n, dtype in enumerate(dtypes[:count])]
@@ -142,7 +143,11 @@ class _Derivation:
 
     def _parts_with_slopes(self) -> list[int]:
         totals, results = leaves("total", len(self._reducer.element)), self._reducer.results
-        return [part for part, total in enumerate(totals) if tangents(results, {total: one(self._wide)})[0]]
+        return [
+            part
+            for part, total in enumerate(totals)
+            if self._reducer.state_dtypes[part] in FLOATS and tangents(results, {total: one(self._wide)})[0]
+        ]
 
     def _has_simple_slopes(self) -> bool:
         """Whether the gradient passes only through sums that are linear in any weights, and extremes that have none."""
@@ -260,10 +265,40 @@ class _Derivation:
 
     def _route(self, part: int, gradient: Value, result: Value) -> None:
         """Sends each window's `gradient` to the element that won this part of its state."""
-        rank_dtype = position_dtype(self._reducer.state_dtypes[part], self._geometry.plane_size)
-        self._saving, index = with_position(self._saving, part, rank_dtype)
-        spec = IndexSpec("extreme_gradient", gradient.dtype, self._index_dtype, self._axes)
-        self._launch(spec, [gradient, self._save(index, self._index_dtype)], [result], has_border=True)
+        if self._reducer.ranks:
+            index = self._first_tap_with(part)
+        else:
+            rank_dtype = position_dtype(self._reducer.state_dtypes[part], self._geometry.plane_size)
+            self._saving, position = with_position(self._saving, part, rank_dtype)
+            index = self._save(position, self._index_dtype)
+        spec = IndexSpec("extreme_gradient", gradient.dtype, index.dtype, self._axes)
+        self._launch(spec, [gradient, index], [result], has_border=True)
+
+    def _first_tap_with(self, part: int) -> Value:
+        """Finds the position of the first tap that has a selected key, or -1."""
+        reducer, geometry, dtype = self._reducer, self._geometry, position_dtype(self._wide, self._geometry.plane_size)
+        key, nowhere = (
+            self._save(Term("total", value=part), reducer.state_dtypes[part]),
+            Term.constant(limits(dtype)[1]),
+        )
+        is_selected = term(
+            "logical_and", term("eq", reducer.element[part], Term("operand")), term("lt", ZERO, reducer.element[0])
+        )
+        finding = TracedReducer(
+            (nowhere,),
+            (term("where", is_selected, Term("position"), nowhere),),
+            (term("min", Term("earlier"), Term("later")),),
+            (term("where", term("eq", Term("total"), nowhere), Term.constant(-1), Term("total")),),
+            (dtype,),
+            (dtype,),
+            commutative=True,
+        )
+        dtypes, index = tuple(value.dtype for value in self.arrays), Value(f"index {part}", key.shape, dtype)
+        branch = Branch.of(self._axes, finding, source_terms(dtypes), (), geometry.taps)
+        self._launch(
+            PoolSpec(dtypes, (branch,), geometry.borders(), self._fill, (), (key.dtype,)), [*self.arrays, key], [index]
+        )
+        return index
 
     def _through_sums_and_extremes(self, operators: Sequence[str], wanted: Sequence[int]) -> None:
         """First the gradient of each part of an element's state is found, and then `map`'s slopes are applied."""

@@ -12,6 +12,7 @@ from graph_ops.definitions.reducers.indices import with_position
 from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
 from graph_ops.definitions.terms import ZERO, Term, leaves, number_of, substituted, subterms, term
 from graph_ops.definitions.terms.operators import OPERATORS
+from graph_ops.errors import ArgumentError
 
 # The other operators only pass a tangent on or drop it.
 _SCALING = ("mul", "div", "truediv", "rem", "sqrt", "exp", "log", "log1p", "pow")
@@ -104,6 +105,8 @@ def with_tangents(reducer: TracedReducer, has_tangent: Sequence[bool]) -> Traced
 
     That is an ordinary reducer, so it runs on the same rules and can be differentiated in its turn.
     """
+    if reducer.ranks:
+        raise ArgumentError("a median, quantile or mode has a gradient, but no forward-mode or second derivative")
     reducer, types = with_full_range(reducer), reducer.parameter_dtypes
     operators, arrays, seeds = reducer.simple_operators, len(has_tangent) - len(types), dict[Term, Term]()
     for kind, flags in (("x", has_tangent[:arrays]), ("parameter", has_tangent[arrays:])):

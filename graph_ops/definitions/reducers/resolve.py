@@ -34,9 +34,9 @@ def _with_parameters_in_the_state(reducer: TracedReducer) -> TracedReducer:
     return reducer
 
 
-def is_commutative(text: str, dtype: str) -> bool:
-    """The built-in statistics, which have no text, all are."""
-    return not text or recording.parse(text, dtype)[0].commutative
+def is_commutative(name: str, text: str, dtype: str) -> bool:
+    """Whether the axes may be taken in any order. Among the built-in statistics, only places depend on it."""
+    return name not in ("argmax", "argmin") if not text else recording.parse(text, dtype)[0].commutative
 
 
 @memo.remembered
@@ -76,7 +76,8 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates
         if statistic is None:
             raise ArgumentError(f"there is no statistic named {reduction.name!r}")
         typed = statistic(Setting(reduction, dtype, result, taps, has_surrogates))
-        fewest = max(fewest, reduction.name != "sum")  # only a sum has a value for no elements
+        fewest = max(fewest, reduction.name != "sum")  # only a sum and a count have a value for no elements
+        fewest -= reduction.name == "count" and fewest == 1
     reducer = with_result_checks(typed, dtype, reduction._replace(min_count=fewest), taps)
     weight_dtype = typed.weight_dtype or (widened(dtype) if dtype in FLOATS else "float64")
     return reducer.with_weights(reduction.weights, weight_dtype) if reduction.weights else reducer

@@ -36,31 +36,38 @@ def _counter_dtype(first: str, taps: int) -> str:
     return max(options, key=lambda dtype: numpy_dtype(dtype).itemsize)
 
 
-def _skipping(reducer: TracedReducer, dtype: str, reduction: Reduction, taps: int) -> tuple[TracedReducer, Scalar]:
-    """Replaces any NaN or masked taps with the identity. Also returns the number of the other taps.
-
-    Where it only matters whether there is any such tap, that number saturates at 1, so a maximum stays idempotent.
-    """
+def _without_missing_taps(reducer: TracedReducer, reduction: Reduction) -> TracedReducer:
+    """Replaces any NaN or masked taps with the identity."""
     reasons = [scalars.is_nan(traced(Term("x")))] * reduction.skipna
     reasons += [traced(Term("x", "bool", value=1))] * reduction.is_masked
+    if not reasons:
+        return reducer
+    is_missing, parts = (
+        functools.reduce(scalars.either, reasons),
+        zip(reducer.state_dtypes, reducer.identity, reducer.element, strict=True),
+    )
+    element = (where(is_missing, cast(traced(none), kind), cast(traced(one), kind)) for kind, none, one in parts)
+    return replace(reducer, element=terms_of(tuple(element)))
+
+
+def _counting(reducer: TracedReducer, dtype: str, reduction: Reduction, taps: int) -> tuple[TracedReducer, Scalar]:
+    """Adds the number of taps to the state, and also returns its total.
+
+    Where it only matters whether there is any tap, that number saturates at 1, so a maximum stays idempotent.
+    """
     earlier, later, total = reducer.next_part
     counts = reduction.min_count > 1 or mentions(reducer.results, "count") or not reducer.idempotent
     counter = _counter_dtype(reducer.state_dtypes[0], taps if counts else 1)
     own = reducer.with_part(
         counter, Term.constant(0), Term.constant(1), term("add" if counts else "max", earlier, later)
     )
-    parts = zip(own.state_dtypes, own.identity, own.element, strict=True)
-    element = [traced(one) for one in own.element]
-    if reasons:
-        is_missing = functools.reduce(scalars.either, reasons)
-        element = [where(is_missing, cast(traced(none), kind), cast(traced(one), kind)) for kind, none, one in parts]
     at_least_one = term("max", total, Term.constant(1))
     counted = {
         Term("count"): at_least_one.cast(count_dtype(dtype)),
         COUNT_AS_STATE: at_least_one.cast(own.state_dtypes[0]),
     }
     results, idempotent = substituted(own.results, counted), own.idempotent and not counts
-    return replace(own, element=terms_of(tuple(element)), results=results, idempotent=idempotent), traced(total)
+    return replace(own, results=results, idempotent=idempotent), traced(total)
 
 
 def _as_integer(value: Scalar, dtype: str, bounds: Sequence[float], result: str) -> tuple[Scalar, list[Scalar]]:
@@ -93,12 +100,15 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
     taps, is_counted = tap_count.most, fewest > 1 or mentions(reducer.results, "count")
     if result not in FLOATS:  # an integer result has no infinity to show which windows overflowed
         reducer = with_full_range(reducer)
-    if tap_count.has_footprint and not skips and (tap_count.is_exact or reducer.count_padding):
+    if typed.count is not None:
+        count = typed.count
+    elif tap_count.has_footprint and not skips and (tap_count.is_exact or reducer.count_padding):
         known = {Term("count"): count_dtype(dtype), COUNT_AS_STATE: reducer.state_dtypes[0]}
         counted = {leaf: Term.constant(tap_count.with_padding, own) for leaf, own in known.items()}
         reducer, count = replace(reducer, results=substituted(reducer.results, counted)), traced(counted[Term("count")])
     elif skips or (tap_count.has_footprint and is_counted):
-        reducer, count = _skipping(reducer, dtype, reduction, taps)
+        reducer, count = _counting(reducer, dtype, reduction, taps)
+    reducer = _without_missing_taps(reducer, reduction)
     value, *failures = map(traced, reducer.results)
     causes = [typed.overflow] * len(failures)
     if result not in FLOATS:

@@ -27,6 +27,15 @@ class Homogeneity(NamedTuple):
     state: int
 
 
+class Ranks(NamedTuple):
+    """Makes a reducer an order statistic. The fields are those of the scheduler's `Selection`."""
+
+    formulas: tuple[Term, ...]  # in terms of the first "total"; a mode has none
+    usual_total: int
+    usual_ranks: tuple[int, ...]
+    has_gaps: bool
+
+
 @dataclass(frozen=True)
 class TracedReducer:
     """A reducer's methods, with one term for each part of the state. It holds no user's code.
@@ -51,6 +60,7 @@ class TracedReducer:
     failure: str = ""  # if given, the last result is a flag, and this is the error to raise where it is set
     homogeneity: Homogeneity | None = None  # if given, `full_range` guards the state against overflow
     scaled: tuple[int, ...] = ()  # the parts that a weight multiplies, if `combine` keeps such a factor
+    ranks: Ranks | None = None
 
     def __hash__(self) -> int:
         return hash(self.results)
@@ -87,6 +97,8 @@ class TracedReducer:
     @property
     def operators(self) -> tuple[str, ...]:
         """For each part of the state: "add", "max" or "min" if that alone combines it and no other part reads it."""
+        if self.ranks:
+            return ("add", *["select"] * (len(self.combined) - 1))
         count, found = len(self.combined), []
         for number, (part, *own) in enumerate(
             zip(self.combined, leaves("earlier", count), leaves("later", count), strict=True)
@@ -98,7 +110,7 @@ class TracedReducer:
 
     @property
     def simple_operators(self) -> tuple[str, ...] | None:
-        return operators if all(operators := self.operators) else None
+        return operators if all(operators := self.operators) and not self.ranks else None
 
     def with_weights(self, count: int, dtype: str) -> TracedReducer:
         """Adds this many parameters, whose product is the tap's weight."""
@@ -151,3 +163,4 @@ class TypedValue(NamedTuple):
     bounds: Sequence[float] | None = None
     weight_dtype: str = ""  # by default the input's float type, or float64
     overflow: str = "an integer that it is computed from needs more than 64 bits"  # what the second result means
+    count: Any = None  # the number of taps that count, as a traced value, if the reducer keeps it itself

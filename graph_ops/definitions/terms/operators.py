@@ -93,6 +93,7 @@ OPERATORS: dict[str, ScalarOperator] = {
     # (total, bound) or (total, bound, count): the quotient, rounded half to even. With no count, the bound divides.
     "divide_to_even": _Row("arithmetic", lambda total, *counts: round(total / counts[-1]), "divide_to_even"),
     "round": _Row("float", np.round, "round"),
+    "floor": _Row("float", np.floor, "floor"),
     "sqrt": _Row("float", _in_float64(np.sqrt), "sqrt", (lambda t, y, a: t / (y + y),)),
     "exp": _Row("float", _in_float64(np.exp), "exp", (lambda t, y, a: t * y,)),
     "log": _Row("float", _in_float64(np.log), "log", (lambda t, y, a: t / a,)),

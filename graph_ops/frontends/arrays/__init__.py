@@ -15,6 +15,7 @@ from graph_ops.errors import ArgumentTypeError, type_name
 from graph_ops.frontends import array_kinds, dispatch
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.arrays.masked import pool_masked
+from graph_ops.frontends.options import options_of
 from graph_ops.frontends.taps import as_numpy, read_taps, weights_like
 
 Sizes: TypeAlias = int | Sequence[int] | Mapping[Hashable, int]
@@ -37,11 +38,14 @@ def rolling(
     align: str = "center",
     skipna: bool = False,
     min_count: int = 1,
+    q: float | None = None,
+    method: str = "linear",
+    ddof: float = 0,
     dtype: Any = None,
     out: Any = None,
     target: str | None = None,
 ) -> Any:
-    """The "max", "min", "sum", "mean", "var" or "std" of a window that moves over `axes`. The shape is kept.
+    """A statistic, such as "max", "mean" or "median", of a window that moves over `axes`. The shape is kept.
 
     The window is a box of `size`, the true elements of a `footprint`, or `weights`: an array, or a tuple with one 1-D
     array for each axis. `mode` is "shrink", which uses only real elements, or one of scipy.ndimage's: "reflect",
@@ -52,7 +56,7 @@ def rolling(
     if footprint is not None or weights is not None:
         taps, weight_arrays = read_taps("size", size, footprint, weights, x)
         size = taps.shape
-    options = cval, align, skipna, min_count, dtype, False, False, "", origin, step, taps
+    options = cval, align, skipna, min_count, dtype, False, False, "", origin, step, taps, options_of(q, method, ddof)
     return _pool(ArrayArguments(False, how, size, axes, mode, *options), x, out, target, weight_arrays)
 
 
@@ -65,17 +69,19 @@ def coarsen(
     boundary: str = "keep",
     skipna: bool = False,
     min_count: int = 1,
+    q: float | None = None,
+    method: str = "linear",
+    ddof: float = 0,
     dtype: Any = None,
     out: Any = None,
     target: str | None = None,
 ) -> Any:
-    """The "max", "min", "sum", "mean", "var" or "std" of each block of `factors` elements along `axes`.
+    """A statistic, such as "max", "mean" or "median", of each block of `factors` elements along `axes`.
 
     `boundary` is "keep", which reduces a ragged last block over its real elements, or "trim", which drops it.
     """
-    return _pool(
-        ArrayArguments(True, how, factors, axes, boundary, 0, "center", skipna, min_count, dtype), x, out, target
-    )
+    options = 0, "center", skipna, min_count, dtype, False, False, "", 0, 1, None, options_of(q, method, ddof)
+    return _pool(ArrayArguments(True, how, factors, axes, boundary, *options), x, out, target)
 
 
 def _is(x: object, module: str, name: str) -> bool:

@@ -18,6 +18,7 @@ from graph_ops.definitions.windows import BORDER_MODES, MAX_ATTRIBUTE, AxisWindo
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import as_python, choice, exact, integers, is_integer
+from graph_ops.frontends.options import NO_OPTIONS, StatisticOptions
 from graph_ops.frontends.taps import TapArguments
 from graph_ops.runtime.plan import SMALL_BYTES
 
@@ -75,7 +76,7 @@ def in_memory_order(request: Request, x: Any) -> Request:
             others.insert(len([n for n in others if abs(strides[n]) >= abs(strides[number])]), number)
     if others == sorted(others) or strides[others[-1]] != unit or math.prod(x.shape) * x.itemsize < SMALL_BYTES:
         return request
-    may_reorder = is_commutative(request.reduction.text, dtype_name(x))
+    may_reorder = is_commutative(request.reduction.name, request.reduction.text, dtype_name(x))
     return request._replace(order=(*singles, *others)) if may_reorder else request
 
 
@@ -96,6 +97,7 @@ class ArrayArguments(NamedTuple):
     origin: Any = 0
     step: Any = 1
     taps: TapArguments | None = None  # `size` is then its shape
+    options: StatisticOptions = NO_OPTIONS
 
     def key(self) -> tuple[Any, ...]:
         (
@@ -115,9 +117,10 @@ class ArrayArguments(NamedTuple):
             origin,
             step,
             taps,
+            options,
         ) = self
         return (
-            coarsens, how, repr(cval), align, not skipna, dtype, is_labelled, is_masked, text, taps,
+            coarsens, how, repr(cval), align, not skipna, dtype, is_labelled, is_masked, text, taps, options,
             edges if type(edges) is str else exact(edges),
             origin if type(origin) is int else exact(origin),
             step if type(step) is int else exact(step),
@@ -190,10 +193,15 @@ class ArrayArguments(NamedTuple):
         name = "" if self.text else choice("how", self.how, [*STATISTICS], ", or a graph_ops.Reducer")
         asked = "" if self.dtype is None else _dtype_name(self.dtype)
         reduction = Reduction(name, self.text, None, False, "", "", asked, skipna, self.is_masked, int(fewest))
+        reduction = self.options.added_to(reduction)
         if self.is_labelled and not asked and result_dtype(reduction, dtype) not in FLOATS:
             taps = window.tap_count(shape)
             may_be_missing = fewest > 1 and not self.is_masked and (skipna or not taps.is_exact or fewest > taps.most)
-            return reduction._replace(result_dtype="float64") if may_be_missing or name == "mean" else reduction
+            return (
+                reduction._replace(result_dtype="float64")
+                if may_be_missing or name in ("mean", "median", "quantile")
+                else reduction
+            )
         return reduction
 
     def request_for(self, shape: Sequence[int], dtype: str, parameters: int) -> Request:

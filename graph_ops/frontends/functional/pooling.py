@@ -18,6 +18,7 @@ from graph_ops.frontends import dispatch
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import choice
 from graph_ops.frontends.layer_arguments import PoolArguments
+from graph_ops.frontends.options import options_of
 from graph_ops.frontends.taps import read_taps, weights_like
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -157,6 +158,9 @@ def pool(
     output_size: OutputSizes | None = None,
     footprint: Any = None,
     weights: Any = None,
+    q: float | None = None,
+    method: str = "linear",
+    ddof: float = 0,
     out: Any = None,
     channels_last: bool = False,
     target: str | None = None,
@@ -182,10 +186,14 @@ def pool(
     window = (size, is_adaptive, stride, padding, dilation, ceil_mode)
     if isinstance(reducer, str):
         name = choice("reducer", reducer, [*STATISTICS], ", or a graph_ops.Reducer")
-        arguments = PoolArguments(name, rank, channels_last, *window, False, False, None, taps)
+        arguments = PoolArguments(
+            name, rank, channels_last, *window, False, False, None, taps, "", options_of(q, method, ddof)
+        )
         return dispatch.run(arguments, (input, *weight_arrays), out, target, tune)
     text, parameters = dispatch.record(reducer, input, -1 if channels_last else -1 - rank, weights is not None)
-    arguments = PoolArguments("", rank, channels_last, *window, False, False, text, taps)
+    arguments = PoolArguments(
+        "", rank, channels_last, *window, False, False, text, taps, "", options_of(q, method, ddof)
+    )
     return dispatch.run(arguments, (input, *parameters, *weight_arrays), out, target, tune)
 
 

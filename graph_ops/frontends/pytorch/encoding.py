@@ -44,7 +44,13 @@ def encode(request: Request) -> tuple[str, list[int]]:
     text = _text(
         tuple(None if axis is None else (axis.fit, axis.mode) for axis in window.axes),
         (constant(window.fill), *window[2:]),
-        tuple(reduction._replace(argument=constant(reduction.argument), min_count=constant(reduction.min_count))),
+        tuple(
+            reduction._replace(
+                argument=constant(reduction.argument),
+                min_count=constant(reduction.min_count),
+                ddof=constant(reduction.ddof),
+            )
+        ),
         None if gradient is None else gradient[:-1],
         request[2:],
     )
@@ -74,7 +80,9 @@ def _parsed(text: str) -> Request:
             *((gradient.index_dtype, *gradient.input_dtypes) if gradient else ()),
         }
         has_names = dtypes <= {"", *ALL} and all(a.fit in FITS and a.mode in ("", *BORDER_MODES) for a in window.pooled)
-        has_numbers = all(type(n) in (int, float) for n in (window.fill, reduction.argument or 0, reduction.min_count))
+        has_numbers = all(
+            type(n) in (int, float) for n in (window.fill, reduction.argument or 0, reduction.min_count, reduction.ddof)
+        )
         spans = [number for own in request.weight_axes for number in own or ()]
         has_taps = set(window.footprint) <= {"0", "1"} and set(spans) <= set(range(len(axes)))
         has_taps = has_taps and len(request.weight_axes) in (0, request.parameters)

@@ -1,0 +1,39 @@
+"""What a built-in statistic is told, so that it can choose its accumulators."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from graph_ops.definitions.dtypes import (
+    FLOATS,
+    stored_as,
+    value_range,
+    widened,
+)
+from graph_ops.definitions.reducers import Reducer
+from graph_ops.definitions.reducers.traced import Homogeneity, TracedReducer, TypedValue
+from graph_ops.definitions.requests import Reduction
+from graph_ops.definitions.windows import TapCount
+
+
+class Setting(NamedTuple):
+    reduction: Reduction
+    dtype: str
+    result_dtype: str
+    taps: TapCount
+    has_surrogates: bool = False
+
+    @property
+    def float_accumulator(self) -> str:
+        return "float64" if self.dtype not in FLOATS or "float64" in (self.dtype, self.result_dtype) else "float32"
+
+    def in_floats(self, reducer: Reducer, wide: str, parts: int, homogeneity: Homogeneity) -> TypedValue:
+        """Accumulators with no more range than the input's can overflow, so they get the `homogeneity` to repair it."""
+        may_overflow = self.dtype == wide or (self.dtype, wide) == ("bfloat16", "float32")
+        found = TracedReducer.of(reducer, [wide] * parts, self.result_dtype, bool(self.reduction.weights))
+        return TypedValue(replace(found, homogeneity=homogeneity) if may_overflow else found, wide, weight_dtype=wide)
+
+    def in_own_type(self, reducer: Reducer) -> TypedValue:
+        wide = stored_as(widened(self.dtype))
+        return TypedValue(TracedReducer.of(reducer, [wide], self.result_dtype), wide, value_range(self.dtype))

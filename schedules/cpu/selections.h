@@ -1,0 +1,238 @@
+// Order statistics on the CPU: a network's compare-exchange, and the sliding selections of large windows.
+
+template <class V> HELPER V lower_key(V a, V b) {
+  if constexpr (is_float<V> && sizeof(V) >= 16 && sizeof(V) <= POOL_VECTOR_BYTES) return minimum_unless_nan(a, b);
+  else return a < b ? a : b;
+}
+template <class V> HELPER V higher_key(V a, V b) {
+  if constexpr (is_float<V> && sizeof(V) >= 16 && sizeof(V) <= POOL_VECTOR_BYTES) return maximum_unless_nan(a, b);
+  else return a < b ? b : a;
+}
+// With AVX-512 only one port takes integer minima and maxima, but two take a three-way exclusive or.
+template <class V> HELPER V higher_key(V a, V b, V lower) {
+  if constexpr (!is_float<V> && sizeof(V) == 64 && POOL_VECTOR_BYTES == 64) {
+    asm("vpternlogd $0x96, %2, %1, %0" : "+v"(a) : "v"(b), "v"(lower));
+    return a;
+  } else return higher_key(a, b);
+}
+
+// A window's taps, as distances in a block of the input. Each list is a row of a table in the generated code.
+struct WindowTaps {
+  const int32_t* runs;  // the start and the length of each
+  int run_count, step;  // `step` is the distance between the taps of a run
+  const int32_t* changes;  // pairs of a tap that leaves and one that enters, when the window moves on by `stride`
+  int change_count, stride;
+};
+// Where a row's results go. `ranks` has `Ranks` entries for each total from 0 up.
+template <class Key, class Tally> struct Selected { Tally* totals; Key* keys[2]; const int32_t* ranks; int pitch; };
+HELPER WindowTaps window_taps(const int32_t* runs, int run_count, int step, const int32_t* changes, int change_count, int stride) {
+  return {runs, run_count, step, changes, change_count, stride};
+}
+template <class Key, class Tally> HELPER Selected<Key, Tally> selected_into(Tally* totals, Key* low, Key* high, const int32_t* ranks, int pitch) {
+  return {totals, {low, high}, ranks, pitch};
+}
+
+// Sorts positions by their codes, keeping the order of equal ones. Each item has its position in its low half.
+// A radix sort on the leading bits leaves only short runs to be finished.
+template <class C> static void sort_positions(uint64_t* items, uint64_t* spare, int count, const C* codes) {
+  if (count <= 16) {
+    for (int at = 1; at < count; ++at) {
+      const uint64_t item = items[at];
+      int to = at;
+      for (; to > 0 && codes[(uint32_t)items[to - 1]] > codes[(uint32_t)item]; --to) items[to] = items[to - 1];
+      items[to] = item;
+    }
+    return;
+  }
+  C low = -1, high = 0;
+  for (int at = 0; at < count; ++at) low = least(low, codes[(uint32_t)items[at]]), high = most(high, codes[(uint32_t)items[at]]);
+  if (low == high) return;
+  const int bits = 64 - __builtin_clzll(high - low), widest = least(11, 32 - __builtin_clz(count));
+  const int passes = least((bits + widest - 1) / widest, count > 24000 ? 3 : 2);
+  const int digit = least((least(bits, 30) + passes - 1) / passes, widest), unsorted = most(bits - passes * digit, 0);
+  const uint32_t mask = (1 << digit) - 1;
+  uint32_t starts[3][2048];
+  for (int pass = 0; pass < passes; ++pass) memset(starts[pass], 0, sizeof(uint32_t) << digit);
+  for (int at = 0; at < count; ++at) {
+    const uint32_t position = items[at], prefix = (codes[position] - low) >> unsorted;
+    items[at] = (uint64_t)prefix << 32 | position;
+    ++starts[0][prefix & mask];
+    if (passes > 1) ++starts[1][prefix >> digit & mask];
+    if (passes > 2) ++starts[2][prefix >> 2 * digit];
+  }
+  uint64_t *from = items, *to = spare;
+  for (int pass = 0; pass < passes; ++pass) {
+    uint32_t* const next = starts[pass];
+    for (uint32_t bin = 0, total = 0; bin <= mask; ++bin) total += next[bin], next[bin] = total - next[bin];
+    for (int at = 0, shift = 32 + pass * digit; at < count; ++at) to[next[from[at] >> shift & mask]++] = from[at];
+    uint64_t* const sorted = to;
+    to = from, from = sorted;
+  }
+  if (from != items) memcpy(items, from, count * sizeof *items);
+  for (int start = 0, stop = 1; unsorted && stop < count; start = stop++) {
+    while (stop < count && items[stop] >> 32 == items[start] >> 32) ++stop;
+    if (stop - start > 1) sort_positions(items + start, spare, stop - start, codes);
+  }
+}
+
+HELPER int nth_set_bit(uint64_t word, int number) {
+#if POOL_VECTOR_BYTES >= 32
+  word = __builtin_ia32_pdep_di(uint64_t(1) << number, word);
+#else
+  while (number--) word &= word - 1;
+#endif
+  return __builtin_ctzll(word);
+}
+
+// Suomela's method. A block's keys are replaced by their ranks, so that a window is a set of bits. A cursor that knows
+// how many bits lie below it then moves to the wanted one, which is seldom far away. For a mode, equal keys share a
+// rank, and a tournament tree over their counts keeps the commonest at its root.
+template <class Key, class Tally, int Ranks, int Size> struct RankedBlock {
+  uint64_t items[Size], spare[Size], tree[Ranks ? Size / 64 + 2 : 2 * Size + 2];
+  Code<Key> codes[Size];
+  uint32_t ranks[Size];
+  Tally tallies[Size];
+  int count, classes, first_word;
+  bool is_clean;  // whether every tap is present
+
+  void clear() { count = 0, is_clean = true; }
+  // The source may interleave several channels, `Pitch` of them.
+  template <int Pitch> void add_row(int position, const Key* keys, const Tally* own, int length) {
+    int added = count;
+    for (int at = 0; at < length; ++at) {
+      codes[position + at] = code_of_key(keys[at * Pitch]), tallies[position + at] = own[at * Pitch];
+      ranks[position + at] = Ranks ? Size + 64 : Size;
+      items[added] = position + at, added += own[at * Pitch] > 0;
+    }
+    is_clean &= added - count == length, count = added;
+  }
+  void rank() {
+    sort_positions(items, spare, count, codes);
+    classes = 0, first_word = count / 128;
+    for (int at = 0; at < count; ++at) {
+      const uint32_t position = items[at];
+      if (!Ranks && at > 0 && codes[position] == spare[classes - 1]) --classes;
+      ranks[position] = classes, spare[classes++] = codes[position];
+    }
+  }
+  Key key_at(int rank) const { return key_of_code<Key>(spare[rank]); }
+
+  template <class Change> static void each_tap(const WindowTaps& taps, int origin, Change change) {
+    for (int run = 0; run < taps.run_count; ++run)
+      for (int tap = 0, at = origin + taps.runs[2 * run]; tap < taps.runs[2 * run + 1]; ++tap, at += taps.step) change(at);
+  }
+  template <bool IsClean> void select_ranks(const WindowTaps taps, int origin, int outputs, const Selected<Key, Tally> out) {
+    uint64_t* const bits = tree;
+    memset(bits, 0, (count / 64 + 1) * sizeof *bits);
+    int word = first_word, below = 0;
+    int64_t total = 0;
+    const auto flip = [&](int at, int sign) {
+      const uint32_t rank = ranks[at];
+      bits[rank / 64] ^= uint64_t(1) << rank % 64, below += sign * (rank / 64 < (uint32_t)word);
+    };
+    each_tap(taps, origin, [&](int at) { flip(at, 1), total += tallies[at]; });
+    for (int output = 0;; origin += taps.stride) {
+      out.totals[output * out.pitch] = total;
+      for (int part = 0; part < Ranks && total > 0; ++part) {
+        const int wanted = out.ranks[total * Ranks + part];
+        while (below > wanted) below -= __builtin_popcountll(bits[--word]);
+        for (int own; below + (own = __builtin_popcountll(bits[word])) <= wanted; ++word) below += own;
+        out.keys[part][output * out.pitch] = key_at(word * 64 + nth_set_bit(bits[word], wanted - below));
+      }
+      if (!output) first_word = word;
+      if (++output == outputs) return;
+      for (int change = 0; change < taps.change_count; ++change) {
+        const int leaving = origin + taps.changes[2 * change], entering = origin + taps.changes[2 * change + 1];
+        flip(leaving, -1), flip(entering, 1);
+        if (!IsClean) total += (int64_t)tallies[entering] - (int64_t)tallies[leaving];
+      }
+    }
+  }
+  // A leaf has its count in the high half, and in the low half a number that is larger for a smaller key.
+  void tally_class(uint32_t rank, int64_t change) {
+    if (rank == Size) return;
+    uint32_t node = classes + rank;
+    tree[node] = ((tree[node] >> 32) + change) << 32 | (uint32_t)~rank;
+    for (; node > 1; node /= 2) {
+      const uint64_t winner = most(tree[node], tree[node ^ 1]);
+      if (tree[node / 2] == winner) return;
+      tree[node / 2] = winner;
+    }
+  }
+  void select_modes(const WindowTaps taps, int origin, int outputs, const Selected<Key, Tally> out) {
+    memset(tree, 0, (2 * classes + 2) * sizeof *tree);
+    int64_t total = 0;
+    each_tap(taps, origin, [&](int at) { tally_class(ranks[at], 1), total += tallies[at]; });
+    for (int output = 0;; origin += taps.stride) {
+      out.totals[output * out.pitch] = total;
+      if (total > 0) out.keys[0][output * out.pitch] = key_at(~(uint32_t)tree[1]);
+      if (++output == outputs) return;
+      for (int change = 0; change < taps.change_count; ++change) {
+        const int leaving = origin + taps.changes[2 * change], entering = origin + taps.changes[2 * change + 1];
+        if (ranks[leaving] != ranks[entering]) tally_class(ranks[leaving], -1), tally_class(ranks[entering], 1);
+        total += (int64_t)tallies[entering] - (int64_t)tallies[leaving];
+      }
+    }
+  }
+  // The windows of one row of outputs, of which the first starts at `origin`.
+  void select(const WindowTaps& taps, int origin, int outputs, const Selected<Key, Tally>& out) {
+    if constexpr (!Ranks) select_modes(taps, origin, outputs, out);
+    else if (is_clean) select_ranks<true>(taps, origin, outputs, out);
+    else select_ranks<false>(taps, origin, outputs, out);
+  }
+};
+
+// Perreault and Hebert's method, for 8-bit keys. Each column keeps a histogram, and a window adds one and takes away
+// another. There are 16 coarse bins of 16 fine ones, and a window brings a fine group up to date only when it needs it.
+// The bins here are cumulative, so that a rank's bin is the number of them that do not exceed it.
+template <class Key, class Tally, int Ranks, int Width> struct ColumnHistograms {
+  typedef Vec<int16_t, 16> Bins;
+  Bins coarse[Width], fine[16][Width | 1], steps[16];
+
+  void clear() {
+    memset(this, 0, sizeof *this);
+    for (int bin = 0; bin < 16; ++bin) steps[bin] = -(iota<Bins>() >= (int16_t)bin);
+  }
+  template <int Pitch, int Sign> void change_row(const Key* keys, const Tally* tallies, int length) {
+    for (int column = 0; column < length; ++column) {
+      if (!tallies[column * Pitch]) continue;
+      const uint8_t code = code_of_key(keys[column * Pitch]);
+      coarse[column] += (int16_t)Sign * steps[code / 16], fine[code / 16][column] += (int16_t)Sign * steps[code % 16];
+    }
+  }
+  HELPER int bins_up_to(Bins bins, int rank) {
+#if POOL_VECTOR_BYTES >= 32
+    return 16 - __builtin_popcount(__builtin_ia32_pmovmskb256((Vec<char, 32>)(bins > (int16_t)rank))) / 2;
+#else
+    return __builtin_ctz(__builtin_ia32_pmovmskb128(__builtin_ia32_packsswb128(half<0>(bins) > (int16_t)rank, half<1>(bins) > (int16_t)rank)));
+#endif
+  }
+  void select(int width, int outputs, const Selected<Key, Tally> out) {
+    Bins window = {}, groups[16];
+    int ages[16];  // the output that each group is right for
+    int16_t before[17] = {};
+    for (int bin = 0; bin < 16; ++bin) ages[bin] = -width;
+    for (int column = 0; column < width - 1; ++column) window += coarse[column];
+    for (int output = 0; output < outputs; window -= coarse[output++]) {
+      store_raw(before + 1, window += coarse[output + width - 1]);
+      const int total = out.totals[output * out.pitch] = before[16];
+      for (int part = 0, last = -1, code = 0; part < Ranks && total > 0; ++part) {
+        const int wanted = out.ranks[total * Ranks + part];
+        if (wanted != last) {
+          const int bin = bins_up_to(window, last = wanted);
+          const Bins* const columns = fine[bin];
+          Bins group = {};
+          if (2 * (output - ages[bin]) >= width) {
+            for (int column = output; column < output + width; ++column) group += columns[column];
+          } else {
+            group = groups[bin];
+            for (int column = ages[bin]; column < output; ++column) group += columns[column + width] - columns[column];
+          }
+          groups[bin] = group, ages[bin] = output;
+          code = 16 * bin + bins_up_to(group, wanted - before[bin]);
+        }
+        out.keys[part][output * out.pitch] = key_of_code<Key>(code);
+      }
+    }
+  }
+};

@@ -1,0 +1,148 @@
+"""Emits a small window's order statistics as a selection network, on scalars or on vectors, for both targets.
+
+Each column of the window is sorted first, so that a caller can share that work among the windows that hold the column.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from hidet.ir import expr
+
+from ..analysis.reduction import Feature, WindowReduction
+from ..analysis.windows import only_reduction
+from ..ir.builder import Condition
+from ..ir.expressions import Expr, State, call
+from ..ir.monoid import Folding
+from ..ir.selection import Selection
+from ..ir.stage import Declined, Stage, require
+from .networks import Network, network_for, sorter
+
+Keys = Callable[[int], Expr]  # loads a column's key with this rank
+
+
+class Column(NamedTuple):
+    height: int
+    keys: Keys
+    tally: Expr  # the column's total
+
+
+def selection_of(stage: Stage) -> tuple[WindowReduction, Selection]:
+    reduction = only_reduction(stage, Feature.SELECTION, Feature.STENCIL)
+    if not isinstance(reduction.monoid, Selection):
+        raise Declined("it is not an order statistic")
+    require(all(axis.slides for axis in reduction.axes), "the window does not slide")
+    return reduction, reduction.monoid
+
+
+def is_padded(reduction: WindowReduction) -> bool:
+    return any(axis.is_padded and not axis.is_identity for axis in reduction.axes)
+
+
+def is_always_usual(reduction: WindowReduction) -> bool:
+    """Whether every window has the usual total or a negative one."""
+    return not is_padded(reduction) and isinstance(reduction.monoid, Selection) and not reduction.monoid.has_gaps
+
+
+@functools.lru_cache(16)
+def columns_of(reduction: WindowReduction) -> list[list[tuple[int, ...]]]:
+    """The tap numbers of each column, which is one tap of the last axis that has several."""
+    footprint = reduction.footprint()
+    last = max((axis for axis, length in enumerate(footprint.shape) if length > 1), default=0)
+    taps = sorted(map(tuple, np.argwhere(footprint).tolist()), key=lambda numbers: numbers[last])
+    return [list(column) for _, column in itertools.groupby(taps, lambda numbers: numbers[last])]
+
+
+def _networks(selection: Selection, heights: tuple[int, ...], is_always_usual: bool) -> tuple[Network | None, ...]:
+    """The network for a whole window, and the one for any total. Either may be None, if the other does for all."""
+    taps = sum(heights)
+    has_usual = selection.ranks and selection.usual_total == taps and not selection.has_gaps
+    usual = network_for(heights, selection.usual_ranks) if has_usual else None
+    if usual and is_always_usual:
+        return usual, None
+    return usual, network_for(heights, tuple(range(selection.highest_rank(taps) + 1)))
+
+
+def operations_of(selection: Selection, heights: tuple[int, ...], is_always_usual: bool) -> tuple[int, int]:
+    """The operations that a usual window runs once its columns are sorted, and how many are emitted for it."""
+    usual, other = _networks(selection, heights, is_always_usual)
+    picking = 0 if other is None else other.operations + len(other.results) * (2 * len(selection.ranks) or 6)
+    return usual.operations if usual else picking, picking + (usual.operations if usual else 0)
+
+
+class Selector:
+    """`everywhere` turns a condition in each lane into one for all lanes."""
+
+    def __init__(self, folding: Folding, selection: Selection, everywhere: Callable[[Expr], Condition]) -> None:
+        self._folding, self._selection, self._everywhere = folding, selection, everywhere
+        self._builder, self._scalar = folding.builder, folding.evaluator()
+
+    def _applied(self, network: Network, read: Keys) -> list[Expr]:
+        def made(name: str, *keys: Expr | None) -> Expr:
+            given = [key for key in keys if key is not None]
+            return self._builder.var("key", given[0].type, call(name, *given))
+
+        return network.apply(read, lambda a, b: made("lower_key", a, b), lambda *keys: made("higher_key", *keys))
+
+    def added(self, tallies: Sequence[Expr]) -> Expr:
+        total = tallies[0]
+        for tally in tallies[1:]:
+            total = self._scalar.binary(expr.Add, total, tally)
+        return total
+
+    def sorted(self, keys: Keys, count: int) -> list[Expr]:
+        return self._applied(sorter(count), keys)
+
+    def _picked(self, keys: Sequence[Expr], total: Expr) -> list[Expr]:
+        found, scalar = [], self._scalar
+        for rank in self._selection.ranks_at(self._folding, total):
+            key = keys[0]
+            for place, other in enumerate(keys[1:], 1):
+                key = scalar.select(scalar.binary(expr.Equal, rank, expr.convert(place)), other, key)
+            found.append(key)
+        return found
+
+    def _mode(self, keys: Sequence[Expr], total: Expr, is_always_usual: bool) -> Expr:
+        """The key that ends the first longest run of equal keys."""
+        scalar, one = self._scalar, expr.convert(1)
+        run = longest = scalar.cast(one, self._selection.types[0])
+        mode = keys[0]
+        for place in range(1, len(keys)):
+            repeats = scalar.binary(expr.Equal, keys[place], keys[place - 1])
+            run = scalar.select(repeats, scalar.binary(expr.Add, run, one), one)
+            if not is_always_usual:
+                run = scalar.select(scalar.binary(expr.LessThan, expr.convert(place), total), run, one)
+            is_longer = scalar.binary(expr.LessThan, longest, run)
+            mode, longest = scalar.select(is_longer, keys[place], mode), scalar.select(is_longer, run, longest)
+        return mode
+
+    def select(self, columns: Sequence[Column], is_always_usual: bool, finish: Callable[[State], None]) -> None:
+        """Calls `finish` with the selection's results, once in each branch."""
+        selection, builder, scalar = self._selection, self._builder, self._scalar
+        places = [(column, rank) for column in columns for rank in range(column.height)]
+        total = self.added([column.tally for column in columns])
+        usual, other = _networks(selection, tuple(column.height for column in columns), is_always_usual)
+
+        def keys_of(network: Network) -> list[Expr]:
+            return self._applied(network, lambda wire: places[wire][0].keys(places[wire][1]))
+
+        def with_any_total(network: Network) -> None:
+            keys = keys_of(network)
+            finish((total, *(self._picked(keys, total) or [self._mode(keys, total, is_always_usual)])))
+
+        if usual is None or other is None:
+            return with_any_total(other) if other else finish((total, *keys_of(usual or sorter(1))))
+        # The key of a window with a negative total does not matter.
+        count = expr.convert(selection.usual_total)
+        is_signed = selection.types[0].signedness()
+        settled = (
+            scalar.select(scalar.binary(expr.LessThan, total, expr.convert(0)), count, total) if is_signed else total
+        )
+        with builder.when(self._everywhere(scalar.binary(expr.Equal, settled, count))):
+            finish((total if is_signed else scalar.cast(count, selection.types[0]), *keys_of(usual)))
+        with builder.otherwise():
+            return with_any_total(other)
