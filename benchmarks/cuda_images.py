@@ -1,35 +1,59 @@
 """The `rolling` calls that the CUDA kernels are held to the model on, and the least arithmetic that each needs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from unittest import mock
 
 import numpy as np
+from graph_ops._schedules.shared.networks import network_for, sorter
 
 from graph_ops.bench.filters import FilterWorkload
+from graph_ops.bench.ranks import RankWorkload
+from graph_ops.bench.workloads import filter_workloads
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.repairs import at_full_range
-from graph_ops.frontends.arrays.arguments import ArrayArguments
-from graph_ops.frontends.taps import read_taps
+from graph_ops.frontends import dispatch
 
 FRAME, VOLUME = (2160, 3840), (128, 512, 512)
+_LARGEST_NETWORK = 100
+
+
+class _Modelled:
+    def problems(self):
+        with mock.patch.object(dispatch, "run") as run:
+            self.call(np.broadcast_to(np.zeros((), self.dtype), self.shape))()
+        arguments, arrays = run.call_args.args[:2]
+        given = [array.shape for array in arrays], [array.dtype.name for array in arrays]
+        return [at_full_range(problem_of(arguments.request(arrays), *given))]
 
 
 @dataclass(frozen=True)
-class Image(FilterWorkload):
+class RankImage(RankWorkload, _Modelled):
+    def least_instructions(self):
+        """Those of the network for sorted columns, or for a large window the taps that enter and leave it."""
+        taps, side = int(self.kernel.sum()), len(self.kernel)
+        if taps > _LARGEST_NETWORK:
+            return 2 * taps // side
+        if self.window == "blocks" or self.rank == 1:
+            return network_for((1,) * taps, (taps // 2,)).operations
+        heights = tuple(self.kernel.reshape(-1, side).sum(0).tolist())
+        return sorter(max(heights)).operations + network_for(heights, (taps // 2,)).operations
+
+    def by_ndimage(self, ndimage, to_device, x):
+        """None where `scipy.ndimage` has no such filter."""
+        if self.window == "blocks" or self.content == "gaps":
+            return None
+        kernel = to_device(self.kernel[(..., *[None] * (x.ndim - self.rank))])
+        return lambda x: ndimage.percentile_filter(x, 100 * self.q, footprint=kernel, mode="nearest")
+
+
+@dataclass(frozen=True)
+class Image(FilterWorkload, _Modelled):
     """Its window may also be a "box" of side `2 * radius + 1`."""
 
     @property
     def taps(self):
         return {"footprint": np.ones([2 * self.radius + 1] * self.rank, bool)} if self.window == "box" else super().taps
-
-    def problems(self):
-        x = np.broadcast_to(np.zeros((), self.dtype), self.shape)
-        taps, weights = read_taps("size", None, self.taps.get("footprint"), self.taps.get("weights"), x)
-        arguments = ArrayArguments(
-            False, self.how, taps.shape, range(self.rank), self.mode, dtype=self.dtype, taps=taps
-        )
-        request = arguments.request_for(self.shape, self.dtype, len(weights))
-        return [at_full_range(problem_of(request, [self.shape], [self.dtype, *["float32"] * len(weights)]))]
 
     def least_instructions(self):
         """For each output, by the best known method that never subtracts, with nothing for addresses or halos."""
@@ -76,3 +100,9 @@ def images():
         ("disk 25, f32", "max", FRAME, "float32", "disk", 25),
     ]
     return [Image(name, "images", *rest, mode="reflect") for name, *rest in rows]
+
+
+def ranks():
+    """The `ranks` benchmark group, with its frames at 4K."""
+    rows = [asdict(each) for each in filter_workloads("ranks")]
+    return [RankImage(**row | {"shape": (*FRAME, *row["shape"][2:])} if row["rank"] == 2 else row) for row in rows]

@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
-from cuda_images import images
+from cuda_images import images, ranks
 from cuda_layers import benchmark_layers, network_layers
 from graph_ops._schedules.cuda import cost
 from machine_code import disassemble, step_through
@@ -118,7 +118,7 @@ def image_row(image, verbose):
     arithmetic = image.least_instructions() * found.outputs / LANES_PER_MICROSECOND
     instructions = sum(n * each.instructions for _, n, each in found.launches) * cost.WARP / found.outputs
     ratio = found.whole / max(found.memory, arithmetic)
-    misses = ", ".join(["whole"] * bool(ratio > 2) + ["spills"] * bool(found.local_bytes))
+    misses = ", ".join(["whole"] * bool(ratio > 2 and image.group == "images") + ["spills"] * bool(found.local_bytes))
     row = [image.name, round(instructions), found.memory, arithmetic, found.issue, found.whole, ratio, misses]
     details = (f"{label}: {n} blocks, {block}, {cost.times(CARD, block, n, 0)}" for label, n, block in found.launches)
     return row + ["\n".join(details)] * verbose
@@ -129,11 +129,13 @@ def main():
     parser.add_argument("--only", default="", help="the layers whose names match this regular expression")
     parser.add_argument("--networks", action="store_true", help="layers that are not among the benchmark's")
     parser.add_argument("--images", action="store_true", help="calls of `rolling` on frames and volumes")
+    parser.add_argument("--ranks", action="store_true", help="medians, quantiles and modes")
     parser.add_argument("--any-size", action="store_true", help="the kernels that take their sizes at run time")
     parser.add_argument("--verbose", action="store_true", help="add the caches' times, registers and the variant")
     given = parser.parse_args()
-    if given.images:
-        rows = [image_row(each, given.verbose) for each in images() if re.search(given.only, each.name)]
+    if given.images or given.ranks:
+        calls = images() if given.images else ranks()
+        rows = [image_row(each, given.verbose) for each in calls if re.search(given.only, each.name)]
         headers = ["call", "instructions", "memory", "arithmetic", "issue", "whole", "ratio", "misses"]
         print(tabulate(rows, headers + ["launches"] * given.verbose, "github", floatfmt=".1f"))
         return any(row[len(headers) - 1] for row in rows)

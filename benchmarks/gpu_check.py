@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
-from cuda_images import images
+from cuda_images import images, ranks
 from cuda_layers import benchmark_layers
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +25,7 @@ STAGE_SECONDS = 280
 CHECK_SECONDS = 90  # so that one that hangs leaves time for the rest
 SUITES = (
     "functional",
+    "arrays/test_ranks.py",
     "arrays/test_shapes.py",
     "fusion",
     "onnx_frontend/test_conformance.py",
@@ -51,8 +52,9 @@ def stages(keywords):
         for suffix in ("", "-half"):
             own = [layer for layer in layers if layer.group == group and layer.channels_last == bool(suffix)]
             found[group + suffix] = TIMINGS, [Check(layer.name, "layer_times", (layer,)) for layer in own]
-    checks = [Check(image.name, "image_times", (image,)) for image in images()]
-    found["images"] = ("input", "modelled", "graph_ops", "cupyx.scipy.ndimage", "copy", "% of copy"), checks
+    for name, calls in (("images", images()), ("ranks", ranks())):
+        checks = [Check(image.name, "image_times", (image,)) for image in calls]
+        found[name] = ("input", "modelled", "graph_ops", "cupyx.scipy.ndimage", "copy", "% of copy"), checks
     small = [layer for layer in layers if layer.name in ("resnet_stem_max_batch1", "resnet_global_avg")]
     small.append(replace(small[0], name="the stem's training", trains=True))
     found["calls"] = ["graph_ops", "eager"], [Check(layer.name, "call_times", (layer,)) for layer in small]

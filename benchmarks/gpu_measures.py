@@ -168,10 +168,11 @@ def layer_times(place, layer):
 def image_times(place, image):
     """The result is checked at sampled outputs. CuPy is not captured in a graph, so each call is timed by events."""
     if not place.is_real:
-        image = dataclasses.replace(image, shape=[min(size, 4000 if image.rank == 1 else 70) for size in image.shape])
+        image = dataclasses.replace(image, shape=[min(size, 12000 if len(image.shape) == 1 else 70) for size in image.shape])
     x = image.input()
     given = torch.from_numpy(x).to(place.device)
-    ours, outputs = functools.partial(image.call(given), **place.extras), image.samples(x.shape)
+    ours = functools.partial(image.call(given), **place.extras)
+    outputs = image.samples(x, ours().shape)
     error = 0.51 if x.dtype.kind == "u" and image.how == "mean" else 1e-5
     np.testing.assert_allclose(ours().cpu().numpy()[outputs], image.expected(x, outputs), 1e-5, error)
     row = ["x".join(map(str, image.shape)), model(*image.problems()).whole]
@@ -180,8 +181,9 @@ def image_times(place, image):
     import cupy
     import cupyx.scipy.ndimage
 
-    theirs = functools.partial(image.by_ndimage(cupyx.scipy.ndimage, cupy.asarray, x), cupy.asarray(x))
-    times = [_event_microseconds(call) for call in (ours, theirs, given.clone)]
+    peer = image.by_ndimage(cupyx.scipy.ndimage, cupy.asarray, x)
+    theirs = peer and functools.partial(peer, cupy.asarray(x))
+    times = [_event_microseconds(call) if call else "-" for call in (ours, theirs, given.clone)]
     return [*row, *times, 100 * times[2] / times[0]]
 
 

@@ -1,6 +1,7 @@
 """Builds a pyramid of a Zarr volume, each level half the size of the last, on a Dask cluster.
 
-With no source it first makes a small volume that looks like stained nuclei.
+With no source it first makes a small volume that looks like stained nuclei. With --labels, the volume is a
+segmentation, and each level keeps the commonest label of every block instead of the mean.
 """
 
 import argparse
@@ -19,8 +20,12 @@ CHUNK = 256
 LARGEST_PICTURE = 1024
 
 
-def sample_volume(path):
+def sample_volume(path, has_labels):
     random = np.random.default_rng(0)
+    if has_labels:
+        seeds = (random.random((128, 512, 512)) < 4e-5) * random.integers(1, 2**64, (128, 512, 512), np.uint64)
+        zarr.create_array(path, data=graph_ops.rolling(seeds, "max", 21), overwrite=True)
+        return path
     volume = (random.random((128, 512, 512)) < 4e-5) * np.uint16(30000)
     volume = graph_ops.rolling(graph_ops.rolling(volume, "max", 13), "mean", 9, mode="reflect")
     zarr.create_array(path, data=volume + random.integers(0, 3000, volume.shape, np.uint16), overwrite=True)
@@ -29,6 +34,10 @@ def sample_volume(path):
 
 def halved(volume):
     return graph_ops.coarsen(volume, "mean", 2)
+
+
+def halved_labels(volume):
+    return graph_ops.coarsen(volume, "mode", 2)
 
 
 def build_pyramid(client, source, group, levels, halve=halved, wait=progress):
@@ -57,6 +66,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", help="a Zarr array with three axes")
     parser.add_argument("--output", default="pyramid.zarr", help="a new Zarr group, with an array for each level")
+    parser.add_argument("--labels", action="store_true", help="the values are labels, which must not be averaged")
     parser.add_argument("--levels", type=int, default=4)
     parser.add_argument("--scheduler", help="the address of a Dask scheduler; by default a local cluster is started")
     parser.add_argument("--picture", type=Path, default="pyramid.png")
@@ -65,7 +75,8 @@ def main():
         parser.error(f"--levels is {arguments.levels}; it must be at least 1")
     with contextlib.ExitStack() as stack:
         try:
-            source = zarr.open_array(_absolute(arguments.source or sample_volume("sample_volume.zarr")), mode="r")
+            path = arguments.source or sample_volume("sample_volume.zarr", arguments.labels)
+            source = zarr.open_array(_absolute(path), mode="r")
             if source.ndim != 3:
                 parser.error(f"the source has shape {source.shape}; it must have three axes")
             client = stack.enter_context(Client(arguments.scheduler))
@@ -74,7 +85,7 @@ def main():
             parser.error(f"--output {arguments.output!r} exists; remove it or name another")
         except (OSError, ValueError) as error:
             parser.error(str(error))
-        build_pyramid(client, source, group, arguments.levels)
+        build_pyramid(client, source, group, arguments.levels, halved_labels if arguments.labels else halved)
     draw([source, *(group[str(level + 1)] for level in range(arguments.levels))], arguments.picture)
     print(f"wrote {arguments.output} and {arguments.picture}")
 

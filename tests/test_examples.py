@@ -91,3 +91,12 @@ def test_the_pyramid_on_a_cluster_of_its_own_and_on_a_given_one(tmp_path):
         python(*given, "--output", "other.zarr", cwd=tmp_path)
     blocks = np.concatenate([x, x[-1:]]).reshape(151, 2, 4, 2, 18, 2)
     np.testing.assert_array_equal(zarr.open(tmp_path / "other.zarr")["1"], np.rint(blocks.mean((1, 3, 5))))
+
+
+def test_the_pyramid_of_a_label_volume(tmp_path):
+    x = np.random.default_rng(0).choice(np.uint64([0, 2**63 + 1, 2**63 + 2]), (12, 8, 20))
+    zarr.create_array(tmp_path / "labels.zarr", data=x, chunks=(5, 8, 7))
+    python(EXAMPLES / "zarr_pyramid.py", "labels.zarr", "--labels", "--levels", 1, cwd=tmp_path)
+    blocks = x.reshape(6, 2, 4, 2, 10, 2).transpose(0, 2, 4, 1, 3, 5).reshape(-1, 8)
+    expected = [found.values[found.counts.argmax()] for found in map(np.unique_counts, blocks)]
+    np.testing.assert_array_equal(zarr.open(tmp_path / "pyramid.zarr")["1"][:].ravel(), np.uint64(expected))

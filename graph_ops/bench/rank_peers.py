@@ -54,7 +54,7 @@ def _tinybrain(tinybrain: Any, workload: RankWorkload, x: Array, threads: int) -
     if (workload.how, workload.window, workload.radius) != ("mode", "blocks", 2):
         return None
     volume, factors = np.atleast_3d(x.T), (2, 2, 2 if workload.rank == 3 else 1)
-    return lambda: tinybrain.downsample_segmentation(volume, factors)[0].T.reshape([size // 2 for size in x.shape])
+    return lambda: tinybrain.downsample_segmentation(volume, factors)[0].T.reshape([-(-n // 2) for n in x.shape])
 
 
 def _tensorstore(tensorstore: Any, workload: RankWorkload, x: Array, threads: int) -> Call | None:

@@ -27,8 +27,8 @@ from .row_strips import RowStrips, merges_channels
 
 _MOST_TAPS = 169
 _MOST_STATEMENTS = 4200
-# The sliding methods take about this many cycles for each output, and a network one for each two operations.
-_HISTOGRAM_CYCLES, _RANKED_CYCLES = 30, 70
+# The sliding methods take about this many cycles for each output, and a network one for each vector operation.
+_HISTOGRAM_CYCLES, _RANKED_CYCLES = 64, 110
 _ROWS_OF_A_STEP = 8  # a step loads its rows' halo again, so it takes several
 
 _Rows = tuple[tuple[int, int], ...]  # a column's taps, each by its number on the streamed axis and on the outer ones
@@ -141,7 +141,7 @@ def selection_network(stage: Stage, processor: Processor) -> CpuFunction:
         and reduction.stencil is None
         and networks.plan.streamed is not None
     )
-    cycles = (usual + networks.sorting) / 2 / networks.count
+    cycles = (usual + networks.sorting) / networks.count
     require(
         cycles <= (_HISTOGRAM_CYCLES if has_histograms else _RANKED_CYCLES) * (1 if selection.ranks else 2),
         "a sliding selection costs less",

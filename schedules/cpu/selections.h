@@ -84,15 +84,31 @@ HELPER int nth_set_bit(uint64_t word, int number) {
   return __builtin_ctzll(word);
 }
 
-// Suomela's method. A block's keys are replaced by their ranks, so that a window is a set of bits. A cursor that knows
-// how many bits lie below it then moves to the wanted one, which is seldom far away. For a mode, equal keys share a
-// rank, and a tournament tree over their counts keeps the commonest at its root.
+// The top bits of 64 bytes.
+HELPER uint64_t word_of_flags(const char* flags) {
+#if POOL_VECTOR_BYTES == 64
+  return __builtin_ia32_cvtb2mask512(*(const VecOf<char, 64>::unaligned*)(flags));
+#else
+  uint64_t word = 0;
+  for (int at = 0; at < 64; at += 16) word |= (uint64_t)__builtin_ia32_pmovmskb128(*(const VecOf<char, 16>::unaligned*)(flags + at)) << at;
+  return word;
+#endif
+}
+
+// Suomela's method. A block's keys are replaced by their ranks, so that a window is a set of flags. A flag is a byte,
+// because a bit takes four times as many instructions to set. A cursor that knows how many flags lie below it moves to
+// the wanted one, which is seldom far away.
+//
+// For a mode, the nth copy of a key in the window sets that key's nth flag. Flags lie in falling order of n, and then in
+// rising order of key, so the first one that is set belongs to the smallest of the commonest keys.
 template <class Key, class Tally, int Ranks, int Size> struct RankedBlock {
-  uint64_t items[Size], spare[Size], tree[Ranks ? Size / 64 + 2 : 2 * Size + 2];
+  uint64_t items[Size], spare[Size];
+  uint32_t places[Ranks ? 1 : Size], copies[Ranks ? 1 : Size + 1];  // of the flags, and how many of each key's are set
+  alignas(64) char flags[Size + 128];
   Code<Key> codes[Size];
   uint32_t ranks[Size];
   Tally tallies[Size];
-  int count, classes, first_word;
+  int count, first_word;
   bool is_clean;  // whether every tap is present
 
   void clear() { count = 0, is_clean = true; }
@@ -108,74 +124,88 @@ template <class Key, class Tally, int Ranks, int Size> struct RankedBlock {
   }
   void rank() {
     sort_positions(items, spare, count, codes);
-    classes = 0, first_word = count / 128;
-    for (int at = 0; at < count; ++at) {
-      const uint32_t position = items[at];
-      if (!Ranks && at > 0 && codes[position] == spare[classes - 1]) --classes;
-      ranks[position] = classes, spare[classes++] = codes[position];
+    memset(flags, 0, count + 64);
+    first_word = count / 128;
+    if constexpr (!Ranks) return place_copies();
+    for (int at = 0; at < count; ++at) ranks[(uint32_t)items[at]] = at, spare[at] = codes[(uint32_t)items[at]];
+  }
+  // Equal keys share the rank of the first of them. The flags are placed by a counting sort.
+  void place_copies() {
+    memset(copies, 0, count * sizeof *copies);
+    int longest = 0;
+    for (int at = 0, first = 0; at < count; ++at) {
+      first = codes[(uint32_t)items[at]] == codes[(uint32_t)items[first]] ? first : at;
+      ranks[(uint32_t)items[at]] = first, ++copies[at - first], longest = most(longest, at - first);
     }
+    for (int copy = longest, total = 0; copy >= 0; --copy) total += copies[copy], copies[copy] = total - copies[copy];
+    for (int at = 0; at < count; ++at) spare[places[at] = copies[at - ranks[(uint32_t)items[at]]]++] = codes[(uint32_t)items[at]];
+    memset(copies, 0, count * sizeof *copies);
   }
   Key key_at(int rank) const { return key_of_code<Key>(spare[rank]); }
 
-  template <class Change> static void each_tap(const WindowTaps& taps, int origin, Change change) {
+  template <class Change> HELPER void each_tap(const WindowTaps& taps, int origin, Change change) {
     for (int run = 0; run < taps.run_count; ++run)
       for (int tap = 0, at = origin + taps.runs[2 * run]; tap < taps.runs[2 * run + 1]; ++tap, at += taps.step) change(at);
   }
-  template <bool IsClean> void select_ranks(const WindowTaps taps, int origin, int outputs, const Selected<Key, Tally> out) {
-    uint64_t* const bits = tree;
-    memset(bits, 0, (count / 64 + 1) * sizeof *bits);
-    int word = first_word, below = 0;
+  // It is inlined so that the taps' distances become constants.
+  template <bool IsClean> [[gnu::always_inline]] void select_ranks(const WindowTaps taps, int64_t origin, int outputs, const Selected<Key, Tally> out) {
+    uint32_t cursor = 64 * first_word;
+    int below = 0;
     int64_t total = 0;
-    const auto flip = [&](int at, int sign) {
-      const uint32_t rank = ranks[at];
-      bits[rank / 64] ^= uint64_t(1) << rank % 64, below += sign * (rank / 64 < (uint32_t)word);
-    };
-    each_tap(taps, origin, [&](int at) { flip(at, 1), total += tallies[at]; });
+    each_tap(taps, origin, [&](int at) { flags[ranks[at]] = -1, below += ranks[at] < cursor, total += tallies[at]; });
     for (int output = 0;; origin += taps.stride) {
       out.totals[output * out.pitch] = total;
       for (int part = 0; part < Ranks && total > 0; ++part) {
         const int wanted = out.ranks[total * Ranks + part];
-        while (below > wanted) below -= __builtin_popcountll(bits[--word]);
-        for (int own; below + (own = __builtin_popcountll(bits[word])) <= wanted; ++word) below += own;
-        out.keys[part][output * out.pitch] = key_at(word * 64 + nth_set_bit(bits[word], wanted - below));
+        uint64_t word = word_of_flags(flags + cursor);
+        while (below > wanted) below -= __builtin_popcountll(word = word_of_flags(flags + (cursor -= 64)));
+        for (int own; below + (own = __builtin_popcountll(word)) <= wanted; below += own) word = word_of_flags(flags + (cursor += 64));
+        out.keys[part][output * out.pitch] = key_at(cursor + nth_set_bit(word, wanted - below));
       }
-      if (!output) first_word = word;
-      if (++output == outputs) return;
+      if (!output) first_word = cursor / 64;
+      if (++output == outputs) break;
+#pragma GCC unroll 64
       for (int change = 0; change < taps.change_count; ++change) {
-        const int leaving = origin + taps.changes[2 * change], entering = origin + taps.changes[2 * change + 1];
-        flip(leaving, -1), flip(entering, 1);
+        const int64_t leaving = origin + taps.changes[2 * change], entering = origin + taps.changes[2 * change + 1];
+        const uint32_t old_rank = ranks[leaving], new_rank = ranks[entering];
+        flags[old_rank] = 0, flags[new_rank] = -1;
+        below -= old_rank < cursor, below += new_rank < cursor;
+        asm("" : "+r"(below));  // or else g++ gathers the ranks into vectors, which is slower
         if (!IsClean) total += (int64_t)tallies[entering] - (int64_t)tallies[leaving];
       }
     }
+    each_tap(taps, origin, [&](int at) { flags[ranks[at]] = 0; });
   }
-  // A leaf has its count in the high half, and in the low half a number that is larger for a smaller key.
-  void tally_class(uint32_t rank, int64_t change) {
-    if (rank == Size) return;
-    uint32_t node = classes + rank;
-    tree[node] = ((tree[node] >> 32) + change) << 32 | (uint32_t)~rank;
-    for (; node > 1; node /= 2) {
-      const uint64_t winner = most(tree[node], tree[node ^ 1]);
-      if (tree[node / 2] == winner) return;
-      tree[node / 2] = winner;
-    }
-  }
-  void select_modes(const WindowTaps taps, int origin, int outputs, const Selected<Key, Tally> out) {
-    memset(tree, 0, (2 * classes + 2) * sizeof *tree);
+  [[gnu::always_inline]] void select_modes(const WindowTaps taps, int64_t origin, int outputs, const Selected<Key, Tally> out) {
+    uint32_t cursor = count;  // no flag before it is set
     int64_t total = 0;
-    each_tap(taps, origin, [&](int at) { tally_class(ranks[at], 1), total += tallies[at]; });
+    const auto enter = [&](int64_t at) {
+      total += tallies[at];
+      if (const uint32_t rank = ranks[at]; rank != Size) {
+        const uint32_t place = places[rank + copies[rank]++];
+        flags[place] = -1, cursor = least(cursor, place);
+      }
+    };
+    const auto leave = [&](int64_t at) {
+      total -= tallies[at];
+      if (const uint32_t rank = ranks[at]; rank != Size) flags[places[rank + --copies[rank]]] = 0;
+    };
+    each_tap(taps, origin, enter);
     for (int output = 0;; origin += taps.stride) {
       out.totals[output * out.pitch] = total;
-      if (total > 0) out.keys[0][output * out.pitch] = key_at(~(uint32_t)tree[1]);
-      if (++output == outputs) return;
-      for (int change = 0; change < taps.change_count; ++change) {
-        const int leaving = origin + taps.changes[2 * change], entering = origin + taps.changes[2 * change + 1];
-        if (ranks[leaving] != ranks[entering]) tally_class(ranks[leaving], -1), tally_class(ranks[entering], 1);
-        total += (int64_t)tallies[entering] - (int64_t)tallies[leaving];
+      if (total > 0) {
+        uint64_t word;
+        while (!(word = word_of_flags(flags + cursor))) cursor += 64;
+        out.keys[0][output * out.pitch] = key_at(cursor += __builtin_ctzll(word));
       }
+      if (++output == outputs) break;
+      for (int change = 0; change < taps.change_count; ++change)
+        leave(origin + taps.changes[2 * change]), enter(origin + taps.changes[2 * change + 1]);
     }
+    each_tap(taps, origin, leave);
   }
   // The windows of one row of outputs, of which the first starts at `origin`.
-  void select(const WindowTaps& taps, int origin, int outputs, const Selected<Key, Tally>& out) {
+  [[gnu::always_inline]] void select(const WindowTaps taps, int origin, int outputs, const Selected<Key, Tally>& out) {
     if constexpr (!Ranks) select_modes(taps, origin, outputs, out);
     else if (is_clean) select_ranks<true>(taps, origin, outputs, out);
     else select_ranks<false>(taps, origin, outputs, out);

@@ -174,7 +174,7 @@ def ranked_blocks(stage: Stage, processor: Processor) -> CpuFunction:
     changes = changes_of(footprint, distances, last.stride) if blocks.extents[-1] > 1 else np.zeros((0, 2), int)
     tables = (builder.table(hint, [*rows.flat] or [0]) for hint, rows in (("runs", runs), ("changes", changes)))
     taps = call("window_taps", next(tables), len(runs), last.dilation, next(tables), len(changes), last.stride)
-    state = blocks.structure("RankedBlock", size, size * (36 + 16 * (not selection.ranks) + 1) + 256)
+    state = blocks.structure("RankedBlock", size, size * (36 + 16 * (not selection.ranks) + 1) + 512)
     with blocks.each_block() as (lengths, spans, channels), builder.loop("channel", channels) as channel:
         state("clear")
         with blocks.each_row(spans[:-1]) as row:

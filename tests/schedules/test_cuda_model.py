@@ -2,6 +2,7 @@
 
 import math
 
+import cuda_images
 import cuda_traffic
 import numpy as np
 import pytest
@@ -62,6 +63,17 @@ def test_bins_of_run_time_size_are_bound_by_memory(size):
     found = cuda_traffic.model(Layer("", "avg", (4, 2048, 60, 60), size).problems()[0], any_size=True)
     assert found.issue < found.memory
     assert set(found.misses()) <= {"issue"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [*cuda_images.images(), *cuda_images.ranks()], ids=lambda call: call.name)
+def test_filters_reach_a_tiled_rule_and_do_not_spill(call):
+    (problem,) = call.problems()
+    source, details = compiler.generate(problem.spec, "cuda", "sm_90")
+    assert details["rules"][-1] != "general"  # an earlier kernel may total the weights
+    assert cuda_traffic.local_bytes(compile_cubin(source, "sm_90")[1]) == 0
+    if call.group == "ranks" and call.kernel.sum() <= 49:
+        assert details["rules"] == ["register_tiles"]
 
 
 def test_the_gradient_of_unpooling_issues_little():

@@ -52,7 +52,14 @@ def disk_mean():
     return problem_of(request, [x.shape], ["float32"]), [x]
 
 
+def median(size):
+    x = np.random.default_rng(0).integers(0, 128, (30, 40), np.uint8)
+    return problem_of(ArrayArguments(False, "median", size, None, "nearest").request([x]), [x.shape], ["uint8"]), [x]
+
+
 CASES = {
+    "selection_network": lambda: median(3),
+    **dict.fromkeys(["column_histograms", "ranked_blocks", "ranked_tiles"], lambda: median(15)),
     "constant_totals": disk_mean,
     "streamed_rows": disk_mean,
     "whole_planes": lambda: pooling(LAYERS["global"]),
