@@ -168,7 +168,9 @@ def layer_times(place, layer):
 def image_times(place, image):
     """The result is checked at sampled outputs. CuPy is not captured in a graph, so each call is timed by events."""
     if not place.is_real:
-        image = dataclasses.replace(image, shape=[min(size, 12000 if len(image.shape) == 1 else 70) for size in image.shape])
+        image = dataclasses.replace(
+            image, shape=[min(size, 12000 if len(image.shape) == 1 else 70) for size in image.shape]
+        )
     x = image.input()
     given = torch.from_numpy(x).to(place.device)
     ours = functools.partial(image.call(given), **place.extras)

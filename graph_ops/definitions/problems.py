@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from graph_ops.definitions.dtypes import FLOATS, numpy_dtype, value_range
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.gradients.tangents import with_tangents
 from graph_ops.definitions.index_problems import INDEX_OPERATORS
 from graph_ops.definitions.reducers.indices import position_dtype, with_indices
-from graph_ops.definitions.reducers.resolve import reducer_for, result_dtype
+from graph_ops.definitions.reducers.resolve import reducer_for, result_dtype, value_count
 from graph_ops.definitions.reducers.traced import TracedReducer
-from graph_ops.definitions.requests import Request
+from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.specs import Branch, PoolSpec, Problem, source_terms
-from graph_ops.definitions.terms import Term, mentions
-from graph_ops.definitions.windows import AxisWindow, Shape, Window
-from graph_ops.errors import ArgumentError
+from graph_ops.definitions.terms import Term, constant_of, mentions
+from graph_ops.definitions.windows import AxisWindow, Shape
+from graph_ops.errors import ArgumentTypeError
 
 
 def reducer_of(request: Request, dtype: str, shape: Shape | None = None, has_surrogates: bool = False) -> TracedReducer:
@@ -31,19 +26,13 @@ def reducer_of(request: Request, dtype: str, shape: Shape | None = None, has_sur
     return reducer
 
 
-def fill_of(window: Window, dtype: str) -> Term | None:
-    """The value of a constant border, which the input's type must hold."""
+def fills_of(request: Request, dtype: str) -> tuple[Term, ...]:
+    """Each array's value in a constant border. Taps there count, so they are not masked."""
+    window, reduction = request.window, request.reduction
     if not any(axis.mode == "constant" for axis in window.pooled):
-        return None
-    fill = window.fill
-    with np.errstate(over="ignore"), contextlib.suppress(OverflowError, ValueError):
-        if dtype in FLOATS:
-            stored = float(np.array(float(fill)).astype(numpy_dtype(dtype)))
-            if math.isfinite(stored) or not math.isfinite(fill):
-                return Term.constant(stored, dtype)
-        elif int(fill) == fill and value_range(dtype)[0] <= fill <= value_range(dtype)[1]:
-            return Term.constant(int(fill), dtype)
-    raise ArgumentError(f"cval is {fill!r}, which the type {dtype} cannot hold")
+        return ()
+    masks = [Term.constant(0, "bool")] * reduction.is_masked + [Term.constant(1, "bool")] * reduction.has_where
+    return *(constant_of("cval", window.fill, own) for own in (dtype, *reduction.other_dtypes)), *masks
 
 
 def _only_repeats_real_taps(axis: AxisWindow) -> bool:
@@ -88,11 +77,11 @@ def pool_problem(
     geometry: Geometry,
     branches: Sequence[Branch],
     sources: Sequence[str],
-    fill: Term | None,
+    fills: tuple[Term, ...],
     operands: Sequence[str] = (),
 ) -> Problem:
     """The problem for pools that share their input and their output's shape."""
-    spec = PoolSpec(tuple(sources), tuple(branches), geometry.borders(), fill, operands=tuple(operands))
+    spec = PoolSpec(tuple(sources), tuple(branches), geometry.borders(), fills, operands=tuple(operands))
     inputs = (geometry.input_shape,) * len(sources) + (geometry.output_shape,) * len(operands)
     inputs += geometry.parameter_shapes(len(spec.parameters))
     results = tuple(result.dtype for branch in branches for result in branch.results)
@@ -100,14 +89,24 @@ def pool_problem(
     return Problem(spec, geometry.counts, inputs, outputs, results, dtypes, branches[0].reducer.failure, geometry.order)
 
 
+def check_inputs(reduction: Reduction, dtypes: Sequence[str]) -> None:
+    """A stored request was typed for its inputs, but a program may be run on others."""
+    wanted = *reduction.other_dtypes, *["bool"] * (reduction.is_masked + reduction.has_where)
+    if tuple(dtypes[1 : 1 + len(wanted)]) != wanted:
+        raise ArgumentTypeError(
+            f"the arrays have the types {list(dtypes)}; those after the first must be {list(wanted)}"
+        )
+
+
 def problem_of(request: Request, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Problem:
     """The problem for a request that has no `gradient`. Those that do are resolved in `gradients/backward.py`."""
     if request.reduction.name in INDEX_OPERATORS:
         return INDEX_OPERATORS[request.reduction.name](request, shapes, dtypes)
+    check_inputs(request.reduction, dtypes)
     reducer, sources = reducer_of(request, dtypes[0], shapes[0]), dtypes[: len(dtypes) - request.parameters]
     geometry = Geometry.of(without_redundant_borders(request, reducer), shapes[0])
     branch = branch_of(request, reducer, geometry, source_terms(sources))
-    return pool_problem(geometry, [branch], sources, fill_of(request.window, dtypes[0]))
+    return pool_problem(geometry, [branch], sources, fills_of(request, dtypes[0]))
 
 
 def results_of(request: Request, shapes: Sequence[Shape], dtype: str) -> list[tuple[Shape, str]]:
@@ -115,4 +114,5 @@ def results_of(request: Request, shapes: Sequence[Shape], dtype: str) -> list[tu
     reduction, shape = request.reduction, request.window.output_shape(shapes[0])
     if reduction.name == "roi_max":
         shape = (shapes[1][0], *shape[1:])
-    return [(shape, own) for own in (result_dtype(reduction, dtype), reduction.index_dtype) if own]
+    dtypes = *[result_dtype(reduction, dtype)] * value_count(reduction, dtype), reduction.index_dtype
+    return [(shape, own) for own in dtypes if own]

@@ -28,12 +28,24 @@ class Reduction(NamedTuple):
     index_numbering: str = ""
     result_dtype: str = ""  # empty for the statistic's default
     skipna: bool = False
-    is_masked: bool = False  # the second array is the input's mask, and the second result is the output's
+    is_masked: bool = False  # the array after the inputs is their mask, and the last result is the output's
     min_count: int = 1
     weights: int = 0  # a tap's weight is the product of this many parameters, which follow the reducer's own
     is_convex: bool = False  # every weight is positive, so a mean lies among its elements
     method: str = "linear"  # of a quantile, by NumPy's name
     ddof: float = 0
+    other_dtypes: tuple[str, ...] = ()  # of the inputs after the first
+    has_where: bool = False  # the last array says which elements count
+    fill: float | None = None  # the result of a window with too few taps; by default NaN
+
+    @property
+    def inputs(self) -> int:
+        return 1 + len(self.other_dtypes)
+
+    @property
+    def skips_taps(self) -> bool:
+        """Whether the data decides which taps count."""
+        return self.skipna or self.is_masked or self.has_where
 
 
 class Gradient(NamedTuple):
@@ -41,10 +53,10 @@ class Gradient(NamedTuple):
 
     | Pass | Takes | Gives |
     |---|---|---|
-    | Forward | The inputs | The result, then the tensors that the backward pass needs saved |
-    | Backward | The result's gradient, the saved tensors, and the inputs if it reads them | The gradients it `needs` |
+    | Forward | The inputs | The results, then the tensors that the backward pass needs saved |
+    | Backward | The results' gradients, the saved tensors, and the inputs if it reads them | The gradients it `needs` |
 
-    If the request `recomputes`, nothing is saved, and the backward pass takes the result's gradient and the inputs.
+    If the request `recomputes`, nothing is saved, and the backward pass takes the results' gradients and the inputs.
     """
 
     needs: tuple[bool, ...]  # for each input
@@ -54,7 +66,7 @@ class Gradient(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Its arrays are the input, any others of the same shape, and then the reducer's `parameters`."""
+    """Its arrays are the inputs and any masks, all of one shape, and then the reducer's `parameters`."""
 
     window: Window
     reduction: Reduction

@@ -42,6 +42,17 @@ class Pitch(Sized):
 
 
 @dataclass(frozen=True)
+class Broadcast(Sized):
+    """An input that stores only `planes` planes, of which plane `p` of the kernel reads `p // repeats % planes`."""
+
+    planes: Int
+    repeats: Int
+    axes: tuple[bool, ...]  # whether it stores a single element along each axis
+
+    size_fields: ClassVar[tuple[str, ...]] = ("planes", "repeats")
+
+
+@dataclass(frozen=True)
 class TapLayout:
     """A window's footprint and weights. Both leave out axes with a single tap, and number the others from 0."""
 
@@ -91,7 +102,7 @@ class WindowSpec:
     sources: tuple[str, ...]  # the types of the tensors that the windows slide over
     branches: tuple[Branch, ...]
     borders: tuple[Border | None, ...] = ()  # of the sources, on each axis
-    fill: Term | None = None  # the first source's value in a constant border; the others' is 0
+    fills: tuple[Term, ...] = ()  # the first sources' values in a constant border; the others' is 0
     pitches: tuple[Pitch | None, ...] = ()  # of the sources' planes and of each axis, where they are not dense
 
     @property
@@ -114,11 +125,16 @@ class PoolSpec(WindowSpec):
 
     operands: tuple[str, ...] = ()
     concatenated: bool = False  # the branches' results are joined along the channels, into one output
+    broadcasts: tuple[Broadcast | None, ...] = ()  # of the sources and then the operands, if any has one
+
+    def map_axes(self, change: Resize) -> Self:
+        resized = super().map_axes(change)
+        return replace(resized, broadcasts=tuple(own and change(own) for own in self.broadcasts))
 
 
 @dataclass(frozen=True)
 class ChainRuleSpec(WindowSpec):
-    """The gradient of its one branch, for any reducer. It takes the result's gradient, the sources and parameters."""
+    """The gradient of its one branch, for any reducer. It takes the results' gradients, the sources and parameters."""
 
     taps: tuple[int, ...] = ()  # a bound for each pooled axis
     wanted: tuple[int, ...] = ()  # the sources whose gradients it gives
@@ -145,6 +161,7 @@ class IndexSpec:
     index_dtype: str
     axes: tuple[Axis, ...]
     scale: float = 1.0
+    routes: int = 1  # how many pairs of a gradient and its indices an "extreme_gradient" takes
 
     def map_axes(self, change: Resize) -> IndexSpec:
         return replace(self, axes=tuple(map(change, self.axes)))
@@ -198,6 +215,7 @@ class Problem:
     input_dtypes: tuple[str, ...]
     failure: str = ""  # if given, the last output holds flags, and this is the error to raise if any is set
     order: tuple[int, ...] = ()  # the shapes are in memory order; this is the caller's number for each dimension
+    repeated: tuple[tuple[bool, ...], ...] = ()  # for the first inputs: whether each dimension has a stride of 0
 
     @property
     def is_empty(self) -> bool:

@@ -88,25 +88,27 @@ def as_array_like(x: Any, values: Array) -> Any:
 
 
 def record_for_host(
-    reducer: Any, x: Any, channel_axis: int | None = None, is_weighted: bool = False
+    reducer: Any, inputs: Sequence[Any], channel_axis: int | None = None, is_weighted: bool = False
 ) -> tuple[str, list[Array]]:
     """A user's reducer as text, and copies of its tensors as NumPy arrays."""
-    text, tensors = recorded(reducer, dtype_name(x), is_weighted)
+    text, tensors = recorded(reducer, *map(dtype_name, inputs), is_weighted=is_weighted)
     arrays = []
     for tensor in tensors:
-        values = for_torch().flattened(tensor.detach(), x, channel_axis)
+        values = for_torch().flattened(tensor.detach(), inputs[0], channel_axis)
         # NumPy has no bfloat16 of its own, and a kernel reads that type as float32 anyway.
         arrays.append((values.float() if dtype_name(values) == "bfloat16" else values).numpy(force=True).copy())
     return text, arrays
 
 
-def record(reducer: Any, x: Any, channel_axis: int | None = None, is_weighted: bool = False) -> tuple[str, list[Any]]:
+def record(
+    reducer: Any, inputs: Sequence[Any], channel_axis: int | None = None, is_weighted: bool = False
+) -> tuple[str, list[Any]]:
     """A user's reducer as text, and its tensors as arrays of the input's kind."""
-    if type(x) is np.ndarray:
-        return record_for_host(reducer, x, channel_axis, is_weighted)
+    if type(x := inputs[0]) is np.ndarray:
+        return record_for_host(reducer, inputs, channel_axis, is_weighted)
     if is_torch(x):
-        found: tuple[str, list[Any]] = for_torch().record(reducer, x, channel_axis, is_weighted)
+        found: tuple[str, list[Any]] = for_torch().record(reducer, inputs, channel_axis, is_weighted)
         return found
     kind_of(x)
-    text, arrays = record_for_host(reducer, x, channel_axis, is_weighted)
+    text, arrays = record_for_host(reducer, inputs, channel_axis, is_weighted)
     return text, [as_array_like(x, array) for array in arrays]

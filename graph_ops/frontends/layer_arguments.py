@@ -134,13 +134,14 @@ class PoolArguments(NamedTuple):
         """Counted from the end."""
         return -1 if self.channels_last else -1 - self.rank
 
-    def _reduction(self) -> Reduction:
+    def _reduction(self, inputs: Sequence[Any]) -> Reduction:
         if self.name == "avg_pool":
             return Reduction(self.name, "", _divisor(as_python(self.argument)), bool(self.count_include_pad))
         if self.name == "lp_pool":
             return Reduction(self.name, "", _norm(self.argument))
         return self.options.added_to(
-            Reduction(self.name, self.argument or "", index_dtype="int64" if self.indices else "")
+            Reduction(self.name, self.argument or "", index_dtype="int64" if self.indices else ""),
+            [dtype_name(x) for x in inputs],
         )
 
     def request(self, arrays: Sequence[Any]) -> Request:
@@ -149,13 +150,13 @@ class PoolArguments(NamedTuple):
             axes = _adaptive_axes(rank, self.size)
         else:
             axes = sliding_axes(rank, self.size, self.stride, self.padding, self.dilation, self.ceil_mode)
-        reduction = self._reduction()
+        reduction = self._reduction(arrays[: (inputs := self.options.inputs)])
         spatial_shape(x.shape, rank, last)
-        for parameter in arrays[1 : len(arrays) - (self.taps.arrays if self.taps else 0)]:
+        for parameter in arrays[inputs : len(arrays) - (self.taps.arrays if self.taps else 0)]:
             check_parameter(parameter, x.shape, self.channel_axis)
         if self.mode:
             axes = [axis._replace(begin=0, end=0, border=(axis.begin, axis.end), mode=self.mode) for axis in axes]
-        request = Request(layer_window(axes, last), reduction, len(arrays) - 1, _memory_order(x, rank, last))
+        request = Request(layer_window(axes, last), reduction, len(arrays) - inputs, _memory_order(x, rank, last))
         return (
             self.taps.added_to(request, [n + (not last) for n in range(rank)], dtype_name(x)) if self.taps else request
         )

@@ -4,26 +4,43 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from graph_ops.definitions.reducers.order_statistics import METHODS
 from graph_ops.definitions.requests import Reduction
-from graph_ops.errors import ArgumentError
+from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.frontends.checks import as_python, choice
 
-_QUANTILES, _SPREADS = ("median", "quantile"), ("var", "std")
+_QUANTILES, _SPREADS = ("median", "quantile"), ("var", "std", "cov")
 
 
 class StatisticOptions(NamedTuple):
     q: Any = None
     method: Any = "linear"
     ddof: Any = 0
+    fill: Any = None
+    inputs: int = 1
+    has_where: bool = False  # it follows the inputs, and any mask
 
     def _refuse_unless(self, is_used: bool, name: str, users: tuple[str, ...]) -> None:
         if not is_used and (value := getattr(self, name)) != self._field_defaults[name]:
-            raise ArgumentError(f"{name} is {value!r}, but only {' and '.join(map(repr, users))} take it")
+            raise ArgumentError(f"{name} is {value!r}, but it is only for {', '.join(map(repr, users))}")
 
-    def added_to(self, reduction: Reduction) -> Reduction:
+    def added_to(self, reduction: Reduction, dtypes: Sequence[str]) -> Reduction:
+        """`dtypes` begin with the inputs'."""
+        if self.fill is not None and not isinstance(self.fill, numbers.Real):
+            raise ArgumentTypeError(f"fill is {self.fill!r}; it must be a number")
+        fill = (
+            None
+            if self.fill is None
+            else int(self.fill)
+            if isinstance(self.fill, numbers.Integral)
+            else self.fill + 0.0
+        )
+        reduction = reduction._replace(other_dtypes=tuple(dtypes[1 : self.inputs]), has_where=self.has_where, fill=fill)
         q, name = self.q, reduction.name
         self._refuse_unless(name == "quantile", "q", ("quantile",))
         self._refuse_unless(name in _QUANTILES, "method", _QUANTILES)
@@ -39,7 +56,8 @@ class StatisticOptions(NamedTuple):
 NO_OPTIONS = StatisticOptions()
 
 
-def options_of(q: Any, method: Any, ddof: Any) -> StatisticOptions:
-    if q is None and type(method) is str and method == "linear" and type(ddof) is int and not ddof:
+def options_of(q: Any, method: Any, ddof: Any, fill: Any = None) -> StatisticOptions:
+    if q is None and fill is None and type(method) is str and method == "linear" and type(ddof) is int and not ddof:
         return NO_OPTIONS
-    return StatisticOptions(as_python(q), method, as_python(ddof))
+    fill = fill.item() if isinstance(fill, np.generic) else as_python(fill)
+    return StatisticOptions(as_python(q), method, as_python(ddof), math.nan if fill != fill else fill)

@@ -93,7 +93,9 @@ class Step:
             branch = branch_of(request, reducer, geometry, [element], may_flatten=len(self.parts) == 1)
             results = [term or branch.results[0] for term in part.values.values()]
             branches.append(replace(branch, results=(*results, *branch.results[1:])))
-        problem = pool_problem(geometry, branches, dtypes[:count], self.parts[0].operator.fill, dtypes[count:])
+        problem = pool_problem(
+            geometry, branches, dtypes[:count], (fill,) if (fill := self.parts[0].operator.fill) else (), dtypes[count:]
+        )
         pooled = geometry.output_shape[: 2 if self.drops_axes else None]
         problem = replace(problem, input_shapes=(shape,) * count + (pooled,) * len(self.operands))
         if not self.concatenated:

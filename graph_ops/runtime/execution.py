@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from graph_ops.definitions.broadcasts import without_broadcasts
 from graph_ops.definitions.repairs import repairs_of
 from graph_ops.definitions.specs import PoolSpec
 from graph_ops.errors import ArgumentError
@@ -45,7 +46,8 @@ def fill(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[An
 
 def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any], status: RunStatus) -> None:
     """Finishes a call whose first attempt had this `status`: by copies, in pieces, or by repairing overflows."""
-    problem = plan.problem
+    if (problem := plan.problem).repeated:
+        plan = plan.for_problem(problem := without_broadcasts(problem))
     if problem.failure:  # the gate has not checked the arrays yet, because the flags' array was missing
         for array, form in zip((*inputs, *outputs), plan.gate.forms, strict=False):
             check_array(memory, array, form)

@@ -39,13 +39,14 @@ def can_cut(problem: Problem) -> bool:
 
 def _depends_on_position(branch: Branch) -> bool:
     """Whether cutting a plane would change results. Indices do, and so do gradients that divide by a tap's count."""
-    return any(mentions(branch.reducer.element, leaf) for leaf in ("position", "count", "operand"))
+    reads_position = any(mentions(branch.reducer.element, leaf) for leaf in ("position", "count", "operand"))
+    return reads_position or mentions(branch.reducer.results, "position")
 
 
 def is_worth_reading_in_place(problem: Problem) -> bool:
-    """Whether it is a pool of one large array, perhaps with a mask. Small arrays and gradients are simply copied."""
+    """Whether it is a pool of large arrays. Small arrays and gradients are simply copied."""
     spec = problem.spec
-    if not isinstance(spec, PoolSpec) or not can_cut(problem) or set(spec.sources[1:]) - {"bool"}:
+    if not isinstance(spec, PoolSpec) or not can_cut(problem):
         return False
     if mentions(spec.branches[0].reducer.element, "count"):
         return False

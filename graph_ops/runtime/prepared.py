@@ -9,17 +9,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from graph_ops import memo
+from graph_ops.definitions.broadcasts import with_broadcasts
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.gradients.backward import backward_of
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.windows import Shape
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.borders import folded
 from graph_ops.runtime.execution import execute
 from graph_ops.runtime.memory import Memory, TensorForm
 from graph_ops.runtime.memory.gate import forms_of
-from graph_ops.runtime.plan import shared_plan
+from graph_ops.runtime.plan import SMALL_BYTES, shared_plan
 from graph_ops.runtime.targets import Target, resolve_target
 
 
@@ -49,16 +49,25 @@ def _flat(weights: Any, form: TensorForm) -> Any:
     return weights.reshape(-1)
 
 
+def _repeated(memory: Memory, array: Any) -> tuple[bool, ...]:
+    """Along which dimensions a broadcast array repeats. Expanding a small one costs less than another kernel."""
+    ((shape, strides, _),) = memory.layouts([array])
+    is_large = math.prod(shape) * array.itemsize >= SMALL_BYTES
+    return tuple(is_large and size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True))
+
+
 class PreparedCall:
     """Call it with the request's arrays. Each parameter may have any shape that broadcasts to its kernel's."""
 
     def __init__(
-        self, request: Request, shapes: Sequence[Shape], dtypes: Sequence[str], target: Target, is_worker: bool
+        self, request: Request, memory: Memory, arrays: Sequence[Any], target: Target, is_worker: bool
     ) -> None:
+        shapes, dtypes = [tuple(array.shape) for array in arrays], [*map(dtype_name, arrays)]
         self.request, self._arrays = request, len(shapes) - request.parameters
         problem = (
             backward_of(request, shapes[0], dtypes).forward if request.gradient else problem_of(request, shapes, dtypes)
         )
+        problem = with_broadcasts(problem, [(), *(_repeated(memory, array) for array in arrays[1 : self._arrays])])
         self.plan = shared_plan(problem, target, False, is_worker)
         self._parameters = _ParameterForms(request, self.plan.gate.forms[self._arrays : len(shapes)])
 
@@ -71,11 +80,18 @@ class PreparedCall:
 class PreparedBackward:
     """The same for a backward pass, which may take several kernels."""
 
-    def __init__(self, request: Request, gradient_shape: Shape, target: Target) -> None:
+    def __init__(self, request: Request, memory: Memory, arrays: Sequence[Any], target: Target) -> None:
         assert request.gradient
-        self.request, shape = request, request.input_shape(gradient_shape)
+        self.request, shape = request, request.input_shape(tuple(arrays[0].shape))
         self._backward = backward = backward_of(request, shape, request.gradient.input_dtypes)
-        self._plans = [shared_plan(kernel.problem, target) for kernel in backward.kernels]
+        others = {f"input {number}" for number in range(1, len(request.gradient.needs) - request.parameters)}
+        repeated = {
+            name: _repeated(memory, x) for name, x in zip(backward.inputs, arrays, strict=False) if name in others
+        }
+        problems = (
+            with_broadcasts(own.problem, [repeated.get(name, ()) for name in own.reads]) for own in backward.kernels
+        )
+        self._plans = [shared_plan(problem, target) for problem in problems]
         inputs, first = (
             forms_of(backward.forward)[: len(request.gradient.needs)],
             len(request.gradient.needs) - request.parameters,
@@ -112,11 +128,10 @@ class PreparedBackward:
 def _prepare(
     arguments: Arguments, memory: Memory, arrays: Sequence[Any], target: str | None, tune: bool, is_worker: bool
 ) -> PreparedCall | PreparedBackward:
-    request, shapes = arguments.request(arrays), [tuple(array.shape) for array in arrays]
-    resolved = resolve_target(target, memory.device, bool(tune))
+    request, resolved = arguments.request(arrays), resolve_target(target, memory.device, bool(tune))
     if request.is_backward:
-        return PreparedBackward(request, shapes[0], resolved)
-    return PreparedCall(request, shapes, [dtype_name(array) for array in arrays], resolved, is_worker)
+        return PreparedBackward(request, memory, arrays, resolved)
+    return PreparedCall(request, memory, arrays, resolved, is_worker)
 
 
 def prepared(

@@ -20,7 +20,7 @@ from ..analysis.windows import only_reduction
 from ..instruction_sets import Processor
 from ..ir.builder import Condition, all_of, value_type
 from ..ir.evaluator import Evaluator
-from ..ir.expressions import Expr, State, call, called, index_at, rewrite, walk
+from ..ir.expressions import Expr, State, call, called, index_at, substitute, walk
 from ..ir.integers import Int, ceil_div, flatten, least, most, product
 from ..ir.stage import Stage, Tensor, require
 from ..window import Axis
@@ -39,11 +39,11 @@ _Window = tuple[list[Int], Condition]  # a window's output coordinates, and whet
 class _GradientGather:
     def __init__(self, lanes: Lanes, reduction: WindowReduction) -> None:
         self.lanes, self.builder, self.reduction = lanes, lanes.builder, reduction
-        (asked,) = (node for node in walk(reduction.element) if called(node) == "points_to")
+        asked = [node for node in walk(reduction.element) if called(node) == "points_to"]
         is_wide = any(tensor.dtype == dtypes.int64 for tensor in reduction.sources.values())
-        self.position, self.own = asked.args[1], expr.Var("position", dtypes.int64 if is_wide else dtypes.int32)
-        is_named = expr.Equal(expr.Cast(asked.args[0], self.own.type), self.own)
-        self.element = rewrite(reduction.element, lambda node, _: is_named if node is asked else None)
+        self.position, self.own = asked[0].args[1], expr.Var("position", dtypes.int64 if is_wide else dtypes.int32)
+        tests = {node: expr.Equal(expr.Cast(node.args[0], self.own.type), self.own) for node in asked}
+        self.element = substitute(reduction.element, tests)
         self.writer = Writer(lanes, reduction)
 
     def _windows(self, coords: Sequence[Int]) -> list[_Window]:

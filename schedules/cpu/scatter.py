@@ -62,13 +62,14 @@ def scatter(stage: Stage, processor: Processor) -> CpuFunction:
         ):
             offset = builder.let("at", (number * route.count + first + source) * channels + channel)
             scalars = Scalars(builder, {route.offset: offset}, {})
-            index, value = scalars.results([route.index, route.value], [dtypes.int64, dtype])
-            with builder.when(expr.Cast(index, dtypes.uint64) < expr.Cast(expr.convert(route.size), dtypes.uint64)):
-                target = index * channels + channel
-                store(builder, sums, target, expr.Add(load(builder, sums, target), value) if route.adds else value)
-            if not route.adds:
-                with builder.otherwise():
-                    builder.check_index(index, route.size, BAD_INDEX)
+            for pair in route.routes:
+                index, value = scalars.results(pair, [dtypes.int64, dtype])
+                with builder.when(expr.Cast(index, dtypes.uint64) < expr.Cast(expr.convert(route.size), dtypes.uint64)):
+                    target = index * channels + channel
+                    store(builder, sums, target, expr.Add(load(builder, sums, target), value) if route.adds else value)
+                if not route.adds:
+                    with builder.otherwise():
+                        builder.check_index(index, route.size, BAD_INDEX)
         if sums is not plane:
             _narrow(kernel, sums, plane, length, dtype)
     return kernel

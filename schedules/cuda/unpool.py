@@ -40,7 +40,7 @@ def _fetched(builder: Builder, route: Scatter, winners: Sequence[Expr], first: I
     values = [builder.var("value", carrier(route.output.dtype), expr.convert(0)) for _ in winners]
     for winner, value in zip(winners, values, strict=True):
         with builder.when(winner != _NO_CLAIM):
-            builder.assign(value, Scalars(builder, {route.offset: first + winner}, {})(route.value))
+            builder.assign(value, Scalars(builder, {route.offset: first + winner}, {})(route.routes[0][1]))
     return values
 
 
@@ -66,7 +66,7 @@ def _in_shared_memory(route: Scatter, kernel: LaunchSequence, serves: Condition)
             store(builder, winners, offset, _NO_CLAIM)
     builder.do("barrier")
     with turns(route.count) as offsets:
-        positions = [Scalars(builder, {route.offset: inputs + offset}, {})(route.index) for offset in offsets]
+        positions = [Scalars(builder, {route.offset: inputs + offset}, {})(route.routes[0][0]) for offset in offsets]
         for offset, position in zip(offsets, positions, strict=True):
             builder.check_index(position, route.size, BAD_INDEX)
             with builder.when(all_of(position >= start, position < start + length)):
@@ -89,7 +89,7 @@ def _in_a_workspace(route: Scatter, kernel: LaunchSequence, serves: Condition) -
         store(builder, winners, offset, _NO_CLAIM)
 
     builder, offsets = _offsets(kernel, inputs, counter)
-    positions = [Scalars(builder, {route.offset: offset}, {})(route.index) for offset in offsets]
+    positions = [Scalars(builder, {route.offset: offset}, {})(route.routes[0][0]) for offset in offsets]
     size, width = builder.let("size", route.size), builder.let("channels", channels)
     for offset, position in zip(offsets, positions, strict=True):
         plane, _, channel = (builder.let("at", at) for at in split(builder, offset, [0, route.count, channels]))

@@ -185,6 +185,103 @@ class Welford(graph_ops.Reducer):
         return (x.var(-1, correction=0) + 1).sqrt()
 
 
+class StableLogSumExp(graph_ops.Reducer):
+    """The state is the running maximum, and the sum of exponentials relative to it."""
+
+    commutative = True
+
+    def identity(self, dtype):
+        return -math.inf, 0
+
+    def map(self, x):
+        return x, 1
+
+    def combine(self, earlier, later):
+        peak = scalar.maximum(earlier[0], later[0])
+        a, b = scalar.exp(earlier[0] - peak), scalar.exp(later[0] - peak)
+        return peak, *(own * a + other * b for own, other in zip(earlier[1:], later[1:], strict=True))
+
+    def finish(self, state, count):
+        return state[0] + scalar.log(state[1])
+
+    def expected(self, x):
+        return x.logsumexp(-1)
+
+
+class StableSoftPool(StableLogSumExp):
+    def identity(self, dtype):
+        return -math.inf, 0, 0
+
+    def map(self, x):
+        return x, x, 1
+
+    def finish(self, state, count):
+        return state[1] / state[2]
+
+    def expected(self, x):
+        return (x * x.softmax(-1)).sum(-1)
+
+
+class TopThreeMean(graph_ops.Reducer):
+    commutative = True
+
+    def identity(self, dtype):
+        return (-math.inf,) * 3
+
+    def map(self, x):
+        return x, -math.inf, -math.inf
+
+    def combine(self, earlier, later):
+        (a, b, c), (x, y, z), high, low = earlier, later, scalar.maximum, scalar.minimum
+        return high(a, x), high(low(a, x), high(b, y)), high(high(low(a, y), low(b, x)), high(c, z))
+
+    def finish(self, state, count):
+        return (state[0] + state[1] + state[2]) / 3
+
+    def expected(self, x):
+        return x.topk(3).values.mean(-1)
+
+
+class MaskedMean(TwoSums):
+    def map(self, x, mask):
+        return x * mask, mask
+
+    def finish(self, state, count):
+        return state[0] / scalar.maximum(state[1], 1e-6)
+
+    def expected(self, x, mask):
+        return (x * mask).sum(-1) / mask.sum(-1).clamp(min=1e-6)
+
+
+class LocalImportance(TwoSums):
+    def map(self, x, logit):
+        return x * scalar.exp(logit), scalar.exp(logit)
+
+    def finish(self, state, count):
+        return state[0] / state[1]
+
+    def expected(self, x, logit):
+        return (x * logit.softmax(-1)).sum(-1)
+
+
+class Ssim(graph_ops.Reducer):
+    """Structural similarity, for weights that add up to 1 and values from 0 to 1."""
+
+    def identity(self, dtype):
+        return (0,) * 4
+
+    def map(self, x, y, weight):
+        return weight * x, weight * y, weight * (x * x + y * y), weight * (x * y)
+
+    def combine(self, earlier, later):
+        return tuple(a + b for a, b in zip(earlier, later, strict=True))
+
+    def finish(self, state, count):
+        x, y, squares, product = state
+        means, both = x * x + y * y, x * y
+        return (2 * both + 1e-4) * (2 * (product - both) + 9e-4) / ((means + 1e-4) * (squares - means + 9e-4))
+
+
 REDUCERS = (GeM, SoftPool, LogSumExp, Variance, Range, Product, Mixed, Tempered, Decay, Welford)
 
 

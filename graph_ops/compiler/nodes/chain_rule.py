@@ -2,16 +2,20 @@
 
 A window's total is `before + tap + after`, whatever `+` is, so the chain rule needs only those three states. Each
 window's taps are laid out along a new first axis, where `before` and `after` are themselves sliding windows.
+
+A small window needs no such layout. Its reduction is unrolled, and run forwards and then backwards in registers.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hidet.ir import expr
 from hidet.ir.compute import tensor_input
 
 from graph_ops._schedules.generate import Definition
@@ -24,11 +28,12 @@ from graph_ops._schedules.nodes import (
     fold,
     grid,
     index_var,
+    select,
     size_symbol,
     window,
     within,
 )
-from graph_ops._schedules.window import Axis, Int, Sliding, flatten, least, most, spatial, unflatten
+from graph_ops._schedules.window import Axis, Covering, Int, Sliding, ceil_div, flatten, least, most, spatial, unflatten
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.pooling import (
     Parameters,
@@ -45,6 +50,7 @@ from graph_ops.definitions.specs import ChainRuleSpec, TapLayout
 from graph_ops.definitions.terms import ZERO, Term, leaves, substituted, term
 
 States = Callable[[Sequence[Int]], State]  # given a plane, and a position on each axis
+_MOST_UNROLLED_TAPS = 16
 
 
 def _stored(shape: Sequence[Int], dtypes: Sequence[str], states: States) -> States:
@@ -153,15 +159,54 @@ class _AxisPass:
         return _stored(self._shape, [dtype] * self._parts, gathered)
 
 
+def _gathered(
+    axes: Sequence[Axis], planes: Int, taps: Sequence[Sequence[int]], shares: States, part: int, parts: int, dtype: str
+) -> Callable[[Sequence[Int]], Expr]:
+    """Sums each element's shares, which are stored by window and tap.
+
+    Each phase of the last axis's stride is summed separately, so that every read is contiguous.
+    """
+    *outer, last = axes
+
+    def of_phase(phase: int, at: Sequence[Int]) -> Expr:
+        total = cast(0, dtype)
+        for number, tap in enumerate(taps):
+            shift, own_phase = divmod(tap[-1] * last.dilation, last.stride)
+            if own_phase == phase:
+                gaps = [place + a.begin - n * a.dilation for a, place, n in zip(outer, at[1:], tap, strict=False)]
+                outputs = [*(gap // a.stride for gap, a in zip(gaps, outer, strict=True)), at[-1] - shift]
+                tests = [all_of(gap >= 0, gap % a.stride == 0) for gap, a in zip(gaps, outer, strict=True)]
+                is_real = all_of(*tests, *(within(output, a.out) for output, a in zip(outputs, axes, strict=True)))
+                total = expr.Add(
+                    total, select(is_real, shares([at[0], *outputs])[number * parts + part], cast(0, dtype))
+                )
+        return total
+
+    if last.stride == 1:
+        return lambda at: of_phase(0, [*at[:-1], at[-1] + last.begin])
+    steps, phases = ceil_div(last.size + last.begin, last.stride), range(last.stride)
+    shape = [planes, *(a.size for a in outer), steps]
+    kept = _stored(shape, [dtype] * last.stride, lambda at: tuple(of_phase(phase, at) for phase in phases))
+
+    def interleaved(at: Sequence[Int]) -> Expr:
+        spreading, step = Covering(steps, last.size, last.stride, last.stride, 1, last.begin), index_var("step")
+        value, *others = fold(_adding(dtype, last.stride), {step: window(spreading, at[-1])}, kept([*at[:-1], step]))
+        for phase, other in enumerate(others, 1):
+            value = select(cast((at[-1] + last.begin) % last.stride, "int32") == phase, other, value)
+        return value
+
+    return interleaved
+
+
 class _ChainRule:
     def __init__(self, spec: ChainRuleSpec, planes: Expr) -> None:
         (self._branch,), self._spec = spec.branches, spec
         self._reducer, self._axes = self._branch.reducer, self._branch.axes
         self._wide = "float64" if "float64" in (*spec.sources, *self._reducer.state_dtypes) else "float32"
         self._shape, self._outs = [planes, *(a.size for a in self._axes)], [planes, *(a.out for a in self._axes)]
-        self._gradient = tensor_input("gradient", self._reducer.result_dtypes[0], self._outs)
+        self._gradients = [tensor_input("gradient", dtype, self._outs) for dtype in self._reducer.result_dtypes]
         self._sources, self._parameters = source_inputs(spec, [planes], self._axes), Parameters(self._branch, [planes])
-        self.inputs = [self._gradient, *self._sources, *self._parameters.tensors]
+        self.inputs = [*self._gradients, *self._sources, *self._parameters.tensors]
 
     def _evaluated(self, terms: Sequence[Term], at: Sequence[Int], numbers: Sequence[Int] = (), **known: Any) -> State:
         pooled = slice(1, 1 + len(spatial(self._axes)))
@@ -170,13 +215,24 @@ class _ChainRule:
         placed["x"] = [source[tuple(at)] for source in self._sources]
         return tuple(map(Translation(placed | known), terms))
 
-    def _of_totals(self, totals: States) -> States:
-        def gradients(at: Sequence[Int]) -> State:
-            taps = window_count(self._axes, at[1:], self._reducer.count_padding, self._wide)
-            pulled = _pulled_back(self._reducer.results, leaves("total", len(self._reducer.element)), self._wide)
-            return self._evaluated(pulled, at, total=totals(at), count=[taps], operand=[self._gradient[tuple(at)]])
+    def _of_total(self, at: Sequence[Int], total: State) -> State:
+        taps = window_count(self._axes, at[1:], self._reducer.count_padding, self._wide)
+        pulled = _pulled_back(self._reducer.results, leaves("total", len(self._reducer.element)), self._wide)
+        return self._evaluated(
+            pulled, at, total=total, count=[taps], operand=[own[tuple(at)] for own in self._gradients]
+        )
 
-        return _stored(self._outs, [self._wide] * len(self._reducer.element), gradients)
+    def _of_totals(self, totals: States) -> States:
+        return _stored(self._outs, [self._wide] * len(self._reducer.element), lambda at: self._of_total(at, totals(at)))
+
+    def _at_tap(
+        self, terms: Sequence[Term], monoid: Monoid, numbers: Sequence[Int], at: Sequence[Int], **known: Any
+    ) -> State:
+        """The terms at the tap with these `numbers` of the window `at`, or the identity if that tap is not real."""
+        positions = [a.origin(o) + n * a.dilation for a, o, n in zip(self._axes, at[1:], numbers, strict=True)]
+        inside = (within(position, a.size) for a, position in zip(self._axes, positions, strict=True) if a.is_padded)
+        is_real = all_of(self._parameters.is_in_footprint(numbers), *inside)
+        return tuple(or_identity(is_real, self._evaluated(terms, [at[0], *positions], numbers, **known), monoid))
 
     def _results(self, values: States) -> list[Expr]:
         coords, types = [index_var("at") for _ in self._shape], [self._spec.sources[n] for n in self._spec.wanted]
@@ -195,6 +251,36 @@ class _ChainRule:
         pulled = _pulled_back(reducer.element, [Term("x", value=number) for number in self._spec.wanted], self._wide)
         return self._results(lambda at: self._evaluated(pulled, at, operand=gradients(at)))
 
+    def in_registers(self) -> list[Expr]:
+        reducer, wide, wanted = self._reducer, self._wide, [Term("x", value=n) for n in self._spec.wanted]
+        taps, monoid, count = (
+            list(itertools.product(*(range(a.kernel) for a in self._axes))),
+            monoid_of(reducer),
+            len(reducer.element),
+        )
+        footprint = self._branch.taps.footprint if self._branch.taps else ""
+        taps = [tap for tap, bit in zip(taps, footprint or "1" * len(taps), strict=True) if bit == "1"]
+        of_sides = _pulled_back(reducer.combined, (*leaves("earlier", count), *leaves("later", count)), wide)
+        of_inputs = _pulled_back(reducer.element, wanted, wide)
+
+        def shares(at: Sequence[Int]) -> State:
+            states = [tuple(map(cast, self._at_tap(reducer.element, monoid, tap, at), monoid.types)) for tap in taps]
+            running = list(itertools.accumulate(states, monoid.combine))
+            gradient, found = self._of_total(at, running[-1]), list[Expr]()
+            for number in reversed(range(len(taps))):
+                own = gradient
+                if number:
+                    sides = Translation({"earlier": running[number - 1], "later": states[number], "operand": gradient})
+                    gradient, own = (tuple(map(sides, half)) for half in (of_sides[:count], of_sides[count:]))
+                found[:0] = self._at_tap(of_inputs, _adding(wide, len(wanted)), taps[number], at, operand=own)
+            return tuple(found)
+
+        kept = _stored(self._outs, [wide] * (len(taps) * len(wanted)), shares)
+        gathered = [
+            _gathered(self._axes, self._shape[0], taps, kept, part, len(wanted), wide) for part in range(len(wanted))
+        ]
+        return self._results(lambda at: tuple(own(at) for own in gathered))
+
     def tap_by_tap(self) -> list[Expr]:
         """A footprint or weights do not factor by axis, so all of a window's taps are laid out at once."""
         reducer, axes, wide, spec = self._reducer, self._axes, self._wide, self._spec
@@ -203,10 +289,7 @@ class _ChainRule:
 
         def at_tap(terms: Sequence[Term], monoid: Monoid, at: Sequence[Int], **known: Any) -> State:
             numbers = [0 if kernel == 1 else n for n, kernel in zip(unflatten(at[0], kernels), kernels, strict=True)]
-            positions = [a.origin(o) + n * a.dilation for a, o, n in zip(axes, at[2:], numbers, strict=True)]
-            inside = (within(position, a.size) for a, position in zip(axes, positions, strict=True) if a.is_padded)
-            is_real = all_of(self._parameters.is_in_footprint(numbers), *inside)
-            return tuple(or_identity(is_real, self._evaluated(terms, [at[1], *positions], numbers, **known), monoid))
+            return self._at_tap(terms, monoid, numbers, at[1:], **known)
 
         rows = _TapRows(reducer, taps, self._outs, functools.partial(at_tap, reducer.element, monoid_of(reducer)))
         wanted = [Term("x", value=n) for n in spec.wanted] + [Term("parameter", value=n) for n in spec.wanted_weights]
@@ -248,6 +331,10 @@ class _ChainRule:
 
 def chain_gradient(spec: ChainRuleSpec, sizes: list[Expr]) -> Definition:
     rule = _ChainRule(spec, planes := size_symbol("planes"))
-    return Definition(
-        rule.inputs, rule.tap_by_tap() if spec.branches[0].taps else rule.axis_by_axis(), [planes, *sizes]
-    )
+    (branch,) = spec.branches
+    is_small = all(a.is_regular and a.stride <= _MOST_UNROLLED_TAPS for a in branch.axes)
+    if is_small and math.prod(a.kernel for a in branch.axes) <= _MOST_UNROLLED_TAPS and not spec.wanted_weights:
+        results = rule.in_registers()
+    else:
+        results = rule.tap_by_tap() if branch.taps else rule.axis_by_axis()
+    return Definition(rule.inputs, results, [planes, *sizes])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
+from hidet.ir import expr
 from hidet.ir.compute import tensor_input
 
 from graph_ops._schedules.generate import Definition
@@ -71,18 +73,22 @@ def take(spec: IndexSpec, sizes: list[Expr]) -> Definition:
 def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     """Each element sums the gradients of the windows whose index points to it, in the windows' order."""
     planes, pooled = size_symbol("planes"), spatial(spec.axes)
-    gradient = tensor_input("gradient", spec.dtype, [planes, *(axis.out for axis in spec.axes)])
-    indices = tensor_input("indices", spec.index_dtype, gradient.shape)
+    shape = [planes, *(axis.out for axis in spec.axes)]
+    gradients = [tensor_input("gradient", spec.dtype, shape) for _ in range(spec.routes)]
+    indices = [tensor_input("indices", spec.index_dtype, shape) for _ in gradients]
     plane, coords = index_var("plane"), [index_var("at") for _ in spec.axes]
     position = flatten(coords[: len(pooled)], [axis.size for axis in pooled])
 
     def share(window: list[Expr]) -> list[Expr]:
-        return [select(points_to(indices[(plane, *window)], position), gradient[(plane, *window)], 0)]
+        at, routes = (plane, *window), zip(indices, gradients, strict=True)
+        return [
+            functools.reduce(expr.Add, (select(points_to(index[at], position), own[at], 0) for index, own in routes))
+        ]
 
     adding = monoid_of(_traced(Sum(), spec))
     (total,) = fold_window(adding, [axis.transposed() for axis in spec.axes], coords, share)
     output = grid("result", [planes, *(axis.size for axis in spec.axes)], [plane, *coords], total, spec.dtype)
-    return Definition([gradient, indices], [output], [planes, *sizes])
+    return Definition([*gradients, *indices], [output], [planes, *sizes])
 
 
 def fractional_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hidet.ir import expr
@@ -33,7 +33,7 @@ from graph_ops._schedules.window import Axis, Int, flatten, product, spatial, un
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.definitions.dtypes import FLOATS, count_dtype, stored_as
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer
-from graph_ops.definitions.specs import Branch, PoolSpec, TapLayout, WindowSpec
+from graph_ops.definitions.specs import Branch, Broadcast, PoolSpec, TapLayout, WindowSpec
 from graph_ops.definitions.terms import number_of, subterms
 
 
@@ -168,11 +168,32 @@ def _pooled(
     if COUNT_AS_STATE in subterms(reducer.results):
         counts.append(window_count(branch.counted or branch.axes, coords, False, reducer.state_dtypes[0]))
     known = {"total": total, "count": counts, "plane": plane, "plane_shape": sizes, "operand": beside}
+    known["position"] = [
+        cast(flatten(coords[: len(sizes)], [axis.out for axis in spatial(branch.axes)]), position_dtype)
+    ]
     finish = Translation(
         known | {"parameter": parameters.at(plane, coords)},
         place_in_window=partial(_place_in_window, spatial(branch.axes), coords),
     )
     return tuple(map(Translation({"pooled": list(map(finish, reducer.results)), "operand": beside}), branch.results))
+
+
+@dataclass(frozen=True)
+class _Expanded:
+    """Is indexed like a tensor of the full shape, and reads the one that is stored."""
+
+    stored: Expr
+    broadcast: Broadcast
+
+    @staticmethod
+    def of(tensor: Expr, broadcast: Broadcast) -> _Expanded:
+        sizes = (1 if is_single else size for size, is_single in zip(tensor.shape[1:], broadcast.axes, strict=True))
+        return _Expanded(tensor_input(tensor.name, tensor.type.dtype, [broadcast.planes, *sizes]), broadcast)
+
+    def __getitem__(self, at: Sequence[Int]) -> Expr:
+        own = self.broadcast
+        places = (0 if is_single else place for place, is_single in zip(at[1:], own.axes, strict=True))
+        return read(self.stored, [at[0] // own.repeats % own.planes, *places])
 
 
 def _over_one_input(branches: Sequence[Branch]) -> list[Branch]:
@@ -190,7 +211,7 @@ def source_inputs(spec: WindowSpec, planes: Sequence[Int], axes: Sequence[Axis])
     for size, border, given in reversed([*itertools.zip_longest(shape, (None, *spec.borders), spec.pitches)]):
         pitch = given.elements if given else view[0].size * view[0].pitch if view else 1
         view.insert(0, ViewAxis(border.size, pitch, border.begin, border.mode) if border else ViewAxis(size, pitch))
-    fills = [Translation({})(spec.fill) if spec.fill else 0, *[0] * len(types)]
+    fills = [*map(Translation({}), spec.fills), *[0] * len(types)]
     return [Tensor("source", dtype, shape, "input", view, fill) for dtype, fill in zip(types, fills, strict=False)]
 
 
@@ -203,7 +224,10 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
     outs, plane, coords = [a.out for a in axes], [index_var("plane") for _ in leading], [index_var("at") for _ in axes]
     sources = source_inputs(spec, leading, axes)
     operands = [tensor_input("operand", stored_as(dtype), [*leading, *outs]) for dtype in spec.operands]
-    parameters = Parameters(branches[0], leading)
+    given = [
+        _Expanded.of(t, own) if own else t for t, own in itertools.zip_longest([*sources, *operands], spec.broadcasts)
+    ]
+    sources, operands, parameters = given[: len(sources)], given[len(sources) :], Parameters(branches[0], leading)
     values = [value for branch in branches for value in _pooled(branch, sources, operands, parameters, plane, coords)]
     dtypes = [stored_as(term.dtype) for branch in branches for term in branch.results]
     if spec.concatenated:
@@ -216,4 +240,5 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
         outputs = [
             grid("result", [*leading, *outs], [*plane, *coords], v, d) for v, d in zip(values, dtypes, strict=True)
         ]
-    return Definition([*sources, *operands, *parameters.tensors], outputs, [*counts, *sizes])
+    stored = [each.stored if isinstance(each, _Expanded) else each for each in given]
+    return Definition([*stored, *parameters.tensors], outputs, [*counts, *sizes])

@@ -35,15 +35,18 @@ def zero_where_zero(factors: Sequence[Term], product: Term) -> Term:
 
 def tangents(roots: Sequence[Term], seeds: Mapping[Term, Term | None], guards_zeros: bool = False) -> list[Term | None]:
     """The tangent of each root, given the `seeds` as the tangents of leaves."""
-    found = dict(seeds)
-    for node in (node for node in subterms(roots) if node not in found):
+    found, nodes = dict(seeds), subterms(roots)
+    maxima = {node.args for node in nodes if node.op == "max"}
+    for node in (node for node in nodes if node not in found):
+        # The maximum and the minimum of one pair must take different arguments in a tie, or one of them is lost.
+        args = node.args[::-1] if node.op == "min" and node.args in maxima else node.args
         is_differentiable = node.op in OPERATORS and node.dtype in ("", *FLOATS)
         shares = []
-        for rule, arg in zip(OPERATORS[node.op].tangents if is_differentiable else (), node.args, strict=False):
+        for rule, arg in zip(OPERATORS[node.op].tangents if is_differentiable else (), args, strict=False):
             if rule and (tangent := found[arg]):
-                shares.append(rule(tangent, node, *node.args))
+                shares.append(rule(tangent, node, *args))
                 if guards_zeros and node.op in _SCALING:
-                    shares[-1] = zero_where_zero([tangent, rule(one("float32"), node, *node.args)], shares[-1])
+                    shares[-1] = zero_where_zero([tangent, rule(one("float32"), node, *args)], shares[-1])
         found[node] = total_of(shares)
     return [found[root] for root in roots]
 
@@ -77,8 +80,8 @@ def _is_zero(node: Term) -> bool:
 
 def with_state_tangents(
     reducer: TracedReducer, seeds: Mapping[Term, Term], guards_zeros: bool
-) -> tuple[TracedReducer, Term]:
-    """Adds the state's tangent to the state, and also returns the result's. `seeds` are for inputs and parameters."""
+) -> tuple[TracedReducer, list[Term]]:
+    """Adds the state's tangent to the state, and also returns the values'. `seeds` are for inputs and parameters."""
     count, entering = len(reducer.element), tangents(reducer.element, seeds)
     moving = [part for part, tangent in enumerate(entering) if tangent]
 
@@ -91,7 +94,8 @@ def with_state_tangents(
     joined, wider = tangents(reducer.combined, state_seeds(), guards_zeros), reducer
     for part in moving:
         wider = wider.with_part(reducer.state_dtypes[part], ZERO, entering[part] or ZERO, joined[part] or ZERO)
-    return wider, tangents(reducer.results[:1], {**seeds, **state_seeds()}, guards_zeros)[0] or ZERO
+    values = tangents(reducer.results[: reducer.values], {**seeds, **state_seeds()}, guards_zeros)
+    return wider, [value or ZERO for value in values]
 
 
 def without_surrogates(roots: Sequence[Term]) -> tuple[Term, ...]:
@@ -114,15 +118,15 @@ def with_tangents(reducer: TracedReducer, has_tangent: Sequence[bool]) -> Traced
         seeds |= zip(given, leaves(kind, len(given), len(flags)), strict=True)
     for part in (part for part, op in enumerate(operators or ()) if op != "add"):
         reducer = with_position(reducer, part, "int64")[0]  # so that a tie goes to the same tap in any order
-    wider, result = with_state_tangents(reducer, seeds, not operators)
+    wider, results = with_state_tangents(reducer, seeds, not operators)
     more = tuple(own for own, flag in zip(types, has_tangent[arrays:], strict=True) if flag)
     # Other reducers break a tie by the order of `combine`'s arguments, so their taps must keep that order.
     wider = wider if operators else replace(wider, commutative=False, idempotent=False)
     found = replace(
         wider,
         scaled=(),
-        results=(result,),
-        result_dtypes=reducer.result_dtypes[:1],
+        results=tuple(results),
+        result_dtypes=reducer.result_dtypes[: reducer.values],
         parameter_dtypes=types + more,
         failure="",
     )

@@ -25,12 +25,12 @@ class Reducer:
         raise NotImplementedError(f"{type(self).__name__} must define identity(dtype)")
 
     def map(self, x: Scalar) -> Any:
-        """The state of one element."""
+        """The state of one element. With several inputs, it takes one element of each."""
         return x
 
     def combine(self, earlier: Any, later: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define combine(earlier, later)")
 
     def finish(self, state: Any, count: Scalar) -> Any:
-        """The result. `count` is the number of real taps, and at least 1."""
+        """The result, or a tuple of results. `count` is the number of real taps, and at least 1."""
         return state

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass, replace
 
 from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
-from graph_ops.definitions.terms import Term, substituted, subterms, term
+from graph_ops.definitions.terms import Term, leaves, substituted, subterms, term
 
 # Three exponents of two: the scale after an overflow, the scale after an underflow, and the result below which squares
 # may have underflowed. Scaled down, the largest float's square can be summed. Scaled up, the smallest one's is normal.
@@ -26,10 +26,10 @@ class Rescaling:
     def applied(self, reducer: TracedReducer) -> TracedReducer:
         """The reducer that scales each element, and scales its result back."""
         assert reducer.homogeneity
-        x, result = Term("x"), reducer.results[0]
+        inputs, result = leaves("x", reducer.homogeneity.inputs), reducer.results[0]
         for _ in range(reducer.homogeneity.result):  # one factor at a time, since their product may overflow
             result = result * Term.constant(1 / self.scale)
-        element = substituted(reducer.element, {x: x * Term.constant(self.scale)})
+        element = substituted(reducer.element, {x: x * Term.constant(self.scale) for x in inputs})
         return replace(reducer, element=element, results=(result, *reducer.results[1:]), homogeneity=None)
 
     def better_of(self, plain: Term, rescaled: Term) -> Term:

@@ -5,6 +5,7 @@ Two states count as equal if `finish` gives the same result for them.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import random
@@ -15,31 +16,13 @@ import numpy as np
 
 from graph_ops.definitions.dtypes import FLOATS, value_range
 from graph_ops.definitions.reducers.traced import TracedReducer
-from graph_ops.definitions.terms import Term, number_of, subterms
-from graph_ops.definitions.terms.operators import OPERATORS
+from graph_ops.definitions.terms.evaluation import evaluated
 from graph_ops.errors import ArgumentError
 
 _FLOAT_SAMPLES, _INTEGER_SAMPLES = (1.0, 2.0, 3.0, 0.25, 7.5, 0.0, -1.0, -2.0), (1, 2, 3, 7, 100, 0, -1, -2)
 # A parameter's real value may be on a GPU or unknown, so a law counts as broken only if it fails for each of these.
 _PARAMETER_SAMPLES = (0.75, 2.5)
 _TRIALS = 64
-
-
-def _cast(value: Any, dtype: str) -> Any:
-    if dtype in FLOATS or dtype == "bool":
-        return np.float64(value) if dtype in FLOATS else bool(value)  # rounding would only blur the comparisons
-    low, high = value_range(dtype)
-    return (int(value) - low) % (high - low + 1) + low
-
-
-def _value_of(term: Term, args: Sequence[Any]) -> Any:
-    """What Python gives, with floats as in IEEE arithmetic. Where Python would raise, the value is NaN."""
-    try:
-        value: Any = number_of(term) if term.op == "constant" else OPERATORS[term.op].evaluate(*args)
-        value = _cast(value, term.dtype) if term.op == "cast" else value
-    except (ArithmeticError, ValueError, TypeError):
-        value = math.nan
-    return bool(value) if isinstance(value, np.bool_) else np.float64(value) if isinstance(value, float) else value
 
 
 def _weight_of(x: Any) -> Any:
@@ -55,17 +38,19 @@ class _State(NamedTuple):
 class _Sampler:
     """The reducer's methods on Python numbers."""
 
-    def __init__(self, reducer: TracedReducer, parameters: Sequence[Any]) -> None:
-        self._reducer, self._parameters = reducer, parameters
-        self._orders = {own: subterms(own) for own in (reducer.element, reducer.combined, reducer.results)}
-        self.identity = _State([_value_of(term, ()) for term in reducer.identity], 0)
+    def __init__(self, reducer: TracedReducer, parameters: Sequence[Any], other_dtypes: Sequence[str]) -> None:
+        self._reducer, self._other_dtypes = reducer, other_dtypes
+        self._evaluated = functools.partial(evaluated, parameter=parameters)
+        self.identity = _State(evaluated(reducer.identity), 0)
 
-    def _evaluated(self, roots: tuple[Term, ...], **leaves: Sequence[Any]) -> list[Any]:
-        values, leaves = dict[Term, Any](), leaves | {"parameter": self._parameters}
-        for term in self._orders[roots]:
-            given = leaves.get(term.op)
-            values[term] = given[int(term.value)] if given else _value_of(term, [values[arg] for arg in term.args])
-        return [values[root] for root in roots]
+    def _element(self, x: Any) -> _State:
+        """The other inputs are often weights or masks, so they get positive values."""
+        x = np.float64(x) if isinstance(x, float) else x
+        others = [
+            _weight_of(x) + number if dtype in FLOATS else min(1 + int(abs(x)) % 3, value_range(dtype)[1])
+            for number, dtype in enumerate(self._other_dtypes)
+        ]
+        return _State(self._evaluated(self._reducer.element, x=[x, *others], weight=[_weight_of(x)]), 1)
 
     def combine(self, *states: _State) -> _State:
         """Combines the states from left to right."""
@@ -76,17 +61,17 @@ class _Sampler:
         return total
 
     def state(self, elements: Sequence[Any]) -> _State:
-        given = (np.float64(x) if isinstance(x, float) else x for x in elements)
-        return self.combine(
-            *(_State(self._evaluated(self._reducer.element, x=[x], weight=[_weight_of(x)]), 1) for x in given)
-        )
+        return self.combine(*map(self._element, elements))
 
     def finish(self, state: _State) -> Any:
-        result = self._evaluated(self._reducer.results, total=state.parts, count=[state.taps])[0]
-        return result.item() if isinstance(result, np.generic) else result
+        results = self._evaluated(self._reducer.results, total=state.parts, count=[state.taps])
+        values = tuple(result.item() if isinstance(result, np.generic) else result for result in results)
+        return values if len(values) > 1 else values[0]
 
 
 def _agree(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple):
+        return all(map(_agree, a, b))
     if isinstance(a, float) or isinstance(b, float):
         return (a != a and b != b) or math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-6)
     return bool(a == b)
@@ -94,6 +79,8 @@ def _agree(a: Any, b: Any) -> bool:
 
 def _differ(a: Any, b: Any) -> bool:
     """Whether two results differ. A NaN or an infinity never counts, since the sample may be outside the domain."""
+    if isinstance(a, tuple):
+        return any(map(_differ, a, b))
     return all(not isinstance(each, float) or math.isfinite(each) for each in (a, b)) and not _agree(a, b)
 
 
@@ -144,7 +131,7 @@ def _identity_is_exact(sampler: _Sampler, samples: Sequence[Any]) -> bool:
 
 
 @np.errstate(all="ignore")
-def check_laws(reducer: TracedReducer, dtype: str) -> bool:
+def check_laws(reducer: TracedReducer, dtype: str, other_dtypes: Sequence[str]) -> bool:
     """Raises with a counter-example if a law fails. Returns whether the identity is safe to use for missing taps.
 
     It is not safe if it changes a lone element (a hypotenuse's 0 turns -1 into 1), or if combining it with itself gives
@@ -154,7 +141,9 @@ def check_laws(reducer: TracedReducer, dtype: str) -> bool:
     samples = _FLOAT_SAMPLES if dtype in FLOATS else [x for x in _INTEGER_SAMPLES if low <= x <= high]
     far = (-1000.0, 1000.0) if dtype in FLOATS else (low, high)
     samplers = [
-        _Sampler(reducer, [np.float64(value) if own in FLOATS else math.ceil(value) for own in parameters])
+        _Sampler(
+            reducer, [np.float64(value) if own in FLOATS else math.ceil(value) for own in parameters], other_dtypes
+        )
         for value in _PARAMETER_SAMPLES[: None if parameters else 1]
     ]
     found = [next(_counterexamples(sampler, reducer, samples, far), None) for sampler in samplers]

@@ -63,9 +63,7 @@ class _Selecting:
 
     def ranks(self, formulas: Sequence[Scalar], usual: Sequence[int]) -> Ranks:
         reduction = self._setting.reduction
-        return Ranks(
-            terms_of(tuple(formulas)), self._setting.taps.most, tuple(usual), reduction.skipna or reduction.is_masked
-        )
+        return Ranks(terms_of(tuple(formulas)), self._setting.taps.most, tuple(usual), reduction.skips_taps)
 
 
 def mode(setting: Setting) -> TypedValue:

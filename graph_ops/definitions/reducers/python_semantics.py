@@ -208,28 +208,30 @@ class _Typing:
         return Typed(node, dtype, _clipped(interval, dtype), misfit)
 
 
-def uses_integers(reducer: TracedReducer, dtype: str) -> bool:
+def uses_integers(reducer: TracedReducer, dtypes: Sequence[str]) -> bool:
     """Whether the state needs integers. If not, counts are kept in the input's float type, which vectorises better."""
     terms = subterms((*reducer.element, *reducer.combined, *reducer.results))
-    return dtype not in FLOATS or any(node.op in _BIT_SYMBOLS or node.dtype in INTEGERS for node in terms)
+    has_integer_input = dtypes[0] not in FLOATS or any(dtype in INTEGERS for dtype in dtypes)
+    return has_integer_input or any(node.op in _BIT_SYMBOLS or node.dtype in INTEGERS for node in terms)
 
 
 class StateTypes:
-    """Infers the types of a reducer's state, for one input type and for windows of at most `taps` elements.
+    """Infers the types of a reducer's state, for these input types and for windows of at most `taps` elements.
 
     An identity that is infinite, where its part of the state is an integer, becomes the end of that part's interval.
     """
 
-    def __init__(self, traced: TracedReducer, dtype: str, taps: int) -> None:
-        parameters = traced.parameter_dtypes
+    def __init__(self, traced: TracedReducer, dtypes: Sequence[str], taps: int) -> None:
+        dtype, parameters = dtypes[0], traced.parameter_dtypes
         self._traced, self._real = traced, widened(dtype) if dtype in FLOATS else "float64"
         count = Typed(Term("count"), self._real) if dtype in FLOATS else Typed(Term("count"), "int64", (1, taps))
         self._known = {
             leaf: _leaf(leaf, own) for leaf, own in zip(leaves("parameter", len(parameters)), parameters, strict=True)
         }
-        self._known |= {Term("x"): _leaf(Term("x"), dtype), Term("count"): count, WEIGHT: Typed(WEIGHT, self._real)}
+        self._known |= {x: _leaf(x, own) for x, own in zip(leaves("x", len(dtypes)), dtypes, strict=True)}
+        self._known |= {Term("count"): count, WEIGHT: Typed(WEIGHT, self._real)}
         self._element = self._typing()(traced.element)
-        has_integers = uses_integers(traced, dtype)
+        has_integers = uses_integers(traced, dtypes)
         state = [self._first_state(*pair, has_integers) for pair in zip(self._element, traced.identity, strict=False)]
         # Any state of up to 2 ** (n + 1) taps is two states of up to 2 ** n, since `combine` is associative.
         doublings = (taps - 1).bit_length()
@@ -274,8 +276,9 @@ class StateTypes:
     def lowered(self) -> TypedValue:
         """The reducer in the machine's types and operators."""
         typing, dtypes = self._typing(self._state), self.state_dtypes
-        combined, (result,) = typing(self._traced.combined), typing(self._traced.results)
-        dtype, flag = result.dtype or typing.common([result])[0], result.overflow
+        combined, values = typing(self._traced.combined), typing(self._traced.results)
+        dtype, misfit = (values[0].dtype, None) if len(values) == 1 and values[0].dtype else typing.common(values)
+        flag = _any(misfit, *(value.overflow for value in values))
         reducer = replace(
             self._traced,
             state_dtypes=dtypes,
@@ -294,5 +297,6 @@ class StateTypes:
                 reducer.with_part("int64", Term.constant(0), entering, carried),
                 _any(flag, term("ne", total, zero)),
             )
-        results = result.to(dtype), *([flag.cast("bool")] if flag else [])
-        return TypedValue(replace(reducer, results=results), dtype, result.interval)
+        results = *(value.to(dtype) for value in values), *([flag.cast("bool")] if flag else [])
+        bounds = None if dtype in FLOATS else _hull(*(value.interval for value in values))
+        return TypedValue(replace(reducer, results=results), dtype, bounds)

@@ -65,13 +65,14 @@ def _parts(value: Any, method: str, count: int | None = None) -> tuple[Any, ...]
     return parts
 
 
-def trace(reducer: Reducer, leaves: Leaves, is_weighted: bool) -> tuple[tuple[Any, ...], ...]:
+def trace(reducer: Reducer, leaves: Leaves, inputs: int, is_weighted: bool) -> tuple[tuple[Any, ...], ...]:
     """What `map`, `combine` and `finish` return, each as a tuple. The state is a tuple if `map` returns one."""
-    element = reducer.map(leaves.x, weight=leaves.weight) if is_weighted else reducer.map(leaves.x)  # type: ignore[call-arg]
+    x = (leaves.x,) if inputs == 1 else [leaves.x, *[leaves.make("x", number) for number in range(1, inputs)]]
+    element = reducer.map(*x, weight=leaves.weight) if is_weighted else reducer.map(*x)  # type: ignore[call-arg]
     parts = _parts(element, "map")
     earlier, later, total = leaves.tuple_states(len(parts)) if parts is element else leaves.single_states
     combined = _parts(reducer.combine(earlier, later), "combine", len(parts))
-    return parts, combined, _parts(reducer.finish(total, leaves.count), "finish", 1)
+    return parts, combined, _parts(reducer.finish(total, leaves.count), "finish")
 
 
 def parameter_dtypes(dtype: str, given: Sequence[str]) -> tuple[str, ...]:
@@ -79,12 +80,14 @@ def parameter_dtypes(dtype: str, given: Sequence[str]) -> tuple[str, ...]:
     return tuple(widened(dtype if dtype in FLOATS else stored_as(own)) for own in given)
 
 
-def first_state_dtype(rows: Any, methods: Any, dtype: str, parameters: Any) -> str:
+def first_state_dtype(rows: Any, methods: Any, dtypes: Sequence[str], parameters: Any) -> str:
     """The type that `identity` is told. A long window may need a wider one, but one text serves every window."""
     terms = from_table(rows)
     element, combined, results = (tuple(terms[number] for number in numbers) for numbers in methods)
     traced = TracedReducer((Term.constant(math.inf),) * len(element), element, combined, results)
-    return StateTypes(replace(traced, parameter_dtypes=parameter_dtypes(dtype, parameters)), dtype, 2).state_dtypes[0]
+    return StateTypes(
+        replace(traced, parameter_dtypes=parameter_dtypes(dtypes[0], parameters)), dtypes, 2
+    ).state_dtypes[0]
 
 
 def as_text(*fields: Any) -> str:
@@ -97,7 +100,7 @@ class Recording:
     def __init__(
         self,
         traced: Sequence[Sequence[Any]],
-        dtype: str,
+        dtypes: tuple[str, ...],
         dtype_of: Callable[[Any], Any] = lambda tensor: tensor.dtype,
         number: Callable[[Any], Any] = lambda value: value,
     ) -> None:
@@ -105,7 +108,7 @@ class Recording:
         self._methods = tuple([tuple([self._table.add(part) for part in parts]) for parts in traced])
         self.parameters = list(self._table.parameters)
         self._dtypes = tuple([str(dtype_of(each)).removeprefix("torch.") for each in self.parameters])
-        self.first_state_dtype = first_state_dtype(tuple(self._table.rows), self._methods, dtype, self._dtypes)
+        self.first_state_dtype = first_state_dtype(tuple(self._table.rows), self._methods, dtypes, self._dtypes)
 
     def text(self, reducer: Reducer, identity: Any) -> str:
         rows = tuple([self._table.add(part) for part in _parts(identity, "identity", len(self._methods[0]))])
@@ -129,16 +132,16 @@ def _skipping_empty_states(reducer: TracedReducer) -> TracedReducer:
     return replace(reducer, combined=combined).with_part("", Term.constant(0), Term.constant(1), has_any)
 
 
-def _computes_with_an_integer_infinity(reducer: TracedReducer, dtype: str) -> bool:
+def _computes_with_an_integer_infinity(reducer: TracedReducer, dtypes: Sequence[str]) -> bool:
     """The end of an integer's range can stand for an infinite identity only while `combine` just compares it."""
     ends = {abs(end) for own in INTEGERS for end in limits(own)} - {0} | {math.inf}
     computes = any(node.args and node.op not in ("max", "min") for node in subterms(reducer.combined))
     is_infinite = any(abs(number_of(part)) in ends for part in reducer.identity)
-    return computes and is_infinite and not reducer.simple_operators and uses_integers(reducer, dtype)
+    return computes and is_infinite and not reducer.simple_operators and uses_integers(reducer, dtypes)
 
 
 @memo.remembered
-def parse(text: str, dtype: str) -> tuple[TracedReducer, bool]:
+def parse(text: str, dtype: str, *other_dtypes: str) -> tuple[TracedReducer, bool]:
     """The reducer, and whether it is in the machine's types already. If it is not, its laws are checked here."""
     try:
         version, rows, methods, flags, parameters, result, *rest = json.loads(text)
@@ -147,13 +150,16 @@ def parse(text: str, dtype: str) -> tuple[TracedReducer, bool]:
         named = {*parameters, result or dtype, *extras.get("states", ()), *(node.dtype for node in terms if node.dtype)}
         if version not in (1, _VERSION) or not named <= set(ALL):
             raise ValueError(f"it has version {version} and the types {sorted(named)}")
-        types = (result or dtype, *["bool"] * (len(results) - 1))
+        if any(node.op == "x" and int(node.value) > len(other_dtypes) for node in terms) and version != 1:
+            raise ValueError(f"it reads more than {1 + len(other_dtypes)} input(s)")
+        values = 1 if version == 1 else len(results)
+        types = (*[result or dtype] * values, *["bool"] * (len(results) - values))
         commutative, idempotent, count_padding = flags
         reducer = TracedReducer(identity, element, combined, results, (), types, commutative, idempotent, count_padding)
-        reducer = replace(reducer, parameter_dtypes=parameter_dtypes(dtype, parameters))
+        reducer = replace(reducer, parameter_dtypes=parameter_dtypes(dtype, parameters), values=values)
         if version == 1:
             reducer = version1.typed(reducer, dtype, extras)
-        identity_is_exact = version == 1 or check_laws(reducer, dtype)
+        identity_is_exact = version == 1 or check_laws(reducer, dtype, other_dtypes)
     except ArgumentError:
         raise
     except (ValueError, TypeError, LookupError) as error:
@@ -162,6 +168,8 @@ def parse(text: str, dtype: str) -> tuple[TracedReducer, bool]:
         reducer = replace(reducer, commutative=True, idempotent="add" not in operators)
     if version == 1:
         return reducer, True
-    if not identity_is_exact or _computes_with_an_integer_infinity(reducer, dtype):
+    if not identity_is_exact or _computes_with_an_integer_infinity(reducer, (dtype, *other_dtypes)):
         reducer = _skipping_empty_states(reducer)
-    return replace(reducer, results=(results[0].cast("bool"),)) if result == "bool" else reducer, False
+    return replace(
+        reducer, results=tuple(each.cast("bool") for each in results)
+    ) if result == "bool" else reducer, False

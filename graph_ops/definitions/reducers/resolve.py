@@ -5,79 +5,91 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graph_ops import memo
-from graph_ops.definitions.dtypes import ALL, FLOATS, limits, require_dtype, widened
+from graph_ops.definitions.dtypes import ALL, FLOATS, require_dtype, widened
 from graph_ops.definitions.reducers import recording
 from graph_ops.definitions.reducers.python_semantics import StateTypes
 from graph_ops.definitions.reducers.result_checks import with_result_checks
-from graph_ops.definitions.reducers.statistics import LAYER_STATISTICS, STATISTICS, Setting, default_result_dtype
-from graph_ops.definitions.reducers.traced import TracedReducer
+from graph_ops.definitions.reducers.setting import Setting
+from graph_ops.definitions.reducers.statistics import (
+    LAYER_STATISTICS,
+    PAIRED_STATISTICS,
+    STATISTICS,
+    default_result_dtype,
+)
+from graph_ops.definitions.reducers.traced import TracedReducer, TypedValue
 from graph_ops.definitions.requests import Reduction
-from graph_ops.definitions.terms import Term, leaves, substituted, subterms, term
 from graph_ops.definitions.windows import TapCount
 from graph_ops.errors import ArgumentError
 
 
-def _with_parameters_in_the_state(reducer: TracedReducer) -> TracedReducer:
-    """A monoid's `combine` sees only two states, so each parameter that it reads becomes a part of the state.
-
-    The identity holds no parameter, so two empty states are left as they are.
-    """
-    for parameter, dtype in zip(
-        leaves("parameter", len(reducer.parameter_dtypes)), reducer.parameter_dtypes, strict=True
-    ):
-        if parameter in subterms(reducer.combined):
-            carried, none = term("max", *reducer.next_part[:2]), Term.constant(limits(dtype)[0])
-            filled = substituted(reducer.combined, {parameter: carried})
-            pairs = zip(leaves("earlier", len(filled)), filled, strict=True)
-            combined = tuple(term("where", term("eq", carried, none), *pair) for pair in pairs)
-            reducer = replace(reducer, combined=combined).with_part(dtype, none, parameter, carried)
-    return reducer
+def _parsed(reduction: Reduction, dtype: str) -> tuple[TracedReducer, bool]:
+    return recording.parse(reduction.text, dtype, *reduction.other_dtypes)
 
 
-def is_commutative(name: str, text: str, dtype: str) -> bool:
+def is_commutative(name: str, text: str, *dtypes: str) -> bool:
     """Whether the axes may be taken in any order. Among the built-in statistics, only places depend on it."""
-    return name not in ("argmax", "argmin") if not text else recording.parse(text, dtype)[0].commutative
+    return name not in ("argmax", "argmin") if not text else recording.parse(text, *dtypes)[0].commutative
 
 
 @memo.remembered
 def result_dtype(reduction: Reduction, dtype: str) -> str:
     if reduction.result_dtype:
         return reduction.result_dtype
-    text = reduction.text
-    return recording.parse(text, dtype)[0].result_dtypes[0] if text else default_result_dtype(reduction, dtype)
+    return _parsed(reduction, dtype)[0].result_dtypes[0] if reduction.text else default_result_dtype(reduction, dtype)
+
+
+def value_count(reduction: Reduction, dtype: str) -> int:
+    """How many results it gives, apart from indices and masks."""
+    return _parsed(reduction, dtype)[0].values if reduction.text else 1
+
+
+def _built_in(setting: Setting) -> TypedValue:
+    name, inputs = setting.reduction.name, setting.reduction.inputs
+    statistic = STATISTICS.get(name) or LAYER_STATISTICS.get(name)
+    if statistic is None:
+        raise ArgumentError(f"there is no statistic named {name!r}")
+    if inputs != 1 + (name in PAIRED_STATISTICS):
+        wanted = "a tuple of two arrays" if name in PAIRED_STATISTICS else "one array"
+        raise ArgumentError(f"{name!r} takes {wanted}, and was given {inputs}")
+    return statistic(setting)
 
 
 @memo.remembered
 def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates: bool = False) -> TracedReducer:
-    """The reducer for inputs of type `dtype`. Indices are added later, since they depend on the plane's size.
+    """The reducer for a first input of type `dtype`. Indices are added later, since they depend on the plane's size.
 
     With `has_surrogates`, a statistic may add plain sums to its state, which stand in for it in a gradient.
     """
-    require_dtype(dtype, ALL)
+    dtypes = dtype, *reduction.other_dtypes
+    for own in dtypes:
+        require_dtype(own, ALL)
     result, fewest = result_dtype(reduction, dtype), reduction.min_count
-    reduction = reduction._replace(skipna=reduction.skipna and dtype in FLOATS)
-    if reduction.skipna or reduction.is_masked:
+    reduction = reduction._replace(skipna=reduction.skipna and any(own in FLOATS for own in dtypes))
+    has_fill = result in FLOATS or reduction.is_masked or reduction.fill is not None
+    if reduction.skips_taps:
         taps = taps._replace(is_exact=False)
     elif taps.is_exact and fewest <= taps.most:
         fewest = 1
-    elif fewest > 1 and result not in FLOATS:
+    elif fewest > 1 and not has_fill:
         raise ArgumentError(
             f"min_count is {fewest}, but the result's type {result} has no NaN for a window with fewer elements; "
-            "ask for a float dtype"
+            "give a fill, or ask for a float dtype"
         )
-    if text := reduction.text:
-        reducer, is_typed = recording.parse(text, dtype)
+    if reduction.text:
+        reducer, is_typed = _parsed(reduction, dtype)
         if is_typed:
-            return _with_parameters_in_the_state(reducer)
-        typed = StateTypes(reducer, dtype, taps.with_padding if reducer.count_padding else taps.most).lowered()
-        typed = typed._replace(reducer=replace(_with_parameters_in_the_state(typed.reducer), result_dtypes=(result,)))
+            return reducer.with_parameters_in_the_state()
+        typed = StateTypes(reducer, dtypes, taps.with_padding if reducer.count_padding else taps.most).lowered()
+        typed = typed._replace(reducer=replace(typed.reducer.with_parameters_in_the_state(), result_dtypes=(result,)))
     else:
-        statistic = STATISTICS.get(reduction.name) or LAYER_STATISTICS.get(reduction.name)
-        if statistic is None:
-            raise ArgumentError(f"there is no statistic named {reduction.name!r}")
-        typed = statistic(Setting(reduction, dtype, result, taps, has_surrogates))
+        typed = _built_in(Setting(reduction, dtype, result, taps, has_surrogates))
         fewest = max(fewest, reduction.name != "sum")  # only a sum and a count have a value for no elements
         fewest -= reduction.name == "count" and fewest == 1
+    if reduction.has_where and fewest and not has_fill:
+        raise ArgumentError(
+            f"where is given, but the result's type {result} has no NaN for a window with no element left; "
+            "give a fill, or ask for a float dtype"
+        )
     reducer = with_result_checks(typed, dtype, reduction._replace(min_count=fewest), taps)
     weight_dtype = typed.weight_dtype or (widened(dtype) if dtype in FLOATS else "float64")
     return reducer.with_weights(reduction.weights, weight_dtype) if reduction.weights else reducer

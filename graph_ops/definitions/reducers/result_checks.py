@@ -19,7 +19,7 @@ from graph_ops.definitions.dtypes import (
 from graph_ops.definitions.reducers.full_range import with_full_range
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer, TypedValue
 from graph_ops.definitions.requests import Reduction
-from graph_ops.definitions.terms import Term, mentions, scalars, substituted, term
+from graph_ops.definitions.terms import Term, constant_of, leaves, mentions, scalars, substituted, term
 from graph_ops.definitions.terms.scalars import Scalar, cast, where
 from graph_ops.definitions.terms.tracing import terms_of, traced
 from graph_ops.definitions.windows import TapCount
@@ -36,10 +36,12 @@ def _counter_dtype(first: str, taps: int) -> str:
     return max(options, key=lambda dtype: numpy_dtype(dtype).itemsize)
 
 
-def _without_missing_taps(reducer: TracedReducer, reduction: Reduction) -> TracedReducer:
-    """Replaces any NaN or masked taps with the identity."""
-    reasons = [scalars.is_nan(traced(Term("x")))] * reduction.skipna
-    reasons += [traced(Term("x", "bool", value=1))] * reduction.is_masked
+def _without_missing_taps(reducer: TracedReducer, dtype: str, reduction: Reduction) -> TracedReducer:
+    """Replaces with the identity any tap that is NaN in an input, is masked, or is left out by `where`."""
+    inputs = zip(leaves("x", reduction.inputs), (dtype, *reduction.other_dtypes), strict=True)
+    reasons = [scalars.is_nan(traced(x)) for x, own in inputs if reduction.skipna and own in FLOATS]
+    mask, counts = (traced(Term("x", "bool", value=reduction.inputs + n)) for n in (0, reduction.is_masked))
+    reasons += [mask] * reduction.is_masked + [scalars.negate(counts)] * reduction.has_where
     if not reasons:
         return reducer
     is_missing, parts = (
@@ -93,10 +95,10 @@ def _as_integer(value: Scalar, dtype: str, bounds: Sequence[float], result: str)
 def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_count: TapCount) -> TracedReducer:
     """The finished reducer, for an input of type `dtype`.
 
-    Its results are the value, then the mask if the input has one, then a failure flag if the value might not fit.
+    Its results are the values, then the mask if the input has one, then a failure flag if a value might not fit.
     """
     reducer, count, fewest = typed.reducer, traced(Term("count")), reduction.min_count
-    (result,), skips = reducer.result_dtypes, reduction.skipna or reduction.is_masked or tap_count.may_be_empty
+    (result,), skips = reducer.result_dtypes, reduction.skips_taps or tap_count.may_be_empty
     taps, is_counted = tap_count.most, fewest > 1 or mentions(reducer.results, "count")
     if result not in FLOATS:  # an integer result has no infinity to show which windows overflowed
         reducer = with_full_range(reducer)
@@ -108,23 +110,34 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
         reducer, count = replace(reducer, results=substituted(reducer.results, counted)), traced(counted[Term("count")])
     elif skips or (tap_count.has_footprint and is_counted):
         reducer, count = _counting(reducer, dtype, reduction, taps)
-    reducer = _without_missing_taps(reducer, reduction)
-    value, *failures = map(traced, reducer.results)
+    reducer = _without_missing_taps(reducer, dtype, reduction)
+    values, failures = (
+        [*map(traced, own)] for own in (reducer.results[: reducer.values], reducer.results[reducer.values :])
+    )
     causes = [typed.overflow] * len(failures)
     if result not in FLOATS:
         causes.insert(0, "it is NaN")
-        value, out_of_range = _as_integer(value, typed.dtype, typed.bounds or value_range(typed.dtype), result)
-        failures += out_of_range
+        converted = [
+            _as_integer(value, typed.dtype, typed.bounds or value_range(typed.dtype), result) for value in values
+        ]
+        values, failures = (
+            [value for value, _ in converted],
+            [*failures, *(each for _, own in converted for each in own)],
+        )
     has_too_few = count < fewest if fewest <= taps else count >= 0
+    fill = None if reduction.fill is None else traced(constant_of("fill", reduction.fill, result))
     if fewest > (0 if skips else 1):
         if result in FLOATS:
-            value = where(has_too_few, math.nan, cast(value, typed.dtype if typed.dtype in FLOATS else widened(result)))
-        elif reduction.is_masked:
-            value = where(has_too_few, 0, value)
+            kind = typed.dtype if typed.dtype in FLOATS else widened(result)
+            values = [where(has_too_few, math.nan if fill is None else fill, cast(value, kind)) for value in values]
+        elif reduction.is_masked or fill is not None:
+            values = [
+                where(has_too_few, *((0, value) if fill is None else (fill, cast(value, result)))) for value in values
+            ]
             failures = [scalars.both(scalars.negate(has_too_few), failure) for failure in failures]
         else:
             failures.append(has_too_few)
     flags = [has_too_few] * reduction.is_masked + ([functools.reduce(scalars.either, failures)] if failures else [])
     message = f"a window's result does not fit dtype {result}, or {', or '.join(causes)}; ask for a dtype that holds it"
-    results, dtypes = terms_of((value, *flags)), (result, *["bool"] * len(flags))
+    results, dtypes = terms_of((*values, *flags)), (*[result] * len(values), *["bool"] * len(flags))
     return replace(reducer, results=results, result_dtypes=dtypes, failure=message if failures else "")

@@ -25,13 +25,20 @@ class Setting(NamedTuple):
     has_surrogates: bool = False
 
     @property
+    def dtypes(self) -> tuple[str, ...]:
+        return self.dtype, *self.reduction.other_dtypes
+
+    @property
     def float_accumulator(self) -> str:
-        return "float64" if self.dtype not in FLOATS or "float64" in (self.dtype, self.result_dtype) else "float32"
+        is_narrow = self.dtype in FLOATS and all(own in (*FLOATS, "bool") and own != "float64" for own in self.dtypes)
+        return "float32" if is_narrow and self.result_dtype != "float64" else "float64"
 
     def in_floats(self, reducer: Reducer, wide: str, parts: int, homogeneity: Homogeneity) -> TypedValue:
         """Accumulators with no more range than the input's can overflow, so they get the `homogeneity` to repair it."""
-        may_overflow = self.dtype == wide or (self.dtype, wide) == ("bfloat16", "float32")
-        found = TracedReducer.of(reducer, [wide] * parts, self.result_dtype, bool(self.reduction.weights))
+        may_overflow = wide in self.dtypes or ("bfloat16" in self.dtypes and wide == "float32")
+        found = TracedReducer.of(
+            reducer, [wide] * parts, self.result_dtype, bool(self.reduction.weights), len(self.dtypes)
+        )
         return TypedValue(replace(found, homogeneity=homogeneity) if may_overflow else found, wide, weight_dtype=wide)
 
     def in_own_type(self, reducer: Reducer) -> TypedValue:

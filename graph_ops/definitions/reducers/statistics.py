@@ -16,7 +16,7 @@ from graph_ops.definitions.dtypes import (
     value_range,
 )
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.definitions.reducers.moments import variance, weighted_total
+from graph_ops.definitions.reducers.moments import second_moments, weighted_mean, weighted_total
 from graph_ops.definitions.reducers.order_statistics import first_extreme, mode, quantile
 from graph_ops.definitions.reducers.setting import Setting
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, Homogeneity, TracedReducer, TypedValue
@@ -228,6 +228,9 @@ def default_result_dtype(reduction: Reduction, dtype: str) -> str:
         return "uint64" if dtype.startswith("u") else "int64"
     if name in ("argmax", "argmin", "count"):
         return "int64"
+    if name in PAIRED_STATISTICS:
+        floats = {own for own in (dtype, *reduction.other_dtypes) if own in FLOATS}
+        return "float64" if dtype not in FLOATS or "float64" in floats else dtype if len(floats) == 1 else "float32"
     is_fractional = name in ("var", "std") or (name, dtype) == ("mean", "bool")
     return "float64" if is_fractional and dtype not in FLOATS else dtype
 
@@ -238,8 +241,11 @@ STATISTICS: dict[str, Callable[[Setting], TypedValue]] = {
     "min": lambda setting: setting.in_own_type(Extreme(False)),
     "sum": _total,
     "mean": _total,
-    "var": variance,
-    "std": variance,
+    "var": second_moments,
+    "std": second_moments,
+    "cov": second_moments,
+    "corr": second_moments,
+    "weighted_mean": weighted_mean,
     "median": quantile,
     "quantile": quantile,
     "mode": mode,
@@ -247,6 +253,7 @@ STATISTICS: dict[str, Callable[[Setting], TypedValue]] = {
     "argmin": first_extreme,
     "count": _count,
 }
+PAIRED_STATISTICS = ("cov", "corr", "weighted_mean")  # these take two inputs
 WEIGHTED_STATISTICS = ("sum", "mean", "var", "std")
 # The conventions of neural-network layers. Users reach these through functions such as `avg_pool2d`, not by name.
 LAYER_STATISTICS = {"avg_pool": _layer_average, "lp_pool": _layer_norm, "norm": _layer_norm}

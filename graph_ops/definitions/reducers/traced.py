@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from graph_ops.definitions.dtypes import limits
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.definitions.terms import Term, leaves, substituted, subterms
+from graph_ops.definitions.terms import Term, leaves, substituted, subterms, term
 from graph_ops.definitions.terms.tracing import terms_of, traced
 
 SIDES = ("earlier", "later", "total")  # the leaves that stand for a state: two in `combine`, and one in `finish`
@@ -25,6 +26,7 @@ class Homogeneity(NamedTuple):
 
     result: int
     state: int
+    inputs: int = 1  # how many of the inputs, from the first, are scaled
 
 
 class Ranks(NamedTuple):
@@ -44,7 +46,7 @@ class TracedReducer:
     |---|---|
     | `element` | "x" (one for each input), "parameter", and the tap's "position" in its plane |
     | `combined` | "earlier" and "later" |
-    | `results` | "total", "count", "parameter", "operand", and for ONNX's indices "plane" and "plane_shape" |
+    | `results` | "total", "count", "parameter", "operand", the output's "position", "plane" and "plane_shape" |
     """
 
     identity: tuple[Term, ...]
@@ -61,13 +63,14 @@ class TracedReducer:
     homogeneity: Homogeneity | None = None  # if given, `full_range` guards the state against overflow
     scaled: tuple[int, ...] = ()  # the parts that a weight multiplies, if `combine` keeps such a factor
     ranks: Ranks | None = None
+    values: int = 1  # how many results `finish` gives; any others are indices or flags
 
     def __hash__(self) -> int:
         return hash(self.results)
 
     @staticmethod
     def of(
-        reducer: Reducer, state_dtypes: Sequence[str], result_dtype: str, is_weighted: bool = False
+        reducer: Reducer, state_dtypes: Sequence[str], result_dtype: str, is_weighted: bool = False, inputs: int = 1
     ) -> TracedReducer:
         """Traces a built-in reducer, which is written in the machine's types."""
 
@@ -77,7 +80,9 @@ class TracedReducer:
 
         return TracedReducer(
             terms_of(reducer.identity(state_dtypes[0])),
-            terms_of(reducer.map(traced(Term("x")), **({"weight": traced(WEIGHT)} if is_weighted else {}))),
+            terms_of(
+                reducer.map(*map(traced, leaves("x", inputs)), **({"weight": traced(WEIGHT)} if is_weighted else {}))
+            ),
             terms_of(reducer.combine(state("earlier"), state("later"))),
             terms_of(reducer.finish(state("total"), traced(Term("count")))),
             tuple(state_dtypes),
@@ -117,6 +122,23 @@ class TracedReducer:
         element = substituted(self.element, {WEIGHT: weight_product(len(self.parameter_dtypes), count)})
         return replace(self, element=element, parameter_dtypes=(*self.parameter_dtypes, *[dtype] * count))
 
+    def with_parameters_in_the_state(self) -> TracedReducer:
+        """A monoid's `combine` sees only two states, so each parameter that it reads becomes a part of the state.
+
+        The identity holds no parameter, so two empty states are left as they are.
+        """
+        reducer = self
+        for parameter, dtype in zip(
+            leaves("parameter", len(self.parameter_dtypes)), self.parameter_dtypes, strict=True
+        ):
+            if parameter in subterms(reducer.combined):
+                carried, none = term("max", *reducer.next_part[:2]), Term.constant(limits(dtype)[0])
+                filled = substituted(reducer.combined, {parameter: carried})
+                pairs = zip(leaves("earlier", len(filled)), filled, strict=True)
+                combined = tuple(term("where", term("eq", carried, none), *pair) for pair in pairs)
+                reducer = replace(reducer, combined=combined).with_part(dtype, none, parameter, carried)
+        return reducer
+
     def without_unused_parts(self) -> TracedReducer:
         def parts_in(roots: Iterable[Term]) -> set[int]:
             return {int(node.value) for node in subterms(roots) if node.op in SIDES}
@@ -153,14 +175,14 @@ class TracedReducer:
 
 
 class TypedValue(NamedTuple):
-    """A reducer whose first result has the type `dtype` and lies within `bounds`, if those are given.
+    """A reducer whose values have the type `dtype` and lie within `bounds`, if those are given.
 
-    That is the value before it is converted to the reducer's result type. A second result flags an integer overflow.
+    That is before they are converted to the reducer's result type. One more result may flag an integer overflow.
     """
 
     reducer: TracedReducer
     dtype: str
     bounds: Sequence[float] | None = None
     weight_dtype: str = ""  # by default the input's float type, or float64
-    overflow: str = "an integer that it is computed from needs more than 64 bits"  # what the second result means
+    overflow: str = "an integer that it is computed from needs more than 64 bits"  # what that flag means
     count: Any = None  # the number of taps that count, as a traced value, if the reducer keeps it itself

@@ -68,21 +68,21 @@ def check_reducer(reducer: object, dtype: str) -> None:
 
 
 def _recorded(
-    reducer: Reducer, dtype: str, is_weighted: bool, tensors: Sequence[Any], traces: _Traces
+    reducer: Reducer, dtypes: tuple[str, ...], is_weighted: bool, tensors: Sequence[Any], traces: _Traces
 ) -> tuple[str, list[Any]]:
-    element, combined, results = traced = recording.trace(reducer, traces.leaves, is_weighted)
+    element, combined, results = traced = recording.trace(reducer, traces.leaves, len(dtypes), is_weighted)
     flags = not reducer.commutative, not reducer.idempotent, not reducer.count_padding, str(reducer.result_dtype)
-    key = (*traces.keys(element + combined + results), flags, dtype)
+    key = (*traces.keys(element + combined + results), len(element), flags, dtypes)
     if tensors:
         with sys.modules["torch"]._C.DisableTorchFunction():  # the caller watches tensors through a slow mode
             key += tuple([tensor.dtype for tensor in tensors])
     found = traces.texts.get(key)
     if found is None or not _is_same(reducer.identity(found.state_dtype), found.identity, traces):
         with forks.postponed:  # numbering the values marks them, and other threads share them
-            new = recording.Recording(traced, dtype, lambda p: (tensors[p[0]] if type(p) is _Attribute else p).dtype)
+            new = recording.Recording(traced, dtypes, lambda p: (tensors[p[0]] if type(p) is _Attribute else p).dtype)
         identity = reducer.identity(new.first_state_dtype)
         found = _Text(new.text(reducer, identity), new.parameters, new.first_state_dtype, identity)
-        recording.parse(found.text, dtype)
+        recording.parse(found.text, *dtypes)
         if None not in key and None not in traces.keys(identity):
             traces.texts[key] = found
     held = found.parameters
@@ -93,9 +93,9 @@ def _is_same(numbers: Any, earlier: Any, traces: _Traces) -> bool:
     return numbers is earlier or traces.keys(numbers) == traces.keys(earlier)
 
 
-def recorded(reducer: Any, dtype: str, is_weighted: bool = False) -> tuple[str, list[Any]]:
-    """The reducer's text, and the tensors that are its parameters."""
-    check_reducer(reducer, dtype)
+def recorded(reducer: Any, *dtypes: str, is_weighted: bool = False) -> tuple[str, list[Any]]:
+    """The reducer's text, and the tensors that are its parameters. It is given each input's type."""
+    check_reducer(reducer, dtypes[0])
     kind = traced_class()
     traces = _traces.get(kind)
     if traces is None or len(traces.known.operands) > _MOST_KNOWN_VALUES:
@@ -108,10 +108,10 @@ def recorded(reducer: Any, dtype: str, is_weighted: bool = False) -> tuple[str, 
             for name, tensor in attributes.items():  # two names for one tensor are one parameter
                 symbols[name] = traces.leaves.make("parameter", ids.index(id(tensor)))
             try:
-                return _recorded(recording.with_attributes(reducer, symbols), dtype, is_weighted, tensors, traces)
+                return _recorded(recording.with_attributes(reducer, symbols), dtypes, is_weighted, tensors, traces)
             except Exception:  # it does more with a tensor than arithmetic, so it gets the real one
                 pass
-        return _recorded(reducer, dtype, is_weighted, (), traces)
+        return _recorded(reducer, dtypes, is_weighted, (), traces)
     except (NotImplementedError, TypeError, ArgumentError) as error:
         raise ArgumentError(f"reducer {type(reducer).__name__}: {error}") from error
 

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import FLOATS, numpy_dtype, value_range
+from graph_ops.errors import ArgumentError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +79,18 @@ def term(op: str, *args: Term) -> Term:
 
 def leaves(kind: str, count: int, first: int = 0) -> tuple[Term, ...]:
     return tuple(Term(kind, value=first + number) for number in range(count))
+
+
+def constant_of(name: str, value: float, dtype: str) -> Term:
+    """A user's number, which the type must hold."""
+    with np.errstate(over="ignore"), contextlib.suppress(OverflowError, ValueError):
+        if dtype in FLOATS:
+            stored = float(np.array(float(value)).astype(numpy_dtype(dtype)))
+            if math.isfinite(stored) or not math.isfinite(value):
+                return Term.constant(stored, dtype)
+        elif int(value) == value and value_range(dtype)[0] <= value <= value_range(dtype)[1]:
+            return Term.constant(int(value), dtype)
+    raise ArgumentError(f"{name} is {value!r}, which the type {dtype} cannot hold")
 
 
 def parse_number(text: str) -> float:

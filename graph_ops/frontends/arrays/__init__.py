@@ -11,10 +11,10 @@ import numpy as np
 
 from graph_ops import forks
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.errors import ArgumentTypeError, type_name
 from graph_ops.frontends import array_kinds, dispatch
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.arrays.masked import pool_masked
+from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, read_by_numpy
 from graph_ops.frontends.options import options_of
 from graph_ops.frontends.taps import as_numpy, read_taps, weights_like
 
@@ -37,7 +37,9 @@ def rolling(
     cval: float = 0,
     align: str = "center",
     skipna: bool = False,
+    where: Any = None,
     min_count: int = 1,
+    fill: float | None = None,
     q: float | None = None,
     method: str = "linear",
     ddof: float = 0,
@@ -51,13 +53,29 @@ def rolling(
     array for each axis. `mode` is "shrink", which uses only real elements, or one of scipy.ndimage's: "reflect",
     "mirror", "nearest", "wrap" or "constant". `align` is "center" or "trailing", and `origin` moves the window from
     there. `step` computes only every so many outputs.
+
+    `x` may be a tuple of arrays that broadcast to the first. Elements where `where` is false do not count, and a window
+    with fewer than `min_count` that do gives `fill`.
     """
     taps, weight_arrays = None, _NO_WEIGHTS
     if footprint is not None or weights is not None:
-        taps, weight_arrays = read_taps("size", size, footprint, weights, x)
+        taps, weight_arrays = read_taps("size", size, footprint, weights, as_inputs(x)[0])
         size = taps.shape
-    options = cval, align, skipna, min_count, dtype, False, False, "", origin, step, taps, options_of(q, method, ddof)
-    return _pool(ArrayArguments(False, how, size, axes, mode, *options), x, out, target, weight_arrays)
+    options = (
+        cval,
+        align,
+        skipna,
+        min_count,
+        dtype,
+        False,
+        False,
+        "",
+        origin,
+        step,
+        taps,
+        options_of(q, method, ddof, fill),
+    )
+    return _pool(ArrayArguments(False, how, size, axes, mode, *options), x, where, out, target, weight_arrays)
 
 
 def coarsen(
@@ -68,7 +86,9 @@ def coarsen(
     axes: Axes = None,
     boundary: str = "keep",
     skipna: bool = False,
+    where: Any = None,
     min_count: int = 1,
+    fill: float | None = None,
     q: float | None = None,
     method: str = "linear",
     ddof: float = 0,
@@ -80,45 +100,71 @@ def coarsen(
 
     `boundary` is "keep", which reduces a ragged last block over its real elements, or "trim", which drops it.
     """
-    options = 0, "center", skipna, min_count, dtype, False, False, "", 0, 1, None, options_of(q, method, ddof)
-    return _pool(ArrayArguments(True, how, factors, axes, boundary, *options), x, out, target)
+    options = 0, "center", skipna, min_count, dtype, False, False, "", 0, 1, None, options_of(q, method, ddof, fill)
+    return _pool(ArrayArguments(True, how, factors, axes, boundary, *options), x, where, out, target)
 
 
 def _is(x: object, module: str, name: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
-def _pool_in_memory(arguments: ArrayArguments, x: Any, out: Any, target: str | None, weights: Sequence[Any]) -> Any:
-    parameters: list[Any] = []
+def _pool_in_memory(
+    arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
+) -> Any:
+    x, inputs, parameters = arrays[0], arguments.options.inputs, list[Any]()
+    if len(arrays) > 1:
+        arrays = broadcast_inputs(arguments.array_names, arrays)
     if isinstance(arguments.how, Reducer):
-        text, parameters = dispatch.record(arguments.how, x, None, len(weights) > 0)
+        text, parameters = dispatch.record(arguments.how, arrays[:inputs], None, len(weights) > 0)
         arguments = ArrayArguments(arguments.coarsens, None, *arguments[2:12], text, *arguments[13:])
     if weights:
         parameters = [*parameters, *weights_like(x, weights)]
-    if isinstance(x, np.ma.MaskedArray):
+    if isinstance(x, np.ndarray) and any(isinstance(array, np.ma.MaskedArray) for array in arrays):
         masked = arguments._replace(is_masked=True)
-        return pool_masked(lambda arrays, into: dispatch.run(masked, (*arrays, *parameters), into, target), x, out)
-    result = dispatch.run(arguments, (x, *parameters), out if out is None else (out,), target)
-    if isinstance(out, np.ma.MaskedArray):
-        out.mask = False
+        return pool_masked(
+            lambda own, into: dispatch.run(masked, (*own, *parameters), into, target), arrays, inputs, out
+        )
+    if out is None:
+        return dispatch.run(arguments, (*arrays, *parameters), None, target)
+    result = dispatch.run(
+        arguments, (*arrays, *parameters), outputs := out if isinstance(out, tuple) else (out,), target
+    )
+    for array in (array for array in outputs if isinstance(array, np.ma.MaskedArray)):
+        array.mask = False
     return result
 
 
-def _pool(arguments: ArrayArguments, x: Any, out: Any, target: str | None, weights: Sequence[Any] = ()) -> Any:
-    if type(x) is np.ndarray and type(arguments.how) is str and out is None and not weights:
-        return dispatch.run(arguments, (x,), None, target)
-    if array_kinds.is_torch(x) or isinstance(x, np.ndarray) or array_kinds.is_cupy(x):
-        return _pool_in_memory(arguments, x, out, target, weights)
+def _is_in_memory(x: Any) -> bool:
+    return array_kinds.is_torch(x) or isinstance(x, np.ndarray) or array_kinds.is_cupy(x)
+
+
+def _pool_arrays(
+    arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
+) -> Any:
+    """The `arrays` are the inputs and then any `where`. The first one's kind is the result's."""
+    x = arrays[0]
+    if _is_in_memory(x) and (len(arrays) == 1 or array_kinds.is_torch(x)):
+        return _pool_in_memory(arguments, arrays, out, target, weights)
+    unwrapped = partial(_pool_arrays, target=target, weights=weights)
     if _is(x, "xarray", "DataArray") or _is(x, "xarray", "Dataset"):
         with forks.postponed:
             from graph_ops.frontends.arrays.labelled import pool_labelled
-        return pool_labelled(arguments, x, out, partial(_pool, target=target, weights=weights))
-    if _is(x, "dask.array", "Array"):
+        return pool_labelled(arguments, arrays, out, unwrapped)
+    if any(_is(each, "dask.array", "Array") or _is(each, "zarr", "Array") for each in arrays):
         with forks.postponed:
             from graph_ops.frontends.arrays.lazy import pool_lazily
-        return pool_lazily(arguments, x, out, target, [as_numpy("weights", each) for each in weights])
-    advice = "dask.array.from_zarr(x)" if _is(x, "zarr", "Array") else "numpy.asarray(x)"
-    raise ArgumentTypeError(
-        f"x is a {type_name(x)}; it must be a NumPy, PyTorch, CuPy or Dask array, or an xarray DataArray or "
-        f"Dataset. Try {advice}"
-    )
+        return pool_lazily(arguments, arrays, out, target, [as_numpy("weights", each) for each in weights])
+    x = x if _is_in_memory(x) else read_by_numpy(arguments.array_names[0], x)
+    return _pool_in_memory(arguments, [x, *arrays[1:]], out, target, weights)
+
+
+def _pool(
+    arguments: ArrayArguments, x: Any, where: Any, out: Any, target: str | None, weights: Sequence[Any] = ()
+) -> Any:
+    if type(x) is np.ndarray and type(arguments.how) is str and where is None and out is None and not weights:
+        return dispatch.run(arguments, (x,), None, target)
+    arrays = as_inputs(x)
+    if len(arrays) > 1 or where is not None:
+        options = arguments.options._replace(inputs=len(arrays), has_where=where is not None)
+        arguments, arrays = arguments._replace(options=options), arrays if where is None else [*arrays, where]
+    return _pool_arrays(arguments, arrays, out, target, weights)

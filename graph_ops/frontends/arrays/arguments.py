@@ -18,6 +18,7 @@ from graph_ops.definitions.windows import BORDER_MODES, MAX_ATTRIBUTE, AxisWindo
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import as_python, choice, exact, integers, is_integer
+from graph_ops.frontends.inputs import input_names
 from graph_ops.frontends.options import NO_OPTIONS, StatisticOptions
 from graph_ops.frontends.taps import TapArguments
 from graph_ops.runtime.plan import SMALL_BYTES
@@ -76,7 +77,7 @@ def in_memory_order(request: Request, x: Any) -> Request:
             others.insert(len([n for n in others if abs(strides[n]) >= abs(strides[number])]), number)
     if others == sorted(others) or strides[others[-1]] != unit or math.prod(x.shape) * x.itemsize < SMALL_BYTES:
         return request
-    may_reorder = is_commutative(request.reduction.name, request.reduction.text, dtype_name(x))
+    may_reorder = is_commutative(*request.reduction[:2], dtype_name(x), *request.reduction.other_dtypes)
     return request._replace(order=(*singles, *others)) if may_reorder else request
 
 
@@ -186,30 +187,34 @@ class ArrayArguments(NamedTuple):
         has_rows = self.taps is not None and len([axis for axis in pooled if axis]) > 1
         return Window(tuple(pooled), fill, True, _CHANNELS_OF_A_STENCIL if has_rows else _FEW_CHANNELS)
 
-    def _reduction(self, window: Window, shape: Sequence[int], dtype: str) -> Reduction:
-        fewest, skipna = self.min_count, bool(self.skipna) and dtype in FLOATS
+    def _reduction(self, window: Window, shape: Sequence[int], dtypes: Sequence[str]) -> Reduction:
+        fewest, skipna = self.min_count, bool(self.skipna) and any(dtype in FLOATS for dtype in dtypes)
         if not is_integer(fewest) or fewest < 0:
             raise ArgumentError(f"min_count is {fewest!r}; it must be a whole number from 0 up")
         name = "" if self.text else choice("how", self.how, [*STATISTICS], ", or a graph_ops.Reducer")
         asked = "" if self.dtype is None else _dtype_name(self.dtype)
         reduction = Reduction(name, self.text, None, False, "", "", asked, skipna, self.is_masked, int(fewest))
-        reduction = self.options.added_to(reduction)
-        if self.is_labelled and not asked and result_dtype(reduction, dtype) not in FLOATS:
+        reduction = self.options.added_to(reduction, dtypes)
+        if self.is_labelled and not asked and result_dtype(reduction, dtypes[0]) not in FLOATS:
             taps = window.tap_count(shape)
-            may_be_missing = fewest > 1 and not self.is_masked and (skipna or not taps.is_exact or fewest > taps.most)
-            return (
-                reduction._replace(result_dtype="float64")
-                if may_be_missing or name in ("mean", "median", "quantile")
-                else reduction
-            )
+            is_short = fewest > 1 and (skipna or not taps.is_exact or fewest > taps.most)
+            is_emptied = reduction.has_where and name != "count" and (fewest > 0 or name != "sum")
+            may_be_missing = (is_short or is_emptied) and not self.is_masked and reduction.fill is None
+            if may_be_missing or name in ("mean", "median", "quantile"):
+                return reduction._replace(result_dtype="float64")
         return reduction
 
-    def request_for(self, shape: Sequence[int], dtype: str, parameters: int) -> Request:
-        require_dtype(dtype, ALL, "x")
+    @property
+    def array_names(self) -> list[str]:
+        return input_names("x", self.options.inputs, self.options.has_where)
+
+    def request_for(self, inputs: Sequence[Any], parameters: int) -> Request:
+        shape, dtypes = tuple(inputs[0].shape), [dtype_name(x) for x in inputs]
+        require_dtype(dtypes[0], ALL, self.array_names[0])
         window = self._window(len(shape))
-        request = Request(window, self._reduction(window, shape, dtype), parameters)
-        return self.taps.added_to(request, self.pooled_axes(len(shape)), dtype) if self.taps else request
+        request = Request(window, self._reduction(window, shape, dtypes), parameters)
+        return self.taps.added_to(request, self.pooled_axes(len(shape)), dtypes[0]) if self.taps else request
 
     def request(self, arrays: Sequence[Any]) -> Request:
-        x = arrays[0]
-        return in_memory_order(self.request_for(tuple(x.shape), dtype_name(x), len(arrays) - 1 - self.is_masked), x)
+        parameters = len(arrays) - len(self.array_names) - self.is_masked
+        return in_memory_order(self.request_for(arrays[: self.options.inputs], parameters), arrays[0])

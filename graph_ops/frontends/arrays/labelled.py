@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import xarray
 
-from graph_ops.errors import ArgumentError, naming
+from graph_ops.errors import ArgumentError, naming, one_line
 from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
 from graph_ops.frontends.checks import as_python, is_integer
+from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 
 _DEFAULTS = {"edges": "shrink", "origin": 0, "step": 1}  # of the arguments that may name only some dimensions
 
@@ -96,8 +98,31 @@ def _values_of_out(out: Any, dimensions: tuple[Any, ...]) -> Any:
     return out.data.transpose(out.get_axis_num(dimensions))
 
 
-def pool_labelled(arguments: ArrayArguments, x: Any, out: Any, pool: Callable[..., Any]) -> Any:
+def _values_beside(x: Any, name: str, other: Any) -> Any:
+    """Another array's values, with its dimensions placed as those of `x` are. Their labels must agree."""
+    if isinstance(other, xarray.Dataset):
+        if x.name not in other.data_vars:
+            raise ArgumentError(f"{name} is a Dataset that has no variable {x.name!r}")
+        other = other[x.name]
+    if not isinstance(other, xarray.DataArray):
+        return other
+    if not set(other.dims) <= set(x.dims):
+        raise ArgumentError(f"{name} has the dimensions {other.dims}, which do not broadcast to {x.dims}")
+    try:
+        xarray.align(x, other, join="exact", copy=False)
+    except ValueError as error:
+        raise ArgumentError(f"{name} does not have the input's labels: {one_line(error)}") from None
+    return other.variable.set_dims(x.dims).data
+
+
+def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool: Callable[..., Any]) -> Any:
     """A Dataset's variables are pooled along the dimensions that they have. Those with none pass through."""
+    x = arrays[0]
+
+    def results_of(own: ArrayArguments, array: Any, into: Any) -> Sequence[Any]:
+        others = map(partial(_values_beside, array), own.array_names[1:], arrays[1:])
+        return as_outputs(pool(own, [array.data, *others], into)) or ()
+
     dimensions = tuple(x.dims)
     arguments = _by_number(arguments, dimensions)._replace(is_labelled=True)
     strides = {
@@ -108,15 +133,21 @@ def pool_labelled(arguments: ArrayArguments, x: Any, out: Any, pool: Callable[..
     else:
         coordinates = x.isel({name: slice(None, None, step) for name, step in strides.items() if step > 1}).coords
     if isinstance(x, xarray.DataArray):
-        values = pool(arguments, x.data, _values_of_out(out, dimensions))
-        return xarray.DataArray(values, coordinates, x.dims, x.name, dict(x.attrs))
+        into = None if out is None else tuple(_values_of_out(each, dimensions) for each in as_outputs(out) or ())
+        results = results_of(arguments, x, into)
+        return single_or_tuple([xarray.DataArray(own, coordinates, x.dims, x.name, dict(x.attrs)) for own in results])
     if out is not None:
         raise ArgumentError("out is given, but a Dataset has a result for each variable; pool them one at a time")
     pooled = [dimensions[number] for number in arguments.pooled_axes(len(dimensions))]
-    variables = {name: array.variable for name, array in x.data_vars.items()}
-    for name, variable in variables.items():
-        if set(pooled).intersection(variable.dims):
+    variables: dict[Any, list[Any]] = {}
+    for name, array in x.data_vars.items():
+        variables[name] = [array.variable]
+        if set(pooled).intersection(array.dims):
             with naming(f"variable {name!r}"):
-                own = _for_variable(arguments, pooled, variable.dims)
-                variables[name] = xarray.Variable(variable.dims, pool(own, variable.data, None), dict(variable.attrs))
-    return xarray.Dataset(variables, coordinates, dict(x.attrs))
+                results = results_of(_for_variable(arguments, pooled, array.dims), array, None)
+            variables[name] = [xarray.Variable(array.dims, own, dict(array.attrs)) for own in results]
+    each_result = (
+        {name: own[number % len(own)] for name, own in variables.items()}
+        for number in range(max(map(len, variables.values()), default=1))
+    )
+    return single_or_tuple([xarray.Dataset(own, coordinates, dict(x.attrs)) for own in each_result])

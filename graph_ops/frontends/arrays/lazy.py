@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+import statistics
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import dask.array
 import numpy as np
 from dask.array import overlap
 from dask.base import tokenize
 
 from graph_ops.definitions.dtypes import ALL, FLOATS, dtype_name, numpy_dtype, require_dtype
-from graph_ops.definitions.problems import fill_of, reducer_of
+from graph_ops.definitions.problems import fills_of, reducer_of
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.definitions.requests import Request
+from graph_ops.definitions.reducers.resolve import value_count
+from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.windows import AxisWindow
 from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.frontends import array_kinds, dispatch
 from graph_ops.frontends.arrays.arguments import ArrayArguments, in_memory_order
 from graph_ops.frontends.arrays.masked import pool_masked
+from graph_ops.frontends.inputs import check_other, read_by_numpy
 from graph_ops.runtime.memory.outputs import single_or_tuple
 from graph_ops.runtime.prepared import prepared
 from graph_ops.runtime.targets import check_target
@@ -85,46 +91,49 @@ class _ChunkArguments(NamedTuple):
         return in_memory_order(self.own, arrays[0])
 
 
+def _as_declared(block: Any, dtype: str, reduction: Reduction) -> Any:
+    """A built-in statistic of one input can pool a wider chunk, unless that puts fractions in an integer result."""
+    if isinstance(block, np.ma.MaskedArray) and not reduction.is_masked:
+        raise ArgumentError("a chunk is a masked array, but the Dask array does not say so; use dask.array.ma")
+    has_fractions = dtype_name(block) in FLOATS and reduction.result_dtype not in FLOATS
+    must_match = reduction.text or reduction.other_dtypes or has_fractions or dtype == "bool"
+    return _narrowed(block, dtype) if dtype_name(block) != dtype and must_match else block
+
+
 def _pool_block(
-    block: Any,
+    *blocks: Any,
     request: Request,
-    dtype: str,
+    dtypes: Sequence[str],
     parameters: Sequence[Any],
     counts: Sequence[int],
     target: str | None,
     block_id: Sequence[int] = (),
 ) -> Any:
-    """Pools one chunk with its halos. The request is the whole array's, and `dtype` is the type that Dask declares."""
+    """Pools one chunk with its halos. The request is the whole array's, and `dtypes` are those that Dask declares."""
     reduction, axes, kept = request.reduction, [], []
-    # A built-in statistic can pool a wider chunk as it is, unless that would put fractions in an integer result.
-    if dtype_name(block) != dtype and (
-        reduction.text or (dtype_name(block) in FLOATS and reduction.result_dtype not in FLOATS)
-    ):
-        block = _narrowed(block, dtype)
-    if isinstance(block, np.ma.MaskedArray) and not reduction.is_masked:
-        raise ArgumentError("a chunk is a masked array, but the Dask array does not say so; use dask.array.ma")
-    for axis, count, number, size in zip(request.window.axes, counts, block_id, block.shape, strict=True):
+    for axis, count, number, size in zip(request.window.axes, counts, block_id, blocks[0].shape, strict=True):
         wraps = axis is not None and axis.mode == "wrap" and count > 1
         # Dask's periodic halos have one depth for both sides, so one of them may be too long.
         spare = [max(axis.border) - side for side in axis.border] if axis and wraps else [0, 0]
         kept.append(slice(spare[0], size - spare[1]))
         axes.append(axis and _with_halo(axis, number > 0 or wraps, number < count - 1 or wraps))
     arguments = _ChunkArguments(request._replace(window=request.window._replace(axes=tuple(axes))))
-    block, memory = block[(*kept, ...)], dispatch.memory_of(block)
+    given = [_as_declared(block, dtype, reduction)[(*kept, ...)] for block, dtype in zip(blocks, dtypes, strict=True)]
+    memory = dispatch.memory_of(given[0])
 
     def run(sources: Sequence[Any], out: None) -> Any:
         arrays = *sources, *map(memory.from_numpy, parameters)
         return single_or_tuple(prepared(arguments, memory, arrays, target, False, is_worker=True)(memory, arrays))
 
     with memory.current():
-        return pool_masked(run, block, None) if reduction.is_masked else run([block], None)
+        return pool_masked(run, given, reduction.inputs, None) if reduction.is_masked else run(given, None)
 
 
-def _whole_request(arguments: ArrayArguments, x: Any, parameters: int) -> Request:
+def _whole_request(arguments: ArrayArguments, inputs: Sequence[Any], parameters: int) -> Request:
     """The request, with everything that could differ between chunks fixed, so that they all share one kernel."""
-    request = arguments.request_for(x.shape, dtype_name(x), parameters)
+    x, request = inputs[0], arguments.request_for(inputs, parameters)
     window, reducer = request.window, reducer_of(request, dtype_name(x), x.shape)
-    fill_of(window, dtype_name(x))  # so that a bad value is reported now, and not when a chunk is computed
+    fills_of(request, dtype_name(x))  # so that a bad value is reported now, and not when a chunk is computed
     unpooled = itertools.takewhile(lambda pair: pair[0] is None, zip(window.axes[::-1], x.numblocks[::-1], strict=True))
     return request._replace(
         window=window._replace(most_fixed_channels=0) if any(count > 1 for _, count in unpooled) else window,
@@ -133,36 +142,78 @@ def _whole_request(arguments: ArrayArguments, x: Any, parameters: int) -> Reques
     )
 
 
-def pool_lazily(arguments: ArrayArguments, x: Any, out: Any, target: str | None, weights: Sequence[Any]) -> Any:
+def _with_halos(x: Any, axes: Sequence[AxisWindow]) -> Any:
+    halos = {number: _halo(axis) for number, axis in enumerate(axes) if x.numblocks[number] > 1 and any(_halo(axis))}
+    depths = {number: max(halo) if axes[number].mode == "wrap" else halo for number, halo in halos.items()}
+    boundaries = {number: "periodic" if axes[number].mode == "wrap" else "none" for number in halos}
+    return overlap.overlap(x, depths, boundaries, allow_rechunk=False) if halos else x
+
+
+def _as_dask(name: str, value: Any) -> Any:
+    if array_kinds.is_torch(value):
+        raise ArgumentTypeError(f"{name} is a PyTorch tensor, which cannot be pooled together with a Dask array")
+    if isinstance(value, getattr(sys.modules.get("zarr"), "Array", ())):
+        value = dask.array.from_zarr(
+            value,
+            chunks=dask.array.core.normalize_chunks(
+                "auto", value.shape, dtype=value.dtype, previous_chunks=value.shards or value.chunks
+            ),
+        )
+    if not isinstance(value, dask.array.Array):
+        return dask.array.from_array(value if array_kinds.is_cupy(value) else read_by_numpy(name, value))
+    if any(math.isnan(size) for size in value.shape):
+        raise ArgumentError(
+            f"{name} has shape {value.shape}, with unknown chunk sizes; call {name}.compute_chunk_sizes() first"
+        )
+    return value.map_blocks(partial(_conformed, dtype=value.dtype, chunks=value.chunks), meta=value._meta)
+
+
+def _broadcast(array: Any, like: Any) -> Any:
+    if isinstance(array._meta, np.ma.MaskedArray) and array.shape != like.shape:  # broadcasting would drop the mask
+        parts = (_broadcast(part(array), like) for part in (dask.array.ma.getdata, dask.array.ma.getmaskarray))
+        return dask.array.ma.masked_array(*parts)
+    return dask.array.broadcast_to(array, like.shape).rechunk(like.chunks)
+
+
+def pool_lazily(
+    arguments: ArrayArguments, given: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
+) -> Any:
     if out is not None:
         raise ArgumentError("out is given, but a Dask array's result is lazy; write it with .store or .to_zarr")
-    if any(math.isnan(size) for size in x.shape):
-        raise ArgumentError(f"x has shape {x.shape}, with unknown chunk sizes; call x.compute_chunk_sizes() first")
     check_target(target)
-    text, parameters = (
-        dispatch.record_for_host(arguments.how, x, None, bool(weights))
-        if isinstance(arguments.how, Reducer)
-        else ("", [])
-    )
+    arrays = [*map(_as_dask, arguments.array_names, given)]
+    for number in range(1, len(arrays)):
+        check_other(arguments.array_names, number, arrays)
+    x, inputs, text, parameters = arrays[0], arrays[: arguments.options.inputs], "", list[Any]()
+    if isinstance(arguments.how, Reducer):
+        text, parameters = dispatch.record_for_host(arguments.how, inputs, None, bool(weights))
     parameters += [each.copy() for each in weights]
-    arguments = arguments._replace(text=text, is_masked=isinstance(x._meta, np.ma.MaskedArray))
-    request = _whole_request(arguments, x, len(parameters))
+    metas = [array._meta for array in arrays if isinstance(array._meta, np.ma.MaskedArray)]
+    request = _whole_request(arguments._replace(text=text, is_masked=bool(metas)), inputs, len(parameters))
     axes = [axis or AxisWindow() for axis in request.window.axes]
-    conformed = x.map_blocks(partial(_conformed, dtype=x.dtype, chunks=x.chunks), meta=x._meta)
-    usable = conformed.rechunk(tuple(map(_usable_chunks, x.chunks, axes)))
+    usable = x.rechunk(tuple(map(_usable_chunks, x.chunks, axes)))
     chunks = tuple(
         tuple(max(axis.output_size(n), 0) for n in own) for axis, own in zip(axes, usable.chunks, strict=True)
     )
-    counts = usable.numblocks
-    halos = {number: _halo(axis) for number, axis in enumerate(axes) if counts[number] > 1 and any(_halo(axis))}
-    if halos:
-        depths = {number: max(halo) if axes[number].mode == "wrap" else halo for number, halo in halos.items()}
-        boundaries = {number: "periodic" if axes[number].mode == "wrap" else "none" for number in halos}
-        usable = overlap.overlap(usable, depths, boundaries, allow_rechunk=False)
-    name = f"{'coarsen' if arguments.coarsens else 'rolling'}-{tokenize(usable, repr(request), parameters, target)}"
-    pool = partial(
-        _pool_block, request=request, dtype=dtype_name(x), parameters=parameters, counts=counts, target=target
+    blocks = [_with_halos(each, axes) for each in (usable, *(_broadcast(array, usable) for array in arrays[1:]))]
+    name = f"{'coarsen' if arguments.coarsens else 'rolling'}-{tokenize(blocks, repr(request), parameters, target)}"
+    dtypes, counts = [*map(dtype_name, arrays)], usable.numblocks
+    pool = partial(_pool_block, request=request, dtypes=dtypes, parameters=parameters, counts=counts, target=target)
+    meta = (
+        (metas or [x._meta])[0]
+        .astype(numpy_dtype(request.reduction.result_dtype))
+        .reshape((0,) * x.ndim or x._meta.shape)
     )
-    meta = x._meta.astype(numpy_dtype(request.reduction.result_dtype))
-    pooled = usable.map_blocks(pool, name=name, chunks=chunks, meta=meta)
-    return pooled if arguments.coarsens or pooled.shape != x.shape or 0 in x.shape else pooled.rechunk(x.chunks)
+    results = [dask.array.map_blocks(pool, *blocks, name=name, chunks=chunks, meta=meta)]
+    if (count := value_count(request.reduction, dtypes[0])) > 1:
+        results = [results[0].map_blocks(operator.itemgetter(number), meta=meta) for number in range(count)]
+    return single_or_tuple([_rechunked(result, x) for result in results])
+
+
+def _rechunked(result: Any, x: Any) -> Any:
+    """A result of the input's shape gets the input's chunks. Any other gets regular ones, as Zarr requires."""
+    if 0 in (*x.shape, *result.shape):
+        return result
+    if result.shape == x.shape:
+        return result.rechunk(x.chunks)
+    return result.rechunk(tuple(max(statistics.mode(own[:-1] or own), 1) for own in result.chunks))

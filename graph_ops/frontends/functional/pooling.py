@@ -17,6 +17,7 @@ from graph_ops.errors import ArgumentError
 from graph_ops.frontends import dispatch
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import choice
+from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, input_names
 from graph_ops.frontends.layer_arguments import PoolArguments
 from graph_ops.frontends.options import options_of
 from graph_ops.frontends.taps import read_taps, weights_like
@@ -169,10 +170,15 @@ def pool(
     """Pools with your own reducer or a named statistic, over sliding windows or into `output_size` bins.
 
     The size has one value for each pooled axis. A single number pools every axis after the batch and the channels.
-    A `footprint` or `weights` may stand for `kernel_size`, as in `rolling`.
+    A `footprint` or `weights` may stand for `kernel_size`, as in `rolling`. The input may be a tuple of arrays that
+    broadcast to the first.
     """
-    taps = None
+    taps, options, inputs = None, options_of(q, method, ddof), as_inputs(input)
     weight_arrays: list[Any] = []
+    if len(inputs) > 1:
+        inputs = broadcast_inputs(input_names("input", len(inputs), False), inputs)
+        options = options._replace(inputs=len(inputs))
+    input = inputs[0]
     if footprint is not None or weights is not None:
         taps, weight_arrays = read_taps("kernel_size", kernel_size, footprint, weights, input)
         kernel_size, weight_arrays = taps.shape, weights_like(input, weight_arrays)
@@ -184,17 +190,14 @@ def pool(
     size = output_size if is_adaptive else kernel_size
     rank = len(size) if isinstance(size, (list, tuple)) else getattr(input, "ndim", 3) - 2
     window = (size, is_adaptive, stride, padding, dilation, ceil_mode)
+    parameters: list[Any] = []
     if isinstance(reducer, str):
-        name = choice("reducer", reducer, [*STATISTICS], ", or a graph_ops.Reducer")
-        arguments = PoolArguments(
-            name, rank, channels_last, *window, False, False, None, taps, "", options_of(q, method, ddof)
-        )
-        return dispatch.run(arguments, (input, *weight_arrays), out, target, tune)
-    text, parameters = dispatch.record(reducer, input, -1 if channels_last else -1 - rank, weights is not None)
-    arguments = PoolArguments(
-        "", rank, channels_last, *window, False, False, text, taps, "", options_of(q, method, ddof)
-    )
-    return dispatch.run(arguments, (input, *parameters, *weight_arrays), out, target, tune)
+        name, text = choice("reducer", reducer, [*STATISTICS], ", or a graph_ops.Reducer"), None
+    else:
+        name, axis = "", -1 if channels_last else -1 - rank
+        text, parameters = dispatch.record(reducer, inputs, axis, weights is not None)
+    arguments = PoolArguments(name, rank, channels_last, *window, False, False, text, taps, "", options)
+    return dispatch.run(arguments, (*inputs, *parameters, *weight_arrays), out, target, tune)
 
 
 max_pool1d, max_pool2d, max_pool3d = (_extreme_pool("max", rank) for rank in (1, 2, 3))

@@ -47,8 +47,8 @@ class Pooling(_SingleLevelFunction):
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(*saved)
             ctx.results = len(visible)
-        if len(visible) > 1 and not derivative.forward.is_backward:
-            ctx.mark_non_differentiable(*visible[1:])
+        if derivative.values and len(visible) > derivative.values:
+            ctx.mark_non_differentiable(*visible[derivative.values :])
         return tuple(visible)
 
     @staticmethod

@@ -22,6 +22,7 @@ from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.gradients.backward import saving_of
 from graph_ops.definitions.problems import reducer_of, without_redundant_borders
+from graph_ops.definitions.reducers.resolve import value_count
 from graph_ops.definitions.requests import Gradient, Reduction, Request
 from graph_ops.definitions.windows import Shape, into_bins
 
@@ -35,6 +36,14 @@ _INT32_PLANE = 2**30
 def _placed(values: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
     left = iter(values)
     return [next(left) if need else None for need in needs]
+
+
+def with_zeros(gradients: Optionals) -> Tensors:
+    """Zeros stand for the gradient of a result that was not used. It is empty if none was."""
+    for given in gradients:
+        if given is not None:
+            return [torch.zeros_like(given) if own is None else own for own in gradients]
+    return ()
 
 
 def _backward_request(request: Request, gradient: Gradient, inputs: Tensors) -> Request:
@@ -72,7 +81,7 @@ def _directional(request: Request, inputs: Tensors, tangents: Optionals) -> tupl
 
 
 def _hessian_product(
-    run: Run, request: Request, g: Tensor, inputs: Tensors, v: Optionals, needs: Sequence[bool]
+    run: Run, request: Request, g: Tensors, inputs: Tensors, v: Optionals, needs: Sequence[bool]
 ) -> Optionals:
     """The gradients of `sum(g * T(x, v))` by the inputs that it `needs`. The others are None."""
     directional, tensors = _directional(request, inputs, v)
@@ -84,17 +93,21 @@ def _hessian_product(
         *[False] * (directional.parameters - request.parameters),
     )
     backward = _backward_request(directional._replace(recomputes=True), Gradient(wanted), tensors)
-    return _placed(run(backward, [g, *tensors]), needs)
+    return _placed(run(backward, [*g, *tensors]), needs)
 
 
 class Derivative:
-    """How to differentiate one request. Autograd runs `forward`, and its caller sees the first `visible` results."""
+    """How to differentiate one request. Autograd runs `forward`, and its caller sees the first `visible` results.
+
+    The first `values` of those have gradients. For either, None means all.
+    """
+
+    visible: int | None = None
+    values: int | None = None
 
     def __init__(self, request: Request, inputs: Tensors, needs: tuple[bool, ...], run: Run) -> None:
-        self.forward, self.visible, self._needs, self._run = request, None, needs, run
+        self.forward, self._needs, self._run = request, needs, run
         self._shape = tuple(inputs[0].shape)
-
-    visible: int | None
 
     def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
         raise NotImplementedError
@@ -112,6 +125,7 @@ class PoolDerivative(Derivative):
     def __init__(self, request: Request, inputs: Tensors, needs: tuple[bool, ...], run: Run, is_on_cpu: bool) -> None:
         super().__init__(request, inputs, needs, run)
         dtypes = [*map(dtype_name, inputs)]
+        self.values = value_count(request.reduction, dtypes[0])
         if request.gradient is None:
             if any(axis.mode for axis in request.window.pooled):
                 request = without_redundant_borders(request, reducer_of(request, dtypes[0]))
@@ -119,7 +133,7 @@ class PoolDerivative(Derivative):
             narrowest = (
                 "uint16" if is_on_cpu and plane <= _UINT16_PLANE else "int32" if plane < _INT32_PLANE else "int64"
             )
-            gradient, self.visible = Gradient(needs, narrowest), 1 + bool(request.reduction.index_dtype)
+            gradient, self.visible = Gradient(needs, narrowest), self.values + bool(request.reduction.index_dtype)
             self.forward = request if request.recomputes else request._replace(gradient=gradient)
         else:  # an outer torch.func transform has chosen what is saved, and may have wanted other gradients
             gradient = request.gradient._replace(needs=needs)
@@ -128,26 +142,26 @@ class PoolDerivative(Derivative):
         self._keeps_inputs = request.recomputes or saving_of(self._backward, dtypes).keeps_inputs
 
     def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
-        return inputs if self._backward.recomputes else (*results[1:], *inputs) if self._keeps_inputs else results[1:]
+        kept = results[self.values :]
+        return inputs if self._backward.recomputes else (*kept, *inputs) if self._keeps_inputs else kept
 
     def vjp(self, saved: Tensors, gradients: Optionals) -> Optionals:
-        if gradients[0] is None:
-            return ()
-        return _placed(self._run(self._backward, [gradients[0], *saved]), self._needs)
+        given = with_zeros(gradients[: self.values])
+        return _placed(self._run(self._backward, [*given, *saved]), self._needs) if given else ()
 
     def jvp(self, saved: Tensors, tangents: Optionals) -> Optionals:
-        return [_pool_tangent(self._run, self._backward, saved, self._keeps_inputs, tangents)]
+        return _pool_tangents(self._run, self._backward, saved, self._keeps_inputs, tangents)
 
 
-def _pool_tangent(run: Run, backward: Request, saved: Tensors, has_inputs: bool, tangents: Optionals) -> Tensor:
+def _pool_tangents(run: Run, backward: Request, saved: Tensors, has_inputs: bool, tangents: Optionals) -> Tensors:
     """`T(x, v)`, from what the backward pass has. Without the inputs, the pool is a selection or else is linear."""
     inputs, v = saved[len(saved) - len(tangents) :], tangents[0]
     if has_inputs and backward.reduction.name != "fractional_max":
-        return run(*_directional(backward, inputs, tangents))[0]
+        return run(*_directional(backward, inputs, tangents))
     assert v is not None
     if has_inputs:
-        return _take(run, backward, v, run(backward._replace(gradient=None), inputs)[1])
-    return _take(run, backward, v, saved[0]) if saved else run(*_directional(backward, [v], [v]))[0]
+        return [_take(run, backward, v, run(backward._replace(gradient=None), inputs)[1])]
+    return [_take(run, backward, v, saved[0])] if saved else run(*_directional(backward, [v], [v]))
 
 
 class BackwardDerivative(Derivative):
@@ -160,27 +174,32 @@ class BackwardDerivative(Derivative):
         self._has_inputs = request.recomputes or saving_of(request, request.gradient.input_dtypes).keeps_inputs
         self._is_curved = self._has_inputs and request.reduction.name != "fractional_max"
         self._first_input = len(inputs) - len(self._gives)
+        self._gradients = value_count(request.reduction, request.gradient.input_dtypes[0])
 
     def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
         return inputs
 
     def vjp(self, saved: Tensors, gradients: Optionals) -> Optionals:
-        v, first = _placed(gradients, self._gives), self._first_input
-        of_gradient = _pool_tangent(self._run, self.forward, saved[1:], self._has_inputs, v) if self._needs[0] else None
+        v, first, count = _placed(gradients, self._gives), self._first_input, self._gradients
+        of_gradients: Optionals = [None] * count
+        if any(self._needs[:count]):
+            of_gradients = _pool_tangents(self._run, self.forward, saved[count:], self._has_inputs, v)
         if not (self._is_curved and any(self._needs[first:])):
-            return [of_gradient]
-        of_inputs = _hessian_product(self._run, self.forward, saved[0], saved[first:], v, self._needs[first:])
-        return [of_gradient, *[None] * (first - 1), *of_inputs]
+            return of_gradients
+        of_inputs = _hessian_product(self._run, self.forward, saved[:count], saved[first:], v, self._needs[first:])
+        return [*of_gradients, *[None] * (first - count), *of_inputs]
 
     def jvp(self, saved: Tensors, tangents: Optionals) -> Optionals:
-        shares, first = list[Sequence[Any]](), self._first_input
-        if tangents[0] is not None:
-            shares.append(self._run(self.forward, [tangents[0], *saved[1:]]))
+        shares, first, count = list[Sequence[Any]](), self._first_input, self._gradients
+        if given := with_zeros(tangents[:count]):
+            shares.append(self._run(self.forward, [*given, *saved[count:]]))
         if self._is_curved and any(v is not None for v in tangents[first:]):
-            products = _hessian_product(self._run, self.forward, saved[0], saved[first:], tangents[first:], self._gives)
+            products = _hessian_product(
+                self._run, self.forward, saved[:count], saved[first:], tangents[first:], self._gives
+            )
             shares.append([product for product in products if product is not None])
         if not shares:
-            shares.append(self._run(self.forward, [torch.zeros_like(saved[0]), *saved[1:]]))
+            shares.append(self._run(self.forward, [*map(torch.zeros_like, saved[:count]), *saved[count:]]))
         return [sum(others, own) for own, *others in zip(*shares, strict=True)]
 
 

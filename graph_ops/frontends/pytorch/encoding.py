@@ -49,6 +49,7 @@ def encode(request: Request) -> tuple[str, list[int]]:
                 argument=constant(reduction.argument),
                 min_count=constant(reduction.min_count),
                 ddof=constant(reduction.ddof),
+                fill=constant(reduction.fill),
             )
         ),
         None if gradient is None else gradient[:-1],
@@ -77,11 +78,13 @@ def _parsed(text: str) -> Request:
         dtypes = {
             reduction.index_dtype,
             reduction.result_dtype,
+            *reduction.other_dtypes,
             *((gradient.index_dtype, *gradient.input_dtypes) if gradient else ()),
         }
         has_names = dtypes <= {"", *ALL} and all(a.fit in FITS and a.mode in ("", *BORDER_MODES) for a in window.pooled)
         has_numbers = all(
-            type(n) in (int, float) for n in (window.fill, reduction.argument or 0, reduction.min_count, reduction.ddof)
+            type(n) in (int, float)
+            for n in (window.fill, reduction.argument or 0, reduction.min_count, reduction.ddof, reduction.fill or 0)
         )
         spans = [number for own in request.weight_axes for number in own or ()]
         has_taps = set(window.footprint) <= {"0", "1"} and set(spans) <= set(range(len(axes)))

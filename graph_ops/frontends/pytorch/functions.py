@@ -39,6 +39,7 @@ __all__ = [
     "refuse_gradients",
     "run",
     "unpool",
+    "untraced",
 ]
 
 _HALVES = (torch.float16, torch.bfloat16)

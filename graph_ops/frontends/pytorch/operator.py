@@ -16,6 +16,7 @@ from torch import Tensor
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.gradients.backward import saving_of
 from graph_ops.definitions.problems import reducer_of, results_of
+from graph_ops.definitions.reducers.resolve import value_count
 from graph_ops.definitions.requests import Request
 from graph_ops.definitions.windows import Shape
 from graph_ops.errors import ArgumentError, ArgumentTypeError
@@ -66,8 +67,8 @@ def _results(request: Request, tensors: Sequence[Tensor]) -> list[tuple[Shape, s
     if gradient is None:
         return results_of(request, shapes, dtypes[0])
     if not request.is_backward:
-        shape, dtype = results_of(request, shapes, dtypes[0])[0]
-        return [(shape, own) for own in (dtype, *saving_of(request, dtypes).dtypes)]
+        values = results_of(request, shapes, dtypes[0])[: value_count(request.reduction, dtypes[0])]
+        return [*values, *((values[0][0], own) for own in saving_of(request, dtypes).dtypes)]
     shape, arrays = request.input_shape(shapes[0]), len(gradient.needs) - request.parameters
     inputs = [(shape, dtype) for dtype in gradient.input_dtypes[:arrays]]
     if request.parameters:

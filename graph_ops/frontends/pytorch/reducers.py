@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class _KeepingGradients(TorchFunctionMode):
 _KEEPING_GRADIENTS = _KeepingGradients()
 
 
-def _recorded_eagerly(reducer: Reducer, dtype: str, is_weighted: bool) -> tuple[str, list[Tensor]]:
+def _recorded_eagerly(reducer: Reducer, dtypes: tuple[str, ...], is_weighted: bool) -> tuple[str, list[Tensor]]:
     """This is `torch.compiler.disable` and `with _KeepingGradients()`, at a fraction of their cost.
 
     After a graph break, torch.compile runs our caller eagerly, but would still compile the trace piece by piece.
@@ -40,24 +41,24 @@ def _recorded_eagerly(reducer: Reducer, dtype: str, is_weighted: bool) -> tuple[
     compiling = set_eval_frame(None)
     torch._C._push_on_torch_function_stack(_KEEPING_GRADIENTS)
     try:
-        return recorded(reducer, dtype, is_weighted)
+        return recorded(reducer, *dtypes, is_weighted=is_weighted)
     finally:
         torch._C._pop_torch_function_stack()
         set_eval_frame(compiling)
 
 
-def _recorded_by_dynamo(reducer: Reducer, dtype: str, is_weighted: bool) -> tuple[str, list[Tensor]]:
+def _recorded_by_dynamo(reducer: Reducer, dtypes: tuple[str, ...], is_weighted: bool) -> tuple[str, list[Tensor]]:
     """torch.compile follows the trace, and so guards everything that the reducer reads."""
-    check_reducer(reducer, dtype)
+    check_reducer(reducer, dtypes[0])
     symbols = {name: Traced("parameter", value=tensor) for name, tensor in recording.tensor_attributes(reducer).items()}
     leaves = recording.Leaves(lambda op, number: Traced(op, value=number))
     try:
         traced = recording.trace(
-            recording.with_attributes(reducer, symbols) if symbols else reducer, leaves, is_weighted
+            recording.with_attributes(reducer, symbols) if symbols else reducer, leaves, len(dtypes), is_weighted
         )
     except Exception:  # it does more with a tensor than arithmetic, so it gets the real one
-        traced = recording.trace(reducer, leaves, is_weighted)
-    found = recording.Recording(traced, dtype, number=constant)
+        traced = recording.trace(reducer, leaves, len(dtypes), is_weighted)
+    found = recording.Recording(traced, dtypes, number=constant)
     return found.text(reducer, reducer.identity(found.first_state_dtype)), found.parameters
 
 
@@ -70,14 +71,17 @@ def flattened(parameter: Tensor, x: Any, channel_axis: int | None) -> Tensor:
     return parameter.reshape(() if channel_axis is None else -1)
 
 
-def record(reducer: Reducer, x: Tensor, channel_axis: int | None, is_weighted: bool) -> tuple[str, list[Tensor]]:
+def record(
+    reducer: Reducer, inputs: Sequence[Tensor], channel_axis: int | None, is_weighted: bool
+) -> tuple[str, list[Tensor]]:
     """The reducer's text, and its tensors on the input's device."""
-    if not isinstance(x, Tensor):
+    if not isinstance(x := inputs[0], Tensor):
         raise ArgumentError("torch.fx does not know the input's type, so make the module that uses a reducer a leaf")
     if torch.compiler.is_dynamo_compiling():
-        text, tensors = _recorded_by_dynamo(reducer, dtype_name(x), is_weighted)
+        text, tensors = _recorded_by_dynamo(reducer, tuple([dtype_name(each) for each in inputs]), is_weighted)
     else:
-        text, tensors = _recorded_eagerly(reducer, _DTYPE_NAMES.get(x.dtype) or dtype_name(x), is_weighted)
+        dtypes = tuple([_DTYPE_NAMES.get(each.dtype) or dtype_name(each) for each in inputs])
+        text, tensors = _recorded_eagerly(reducer, dtypes, is_weighted)
     return text, tensors and [
         flattened(p if p.device == x.device else p.to(x.device), x, channel_axis) for p in tensors
     ]

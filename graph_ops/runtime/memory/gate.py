@@ -26,6 +26,9 @@ def forms_of(problem: Problem) -> list[TensorForm]:
     shapes, dtypes = problem.input_shapes + problem.output_shapes, problem.input_dtypes + problem.output_dtypes
     for number, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
         strides = _strides(shape, spec.pitches if isinstance(spec, PoolSpec) and number < len(spec.sources) else ())
+        if any(repeated := problem.repeated[number] if number < len(problem.repeated) else ()):
+            stored = _strides([1 if flag else size for size, flag in zip(shape, repeated, strict=True)])
+            strides = tuple(0 if flag else stride for stride, flag in zip(stored, repeated, strict=True))
         order = problem.order if len(shape) == len(problem.order) else ()  # a parameter has fewer dimensions
         if order:
             shape, strides = (tuple(own[place] for place in inverse(order)) for own in (shape, strides))

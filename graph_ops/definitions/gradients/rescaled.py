@@ -1,0 +1,90 @@
+"""The gradient of sums that are rescaled to a running extreme, as in a softmax that cannot overflow.
+
+Call a tap's value of the extreme its *level*, and a window's its *peak*. A window's sums are then the plain sums of
+`A(level, peak) @ tap's sums`, for a matrix A such as `exp(level - peak)`. Rescaling in two steps is the same as in one,
+so an element can gather the gradients of all its windows at the peak that is nearest to it. That gathering is itself a
+monoid over the transposed windows, and so runs on the same rules as a plain sum.
+
+The peak moves with the tap that set it. That tap's extra gradient is gathered beside the others, with its position.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from graph_ops.definitions.dtypes import limits
+from graph_ops.definitions.gradients.selections import outranks
+from graph_ops.definitions.gradients.structure import LEVEL, PEAK, Group
+from graph_ops.definitions.gradients.tangents import one, tangents, total_of
+from graph_ops.definitions.reducers.traced import TracedReducer
+from graph_ops.definitions.terms import ZERO, Term, leaves, substituted, term
+
+
+def _product(matrix: Sequence[Sequence[Term]], vector: Sequence[Term], level: Term, peak: Term) -> tuple[Term, ...]:
+    rows = (total_of(a * b for a, b in zip(row, vector, strict=True) if a != ZERO) or ZERO for row in matrix)
+    return substituted([*rows], {LEVEL: level, PEAK: peak})
+
+
+def with_peak_position(reducer: TracedReducer, group: Group, dtype: str) -> tuple[TracedReducer, Term]:
+    """Adds the position of the tap that set the peak to the state, and also returns its total."""
+    (a, b), (at_a, at_b, total) = (Term(side, value=group.parts[0]) for side in ("earlier", "later")), reducer.next_part
+    combined = term("where", outranks(b, at_b, a, at_a, group.is_maximum), at_b, at_a)
+    return reducer.with_part(dtype, Term.constant(limits(dtype)[1]), Term("position"), combined), total
+
+
+def tangents_by_the_peak(group: Group, dtype: str) -> dict[Term, Term]:
+    """How each part of a window's total changes when only its peak moves."""
+    peak, *sums = (Term("total", value=part) for part in group.parts)
+    slopes = [[own or ZERO for own in tangents(row, {PEAK: one(dtype)})] for row in group.factors]
+    return {peak: one(dtype), **dict(zip(sums, _product(slopes, sums, peak, peak), strict=True))}
+
+
+def _farthest(group: Group) -> Term:
+    return Term.constant(math.inf if group.is_maximum else -math.inf)
+
+
+def with_gathering(
+    reducer: TracedReducer, group: Group, element: Sequence[Term], dtypes: Sequence[str]
+) -> tuple[TracedReducer, tuple[Term, ...]]:
+    """Adds the gathering to a reducer over the transposed windows, and also returns its totals.
+
+    The `element` is a window's peak, that peak's position and gradient, and then the gradient of each of its sums.
+    """
+    first, none = len(reducer.element), _farthest(group)
+    earlier, later, totals = (leaves(side, len(element), first) for side in ("earlier", "later", "total"))
+    is_later_farther = outranks(later[0], later[1], earlier[0], earlier[1], group.is_maximum)
+    near, far = (
+        [term("where", is_later_farther, *pair) for pair in zip(*sides, strict=True)]
+        for sides in ((earlier, later), (later, earlier))
+    )
+    brought = _product([*zip(*group.factors, strict=True)], far[3:], near[0], far[0])
+    combined = (
+        *near[:2],
+        near[2] + term("where", term("eq", near[1], far[1]), far[2], ZERO),
+        *(
+            own + term("where", term("eq", far[0], none), ZERO, other)
+            for own, other in zip(near[3:], brought, strict=True)
+        ),
+    )
+    identity = none, Term.constant(-1), *[Term.constant(0)] * (len(element) - 2)
+    for part in zip(dtypes, identity, element, combined, strict=True):
+        reducer = reducer.with_part(*part)
+    return reducer, totals
+
+
+def element_gradient(reducer: TracedReducer, group: Group, totals: Sequence[Term], seeds: dict[Term, Term]) -> Term:
+    """One input's gradient through the group, from the `totals` that its element has gathered."""
+    (level, *sums), (peak, position, of_peak, *of_sums) = (reducer.element[part] for part in group.parts), totals
+    rescaled = _product(group.factors, sums, level, peak)
+    shares = zip(
+        (term("where", term("eq", position, Term("position")), of_peak, ZERO), *of_sums),
+        tangents((level, *rescaled), seeds),
+        strict=True,
+    )
+    gradient = total_of(slope and share * slope for share, slope in shares) or ZERO
+    # A missing tap, or one in no window, would compute with two infinities.
+    is_absent = term(
+        "logical_or", term("eq", level, reducer.identity[group.parts[0]]), term("eq", peak, _farthest(group))
+    )
+    return term("where", is_absent, ZERO, gradient)
