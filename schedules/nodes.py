@@ -24,7 +24,7 @@ from .window import Adaptive, Axis, Covering, Fractional, Sliding, Whole
 __all__ = [
     "Expr", "Monoid", "Selection", "State", "all_of", "call", "cast", "fold", "grid", "in_footprint", "in_plain_hidet",
     "index_var", "latest", "points_to", "required_within", "select", "size_symbol", "substitute", "tap_count",
-    "tap_number", "window", "within",
+    "tap_number", "unguarded", "window", "within",
 ]  # fmt: skip
 
 _WINDOWS = {kind.node_name: kind for kind in (Sliding, Covering, Fractional, Adaptive, Whole)}
@@ -128,6 +128,11 @@ def counted(node: Expr) -> Int | None:
 def points_to(index: Expr, position: Expr) -> Expr:
     """Tests `index == position`, and promises that the index points to some position inside its own window."""
     return call("points_to", index, position)
+
+
+def unguarded(value: Expr) -> Expr:
+    """Promises that the value can be computed anywhere, so a `select` above it need not become a branch."""
+    return call("unguarded", value)
 
 
 def required_within(index: Expr, size: Int, message: str) -> Expr:

@@ -25,7 +25,7 @@ EXAMPLES = ROOT / "examples"
         ("demo", "ONNX Runtime:", None),
         ("own_task", "CUDA rules: ['register_tiles']", None),
         ("own_reducer", "matches NumPy", None),
-        ("learnable_gem", "exponent 3 ->", None),
+        ("learnable_gem", "both match PyTorch", None),
         ("hidet_graph", "(1, 2, 3, 3)", None),
         ("call_from_c", "5 7 13 15", None),
         ("keypoint_suppression", "keypoints", "keypoints.png"),

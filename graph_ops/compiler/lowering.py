@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from graph_ops._schedules.generate import Declined, Definition, Generated, ImportedTask, UnsupportedError, as_data
+from graph_ops._schedules.generate import (
+    Declined,
+    Definition,
+    Generated,
+    ImportedTask,
+    UnsupportedError,
+    as_data,
+    check_differentiable,
+)
 from graph_ops.compiler import nodes
 from graph_ops.definitions.signatures import Signature
 from graph_ops.definitions.specs import SourceSpec, Spec
@@ -48,3 +56,13 @@ def task(task: Any, target: str, variant: str, known: Mapping[str, int]) -> tupl
     names = [str(node.name) for node in task.inputs]
     signature = Signature(names, foreign.symbol_names, foreign.dtypes, inputs, outputs, others, assertions)
     return SourceSpec(*_library(definition, target, variant)), signature
+
+
+@_reporting()
+def task_backward(task: Any, target: str, variant: str, known: Mapping[str, int], needs: Sequence[bool]) -> SourceSpec:
+    foreign = ImportedTask(task, known)
+    try:
+        return SourceSpec(*_library(foreign.definition, target, variant, None, 0, needs))
+    except Declined:
+        check_differentiable(foreign, needs)
+        raise

@@ -66,7 +66,9 @@ def _beside(x: Any, first: str, value: Any, name: str) -> Any:
 
 def _expanded(array: Any, x: Any) -> Any:
     if is_torch(x):
-        return array.expand_as(x)
+        with dispatch.for_torch().untraced():
+            is_whole = array.shape == x.shape
+        return array if is_whole else array.expand_as(x)
     if array.shape == x.shape:
         return array
     if isinstance(array, np.ma.MaskedArray):

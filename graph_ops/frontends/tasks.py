@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import numbers
 import re
 import sys
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from graph_ops import compiler, memo
-from graph_ops.definitions.dtypes import dtype_name, numpy_dtype
+from graph_ops.definitions.dtypes import FLOATS, dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Problem, SourceSpec
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, type_name
 from graph_ops.frontends import dispatch
+from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.runtime.execution import execute
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.memory.host import HOST
@@ -30,6 +32,7 @@ class CompiledTask:
     def __init__(self, task: Any, target: str) -> None:
         self._task, self._title, self._asked, first = task, f"task {task.name!r}", target, generation_target(target)
         self._generated = functools.lru_cache(memo.CAPACITY)(self._generate)
+        self._backward = functools.lru_cache(memo.CAPACITY)(self._generate_backward)
         self._key = object()  # not `self`, which the cache would keep alive
         self._spec, self._signature = self._generated(first.name, first.variant)
         self.target = first.name
@@ -46,15 +49,37 @@ class CompiledTask:
             spec, signature = compiler.request("task", self._task, target, variant, dict(known))
         return spec, signature
 
-    def _new_plan(self, device: int | None, arrays: Sequence[Any]) -> Plan:
+    def _generate_backward(self, target: str, variant: str, needs: Sequence[bool], *known: tuple[str, int]) -> Any:
+        with naming(self._title):
+            return compiler.request("task_backward", self._task, target, variant, dict(known), needs)
+
+    def _new_plan(self, device: int | None, arrays: Sequence[Any], needs: tuple[bool, ...]) -> Plan:
+        """With `needs`, it is the plan of the backward pass."""
         shapes, dtypes = tuple(tuple(array.shape) for array in arrays), tuple(map(dtype_name, arrays))
         with naming(self._title):
             values, outputs, has_empty = self._signature.bind(shapes, dtypes)
         target, known = resolve_target(self._asked, device), []
-        if has_empty and values and any(0 not in shape for shape in outputs):  # the fast rules divide by sizes
+        if (
+            has_empty and values and (needs or any(0 not in shape for shape in outputs))
+        ):  # the fast rules divide by sizes
             known, values = list(zip(self._signature.symbols, values, strict=True)), []
-        spec, types = self._generated(target.name, target.variant, *known)[0], self._signature.dtypes[len(shapes) :]
-        return Plan(Problem(spec, tuple(values), shapes, tuple(outputs), tuple(types), dtypes), target)
+        given, results = (
+            [*zip(shapes, dtypes, strict=True)],
+            [*zip(outputs, self._signature.dtypes[len(shapes) :], strict=True)],
+        )
+        if needs:
+            spec = self._backward(target.name, target.variant, needs, *known)
+            given, results = given + [own for own in results if own[1] in FLOATS], [*itertools.compress(given, needs)]
+        else:
+            spec = self._generated(target.name, target.variant, *known)[0]
+        (shapes, dtypes), (output_shapes, types) = (
+            zip(*own, strict=True) if own else ((), ()) for own in (given, results)
+        )
+        return Plan(Problem(spec, tuple(values), shapes, output_shapes, types, dtypes), target)
+
+    def _plan(self, memory: Memory, arrays: Sequence[Any], needs: tuple[bool, ...] = ()) -> Plan:
+        key = self._key, memory.device, memory.layouts(arrays), needs
+        return memo.recall(key, self._new_plan, memory.device, arrays, needs)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         names, hidet = self._signature.names, sys.modules["hidet"]
@@ -68,17 +93,27 @@ class CompiledTask:
             results = self(*(array.torch() if isinstance(array, hidet.Tensor) else array for array in arrays))
             return single_or_tuple([*map(hidet.from_torch, results if isinstance(results, tuple) else [results])])
         is_number = [isinstance(array, numbers.Real | np.bool_) for array in arrays]
-        memory = dispatch.shared_memory([a for a, number in zip(arrays, is_number, strict=True) if not number], out)
+        tensors = [array for array, number in zip(arrays, is_number, strict=True) if not number]
+        trains = (
+            out is None
+            and all(map(is_torch, tensors))
+            and bool(tensors)
+            and dispatch.for_torch().needs_gradients(tensors)
+        )
+        memory = dispatch.for_torch().memory_of(*tensors) if trains else dispatch.shared_memory(tensors, out)
         with memory.current():
             given = [
                 memory.from_numpy(np.asarray(array, numpy_dtype(dtype))) if number else array
                 for array, dtype, number in zip(arrays, self._signature.dtypes, is_number, strict=False)
             ]
-            return self._run(memory, given, out)
+            if not trains:
+                return self._run(memory, given, out)
+            plans = self._plan(memory, given), self._plan(memory, given, tuple(each.requires_grad for each in given))
+            passes = (functools.partial(execute, plan, memory) for plan in plans)
+            return single_or_tuple(dispatch.for_torch().record_task(given, *passes))
 
     def _run(self, memory: Memory, arrays: Sequence[Any], out: Any) -> Any:
-        plan = memo.recall((self._key, memory.device, memory.layouts(arrays)), self._new_plan, memory.device, arrays)
-        return single_or_tuple(execute(plan, memory, arrays, as_outputs(out)))
+        return single_or_tuple(execute(self._plan(memory, arrays), memory, arrays, as_outputs(out)))
 
 
 def compile_task(task: Any, target: str = "auto") -> CompiledTask:

@@ -5,12 +5,14 @@ Passes only add claims. The model's own nodes stay, and run if something still n
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.problems import branch_of, pool_problem, reducer_of
+from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.specs import PoolSpec, Problem
 from graph_ops.definitions.terms import Term
 from graph_ops.definitions.windows import Shape
@@ -40,6 +42,8 @@ class Step:
     concatenated: str = ""  # the one output, if the parts are joined along the channels
     drops_axes: bool = False  # a global pool with keepdims=0
     block: int = 0  # its tensors are stored as (N, C / block, H, W, block)
+    # If its one part is several pools over the same window: each one, with the term that it pools.
+    states: list[tuple[PoolOperator, Term]] = field(default_factory=list)
 
     @property
     def inputs(self) -> list[str]:
@@ -55,7 +59,7 @@ class Step:
     def pool(self) -> PoolOperator | None:
         """The operator, if the step is a single pool."""
         operator = self.parts[0].operator
-        return operator if len(self.parts) == 1 and isinstance(operator, PoolOperator) else None
+        return operator if len(self.parts) == 1 and not self.states and isinstance(operator, PoolOperator) else None
 
     @property
     def title(self) -> str:
@@ -85,14 +89,16 @@ class Step:
             stored = shape[0] * shape[1] // self.block, *shape[2:], self.block
             inner = replace(self, block=0).problem(stored, dtypes)
             return replace(inner, input_shapes=(shape,), output_shapes=((*shape[:2], *inner.output_shapes[0][1:-1]),))
-        element, branches, count = self.element or Term("source", dtypes[0]), [], len(self.sources)
+        branches, count = [], len(self.sources)
         for part in self.parts:
             assert isinstance(part.operator, PoolOperator)
-            request = part.operator.request(shape, element.dtype)
-            geometry, reducer = Geometry.of(request, shape), reducer_of(request, element.dtype)
-            branch = branch_of(request, reducer, geometry, [element], may_flatten=len(self.parts) == 1)
+            pools = self.states or [(part.operator, self.element or Term("source", dtypes[0]))]
+            requests, elements = [pool.request(shape, own.dtype) for pool, own in pools], [own for _, own in pools]
+            reducers = [reducer_of(request, own.dtype) for request, own in zip(requests, elements, strict=True)]
+            geometry, reducer = Geometry.of(requests[0], shape), functools.reduce(TracedReducer.beside, reducers)
+            branch = branch_of(requests[0], reducer, geometry, elements, may_flatten=len(self.parts) == 1)
             results = [term or branch.results[0] for term in part.values.values()]
-            branches.append(replace(branch, results=(*results, *branch.results[1:])))
+            branches.append(replace(branch, results=(*results, *branch.results[len(pools) :])))
         problem = pool_problem(
             geometry, branches, dtypes[:count], (fill,) if (fill := self.parts[0].operator.fill) else (), dtypes[count:]
         )

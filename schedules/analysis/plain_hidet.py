@@ -68,7 +68,7 @@ def _extreme_identity(largest: bool, dtype: DataType) -> Expr:
 
 
 @functools.cache
-def _monoid(kind: str, dtype: DataType) -> Monoid:
+def monoid_of(kind: str, dtype: DataType) -> Monoid:
     if kind in ("maximum", "minimum"):
         identity = _extreme_identity(kind == "maximum", dtype)
         return Monoid.of([identity], lambda a, b: [call(kind, *a, *b)], commutative=True, idempotent=True)
@@ -77,7 +77,7 @@ def _monoid(kind: str, dtype: DataType) -> Monoid:
 
 
 @functools.cache
-def _first_extreme(largest: bool, dtype: DataType) -> Monoid:
+def first_extreme(largest: bool, dtype: DataType) -> Monoid:
     """The monoid of an arg_reduce, on (value, index).
 
     As in NumPy, the first of equal values wins, and NaN beats any number.
@@ -264,7 +264,7 @@ class _Conversion:
             state = dtypes.float64 if node.accumulate_dtype == dtypes.float64 else state
         elif (averages and dtype != dtypes.uint64) or (kind == "sum" and dtype == dtypes.boolean):
             state = dtypes.int64
-        (total,) = fold(_monoid(kind, state), dict(zip(taps, extents, strict=True)), [cast(value, state)])
+        (total,) = fold(monoid_of(kind, state), dict(zip(taps, extents, strict=True)), [cast(value, state)])
         total = expr.Div(total, product(cast(extent, state) for extent in extents)) if averages else total
         return total if state == carrier(dtype) else cast(total, carrier(dtype)), dtype
 
@@ -275,7 +275,7 @@ class _Conversion:
         extent, (tap,) = self._index(node.extent), self._bind((node.axis,))
         value, dtype = self.data(node.value)
         state = dtypes.int32 if dtype.nbytes < 4 and not dtype.is_float() else carrier(dtype)
-        _, rank = fold(_first_extreme(operation == "MaxReduce", state), {tap: extent}, [cast(value, state), tap])
+        _, rank = fold(first_extreme(operation == "MaxReduce", state), {tap: extent}, [cast(value, state), tap])
         index = _checked(node.index_dtype, "an arg_reduce")
         return cast(select(rank == dtypes.int64.max_value, 0, rank), index), index
 
@@ -312,6 +312,9 @@ class ImportedTask:
         self.dtypes = [conversion.tensors[node][1].name for node in (*task.inputs, *task.outputs)]
         self.assertions = [(conversion.typed(test)[0], str(text or test)) for test, text in task.assertions]
         grids = [tensor for tensor, _ in conversion.tensors.values() if isinstance(tensor, GridCompute)]
+        self.names = {
+            tensor: str(node.name) for node, (tensor, _) in conversion.tensors.items() if tensor in set(grids)
+        }
         self.shapes = [node.shape for node in inputs], *([node._shape for node in nodes] for nodes in (outputs, grids))
         self.symbol_names = list(conversion.symbols)
         self.definition = Definition(inputs, outputs, list(conversion.symbols.values()))

@@ -1,5 +1,5 @@
-// Elementary functions on vectors, within a few units in the last place. Only erf uses a fused multiply-add, so the
-// others give the same bits on every instruction set.
+// Elementary functions on vectors, within a few units in the last place. They use fused multiply-adds, so their last
+// bit may differ on baseline x86-64, which has none.
 
 template <class V> struct Floats {
   typedef Element<V> T;
@@ -13,6 +13,7 @@ template <class V> struct Floats {
   HELPER V all(T value) { return splat<V>(value); }
   HELPER V rounded(V x) { return (x + rounder) - rounder; }
   HELPER V clamped(V x, T limit) { return x = pick(x > limit, all(limit), x), pick(x < -limit, all(-limit), x); }
+  HELPER V clamped_above(V x) { return pick(x > T(1.5 * bias * ln2), all(1.5 * bias * ln2), x); }
 
   // 2^n * e^rest, for a whole n and a rest within 0.36. Two factors let it overflow and underflow as it should.
   HELPER V scaled_exp(V n, V rest) {
@@ -20,12 +21,16 @@ template <class V> struct Floats {
     T coefficients[degree + 1] = {1};
 #pragma GCC unroll 16
     for (int power = 1; power <= degree; ++power) coefficients[power] = coefficients[power - 1] / power;
-    const V square = rest * rest;
-    V even = all(coefficients[degree - 1]), odd = all(coefficients[degree]);
+    V series = all(coefficients[degree]);
 #pragma GCC unroll 16
-    for (int power = degree - 3; power > 0; power -= 2) even = even * square + coefficients[power], odd = odd * square + coefficients[power + 1];
+    for (int power = degree - 1; power >= 0; --power) series = multiply_add(series, rest, all(coefficients[power]));
+    if constexpr (POOL_VECTOR_BYTES == 64 && sizeof(V) >= 16 && sizeof(V) <= 64) {
+      if constexpr (is_double) asm("vscalefpd %1, %0, %0" : "+v"(series) : "v"(n));
+      else asm("vscalefps %1, %0, %0" : "+v"(series) : "v"(n));
+      return series;
+    }
     const Bits both = (Bits)(n + rounder) - (Bits)all(rounder), first = both >> 1;
-    return ((rest + square * (even + odd * rest)) + 1) * (V)((first + bias) << fraction) * (V)((both - first + bias) << fraction);
+    return series * (V)((first + bias) << fraction) * (V)((both - first + bias) << fraction);
   }
 
   // log(x) is exponent * ln2 + rest, for a finite x above 0.
@@ -37,13 +42,15 @@ template <class V> struct Floats {
     constexpr int terms = is_double ? 10 : 4;
     V series = all(T(2) / (2 * terms + 1));
 #pragma GCC unroll 16
-    for (int term = terms - 1; term > 0; --term) series = series * square + T(2) / (2 * term + 1);
+    for (int term = terms - 1; term > 0; --term) series = multiply_add(series, square, all(T(2) / (2 * term + 1)));
     return {(V)(exponent + (Bits)all(rounder)) - pick(is_tiny, all(rounder + fraction), all(rounder)), near - s * (near - series * square)};
   }
 
   HELPER V exp(V x) {
-    const V near = clamped(x, 1.5 * bias * ln2), n = rounded(near * log2e);
-    return scaled_exp(n, (near - n * ln2_high) - n * ln2_low);
+    // A result that rounds to zero is not computed, because an underflow takes a hundred cycles on Intel's processors.
+    const Bits vanishes = x < -(bias + fraction + 1) * ln2;
+    const V near = pick(vanishes, V{}, clamped_above(x)), n = multiply_add(near, all(log2e), all(rounder)) - rounder;
+    return pick(vanishes, V{}, scaled_exp(n, multiply_add(n, all(-ln2_low), multiply_add(n, all(-ln2_high), near))));
   }
   HELPER V log(V x) {
     const Logarithm parts = logarithm(absolute(x));  // as pow does, so that the two share it

@@ -22,7 +22,7 @@ from ..ir.monoid import Monoid
 from ..ir.selection import Selection
 from ..ir.stage import Tensor
 from ..nodes import counted, is_fold, select, window_parts
-from ..shared.general import ScalarLowering
+from ..shared.general import ScalarLowering, needs_guard
 from .lanes import Lanes
 
 _LONGEST_SHUFFLED_STRIDE = 4
@@ -80,6 +80,8 @@ class VectorLowering(Evaluator):
         if is_fold(node):
             is_even = not any(map(self.varies, node.shape)) and not isinstance(node.reduce_operation, Selection)
             return self._fold(node, 0) if is_even else self._by_lanes(node, node.reduce_operation.types)
+        if called(node) == "unguarded":
+            return self(node.args[0])
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
         if counted(node) is not None or called(node) in _PER_LANE_CALLS:
@@ -88,10 +90,10 @@ class VectorLowering(Evaluator):
             return self.cast(value, dtypes.boolean) if is_test else value
         if isinstance(node, expr.LessThan | expr.LessEqual) and (mask := self._compared(node)) is not None:
             return mask
-        if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and reads([node.b]):
+        if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and needs_guard(node.b):
             branches = (node.b, False) if isinstance(node, expr.LogicalAnd) else (True, node.b)
             return self.cast(self(select(node.a, *branches)), dtypes.boolean)
-        if isinstance(node, expr.IfThenElse) and reads([node.then_expr, node.else_expr]):
+        if isinstance(node, expr.IfThenElse) and any(map(needs_guard, (node.then_expr, node.else_expr))):
             return self._branch(node)
         return super().visit(node)
 
@@ -139,6 +141,14 @@ class VectorLowering(Evaluator):
             return self._lanes.shuffle(state, state, range(self.lanes - 1, -1, -1))[0]
         return self._lanes.strided([vector(offset + part * self.lanes) for part in range(step)], 0)[0]
 
+    def _are_within(self, first: Int, step: int, size: Int) -> Condition:
+        """Whether every lane that counts has its index in range."""
+        if self._mask is None or step < 0:
+            return all_of(within(first, size), within(first + step * (self._active - 1), size))
+        before, up_to = (self._first_lanes(ceil_div(most(end - first, 0), step)) for end in (0, size))
+        outside = self.builder.var("mask", before.type, expr.BitwiseOr(before, expr.BitwiseNot(up_to)))
+        return call("is_zero", self._logical(expr.LogicalAnd, outside, self._mask))
+
     def _read(self, node: Expr) -> Expr:
         builder, tensor, ranges = self.builder, node.base, self._scalar.ranges
         step, dtype = lane_step(node, self._variable, ranges), stored_type_of(node)
@@ -149,7 +159,7 @@ class VectorLowering(Evaluator):
         inside: list[Condition] = []
         for written, at, size in zip(node.indices, indices, tensor.sizes, strict=True):
             if not (node.protected or ranges.is_within(ranges.polynomial(written), ranges.size(size))):
-                inside += [within(at, size), not self.varies(written) or within(at + step * (self._active - 1), size)]
+                inside.append(self._are_within(at, step, size) if self.varies(written) else within(at, size))
         value, is_inside = builder.var("x", value_type(dtype, self.lanes)), all_of(*inside)
         with builder.when(is_inside is True or call("is_usual", is_inside)):
             is_whole = abs(step) == 1 and is_exactly(self._active, self.lanes) and self._mask is None
@@ -167,7 +177,7 @@ class VectorLowering(Evaluator):
         is_even, values = not self.varies(node.cond), list[Expr]()
         condition = (self._scalar if is_even else self).cast(self(node.cond), dtypes.boolean)
         for branch, is_else in ((node.then_expr, False), (node.else_expr, True)):
-            if not reads([branch]):
+            if not needs_guard(branch):
                 sides.append(self(branch))
                 continue
             mask, is_taken = self._mask, negated(condition) if is_else else condition

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 
 from hidet.ir import dtypes, expr
@@ -12,7 +13,7 @@ from ..analysis.ranges import Ranges
 from ..analysis.stages import ranges_of
 from ..ir.builder import Builder, all_of, carrier, negated, within
 from ..ir.evaluator import common_type
-from ..ir.expressions import Expr, State, called, index_at, reads
+from ..ir.expressions import Expr, State, called, children, index_at
 from ..ir.integers import Int
 from ..ir.monoid import LONGEST_FLOAT32_RUN, Folding
 from ..ir.selection import Selection
@@ -20,6 +21,14 @@ from ..ir.stage import Stage
 from ..nodes import is_fold, select, window_parts, with_tap_arithmetic
 from .access import Scalars, load_element
 from .searching import searched
+
+
+@functools.lru_cache(1 << 16)
+def needs_guard(node: Expr) -> bool:
+    """Whether it reads memory that a branch around it may be protecting."""
+    return isinstance(node, expr.TensorElement) or (
+        called(node) != "unguarded" and any(map(needs_guard, children(node)))
+    )
 
 
 class ScalarLowering(Scalars):
@@ -49,12 +58,14 @@ class ScalarLowering(Scalars):
         if called(node) == "footprint_at":
             table = self.builder.table("footprint", [*map(int, node.args[1].value)], dtypes.uint8)
             return self.builder.var("is_inside", dtypes.int32, table[self(node.args[0])])
+        if called(node) == "unguarded":
+            return self(node.args[0])
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
-        if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and reads([node.b]):
+        if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and needs_guard(node.b):
             branches = (node.b, False) if isinstance(node, expr.LogicalAnd) else (True, node.b)
             return self.cast(self(select(node.a, *branches)), dtypes.boolean)
-        if isinstance(node, expr.IfThenElse) and reads([node.then_expr, node.else_expr]):
+        if isinstance(node, expr.IfThenElse) and any(map(needs_guard, (node.then_expr, node.else_expr))):
             return self._branch(node)
         return super().visit(node)
 

@@ -30,6 +30,7 @@ from graph_ops._schedules.nodes import (
     index_var,
     select,
     size_symbol,
+    unguarded,
     window,
     within,
 )
@@ -85,6 +86,13 @@ def _around(reducer: TracedReducer) -> tuple[Term, ...]:
     return state
 
 
+def _tap_gradient(reducer: TracedReducer, known: Mapping[str, Sequence[Expr]], dtype: str) -> State:
+    """The gradient of a tap's state. The leaves are those of `_around`, and the total's gradient as "operand"."""
+    pulled = _pulled_back(_around(reducer), leaves("x", len(reducer.combined)), dtype)
+    floats = (value if own in FLOATS else ZERO for value, own in zip(pulled, reducer.state_dtypes, strict=True))
+    return tuple(map(Translation(known), floats))
+
+
 class _TapRows:
     """Each window's taps along a new first axis, and the totals before and after each of them."""
 
@@ -106,8 +114,6 @@ class _TapRows:
 
     def tap_gradient(self, tap: Int, output: Sequence[Int], count: Int, of_total: State, dtype: str) -> State:
         """The gradient of one tap's state, in a window of `count` taps whose total has the gradient `of_total`."""
-        reducer = self._reducer
-        pulled = _pulled_back(_around(reducer), leaves("x", len(reducer.combined)), dtype)
         known: Mapping[str, Sequence[Expr]] = {
             "x": self._each([tap, *output]),
             "before": self._up_to([most(tap - 1, 0), *output]),
@@ -115,8 +121,7 @@ class _TapRows:
             "has": [tap > 0, tap + 1 < count],
             "operand": of_total,
         }
-        floats = (value if own in FLOATS else ZERO for value, own in zip(pulled, reducer.state_dtypes, strict=True))
-        return tuple(map(Translation(known), floats))
+        return _tap_gradient(self._reducer, known, dtype)
 
 
 def _adding(dtype: str, parts: int) -> Monoid:
@@ -208,19 +213,20 @@ class _ChainRule:
         self._sources, self._parameters = source_inputs(spec, [planes], self._axes), Parameters(self._branch, [planes])
         self.inputs = [*self._gradients, *self._sources, *self._parameters.tensors]
 
-    def _evaluated(self, terms: Sequence[Term], at: Sequence[Int], numbers: Sequence[Int] = (), **known: Any) -> State:
+    def _leaves(self, at: Sequence[Int], numbers: Sequence[Int] = ()) -> dict[str, Sequence[Expr]]:
         pooled = slice(1, 1 + len(spatial(self._axes)))
         position = cast(flatten(at[pooled], self._shape[pooled]), "int64")
-        placed = {"parameter": self._parameters.at(at[:1], at[1:], numbers), "position": [position]}
-        placed["x"] = [source[tuple(at)] for source in self._sources]
-        return tuple(map(Translation(placed | known), terms))
+        parameters = [own if own is None else unguarded(own) for own in self._parameters.at(at[:1], at[1:], numbers)]
+        return {"parameter": parameters, "position": [position], "x": [source[tuple(at)] for source in self._sources]}
+
+    def _evaluated(self, terms: Sequence[Term], at: Sequence[Int], **known: Any) -> State:
+        return tuple(map(Translation(self._leaves(at) | known), terms))
 
     def _of_total(self, at: Sequence[Int], total: State) -> State:
         taps = window_count(self._axes, at[1:], self._reducer.count_padding, self._wide)
         pulled = _pulled_back(self._reducer.results, leaves("total", len(self._reducer.element)), self._wide)
-        return self._evaluated(
-            pulled, at, total=total, count=[taps], operand=[own[tuple(at)] for own in self._gradients]
-        )
+        given = [unguarded(gradient[tuple(at)]) for gradient in self._gradients]
+        return self._evaluated(pulled, at, total=total, count=[taps], operand=given)
 
     def _of_totals(self, totals: States) -> States:
         return _stored(self._outs, [self._wide] * len(self._reducer.element), lambda at: self._of_total(at, totals(at)))
@@ -232,7 +238,13 @@ class _ChainRule:
         positions = [a.origin(o) + n * a.dilation for a, o, n in zip(self._axes, at[1:], numbers, strict=True)]
         inside = (within(position, a.size) for a, position in zip(self._axes, positions, strict=True) if a.is_padded)
         is_real = all_of(self._parameters.is_in_footprint(numbers), *inside)
-        return tuple(or_identity(is_real, self._evaluated(terms, [at[0], *positions], numbers, **known), monoid))
+        types = [source.type.dtype for source in self._sources]
+        placed = self._leaves([at[0], *positions], numbers)
+        placed["x"] = [
+            unguarded(x if is_real is True else select(is_real, x, cast(0, t)))
+            for x, t in zip(placed["x"], types, strict=True)
+        ]
+        return tuple(or_identity(is_real, [*map(Translation(placed | known), terms)], monoid))
 
     def _results(self, values: States) -> list[Expr]:
         coords, types = [index_var("at") for _ in self._shape], [self._spec.sources[n] for n in self._spec.wanted]
@@ -250,6 +262,38 @@ class _ChainRule:
             gradients = each.gradients(gradients, self._wide)
         pulled = _pulled_back(reducer.element, [Term("x", value=number) for number in self._spec.wanted], self._wide)
         return self._results(lambda at: self._evaluated(pulled, at, operand=gradients(at)))
+
+    def over_whole_planes(self) -> list[Expr]:
+        """A single window needs no new axis for its taps: the running totals lie along the plane itself."""
+        reducer, (taps,), size, monoid = self._reducer, self._spec.taps, self._shape[1], monoid_of(self._reducer)
+
+        def running(begin: int) -> States:
+            def total(at: Sequence[Int]) -> State:
+                reach, tap = Sliding(size, size, taps, begin=begin, end=taps - 1 - begin), index_var("tap")
+                return fold(
+                    monoid, {tap: window(reach, at[1])}, self._evaluated(reducer.element, [at[0], tap, *at[2:]])
+                )
+
+            return _stored(self._shape, reducer.state_dtypes, total)
+
+        up_to, onwards = running(taps - 1), running(0)
+        of_totals = self._of_totals(lambda at: onwards([at[0], 0, *at[2:]]))
+        of_inputs = _pulled_back(reducer.element, [Term("x", value=n) for n in self._spec.wanted], self._wide)
+
+        def gradients(at: Sequence[Int]) -> State:
+            def beside(states: States, has_any: Expr, step: int) -> list[Expr]:
+                return [*map(unguarded, or_identity(has_any, states([at[0], at[1] + step, *at[2:]]), monoid))]
+
+            has = [at[1] > 0, at[1] + 1 < size]
+            state, of_total = (
+                [*map(unguarded, own)] for own in (self._evaluated(reducer.element, at), of_totals([at[0], 0, *at[2:]]))
+            )
+            known = {"x": state, "before": beside(up_to, has[0], -1), "after": beside(onwards, has[1], 1), "has": has}
+            return self._evaluated(
+                of_inputs, at, operand=_tap_gradient(reducer, known | {"operand": of_total}, self._wide)
+            )
+
+        return self._results(gradients)
 
     def in_registers(self) -> list[Expr]:
         reducer, wide, wanted = self._reducer, self._wide, [Term("x", value=n) for n in self._spec.wanted]
@@ -335,6 +379,8 @@ def chain_gradient(spec: ChainRuleSpec, sizes: list[Expr]) -> Definition:
     is_small = all(a.is_regular and a.stride <= _MOST_UNROLLED_TAPS for a in branch.axes)
     if is_small and math.prod(a.kernel for a in branch.axes) <= _MOST_UNROLLED_TAPS and not spec.wanted_weights:
         results = rule.in_registers()
+    elif branch.axes[0].is_global:
+        results = rule.over_whole_planes()
     else:
         results = rule.tap_by_tap() if branch.taps else rule.axis_by_axis()
     return Definition(rule.inputs, results, [planes, *sizes])

@@ -31,6 +31,7 @@ from graph_ops._schedules.nodes import (
 )
 from graph_ops._schedules.window import Axis, Int, flatten, product, spatial, unflatten
 from graph_ops.compiler.nodes.expressions import Translation
+from graph_ops.compiler.nodes.peepholes import with_shared_exponentials
 from graph_ops.definitions.dtypes import FLOATS, count_dtype, stored_as
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer
 from graph_ops.definitions.specs import Branch, Broadcast, PoolSpec, TapLayout, WindowSpec
@@ -38,8 +39,10 @@ from graph_ops.definitions.terms import number_of, subterms
 
 
 def monoid_of(reducer: TracedReducer) -> Monoid:
+    combined = with_shared_exponentials(reducer.combined)
+
     def combine(earlier: State, later: State) -> list[Expr]:
-        return list(map(Translation({"earlier": earlier, "later": later}), reducer.combined))
+        return list(map(Translation({"earlier": earlier, "later": later}), combined))
 
     types = map(data_type, reducer.state_dtypes)
     identity = [expr.Constant(number_of(term), dtype) for term, dtype in zip(reducer.identity, types, strict=True)]

@@ -250,15 +250,16 @@ class _Derivation:
     def _with_rescaled(
         self, gathering: TracedReducer, group: Group, windows: _WindowGradients
     ) -> tuple[TracedReducer, Sequence[Term]]:
-        level, dtype = group.parts[0], self._position_dtype(group)
-        self._saving, position = rescaled.with_peak_position(self._saving, group, dtype)
-        element = (
-            windows.saved(Term("total", value=level), self.reducer.state_dtypes[level]),
-            windows.saved(position, "int32" if self._index_dtype == "uint16" else self._index_dtype),
-            windows.along(rescaled.tangents_by_the_peak(group, self.wide)),
+        dtypes = [self.reducer.state_dtypes[group.parts[0]], *[self.wide] * len(group.parts[1:])]
+        element = [
+            windows.saved(Term("total", value=group.parts[0]), dtypes[0]),
             *map(windows.of_part, group.parts[1:]),
-        )
-        dtypes = self.reducer.state_dtypes[level], dtype, *[self.wide] * len(group.parts)
+        ]
+        if not rescaled.is_blind_to_the_peak(self.reducer, group):
+            dtypes += [self._position_dtype(group), self.wide]
+            self._saving, position = rescaled.with_peak_position(self._saving, group, dtypes[-2])
+            element.append(windows.saved(position, "int32" if self._index_dtype == "uint16" else self._index_dtype))
+            element.append(windows.along(rescaled.tangents_by_the_peak(group, self.wide)))
         return rescaled.with_gathering(gathering, group, element, dtypes)
 
     def _to_inputs(self, wanted: Sequence[int]) -> None:

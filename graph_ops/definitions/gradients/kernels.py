@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from graph_ops._schedules.window import Axis, Sliding, spatial
+from graph_ops.definitions.dtypes import INTEGERS
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.specs import Border, Branch, ChainRuleSpec, CorrelationSpec, IndexSpec, PoolSpec, Problem
-from graph_ops.definitions.terms import Term, mentions
+from graph_ops.definitions.terms import Term, leaves, mentions, substituted, subterms
 from graph_ops.definitions.windows import Shape
 
 
@@ -58,10 +59,12 @@ class KernelList:
         reads: Sequence[Value],
         writes: Sequence[Value],
         has_border: bool = False,
+        more_parameters: Sequence[Value] = (),
     ) -> None:
         """With `has_border`, the kernel writes at every position that the forward pass read."""
         geometry, borders = self._geometry, tuple[Border | None, ...]()
-        reads = reads if isinstance(spec, IndexSpec) else [*reads, *self._parameters[: len(spec.parameters)]]
+        if not isinstance(spec, IndexSpec):
+            reads = [*reads, *[*self._parameters, *more_parameters][: len(spec.parameters)]]
         bordered = has_border * (len(spec.wanted) if isinstance(spec, ChainRuleSpec) else len(writes))
         outputs = tuple(
             geometry.shape(geometry.bordered) if n < bordered else value.shape for n, value in enumerate(writes)
@@ -86,6 +89,9 @@ class KernelList:
 
         An element's "count" is that of the forward window at the tap.
         """
+        if axes is None and operands and self._axes[0].is_global and not {v.dtype for v in operands} & {*INTEGERS}:
+            self._spread(sources, reducer, results, operands)
+            return
         taps, dtypes = self._geometry.taps, self._forward.parameter_dtypes
         if taps and axes is None:
             taps = replace(taps, is_transposed=True)
@@ -103,6 +109,23 @@ class KernelList:
         branch = Branch.of(window, reducer, [Term("source", self._wide)], counted, taps)
         spec = PoolSpec(tuple(v.dtype for v in sources), (branch,), operands=tuple(v.dtype for v in operands))
         self.launch(spec, [*sources, *operands], list(results), axes is None)
+
+    def _spread(
+        self, sources: Sequence[Value], reducer: TracedReducer, results: dict[Value, Term], operands: Sequence[Value]
+    ) -> None:
+        """A global window's transpose has one tap, so it is elementwise work with a parameter for each source."""
+        parameters = leaves("parameter", len(sources), len(self._parameters))
+        totals = substituted(reducer.element, dict(zip(leaves("source", len(sources)), parameters, strict=True)))
+        moved = {Term("total", value=n): own.cast(reducer.state_dtypes[n]) for n, own in enumerate(totals)}
+        read = [node for node in subterms(results.values()) if node.op == "operand"]
+        moved |= {node: Term("total", value=node.value).cast(node.dtype or self._wide) for node in read}
+        spreading = replace(
+            TracedReducer.of_sums(self._wide, leaves("source", len(operands)), substituted([*results.values()], moved)),
+            result_dtypes=tuple(value.dtype for value in results),
+            parameter_dtypes=(*self._forward.parameter_dtypes, *(value.dtype for value in sources)),
+        )
+        branch = Branch.of(self.elementwise([self._axes[0].size]), spreading, [Term("source", self._wide)], self._axes)
+        self.launch(PoolSpec(tuple(v.dtype for v in operands), (branch,)), operands, list(results), False, sources)
 
     def elementwise(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
         return self._geometry.with_channels([Sliding(size, size) for size in sizes])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from graph_ops.definitions.dtypes import ALL, FLOATS, Array, float_info, limits
-from graph_ops.definitions.terms import Term
+from graph_ops.definitions.terms import Term, number_of
 from graph_ops.frontends.onnx.graph import Graph, argument, attribute, to_array
 from graph_ops.graph.dataflow import Node
 from graph_ops.graph.operators import PoolOperator
@@ -18,19 +18,24 @@ _UNARY = {
     "Neg": "neg",
     "Abs": "abs",
     "Sqrt": "sqrt",
+    "Exp": "exp",
+    "Log": "log",
+    "Reciprocal": "div",
     "Not": "logical_not",
     "Cast": "cast",
     "Identity": "cast",
     "Relu": "max",
 }
 _BINARY = {
-    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "logical_and", "Or": "logical_or", "Xor": "ne",
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Pow": "pow",
+    "And": "logical_and", "Or": "logical_or", "Xor": "ne",
     "Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "lt", "GreaterOrEqual": "le",
 }  # fmt: skip
 _OPERATORS = _UNARY | _BINARY | {"Where": "where", "Max": "max", "Min": "min"}  # their names in our own table
 _ARITY = dict.fromkeys(_UNARY, (1, 1)) | dict.fromkeys(_BINARY, (2, 2))
 _ARITY |= {"Where": (3, 3), "Clip": (1, 3), "Max": (1, 8), "Min": (1, 8), "QuantizeLinear": (2, 3)}
 _ATTRIBUTES = {"Cast": {"to", "saturate", "round_mode"}, "Clip": {"min", "max"}}
+_ONLY_ON_FLOATS = ("Div", "Sqrt", "Exp", "Log", "Pow", "Reciprocal")
 _LARGEST_INSPECTED_CONSTANT = 1 << 24
 _QUANTISED = ("int8", "uint8", "int16", "uint16")
 _ROUNDS_TO_EVEN = 1.5 * 2**23  # adding this to a float32 rounds it to a whole number
@@ -41,6 +46,7 @@ class Elementwise:
         self.graph = graph
         self._shapes: dict[str, Hashable] = {}
         self._uniform: dict[str, Array | None] = {}
+        self._first_pooled: dict[Hashable, str] = {}
         for node in graph.nodes:
             if (model := self._shaped_like(node)) is not None:
                 self._shapes[node.outputs[0]] = self.shape(model)
@@ -80,6 +86,8 @@ class Elementwise:
         operator = self.graph.operators.get(node)
         if isinstance(operator, PoolOperator) and operator.keeps_size:
             return node.inputs[0]
+        if isinstance(operator, PoolOperator):  # the same window of the same shape
+            return self._first_pooled.setdefault((operator.axes, self.shape(node.inputs[0])), node.outputs[0])
         tensors = self._tensors(node) if node.op in _ARITY else []
         return tensors[0] if len({self.shape(name) for name in tensors}) == 1 else self._filled_like(node)
 
@@ -169,7 +177,7 @@ class Elementwise:
         if node.op == "Cast":  # a float outside the integer's range gives different results on each target
             return dtypes[0] not in FLOATS or dtypes[1] in (*FLOATS, "bool")
         same_types = len(set(dtypes[node.op == "Where" : -1])) == 1
-        return same_types and (node.op not in ("Div", "Sqrt") or dtypes[0] in FLOATS)
+        return same_types and (node.op not in _ONLY_ON_FLOATS or dtypes[0] in FLOATS)
 
     def term(self, node: Node, term_of: Callable[[str], Term]) -> Term:
         dtype = str(self.graph.info(node.outputs[0]).dtype)
@@ -193,6 +201,10 @@ class Elementwise:
         op, args = _OPERATORS[node.op], tuple(map(operand, node.inputs))
         if node.op in ("Max", "Min", "Identity"):
             return functools.reduce(lambda a, b: Term(op, dtype, (a, b)), args)
+        if node.op == "Reciprocal":
+            return Term(op, dtype, (Term.constant(1.0, dtype), *args))
+        if node.op == "Pow" and args[1].op == "constant" and number_of(args[1]) in (2, 3):  # as ONNX Runtime does
+            return functools.reduce(lambda a, b: Term("mul", dtype, (a, b)), args[:1] * int(number_of(args[1])))
         if node.op == "Relu":
             return Term(op, dtype, (*args, Term.constant(0)))
         return Term(op, dtype, args[::-1] if node.op.startswith("Greater") else args)

@@ -26,6 +26,7 @@ from graph_ops.frontends.pytorch.derivatives import (
     Derivative,
     MoveDerivative,
     PoolDerivative,
+    TaskDerivative,
     Tensors,
 )
 from graph_ops.frontends.pytorch.encoding import decode, encode
@@ -66,6 +67,10 @@ class Pooling(_SingleLevelFunction):
 
 
 _record: Any = Pooling.apply  # type: ignore[attr-defined]
+
+
+def record_task(inputs: Tensors, forward: Callable[[Tensors], Tensors], backward: Callable[[Tensors], Tensors]) -> Any:
+    return _record(TaskDerivative(backward, tuple(x.requires_grad for x in inputs)), forward, *inputs)
 
 
 def _derivative(

@@ -25,6 +25,7 @@ from graph_ops.definitions.problems import reducer_of, without_redundant_borders
 from graph_ops.definitions.reducers.resolve import value_count
 from graph_ops.definitions.requests import Gradient, Reduction, Request
 from graph_ops.definitions.windows import Shape, into_bins
+from graph_ops.errors import ArgumentError
 
 Tensors: TypeAlias = Sequence[Tensor]
 Optionals: TypeAlias = Sequence[Tensor | None]
@@ -227,3 +228,24 @@ class MoveDerivative(Derivative):
 
     def jvp(self, saved: Tensors, tangents: Any) -> Optionals:
         return self._run(self.forward, [tangents[0], *saved])
+
+
+class TaskDerivative(Derivative):
+    """A compiled task, whose `backward` pass takes the inputs and then the gradients of the float results."""
+
+    def __init__(self, backward: Callable[[Tensors], Tensors], needs: tuple[bool, ...]) -> None:
+        self._backward, self._needs = backward, needs
+
+    def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
+        self._forms = [(y.shape, y.dtype) if y.is_floating_point() else None for y in results]
+        return inputs
+
+    def vjp(self, saved: Tensors, gradients: Optionals) -> Optionals:
+        if torch.is_grad_enabled():
+            raise ArgumentError("a compiled task has a gradient, but no second derivative; leave out create_graph")
+        pairs = zip(gradients, self._forms, strict=True)
+        given = [saved[0].new_zeros(form[0], dtype=form[1]) if own is None else own for own, form in pairs if form]
+        return _placed(self._backward([*saved, *given]), self._needs)
+
+    def jvp(self, saved: Tensors, tangents: Optionals) -> Optionals:
+        raise ArgumentError("a compiled task has a gradient, but no forward-mode derivative")

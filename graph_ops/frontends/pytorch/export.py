@@ -67,24 +67,16 @@ def _over_last_axes(reduction: Reduction, axes: Sequence[AxisWindow], x: Tensor)
     return found if isinstance(found, tuple) else [found]
 
 
+def has_a_layer(request: Request) -> bool:
+    """Whether one of PyTorch's pooling functions computes the request."""
+    reduction, axes = request.reduction, request.window.pooled
+    has_options = reduction.skips_taps or reduction.min_count > 1 or reduction.result_dtype or reduction.weights
+    is_plain = not (has_options or request.window.footprint or any(axis.mode for axis in axes))
+    return reduction.name in (*_FAMILIES, "min") and is_plain and 1 <= len(axes) <= 3
+
+
 def pool(request: Request, x: Tensor) -> Sequence[Tensor]:
     reduction, axes = request.reduction, request.window.pooled
-    if reduction.name not in (*_FAMILIES, "min"):
-        missing = {"": "your own reducer", "fractional_max": "fractional max pooling"}.get(reduction.name)
-        raise ArgumentError(
-            f"ONNX has no operator for {missing or repr(reduction.name)}, so this model cannot be exported"
-        )
-    has_options = (
-        reduction.skipna
-        or reduction.min_count > 1
-        or reduction.result_dtype
-        or reduction.weights
-        or request.window.footprint
-    )
-    if has_options or not 1 <= len(axes) <= 3 or any(axis.mode for axis in axes):
-        raise ArgumentError(
-            f"PyTorch's exporter cannot write {reduction.name!r} over {len(axes)} axes with these options"
-        )
     given = [number - x.dim() for number, axis in enumerate(request.window.over(x.dim())) if axis is not None]
     if given == list(range(-len(axes), 0)):
         return _over_last_axes(reduction, axes, x)

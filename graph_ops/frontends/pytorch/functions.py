@@ -17,12 +17,12 @@ import graph_ops.frontends.pytorch.stored_operators  # noqa: F401  (registers th
 from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.frontends.checks import per_axis
 from graph_ops.frontends.layer_arguments import FractionalArguments, PoolArguments, UnpoolArguments, spatial_shape
-from graph_ops.frontends.pytorch import export
-from graph_ops.frontends.pytorch.autograd import apply
+from graph_ops.frontends.pytorch import export, export_reducers
+from graph_ops.frontends.pytorch.autograd import apply, record_task
 from graph_ops.frontends.pytorch.jit_sizes import is_tracing, untraced
 from graph_ops.frontends.pytorch.reducers import flattened, record
 from graph_ops.frontends.pytorch.taps import as_weights, constant_footprint, is_compiling
-from graph_ops.frontends.pytorch.tensors import memory_of, refuse_gradients
+from graph_ops.frontends.pytorch.tensors import memory_of, needs_gradients, refuse_gradients
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.prepared import Arguments, prepared
 
@@ -35,7 +35,9 @@ __all__ = [
     "is_compiling",
     "layer",
     "memory_of",
+    "needs_gradients",
     "record",
+    "record_task",
     "refuse_gradients",
     "run",
     "unpool",
@@ -67,7 +69,7 @@ def run(arguments: Arguments, tensors: Sequence[Any], out: Sequence[Any] | None,
     if export.is_under_way():
         with untraced():
             request = arguments.request(tensors)
-        return export.pool(request, x)
+        return export.pool(request, x) if export.has_a_layer(request) else export_reducers.pool(request, tensors)
     return apply(arguments, tensors, target, tune)
 
 

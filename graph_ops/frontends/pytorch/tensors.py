@@ -164,6 +164,10 @@ def memory_of(*tensors: Any) -> TorchMemory:
     return memory_on(tensors[0].device)
 
 
+def needs_gradients(arrays: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(array, Tensor) and array.requires_grad for array in arrays)
+
+
 def refuse_gradients(arrays: Sequence[Any]) -> None:
-    if torch.is_grad_enabled() and any(isinstance(array, Tensor) and array.requires_grad for array in arrays):
-        raise ArgumentError("a tensor requires grad, but out=, RoI pooling, tasks and ONNX models have no gradient")
+    if needs_gradients(arrays):
+        raise ArgumentError("a tensor requires grad, but out=, RoI pooling and ONNX models have no gradient")

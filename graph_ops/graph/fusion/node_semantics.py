@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from graph_ops.definitions.terms import Term
@@ -15,6 +15,9 @@ class NodeSemantics(Protocol):
 
     def term(self, node: Node, term_of: Callable[[str], Term]) -> Term:
         """A fusible node's result, from those of its inputs."""
+
+    def shape(self, name: str) -> Hashable:
+        """A key that is equal for values that are sure to have the same shape."""
 
     def decoded(self, node: Node) -> Term | None:
         """If the node only dequantises, and so is cheap to repeat, its result in terms of the "source" leaf."""

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation of a task whose stages are windows and elementwise work."""
