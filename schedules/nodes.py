@@ -19,7 +19,7 @@ from .ir.expressions import Expr, State, call, called, index_var, rewrite, subst
 from .ir.integers import Int
 from .ir.monoid import Monoid
 from .ir.selection import Selection
-from .window import Adaptive, Axis, Covering, Fractional, Sliding, Whole
+from .window import Adaptive, Axis, Covering, Fractional, Moving, Sliding, Whole
 
 __all__ = [
     "Expr", "Monoid", "Selection", "State", "all_of", "call", "cast", "fold", "grid", "in_footprint", "in_plain_hidet",
@@ -27,7 +27,7 @@ __all__ = [
     "tap_number", "unguarded", "window", "within",
 ]  # fmt: skip
 
-_WINDOWS = {kind.node_name: kind for kind in (Sliding, Covering, Fractional, Adaptive, Whole)}
+_WINDOWS = {kind.node_name: kind for kind in (Sliding, Moving, Covering, Fractional, Adaptive, Whole)}
 
 
 def size_symbol(name: str) -> Expr:

@@ -12,7 +12,8 @@ import numpy as np
 from .ir.integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
 __all__ = [
-    "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Sized", "Sliding", "Whole",
+    "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Moving",
+    "Sized", "Sliding", "Whole",
     "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "power_of_two_from", "product", "sliding",
     "spatial", "stored_positions", "unflatten",
 ]  # fmt: skip
@@ -51,6 +52,7 @@ class Axis(Sized):
     slides: ClassVar[bool] = False  # output `o` has `kernel` taps, from `o * stride - begin` and `dilation` apart
     is_periodic: ClassVar[bool] = False  # its taps repeat in a fixed pattern, as for a sliding window and its gradient
     is_global: ClassVar[bool] = False  # one output reads every input
+    has_run_time_length: ClassVar[bool] = False
     is_channels: ClassVar[bool] = False  # it is the innermost axis, and is not pooled
 
     # The answers of an axis that has no such field of its own.
@@ -65,6 +67,11 @@ class Axis(Sized):
     @property
     def extent(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def full_taps(self) -> Int | None:
+        """The taps of a window that meets no edge, if all such windows have as many."""
+        return self.kernel if self.slides else None
 
     @property
     def is_regular(self) -> bool:
@@ -254,6 +261,55 @@ def sliding(size: Int, out: Int, kernel: int, stride: int, dilation: int, begin:
     mostly_misses = isinstance(size, int) and extent > max(4 * size, _ALWAYS_PADDED_EXTENT)
     oversized = mostly_misses or any(isinstance(pad, int) and pad >= extent for pad in (begin, end))
     return Sliding(size, out, kernel, stride, dilation if kernel > 1 else 1, begin, end, oversized)
+
+
+@dataclass(frozen=True)
+class Moving(Axis):
+    """A sliding window of stride 1 whose length is a size, like the array's. It reaches `halo` past its first tap."""
+
+    begin: Int = 0
+    end: Int = 0
+    halo: Int = 0
+    most_taps: int = 1
+    dilation: int = 1
+
+    size_fields: ClassVar[tuple[str, ...]] = ("size", "out", "begin", "end", "halo")
+    node_name = "moving_window"
+    has_run_time_length = True
+
+    @property
+    def step(self) -> int:
+        return self.dilation
+
+    @property
+    def full_taps(self) -> Int:
+        return self.halo // self.dilation + 1
+
+    @property
+    def overlap(self) -> Int:
+        return self.halo
+
+    def origin(self, index: Int) -> Int:
+        return index - self.begin
+
+    def span(self, outputs: Int) -> Int:
+        return outputs + self.halo
+
+    def reach(self, index: Int) -> tuple[Int, Int]:
+        skipped, stop = (
+            least(ceil_div(most(limit - self.origin(index), 0), self.dilation), self.full_taps)
+            for limit in (0, self.size)
+        )
+        return self.origin(index) + skipped * self.dilation, stop - skipped
+
+    def count(self, index: Int, padding: bool) -> Int:
+        return self.full_taps if padding else super().count(index, padding)
+
+    def max_taps(self) -> int:
+        return self.most_taps
+
+    def taps_at_any_size(self) -> int:
+        return self.most_taps
 
 
 @dataclass(frozen=True)

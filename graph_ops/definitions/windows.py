@@ -128,6 +128,7 @@ class TapCount(NamedTuple):
     is_exact: bool  # every window has exactly `most` real taps
     has_footprint: bool = False  # then the real taps are not a box, so they must be counted one by one
     may_be_empty: bool = False  # a footprint may lie wholly in the padding
+    needs_all: bool = False  # `min_count` is the window's volume, which is known only at run time
 
 
 class Window(NamedTuple):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from graph_ops import memo
 from graph_ops.compiler import background
+from graph_ops.definitions.run_time_windows import RunTimeWindow
 from graph_ops.definitions.specs import IndexSpec, Spec, erase_sizes, with_sizes
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cache, cpu
@@ -18,6 +20,7 @@ from graph_ops.runtime.tuning import TunedKernel
 
 KERNEL_TYPES: dict[str, Any] = {"cpu": cpu.CpuKernel, "cuda": CudaKernel, "cuda-sim": SimulatedKernel}
 CALLS_BEFORE_SPECIALISING = 16
+WINDOW_SIZES_COMPILED_IN = 4
 
 
 @memo.remembered
@@ -49,6 +52,22 @@ def _operator(erased: Spec, target: Target) -> _Operator:
     return _Operator()
 
 
+@memo.remembered
+def _first_window_sizes(statistic: Hashable) -> set[tuple[int, ...]]:
+    return set()
+
+
+def is_compiled_in(window: RunTimeWindow, fixed: Spec, target: Target) -> bool:
+    """Whether this window gets a kernel of its own at once, as a statistic's first few sizes do.
+
+    Where the choice could change a result's last bits, it ignores the cache, so that a program repeats its results.
+    """
+    sizes = _first_window_sizes(window.statistic)
+    if len(sizes) < WINDOW_SIZES_COMPILED_IN:
+        sizes.add(window.size)
+    return window.size in sizes or (window.is_exact and _is_cached(fixed, target))
+
+
 def _specialises() -> bool:
     text = os.environ.get("GRAPH_OPS_SPECIALISE") or "1"
     if text not in ("0", "1"):
@@ -57,20 +76,25 @@ def _specialises() -> bool:
 
 
 class SizedKernel:
-    """A `general` kernel with its sizes. If they recur, a kernel for them alone is built in the background."""
+    """A `general` kernel with its sizes. If they recur, a kernel for them alone is built in the background.
 
-    def __init__(self, general: Spec, sizes: tuple[int, ...], target: Target, specialises: bool) -> None:
-        self._general, self._target, self._calls = general, target, 0
+    An `equivalent` spec is known to give the same bits, and is built instead.
+    """
+
+    def __init__(
+        self, general: Spec, sizes: tuple[int, ...], target: Target, specialises: bool, equivalent: Spec | None = None
+    ) -> None:
+        self._general, self._target, self._calls, self._equivalent = general, target, 0, equivalent
         self.current = kernel_for(general, target), sizes
         self.is_final = not sizes or _gains_nothing(general) or not (specialises and _specialises())
 
     def _specialise(self) -> None:
         try:
             general, sizes = self.current
-            specialised = kernel_for(with_sizes(self._general, sizes), self._target)
+            specialised = kernel_for(self._equivalent or with_sizes(self._general, sizes), self._target)
             # Keep the general kernel if the specialised one would sum in another order, so that results never change
             # between calls.
-            if specialised.order == general.order:
+            if self._equivalent or specialised.order == general.order:
                 self.current = specialised, ()
         finally:
             self.is_final = True

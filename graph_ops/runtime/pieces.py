@@ -17,11 +17,12 @@ from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import Border, Branch, Pitch, PoolSpec, Problem
 from graph_ops.definitions.terms import mentions
 from graph_ops.errors import ArgumentError
+from graph_ops.runtime.cpu import strided_copy
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, SMALL_BYTES, Plan, RunStatus
 
-# Small enough to stay in L2, and large enough to fill a GPU.
-_HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 2 << 20, 128 << 20
+# Small enough to stay in cache, and large enough to fill a GPU.
+_HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 7 << 20, 128 << 20
 _OUTPUTS_PER_SHARED_INPUT = 4  # a piece is this many times as long as its halo, so that halos add a quarter at most
 _MOST_REPEATED_WORK = 16  # a window whose halos would cost more than this multiple gets a larger workspace instead
 _SHORTEST_ROW = 64  # shorter rows would leave vector lanes idle
@@ -227,7 +228,15 @@ class _Run:
             return False
         looped = max((axis + 1 for axis in range(lead - 1) if not joined[axis]), default=0)
         is_small = looped and math.prod(first.shape[looped:]) * first.itemsize < SMALL_BYTES
-        if is_small or steps[-1] != 1 or not all(_is_dense(memory, each) for each in (*self.operands, *self.outputs)):
+        has_short_rows = (
+            not all(joined[-1:]) and first.shape[-1] * first.itemsize < _SHORTEST_ROW and memory.device is None
+        )
+        if (
+            is_small
+            or has_short_rows
+            or steps[-1] != 1
+            or not all(_is_dense(memory, each) for each in (*self.operands, *self.outputs))
+        ):
             return False
         pitches = [
             None if axis < 0 or joined[axis] else Pitch(int(steps[axis])) for axis in range(lead - 1, len(joined))
@@ -247,7 +256,7 @@ class _Run:
         if number < len(self.planes) or (axis := self.axes[number - len(self.planes)]).is_channels:
             return True
         is_trimmed = self.counted[number - len(self.planes)] not in (None, axis)
-        return axis.is_regular and not (is_trimmed or _depends_on_position(self.branch))
+        return (axis.is_regular or axis.has_run_time_length) and not (is_trimmed or _depends_on_position(self.branch))
 
     def _extents_in_cache(self) -> list[int]:
         """The extents of a piece whose copy stays in cache. The dimensions with the largest strides are cut first."""
@@ -326,7 +335,10 @@ class _Run:
                 wanted[n] if n < len(wanted) and _is_dense(memory, wanted[n]) else memory.empty(wanted[0].shape, dtype)
                 for n, dtype in enumerate(problem.output_dtypes)
             ]
-            self._launch(self._plan(piece), [*map(memory.dense, inputs), *self.weights, *outputs])
+            self._launch(
+                self._plan(piece),
+                [*(strided_copy.dense(memory, x, self.plan.threads) for x in inputs), *self.weights, *outputs],
+            )
             if problem.failure and outputs[-1].any():
                 raise ArgumentError(problem.failure)
             for array, result in zip(wanted, outputs, strict=False):

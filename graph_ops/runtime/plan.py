@@ -57,7 +57,9 @@ class Plan:
         threads: int | None = None,
         general: tuple[Spec, tuple[int, ...]] | None = None,
         is_worker: bool = False,
+        equivalent: Spec | None = None,
     ) -> None:
+        self._equivalent = equivalent
         self.problem, self.target, self.is_worker, self._most_threads = problem, target, is_worker, threads
         self.gate = Gate(forms_of(problem))
         self.results = self.gate.forms[len(problem.input_shapes) :][: -1 if problem.failure else None]
@@ -71,7 +73,7 @@ class Plan:
         is_small = math.prod(first.shape) * numpy_dtype(first.dtype).itemsize < SMALL_BYTES
         self.copies_views = is_small and not problem.failure and not problem.order
         self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
-        self._threads = min(1 if is_worker else threads or default_threads(), self._useful_threads)
+        self.threads = min(1 if is_worker else threads or default_threads(), self._useful_threads)
         reducer = repairable_reducer(problem.spec)
         self._watched_flags = cpu.OVERFLOW | cpu.UNDERFLOW * suffers_from_underflow(reducer) if reducer else 0
 
@@ -79,7 +81,7 @@ class Plan:
     def kernel(self) -> SizedKernel:
         """The kernel is built on first use, after every check has passed."""
         if self._general:
-            return sized_kernel(*self._general, self.target, not self.is_worker)
+            return sized_kernel(*self._general, self.target, not self.is_worker, self._equivalent)
         return kernel_for_a_call(self.problem.spec, self.target)
 
     @memo.lazy_property
@@ -116,7 +118,7 @@ class Plan:
             return RunStatus.WORKSPACE_TOO_LARGE
         kernel, sizes = self.kernel.next_call()
         openmp = memory.openmp_threads() if self._useful_threads > 1 else 0
-        threads = min(openmp, self._useful_threads) if openmp else self._threads
+        threads = min(openmp, self._useful_threads) if openmp else self.threads
         exceeded = kernel.run(addresses, self.problem.counts + sizes, threads, bool(openmp), self._watched_flags)
         return RunStatus.FLOAT_RANGE_EXCEEDED if exceeded else _DONE
 
@@ -150,9 +152,16 @@ class Plan:
 
 @memo.remembered
 def shared_plan(
-    problem: Problem, target: Target, any_size: bool = False, is_worker: bool = False, threads: int | None = None
+    problem: Problem,
+    target: Target,
+    any_size: bool = False,
+    is_worker: bool = False,
+    threads: int | None = None,
+    equivalent: Spec | None = None,
 ) -> Plan:
     """A cached plan. With `any_size`, and always for a worker, it uses the kernel that takes its sizes as arguments."""
     if target.name != "cpu":  # a GPU has no status flags to report that the plain arithmetic overflowed
         problem = at_full_range(problem)
-    return Plan(problem, target, threads, erase_sizes(problem.spec) if any_size or is_worker else None, is_worker)
+    return Plan(
+        problem, target, threads, erase_sizes(problem.spec) if any_size or is_worker else None, is_worker, equivalent
+    )

@@ -29,6 +29,7 @@ class Feature(enum.Enum):
 
     ROUTED = "values are chosen by an index"
     STENCIL = "the taps have a footprint or weights"
+    MOVING = "the window's length is known only at run time"
     SELECTION = "it selects among the values, and does not combine them"
 
 
@@ -47,9 +48,10 @@ class WindowReduction:
 
     @property
     def features(self) -> list[Feature]:
+        moving = [Feature.MOVING] * any(axis.has_run_time_length for axis in self.axes)
         if isinstance(self.monoid, Selection):  # the rules for selections all know of footprints
-            return [Feature.SELECTION]
-        return [Feature.ROUTED] * self.is_routed_by_index + [Feature.STENCIL] * bool(self.stencil)
+            return [Feature.SELECTION, *moving]
+        return [Feature.ROUTED] * self.is_routed_by_index + [Feature.STENCIL] * bool(self.stencil) + moving
 
     def footprint(self) -> Any:
         """A boolean array of the taps that count, with a dimension for each axis."""

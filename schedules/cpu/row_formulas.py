@@ -108,10 +108,10 @@ class RowFormulas:
         conditions = []
         for axis, output in counts.values():
             is_group = isinstance(output, expr.Div) and output.a is self.column and isinstance(output.b, expr.Constant)
-            if not axis.slides or not (output is self.column or is_group):
+            if axis.full_taps is None or not (output is self.column or is_group):
                 return False
             first, last = (axis.origin(index_at(output, {self.column: at})) for at in (start, start + length - 1))
-            conditions += [first >= 0, last + axis.extent <= axis.size]
+            conditions += [first >= 0, last + axis.span(1) <= axis.size]
         return all_of(*conditions)
 
     def _lane_by_lane(self, node: Expr, indices: Mapping[Expr, Int], start: Int) -> Expr:
@@ -129,7 +129,10 @@ class RowFormulas:
         if is_uniform is not False:
             (whole,) = substitute(
                 [node],
-                {part: expr.Cast(expr.convert(axis.kernel), dtypes.int64) for part, (axis, _) in _counts(node).items()},
+                {
+                    part: expr.Cast(expr.convert(axis.full_taps), dtypes.int64)
+                    for part, (axis, _) in _counts(node).items()
+                },
             )
             with builder.when(is_uniform):
                 builder.assign(value, lanes.evaluator().cast(self._scalar(whole, {}), dtype))

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from hidet.ir import dtypes
 
-from ..analysis.reduction import WindowReduction
+from ..analysis.reduction import Feature, WindowReduction
 from ..instruction_sets import Processor
 from ..ir.builder import all_of, c_type, within
 from ..ir.expressions import Expr, State, call
@@ -22,6 +22,7 @@ from ..ir.selection import Selection
 from ..ir.stage import Stage, require
 from ..shared.selecting import selection_of
 from ..shared.sliding import changes_of, runs_of
+from ..window import Axis, Sliding
 from .kernel import CpuFunction
 from .lanes import Lanes, lane_bytes
 from .row_formulas import Range
@@ -34,6 +35,11 @@ _FEWEST_OUTPUTS = 2500
 _USUAL_ELEMENTS, _MOST_ELEMENTS = 1 << 18, 1 << 25
 _HISTOGRAM_WIDTH, _HISTOGRAM_HEIGHT = 256, 256
 _MOST_HISTOGRAM_TAPS = 2**15 - 1
+
+
+def _longest(axis: Axis) -> Axis:
+    """A window of run-time length gets blocks that hold the longest one."""
+    return Sliding(axis.size, axis.out, axis.max_taps() or 1) if axis.has_run_time_length else axis
 
 
 class _Blocks:
@@ -51,7 +57,7 @@ class _Blocks:
         )
         self._reduction = reduction.with_channels_in_rows() if self._is_merged else reduction
         self._has_channel_rows = last.is_channels and not self._is_merged
-        self.extents, self.spans = extents, [int(axis.span(n)) for axis, n in zip(self.axes, extents, strict=True)]
+        self.extents, self.spans = extents, [int(_longest(a).span(n)) for a, n in zip(self.axes, extents, strict=True)]
         require(
             product(self.spans) * self.group <= _MOST_ELEMENTS, "the window is too large for a block in scratch memory"
         )
@@ -61,9 +67,9 @@ class _Blocks:
         self.tallies, self.keys = self._taps.allocate_state("block", product(self.spans) * self.group + spare)
         self._results = self._lanes.allocate_state("selected", product(extents) * self.group + spare)
         self.types = f"{c_type(selection.types[1])}, {c_type(selection.types[0])}, {len(selection.ranks)}"
-        taps = int(reduction.footprint().sum())
+        taps = int(reduction.footprint().sum()) if reduction.stencil else product(_longest(a).kernel for a in self.axes)
         self._ranks = kernel.allocate("ranks", dtypes.int32, (taps + 1) * len(selection.ranks))
-        with self.builder.loop("total", taps + 1) as total:
+        with self.builder.loop("total", least(taps, product(a.full_taps for a in self.axes)) + 1) as total:
             ranks = selection.ranks_at(
                 Folding(self.builder, selection), self.builder.var("total", selection.types[0], total)
             )
@@ -155,9 +161,32 @@ def _evenly(reduction: WindowReduction, extents: Sequence[int]) -> list[int]:
     return [int(ceil_div(axis.out, ceil_div(axis.out, n))) if axis.is_static else n for axis, n in pairs]
 
 
+def _listed(reduction: WindowReduction, blocks: _Blocks, pitches: Sequence[int]) -> Expr:
+    """The window's `WindowTaps`, in constant tables."""
+    footprint, last = reduction.footprint().reshape([axis.kernel for axis in blocks.axes]), blocks.axes[-1]
+    distances = [axis.dilation * pitch for axis, pitch in zip(blocks.axes, pitches, strict=True)]
+    runs = runs_of(footprint, distances)
+    changes = changes_of(footprint, distances, last.stride) if blocks.extents[-1] > 1 else np.zeros((0, 2), int)
+    tables = (blocks.builder.table(hint, [*rows.flat] or [0]) for hint, rows in (("runs", runs), ("changes", changes)))
+    return call("window_taps", next(tables), len(runs), last.dilation, next(tables), len(changes), last.stride)
+
+
+def _listed_at_run_time(reduction: WindowReduction, blocks: _Blocks, pitches: Sequence[int]) -> Expr:
+    builder, (*outer, length) = blocks.builder, [axis.full_taps for axis in blocks.axes]
+    most_rows = product(_longest(axis).kernel for axis in blocks.axes[:-1])
+    runs, changes = (blocks.kernel.allocate(hint, dtypes.int32, 2 * most_rows) for hint in ("runs", "changes"))
+    with builder.loop("row", rows := builder.let("rows", product(outer))) as row:
+        start = builder.let("start", flatten([*(builder.split("tap", row, outer) if outer else []), 0], blocks.spans))
+        builder.assign_state(
+            [runs[2 * row], runs[2 * row + 1], changes[2 * row], changes[2 * row + 1]],
+            (start, length, start, start + length),
+        )
+    return call("window_taps", runs, rows, 1, changes, rows, 1)
+
+
 def ranked_blocks(stage: Stage, processor: Processor) -> CpuFunction:
-    reduction, selection = selection_of(stage)
-    axes = reduction.axes[: _pooled_axes(reduction)]
+    reduction, selection = selection_of(stage, Feature.MOVING)
+    axes = [*map(_longest, reduction.axes[: _pooled_axes(reduction)])]
     extents = [max(ceil_div(_HALOS_IN_A_BLOCK * axis.overlap, axis.stride), 1) for axis in axes]
     while product(a.span(n) for a, n in zip(axes, extents, strict=True)) > _USUAL_ELEMENTS and any(
         n * a.stride > max(a.overlap, a.stride) for a, n in zip(axes, extents, strict=True)
@@ -166,14 +195,9 @@ def ranked_blocks(stage: Stage, processor: Processor) -> CpuFunction:
     inner = product(axis.span(n) for axis, n in zip(axes[:-1], extents, strict=False))
     extents[-1] = max(extents[-1], _FEWEST_OUTPUTS // (inner * axes[-1].stride))
     blocks = _Blocks(reduction, selection, processor, _evenly(reduction, extents))
-    builder, size, last = blocks.builder, product(blocks.spans), axes[-1]
+    builder, size = blocks.builder, product(blocks.spans)
     pitches = [product(blocks.spans[number + 1 :]) for number in range(len(axes))]
-    footprint = reduction.footprint().reshape([axis.kernel for axis in axes])
-    distances = [axis.dilation * pitch for axis, pitch in zip(axes, pitches, strict=True)]
-    runs = runs_of(footprint, distances)
-    changes = changes_of(footprint, distances, last.stride) if blocks.extents[-1] > 1 else np.zeros((0, 2), int)
-    tables = (builder.table(hint, [*rows.flat] or [0]) for hint, rows in (("runs", runs), ("changes", changes)))
-    taps = call("window_taps", next(tables), len(runs), last.dilation, next(tables), len(changes), last.stride)
+    taps = (_listed_at_run_time if Feature.MOVING in reduction.features else _listed)(reduction, blocks, pitches)
     state = blocks.structure("RankedBlock", size, size * (36 + 16 * (not selection.ranks) + 1) + 512)
     with blocks.each_block() as (lengths, spans, channels), builder.loop("channel", channels) as channel:
         state("clear")
@@ -183,15 +207,15 @@ def ranked_blocks(stage: Stage, processor: Processor) -> CpuFunction:
             state(f"add_row<{blocks.group}>", at, blocks.keys + first, blocks.tallies + first, spans[-1])
         state("rank")
         with blocks.each_row(lengths[:-1]) as row:
-            builder.checkpoint(selection.usual_total + lengths[-1] * len(changes))
+            builder.checkpoint(lengths[-1] * product(axis.kernel for axis in axes[:-1]) + axes[-1].kernel)
             origin = sum(at * axis.stride * pitch for at, axis, pitch in zip(row, axes, pitches, strict=False))
             state("select", taps, origin, lengths[-1], blocks.selected(row, channel))
     return blocks.kernel
 
 
 def column_histograms(stage: Stage, processor: Processor) -> CpuFunction:
-    reduction, selection = selection_of(stage)
-    axes = reduction.axes[: _pooled_axes(reduction)]
+    reduction, selection = selection_of(stage, Feature.MOVING)
+    own, axes = reduction.axes[: _pooled_axes(reduction)], [*map(_longest, reduction.axes[: _pooled_axes(reduction)])]
     require(selection.types[1].nbytes == 1 and selection.ranks, "it is not a rank of 8-bit values")
     require(reduction.stencil is None and len(axes) > 1, "the window is not a box of several axes")
     *outer, down, across = axes
@@ -209,16 +233,16 @@ def column_histograms(stage: Stage, processor: Processor) -> CpuFunction:
     with blocks.each_block() as (lengths, spans, channels), builder.loop("channel", channels) as channel:
 
         def change_rows(first: Int, count: Int, sign: int) -> None:
-            with blocks.each_row([*(axis.kernel for axis in outer), count]) as (*taps, row):
+            with blocks.each_row([*(axis.full_taps for axis in own[:-2]), count]) as (*taps, row):
                 at = [*(tap * axis.dilation for tap, axis in zip(taps, outer, strict=True)), first + row, 0]
                 offset = builder.let("first", flatten(at, blocks.spans) * blocks.group + channel)
                 state(f"change_row<{blocks.group}, {sign}>", blocks.keys + offset, blocks.tallies + offset, spans[-1])
 
         state("clear")
-        change_rows(0, down.overlap, 1)
+        change_rows(0, own[-2].overlap, 1)
         with builder.loop("row", lengths[-2]) as row:
             builder.checkpoint(width * 16)
-            change_rows(row * down.stride + down.overlap, down.stride, 1)
-            state("select", across.kernel, lengths[-1], blocks.selected([*[0] * len(outer), row], channel))
+            change_rows(row * down.stride + own[-2].overlap, down.stride, 1)
+            state("select", own[-1].full_taps, lengths[-1], blocks.selected([*[0] * len(outer), row], channel))
             change_rows(row * down.stride, down.stride, -1)
     return blocks.kernel

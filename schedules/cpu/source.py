@@ -22,9 +22,11 @@ from .general import general
 from .kernel import CACHE_LINE, CpuFunction
 from .long_axis import long_axis
 from .max_gradient import gathered_gradient
+from .moving_windows import moving_windows
 from .scatter import scatter
 from .selection_network import selection_network
 from .separable import separable
+from .short_rows import short_rows
 from .sliding_selection import column_histograms, ranked_blocks
 from .small_planes import small_planes
 from .streamed_rows import streamed_rows
@@ -57,6 +59,8 @@ _POLL = expr.Var("is_interrupted", OpaqueType("Poll"))
 
 
 RULES = (
+    moving_windows,
+    short_rows,
     whole_planes,
     small_planes,
     separable,

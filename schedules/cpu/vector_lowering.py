@@ -80,8 +80,6 @@ class VectorLowering(Evaluator):
         if is_fold(node):
             is_even = not any(map(self.varies, node.shape)) and not isinstance(node.reduce_operation, Selection)
             return self._fold(node, 0) if is_even else self._by_lanes(node, node.reduce_operation.types)
-        if called(node) == "unguarded":
-            return self(node.args[0])
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
         if counted(node) is not None or called(node) in _PER_LANE_CALLS:

@@ -66,6 +66,8 @@ class Evaluator:
         return self.values[node]
 
     def visit(self, node: Expr) -> Expr:
+        if called(node) == "unguarded":
+            return self(node.args[0])
         if isinstance(node, expr.Constant | expr.Var):
             return node
         if isinstance(node, expr.Cast):

@@ -58,8 +58,6 @@ class ScalarLowering(Scalars):
         if called(node) == "footprint_at":
             table = self.builder.table("footprint", [*map(int, node.args[1].value)], dtypes.uint8)
             return self.builder.var("is_inside", dtypes.int32, table[self(node.args[0])])
-        if called(node) == "unguarded":
-            return self(node.args[0])
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
         if isinstance(node, expr.LogicalAnd | expr.LogicalOr) and needs_guard(node.b):

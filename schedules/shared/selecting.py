@@ -31,11 +31,11 @@ class Column(NamedTuple):
     tally: Expr  # the column's total
 
 
-def selection_of(stage: Stage) -> tuple[WindowReduction, Selection]:
-    reduction = only_reduction(stage, Feature.SELECTION, Feature.STENCIL)
+def selection_of(stage: Stage, *accepted: Feature) -> tuple[WindowReduction, Selection]:
+    reduction = only_reduction(stage, Feature.SELECTION, Feature.STENCIL, *accepted)
     if not isinstance(reduction.monoid, Selection):
         raise Declined("it is not an order statistic")
-    require(all(axis.slides for axis in reduction.axes), "the window does not slide")
+    require(all(axis.slides or axis.has_run_time_length for axis in reduction.axes), "the window does not slide")
     return reduction, reduction.monoid
 
 

@@ -46,14 +46,16 @@ def _shrinkage(axis: Axis) -> float:
 
 def axis_by_axis(stage: Stage, target: object) -> Split:
     """Reduces one axis into a workspace. The rules then get another try at the remaining axes together."""
-    reduction = only_reduction(stage, Feature.STENCIL)
+    reduction = only_reduction(stage, Feature.STENCIL, Feature.MOVING)
     axes, stencil = reduction.axes, reduction.stencil
     require(stencil is None or stencil.is_separable, "the taps do not factor by axis")
     require(len(spatial(axes)) > 1, "there is one axis")
     pooled = [index for index in reduction.pass_order() if not axes[index].is_identity]
     if len(pooled) > 1:
         chosen = max(pooled, key=lambda index: _shrinkage(axes[index])) if reduction.monoid.commutative else pooled[0]
-    elif reduction.view and len(only_reduction(reduction.as_stage(), Feature.STENCIL).axes) == len(axes):
+    elif reduction.view and len(only_reduction(reduction.as_stage(), Feature.STENCIL, Feature.MOVING).axes) == len(
+        axes
+    ):
         require(pooled, "the stage is a copy")
         chosen = -1  # only copy the crop, so that its unpooled axes can merge
     else:

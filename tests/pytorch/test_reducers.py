@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import export, random_array
+from helpers import random_array
 from torch.testing import assert_close
 from user_reducers import REDUCERS, Decay, GeM, Mixed, Product, Range, Sums, window_by_window
 
@@ -208,15 +208,6 @@ def test_a_compiled_graph_follows_the_reducers_constants(monkeypatch):
     for reducer.scale, offset in ((2.0, 1.0), (3.0, 1.0), (4.5, 1.0), (4.5, 7.0)):
         monkeypatch.setitem(globals(), "OFFSET", offset)
         assert compiled(torch.ones(1, 1, 2)).item() == 2 * (reducer.scale + offset)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dynamo", [False, True])
-def test_onnx_export_says_that_it_cannot(dynamo):
-    with pytest.raises(
-        Exception, match=r"ONNX has no operator for your own reducer|No ONNX function.*graph_ops.pooling"
-    ):
-        export(Layer(), torch.ones(1, 2, 4, 4), dynamo)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -257,7 +257,7 @@ def test_transforms_and_second_derivatives(name):
     reducer, inputs = REDUCERS[name][0], inputs_of(name)
 
     def ours(*inputs):
-        return graph_ops.pool(inputs, reducer, 2)
+        return graph_ops.pool(inputs, reducer, (2, 2))
 
     assert torch.autograd.gradcheck(ours, inputs, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(ours, inputs, fast_mode=True)

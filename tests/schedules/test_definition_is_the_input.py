@@ -14,6 +14,7 @@ from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import grid
 from graph_ops.compiler import nodes
 from graph_ops.definitions.problems import problem_of
+from graph_ops.definitions.run_time_windows import run_time_window
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.taps import read_taps
 
@@ -57,7 +58,16 @@ def median(size):
     return problem_of(ArrayArguments(False, "median", size, None, "nearest").request([x]), [x.shape], ["uint8"]), [x]
 
 
+def moving_mean():
+    x = random_array((40, 50))
+    request = ArrayArguments(False, "mean", 5, None, "shrink").request([x])
+    given = [x.shape], ["float32"]
+    return run_time_window(request, *given, problem_of(request, *given)).problem, [x]
+
+
 CASES = {
+    "moving_windows": moving_mean,
+    "short_rows": lambda: pooling(Layer("max", (2, 50, 4), (2,))),
     "selection_network": lambda: median(3),
     **dict.fromkeys(["column_histograms", "ranked_blocks", "ranked_tiles"], lambda: median(15)),
     "constant_totals": disk_mean,

@@ -48,10 +48,10 @@ from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.gradients.tangents import one, tangents, total_of, zero_where_zero
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.specs import ChainRuleSpec, TapLayout
-from graph_ops.definitions.terms import ZERO, Term, leaves, substituted, term
+from graph_ops.definitions.terms import ZERO, Term, leaves, substituted, subterms, term
 
 States = Callable[[Sequence[Int]], State]  # given a plane, and a position on each axis
-_MOST_UNROLLED_TAPS = 16
+_MOST_UNROLLED_TAPS, _MOST_UNROLLED_TERMS = 27, 400  # beyond these, the build takes seconds
 
 
 def _stored(shape: Sequence[Int], dtypes: Sequence[str], states: States) -> States:
@@ -376,8 +376,13 @@ class _ChainRule:
 def chain_gradient(spec: ChainRuleSpec, sizes: list[Expr]) -> Definition:
     rule = _ChainRule(spec, planes := size_symbol("planes"))
     (branch,) = spec.branches
-    is_small = all(a.is_regular and a.stride <= _MOST_UNROLLED_TAPS for a in branch.axes)
-    if is_small and math.prod(a.kernel for a in branch.axes) <= _MOST_UNROLLED_TAPS and not spec.wanted_weights:
+    taps, terms = math.prod(a.kernel for a in branch.axes), subterms(branch.reducer.element + branch.reducer.combined)
+    is_small = taps <= _MOST_UNROLLED_TAPS and taps * len(terms) <= _MOST_UNROLLED_TERMS
+    if (
+        is_small
+        and all(a.is_regular and a.stride <= _MOST_UNROLLED_TAPS for a in branch.axes)
+        and not spec.wanted_weights
+    ):
         results = rule.in_registers()
     elif branch.axes[0].is_global:
         results = rule.over_whole_planes()

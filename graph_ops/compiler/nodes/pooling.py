@@ -35,7 +35,7 @@ from graph_ops.compiler.nodes.peepholes import with_shared_exponentials
 from graph_ops.definitions.dtypes import FLOATS, count_dtype, stored_as
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer
 from graph_ops.definitions.specs import Branch, Broadcast, PoolSpec, TapLayout, WindowSpec
-from graph_ops.definitions.terms import number_of, subterms
+from graph_ops.definitions.terms import mentions, number_of, subterms
 
 
 def monoid_of(reducer: TracedReducer) -> Monoid:
@@ -171,6 +171,8 @@ def _pooled(
     if COUNT_AS_STATE in subterms(reducer.results):
         counts.append(window_count(branch.counted or branch.axes, coords, False, reducer.state_dtypes[0]))
     known = {"total": total, "count": counts, "plane": plane, "plane_shape": sizes, "operand": beside}
+    if mentions(reducer.results, "volume"):
+        known["volume"] = [cast(product(axis.full_taps for axis in branch.axes), "int32")]
     known["position"] = [
         cast(flatten(coords[: len(sizes)], [axis.out for axis in spatial(branch.axes)]), position_dtype)
     ]

@@ -124,7 +124,7 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
             [value for value, _ in converted],
             [*failures, *(each for _, own in converted for each in own)],
         )
-    has_too_few = count < fewest if fewest <= taps else count >= 0
+    has_too_few = count < (traced(Term("volume")) if tap_count.needs_all else fewest) if fewest <= taps else count >= 0
     fill = None if reduction.fill is None else traced(constant_of("fill", reduction.fill, result))
     if fewest > (0 if skips else 1):
         if result in FLOATS:

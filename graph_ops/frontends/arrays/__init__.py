@@ -111,7 +111,8 @@ def _is(x: object, module: str, name: str) -> bool:
 def _pool_in_memory(
     arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
 ) -> Any:
-    x, inputs, parameters = arrays[0], arguments.options.inputs, list[Any]()
+    x, inputs = arrays[0], arguments.options.inputs
+    parameters: list[Any] = []
     if len(arrays) > 1:
         arrays = broadcast_inputs(arguments.array_names, arrays)
     if isinstance(arguments.how, Reducer):

@@ -23,7 +23,7 @@ from graph_ops.frontends.options import NO_OPTIONS, StatisticOptions
 from graph_ops.frontends.taps import TapArguments
 from graph_ops.runtime.plan import SMALL_BYTES
 
-_FEW_CHANNELS = 4  # as in a colour image; a kernel is built for each such number
+_FEW_CHANNELS = 16  # too few to fill a vector, as in a colour image; a kernel is built for each such number
 _CHANNELS_OF_A_STENCIL = 256
 
 
