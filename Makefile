@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow lint bench gpu-check
+.PHONY: demo test test-slow lint bench gallery gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -22,7 +22,10 @@ lint: $(VENV)/installed-dev
 # OpenVINO is a peer, installed without its telemetry package.
 bench: $(VENV)/installed-dev
 	$(BIN)/pip install -q --no-deps openvino
-	$(BIN)/graph-ops bench $(addprefix --group ,cnn wide family image training) --json | $(BIN)/python benchmarks/chart.py docs/speedup.png
+	$(BIN)/graph-ops bench $(addprefix --group ,cnn wide family image training shapes ranks) --json | $(BIN)/python benchmarks/chart.py docs/speedup.png
+
+gallery: $(VENV)/installed-dev
+	$(BIN)/python examples/gallery.py --output docs
 
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py

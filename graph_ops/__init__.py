@@ -7,7 +7,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from graph_ops import forks
+from graph_ops import errors, forks
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import GraphOpsError, ToolError
 from graph_ops.frontends import dispatch
@@ -90,6 +90,6 @@ if "torch" in sys.modules:  # so that saved programs find our operators
 def __getattr__(name: str) -> ModuleType:
     """The public submodules load on first use, because they import onnx or torch."""
     if name in ("nn", "onnx_backend", "scalar", "testing"):
-        with forks.postponed:
+        with forks.postponed, errors.importing_for(f"graph_ops.{name}"):
             return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

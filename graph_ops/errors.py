@@ -5,6 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_PACKAGES = {
+    "cuda": "cuda-core cuda-bindings nvidia-cuda-nvrtc",
+    "dask": "'dask[array]'",
+    "hip": "hip-python-fork",
+    "skimage": "scikit-image",
+}
+
 
 class GraphOpsError(RuntimeError):
     """The base of every error raised for bad input or a missing tool. PyTorch's are RuntimeErrors too."""
@@ -22,6 +29,10 @@ class ToolError(GraphOpsError):
     """A compiler, the GPU or the cache is missing or has failed."""
 
 
+class MissingPackageError(ToolError, ModuleNotFoundError):
+    """A feature needs a package that the light install, or an install without extras, leaves out."""
+
+
 class KernelFaultError(GraphOpsError):
     """The simulator caught a kernel misbehaving."""
 
@@ -33,6 +44,19 @@ def naming(subject: str) -> Iterator[None]:
         yield
     except (ArgumentError, ArgumentTypeError) as error:
         raise type(error)(f"{subject}: {error}") from None
+
+
+@contextmanager
+def importing_for(feature: str) -> Iterator[None]:
+    """Wraps the imports of a feature, so that a missing one says what to install."""
+    try:
+        yield
+    except MissingPackageError:
+        raise
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        package = _PACKAGES.get(module, module)
+        raise MissingPackageError(f"{feature} needs {module}, which is not installed: pip install {package}") from error
 
 
 def one_line(error: BaseException) -> str:

@@ -12,12 +12,14 @@ import numpy as np
 from .ir.integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
 __all__ = [
+    "SHORT_ROW",
     "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Moving",
     "Sized", "Sliding", "Whole",
     "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "power_of_two_from", "product", "sliding",
     "spatial", "stored_positions", "unflatten",
 ]  # fmt: skip
 
+SHORT_ROW = 8  # several rows this long fit in one vector
 _ALWAYS_PADDED_EXTENT = 64  # up to this extent, visiting the padding costs less than skipping it
 
 

@@ -31,6 +31,7 @@ EXAMPLES = ROOT / "examples"
         ("keypoint_suppression", "keypoints", "keypoints.png"),
         ("open_close_mask", "pixels changed", "mask.png"),
         ("remove_background", "foreground", "remove_background.png"),
+        ("gallery", "14 pictures", "gallery/a-footprint.png"),
         ("yolo_sppf", "(1, 1024, 20, 20)", None),
         ("train_with_pooling", "matching PyTorch's", None),
     ],

@@ -49,6 +49,8 @@ def test_commands(line, tmp_path, monkeypatch):
     program, *arguments = shlex.split(line, comments=True)
     if program == "make":
         assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
+    elif "-r" in arguments:
+        assert (ROOT / arguments[-1]).read_text().count(line.partition("  #")[0].strip()) == 1
     elif program == "pip":
         command, requirement = arguments
         folder, _, extra = requirement.removesuffix("]").partition("[")

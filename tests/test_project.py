@@ -2,6 +2,7 @@ import ast
 import configparser
 import graphlib
 import importlib.metadata
+import os
 import re
 import shutil
 import subprocess
@@ -93,6 +94,30 @@ print(*(graph_ops.max_pool1d(x, 4, target=target).tolist() for target in ("cpu",
     assert (site / "bin/graph-ops").exists() and not (site / "schedules").exists()
     written = [*(ROOT / "graph_ops").rglob("*.py"), *(ROOT / "schedules").rglob("*.py")]
     assert len(list((site / "graph_ops").rglob("*.py"))) == len(written) - 1  # the checkout's pointer to schedules/
+
+
+@pytest.mark.slow
+def test_the_light_install(tmp_path):
+    copy, environment = tmp_path / "copy", tmp_path / "environment"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__"))
+    python("-m", "venv", environment)
+    subprocess.run(
+        [environment / "bin/pip", "install", "-q", "--no-deps", "-r", "requirements-light.txt"], cwd=copy, check=True
+    )
+    shutil.rmtree(copy)
+    assert sum(path.lstat().st_size for path in environment.rglob("*")) < 200e6
+    script = """import graph_ops, numpy
+image = numpy.zeros((40, 60), numpy.uint8)
+image[10:13, 20:23] = 9
+print(graph_ops.rolling(image, "median", 3).sum(), graph_ops.max_pool2d(image[None], 20, target="cuda-sim").sum())
+for feature in ("graph_ops.nn", "graph_ops.compile_onnx('a.onnx')", "graph_ops.rolling(image, 'max', 3, target='cuda')"):
+    try: eval(feature)
+    except graph_ops.GraphOpsError as error: print(error)"""
+    variables = os.environ | {"GRAPH_OPS_CACHE": str(tmp_path / "cache"), "PYTHONPATH": ""}
+    printed = subprocess.check_output(
+        [environment / "bin/python", "-c", script], cwd=tmp_path, env=variables, text=True
+    )
+    assert re.match(r"45 9\n.*pip install torch\n.*pip install onnx\w*\n.*pip install cuda-core", printed)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from graph_ops.errors import GraphOpsError, one_line
+from graph_ops.errors import GraphOpsError, importing_for, one_line
 from graph_ops.runtime.targets import TARGETS
 
 
@@ -134,7 +134,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        return int(importlib.import_module(f"graph_ops.cli.{arguments.command}").main(arguments))
+        with importing_for(arguments.command):
+            return int(importlib.import_module(f"graph_ops.cli.{arguments.command}").main(arguments))
     except (GraphOpsError, OSError, MemoryError) as error:
         print(f"graph-ops: {one_line(error)}", file=sys.stderr)
         return 1

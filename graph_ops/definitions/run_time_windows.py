@@ -12,7 +12,7 @@ from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.specs import PoolSpec, Problem
+from graph_ops.definitions.specs import PoolSpec, Problem, has_short_rows
 from graph_ops.definitions.terms import mentions
 from graph_ops.definitions.windows import Shape, TapCount
 from graph_ops.errors import ArgumentError
@@ -52,7 +52,13 @@ def run_time_window(
 ) -> RunTimeWindow | None:
     """`fixed` is the request's own problem. It must be a box of stride 1, or one window over each whole plane."""
     spec, reduction, pooled = fixed.spec, request.reduction, request.window.pooled
-    if not isinstance(spec, PoolSpec) or fixed.is_empty or request.gradient or any(a.fit == "bins" for a in pooled):
+    if (
+        not isinstance(spec, PoolSpec)
+        or fixed.is_empty
+        or has_short_rows(spec)
+        or request.gradient
+        or any(a.fit == "bins" for a in pooled)
+    ):
         return None
     (branch,), size = spec.branches, tuple(axis.kernel for axis in pooled)
     reducer, is_global = branch.reducer, branch.axes[0].is_global

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from graph_ops._schedules.window import Axis, Int, Sized, stored_positions
+from graph_ops._schedules.window import SHORT_ROW, Axis, Int, Sized, stored_positions
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.terms import Term, mentions
@@ -195,6 +195,13 @@ def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[In
         return axis.with_sizes([None] * len(axis.size_fields))
 
     return spec.map_axes(erase), tuple(sizes)
+
+
+def has_short_rows(spec: Spec) -> bool:
+    """Whether its only axis is as short as a pixel's channels. Then a kernel is fast only if it knows that length."""
+    if not isinstance(spec, PoolSpec) or len(axes := spec.branches[0].axes) > 1 or not axes[0].is_static:
+        return False
+    return bool(((spec.borders and spec.borders[0]) or axes[0]).size <= SHORT_ROW >= axes[0].out)
 
 
 def with_sizes(spec: Spec, sizes: Iterable[int]) -> Spec:

@@ -11,6 +11,7 @@ from graph_ops.definitions.repairs import repairs_of
 from graph_ops.definitions.specs import PoolSpec
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import pieces
+from graph_ops.runtime.cpu import strided_copy
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.memory.gate import check_array
 from graph_ops.runtime.memory.outputs import check_out
@@ -57,7 +58,9 @@ def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequen
             for own in (inputs, outputs)
         )
         plan = plan.for_problem(problem := replace(problem, order=()))
-    needs_copies = status is RunStatus.WRONG_LAYOUT and not pieces.is_worth_reading_in_place(problem)
+    needs_copies = status is RunStatus.WRONG_LAYOUT and (
+        not pieces.is_worth_reading_in_place(problem) or pieces.is_one_piece(memory, inputs[0])
+    )
     if needs_copies or (status is RunStatus.WORKSPACE_TOO_LARGE and not pieces.can_cut(problem)):
         status = _through_dense_copies(plan, memory, inputs, outputs)
     if status in (RunStatus.WRONG_LAYOUT, RunStatus.WORKSPACE_TOO_LARGE):
@@ -73,7 +76,8 @@ def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequen
 def _through_dense_copies(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> RunStatus:
     dense, failure = [*map(memory.dense, outputs)], plan.problem.failure
     flags = [memory.empty(plan.problem.output_shapes[-1], "bool")] if failure else []
-    status = plan.run(memory, [*map(memory.dense, inputs), *dense], flags, pieces.can_cut(plan.problem))
+    copies = [strided_copy.dense(memory, array, plan.threads) for array in inputs]
+    status = plan.run(memory, [*copies, *dense], flags, pieces.can_cut(plan.problem))
     if status is RunStatus.WRONG_LAYOUT:
         raise ArgumentError("an array's address is not a multiple of the size of its elements")
     if status is not RunStatus.WORKSPACE_TOO_LARGE:

@@ -10,7 +10,7 @@ from typing import Any
 from graph_ops import memo
 from graph_ops.compiler import background
 from graph_ops.definitions.run_time_windows import RunTimeWindow
-from graph_ops.definitions.specs import IndexSpec, Spec, erase_sizes, with_sizes
+from graph_ops.definitions.specs import IndexSpec, Spec, erase_sizes, has_short_rows, with_sizes
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cache, cpu
 from graph_ops.runtime.cuda import CudaKernel
@@ -114,6 +114,8 @@ sized_kernel = memo.remembered(SizedKernel)
 @memo.remembered
 def kernel_for_a_call(spec: Spec, target: Target) -> SizedKernel:
     """Most programs use only one size, so the first size that an operator meets gets a specialised kernel at once."""
+    if has_short_rows(spec) and target.name == "cpu":
+        return sized_kernel(spec, (), target, True)
     erased, sizes = erase_sizes(spec)
     operator = _operator(erased, target)
     operator.first_sizes = operator.first_sizes or sizes

@@ -22,7 +22,7 @@ from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, SMALL_BYTES, Plan, RunStatus
 
 # Small enough to stay in cache, and large enough to fill a GPU.
-_HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 7 << 20, 128 << 20
+_HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 8 << 20, 128 << 20
 _OUTPUTS_PER_SHARED_INPUT = 4  # a piece is this many times as long as its halo, so that halos add a quarter at most
 _MOST_REPEATED_WORK = 16  # a window whose halos would cost more than this multiple gets a larger workspace instead
 _SHORTEST_ROW = 64  # shorter rows would leave vector lanes idle
@@ -52,6 +52,15 @@ def is_worth_reading_in_place(problem: Problem) -> bool:
     if mentions(spec.branches[0].reducer.element, "count"):
         return False
     return math.prod(problem.input_shapes[0]) * numpy_dtype(problem.input_dtypes[0]).itemsize >= SMALL_BYTES
+
+
+def is_one_piece(memory: Memory, array: Any) -> bool:
+    """Whether it must be copied, and is small enough to be copied whole."""
+    ((shape, _, _),), steps = memory.layouts([array]), _steps(memory, array)
+    is_gathered = steps[-1] != 1 or (
+        len(shape) > 1 and shape[-1] * array.itemsize < _SHORTEST_ROW and steps[-2] != shape[-1]
+    )
+    return memory.device is None and is_gathered and math.prod(shape) * array.itemsize <= _HOST_PIECE_BYTES
 
 
 def _steps(memory: Memory, array: Any) -> list[float]:

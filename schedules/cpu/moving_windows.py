@@ -19,6 +19,7 @@ from ..ir.expressions import State
 from ..ir.integers import Int, ceil_div, least, most, product, round_up
 from ..ir.monoid import Monoid
 from ..ir.stage import Stage, require
+from ..ir.views import ViewAxis
 from .kernel import CpuFunction
 from .lanes import Lanes, Row, lane_bytes
 from .nan_speculation import NanSpeculation
@@ -26,7 +27,7 @@ from .row_formulas import Range
 from .row_loader import RowLoader
 from .transfer import Writer
 
-_RADIX = 4
+_RADIX, _MOST_LAST_RUNS = 4, 8  # a sum takes this many runs at the end, which is cheaper than two more passes
 _ROW_BYTES, _RING_BYTES, _MOST_RING_BYTES = 8 << 10, 384 << 10, 4 << 20
 _HALOS_IN_A_ROW, _HALOS_IN_A_STRIP, _FEWEST_ROWS = 3, 6, 64
 _MOST_MERGED_CHANNELS = 16
@@ -43,12 +44,12 @@ class _RowWindows:
     def _runs(self, at: Int, starts: Sequence[Int]) -> list[State]:
         return [self._lanes.load_state(self.buffers, at + start * self._pitch) for start in starts]
 
-    def _with_runs(self, at: Int, done: Int, run: Int, count: Int) -> State:
+    def _with_runs(self, at: Int, done: Int, run: Int, count: Int, bound: int) -> State:
         """Adds `count` more runs to the total of a window's first `done` taps."""
         lanes, total = self._lanes, self._lanes.accumulator()
         with lanes.builder.when(done > 0):
             lanes.assign(total, lanes.load_state(self._partial, at))
-        for number in range(_RADIX):
+        for number in range(bound):
             with lanes.builder.when(count > number):
                 lanes.update(total, *self._runs(at, [done + number * run]))
         return total
@@ -62,10 +63,10 @@ class _RowWindows:
             with builder.loop("vector", ceil_div(length, lanes.count)) as vector:
                 lanes.store_state(buffers, at := builder.let("at", vector * lanes.count), value(at))
 
-        with builder.while_(run * _RADIX < taps):
+        with builder.while_(run * (_MOST_LAST_RUNS if self._partial else _RADIX) < taps - done):
             if self._partial:
                 with builder.when((digit := builder.let("digit", (taps - done) // run % _RADIX)) > 0):
-                    each_vector(outputs, self._partial, lambda at: self._with_runs(at, done, run, digit))
+                    each_vector(outputs, self._partial, lambda at: self._with_runs(at, done, run, digit, _RADIX - 1))
                 builder.assign(done, done + digit * run)
             length = outputs + (taps - run * _RADIX) * self._pitch
             each_vector(
@@ -74,7 +75,7 @@ class _RowWindows:
             builder.assign(run, run * _RADIX)
         if self._partial:
             count = builder.let("count", (taps - done) // run)
-            return lambda at, _: self._with_runs(at, done, run, count)
+            return lambda at, _: self._with_runs(at, done, run, count, _MOST_LAST_RUNS)
         starts = [builder.let("start", least(number * run, taps - run)) for number in range(_RADIX)]
         return lambda at, _: lanes.combine_all(self._runs(at, starts))
 
@@ -107,6 +108,15 @@ class _Kernel:
         strips = ceil_div(down.out, most(_HALOS_IN_A_STRIP * down.overlap, _FEWEST_ROWS)) if down else 0
         return let("height", ceil_div(down.out, strips)) if down else 1, width
 
+    def _next_row(self, coords: Sequence[Int], origin: Int, width: Int) -> Int:
+        """The offset of the elements that will be loaded after these."""
+        sizes, view = [self._reduction.planes, *self._reduction.sizes], self._reduction.view
+        view = view or tuple(ViewAxis(size, product(sizes[number + 1 :])) for number, size in enumerate(sizes))
+        offset = sum((at - axis.begin) * axis.pitch for at, axis in zip([*coords, origin], view, strict=True))
+        return self._builder.let(
+            "ahead", offset + (width if self._streamed is None else view[1 + self._streamed].pitch)
+        )
+
     def _item(
         self, coords: list[Int], rows: Int, columns: Range, are_new: expr.Expr, monoids: Sequence[Monoid]
     ) -> None:
@@ -122,9 +132,15 @@ class _Kernel:
 
         def row_at(at: Sequence[Int], is_real: expr.Expr) -> Row:
             loader.load(windows.buffers, is_real, partial(loader.reader.row, at, 0), lanes.identity())
-            if across.has_run_time_length:
-                return windows.totals(columns.length)
-            return lambda at, _: lanes.load_state(windows.buffers, at)
+            totals = windows.totals(columns.length) if across.has_run_time_length else None
+            offsets = self._next_row(at, span.start, columns.length)
+
+            def prefetching(column: Int, _: bool) -> State:
+                for tensor in reduction.sources.values():
+                    builder.do("prefetch", tensor.pointer, (offsets + column) * tensor.dtype.nbytes)
+                return totals(column, False) if totals else lanes.load_state(windows.buffers, column)
+
+            return prefetching
 
         def write(at: Sequence[Int], totals: Row) -> None:
             writer.write_row(at, lambda column, _: totals(column - columns.start, False), columns.start, columns.length)

@@ -20,11 +20,11 @@ from ..ir.stage import Stage, require
 from ..nodes import counted
 from ..shared.access import Scalars
 from ..shared.rules import Split
-from ..window import Sliding, stored_positions
+from ..window import SHORT_ROW, Sliding, stored_positions
 from .kernel import CpuFunction
 from .lanes import SHUFFLE_GROUP_BYTES, Lanes, lane_bytes
 
-_LONGEST_ROW, _MOST_TAPS = 8, 16
+_MOST_TAPS = 16
 _LONG_NEIGHBOUR = 64  # from this length on, the axis before is worth a pass of its own
 _VECTORS_PER_ITEM = 2048
 
@@ -101,7 +101,7 @@ def short_rows(stage: Stage, processor: Processor) -> CpuFunction | Split:
     require(
         axis.is_static and not axis.is_identity and isinstance(size, int), "the last axis has no window of a fixed size"
     )
-    require(0 < min(size, axis.out) <= max(size, axis.out) <= min(count, _LONGEST_ROW), "the rows are not short")
+    require(0 < min(size, axis.out) <= max(size, axis.out) <= min(count, SHORT_ROW), "the rows are not short")
     require(
         (axis.max_taps() or 0) <= _MOST_TAPS and not (view and view[-1].mode == "constant"),
         "the window reaches too far",

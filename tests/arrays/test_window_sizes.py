@@ -95,7 +95,8 @@ def test_short_rows(seed):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
-def test_dense_copies_of_views(dtype):
+def test_dense_copies_of_views(dtype, monkeypatch):
+    monkeypatch.setattr(strided_copy, "_FEWEST_ELEMENTS", 2)
     random = np.random.default_rng(0)
     for _ in range(200):
         x = random.integers(0, 256, (3, random.integers(1, 400), random.integers(1, 20))).astype(dtype)

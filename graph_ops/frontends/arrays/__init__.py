@@ -11,9 +11,11 @@ import numpy as np
 
 from graph_ops import forks
 from graph_ops.definitions.reducers import Reducer
+from graph_ops.errors import importing_for
 from graph_ops.frontends import array_kinds, dispatch
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.arrays.masked import pool_masked
+from graph_ops.frontends.arrays.tables import is_table, pool_table
 from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, read_by_numpy
 from graph_ops.frontends.options import options_of
 from graph_ops.frontends.taps import as_numpy, read_taps, weights_like
@@ -151,8 +153,10 @@ def _pool_arrays(
         with forks.postponed:
             from graph_ops.frontends.arrays.labelled import pool_labelled
         return pool_labelled(arguments, arrays, out, unwrapped)
+    if is_table(x):
+        return pool_table(arguments, arrays, out, unwrapped)
     if any(_is(each, "dask.array", "Array") or _is(each, "zarr", "Array") for each in arrays):
-        with forks.postponed:
+        with forks.postponed, importing_for("a Zarr array"):
             from graph_ops.frontends.arrays.lazy import pool_lazily
         return pool_lazily(arguments, arrays, out, target, [as_numpy("weights", each) for each in weights])
     x = x if _is_in_memory(x) else read_by_numpy(arguments.array_names[0], x)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from graph_ops import forks
+from graph_ops.errors import importing_for
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -29,7 +30,7 @@ def compile_onnx(
     With `placement="fastest"`, a pooling node stays with ONNX Runtime where changing layout or device would
     cost more than our kernel saves. `providers` is passed to ONNX Runtime.
     """
-    with forks.postponed:
+    with forks.postponed, importing_for("compile_onnx"):
         from graph_ops.frontends.onnx.model import CompiledModel, Options
         from graph_ops.frontends.onnx.program import Program
 

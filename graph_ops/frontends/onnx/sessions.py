@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 
 from graph_ops import forks
 from graph_ops.definitions.dtypes import ALL, dtype_name, numpy_dtype
-from graph_ops.errors import ArgumentError, GraphOpsError, ToolError, one_line
+from graph_ops.errors import ArgumentError, GraphOpsError, ToolError, importing_for, one_line
 from graph_ops.frontends.onnx.graph import Graph, to_array
 from graph_ops.frontends.onnx.weights import Weights
 from graph_ops.graph.dataflow import in_order
@@ -43,7 +43,7 @@ def reporting() -> Iterator[None]:
 
 @functools.cache
 def _runtime() -> Any:
-    with forks.postponed:
+    with forks.postponed, importing_for("a model with nodes other than pools"):
         import onnxruntime
     return onnxruntime
 

@@ -12,6 +12,7 @@ from graph_ops.runtime.cpu import CpuKernel, gxx
 from graph_ops.runtime.memory import Memory, Storage
 
 _LONGEST_GROUP = 16
+_FEWEST_ELEMENTS = 1 << 16
 _LONG_RUN_BYTES = 256  # the array's own library copies contiguous runs this long at full speed
 
 
@@ -36,7 +37,7 @@ def dense(memory: Memory, array: Any, threads: int) -> Any:
     """Both addresses and every size come from the arrays themselves."""
     storage = memory.storage(array)
     dimensions = _dimensions(storage)
-    if memory.device is not None or not storage.is_usable or len(dimensions) == 0 or 0 in storage.shape:
+    if memory.device is not None or not storage.is_usable or math.prod(storage.shape) < _FEWEST_ELEMENTS:
         return memory.dense(array)
     size, stride = dimensions[-1]
     if stride == storage.item_bytes and (len(dimensions) == 1 or size * stride >= _LONG_RUN_BYTES):
@@ -44,7 +45,6 @@ def dense(memory: Memory, array: Any, threads: int) -> Any:
     if size > _LONGEST_GROUP or len(dimensions) == 1:
         dimensions.append((1, 0))
     copy = memory.empty(storage.shape, storage.dtype)
-    assert math.prod(size for size, _ in dimensions) == math.prod(copy.shape)
     addresses, openmp = [storage.address, memory.storage(copy).address], memory.openmp_threads()
     _kernel().run(
         addresses, [storage.item_bytes, len(dimensions), *itertools.chain(*dimensions)], openmp or threads, bool(openmp)

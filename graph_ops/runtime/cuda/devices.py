@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from graph_ops import forks
-from graph_ops.errors import ToolError, one_line
+from graph_ops.errors import ToolError, importing_for, one_line
 
 OLDEST_ARCHITECTURE = 75
 
 
 def _imported(name: str) -> Any:
     """Imports cuda.core under a lock. It replaces its own module spec, so Python's import lock does not protect it."""
-    with forks.postponed:
+    with forks.postponed, importing_for("a GPU"):
         return importlib.import_module(name)
 
 
