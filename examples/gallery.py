@@ -51,7 +51,8 @@ def main():
         skimage.io.imsave(folder / path, picture(eval(code, names)), check_contrast=False)
         rows.append(f"| {title} | `{code}` | ![{title}]({path}) |\n")
     (folder / "gallery.md").write_text(
-        "# Gallery\n\n`make gallery` writes this page. The photograph is scikit-image's `camera`, by Lav Varshney (CC0).\n\n"
+        "# Gallery\n\n`make gallery` writes this page. "
+        "The photograph is scikit-image's `camera`, by Lav Varshney (CC0).\n\n"
         f"```python\n{SETUP}\n```\n\n| Window | Code | Result |\n|---|---|---|\n{''.join(rows)}"
     )
     print(f"wrote {len(rows)} pictures")

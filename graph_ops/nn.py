@@ -24,7 +24,8 @@ from graph_ops.frontends import dispatch
 from graph_ops.frontends.checks import integers
 from graph_ops.frontends.layer_arguments import PoolArguments
 from graph_ops.frontends.pytorch.jit_sizes import untraced
-from graph_ops.frontends.taps import TapArguments, weights_like
+from graph_ops.frontends.tap_arrays import weights_like
+from graph_ops.frontends.taps import TapArguments
 
 __all__ = [
     "AdaptiveAvgPool1d",

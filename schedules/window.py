@@ -71,8 +71,8 @@ class Axis(Sized):
         return (self.kernel - 1) * self.dilation + 1
 
     @property
-    def full_taps(self) -> Int | None:
-        """The taps of a window that meets no edge, if all such windows have as many."""
+    def full_taps(self) -> Int:
+        """The taps of a window that meets no edge, or None unless all such windows have as many."""
         return self.kernel if self.slides else None
 
     @property
@@ -139,8 +139,8 @@ class Axis(Sized):
         """A lower bound on the taps of this output and of every later one."""
         return self.reach(index)[0]
 
-    def span(self, outputs: Int) -> Int | None:
-        """A bound on the positions, from the origin, that this many consecutive outputs read."""
+    def span(self, outputs: Int) -> Int:
+        """A bound on the positions, from the origin, that this many consecutive outputs read. None if there is none."""
         raise NotImplementedError
 
     def count(self, index: Int, padding: bool) -> Int:

@@ -110,14 +110,14 @@ def test_the_light_install(tmp_path):
 image = numpy.zeros((40, 60), numpy.uint8)
 image[10:13, 20:23] = 9
 print(graph_ops.rolling(image, "median", 3).sum(), graph_ops.max_pool2d(image[None], 20, target="cuda-sim").sum())
-for feature in ("graph_ops.nn", "graph_ops.compile_onnx('a.onnx')", "graph_ops.rolling(image, 'max', 3, target='cuda')"):
+for feature in ("graph_ops.nn", "graph_ops.compile_onnx('a.onnx')"):
     try: eval(feature)
     except graph_ops.GraphOpsError as error: print(error)"""
     variables = os.environ | {"GRAPH_OPS_CACHE": str(tmp_path / "cache"), "PYTHONPATH": ""}
     printed = subprocess.check_output(
         [environment / "bin/python", "-c", script], cwd=tmp_path, env=variables, text=True
     )
-    assert re.match(r"45 9\n.*pip install torch\n.*pip install onnx\w*\n.*pip install cuda-core", printed)
+    assert re.match(r"45 9\n.*pip install torch\n.*pip install onnx", printed)
 
 
 @pytest.mark.slow

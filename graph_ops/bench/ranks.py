@@ -43,7 +43,7 @@ class RankWorkload(FilterWorkload):
         if self.content != "noise":
             x = x.cumsum(0)
             x[random.random(self.shape) < _SHARE_OF_GAPS * (self.content == "gaps")] = np.nan
-        return x
+        return np.asarray(x)
 
     @functools.cached_property
     def taps(self) -> dict[str, Any]:

@@ -20,12 +20,16 @@ def is_torch(x: object) -> bool:
     return torch is not None and isinstance(x, (torch.Tensor, torch.fx.Proxy))
 
 
+def is_instance(x: object, module: str, name: str) -> bool:
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+
+
 def is_cupy(x: object) -> bool:
-    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return is_instance(x, "cupy", "ndarray")
 
 
 def kind_of(x: object) -> str:
     for kind, module, name in _ARRAY_TYPES:
-        if isinstance(x, getattr(sys.modules.get(module), name, ())):
+        if is_instance(x, module, name):
             return kind
     raise ArgumentTypeError(f"an input is a {type_name(x)}; it must be a NumPy, PyTorch, CuPy or hidet array")

@@ -72,7 +72,9 @@ def _expanded(array: Any, x: Any) -> Any:
     if array.shape == x.shape:
         return array
     if isinstance(array, np.ma.MaskedArray):
-        return np.ma.MaskedArray(*(np.broadcast_to(own, x.shape) for own in (array.data, np.ma.getmaskarray(array))))
+        return np.ma.MaskedArray(
+            np.broadcast_to(array.data, x.shape), np.broadcast_to(np.ma.getmaskarray(array), x.shape)
+        )
     return np.broadcast_to(array, x.shape)
 
 

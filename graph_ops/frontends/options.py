@@ -33,13 +33,9 @@ class StatisticOptions(NamedTuple):
         """`dtypes` begin with the inputs'."""
         if self.fill is not None and not isinstance(self.fill, numbers.Real):
             raise ArgumentTypeError(f"fill is {self.fill!r}; it must be a number")
-        fill = (
-            None
-            if self.fill is None
-            else int(self.fill)
-            if isinstance(self.fill, numbers.Integral)
-            else self.fill + 0.0
-        )
+        fill: Any = self.fill
+        if fill is not None:  # adding zero makes -0.0 the same key as 0.0
+            fill = int(fill) if isinstance(fill, numbers.Integral) else float(fill) + 0.0
         reduction = reduction._replace(other_dtypes=tuple(dtypes[1 : self.inputs]), has_where=self.has_where, fill=fill)
         q, name = self.q, reduction.name
         self._refuse_unless(name == "quantile", "q", ("quantile",))

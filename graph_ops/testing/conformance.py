@@ -11,7 +11,7 @@ from graph_ops.errors import ArgumentError
 from graph_ops.testing.cases import Case
 from graph_ops.testing.drawing import draw_cases
 from graph_ops.testing.engines import ChangedInputError, Engine, EngineCrashError, RefusalError, attempt
-from graph_ops.testing.features import BY_NAME, Feature
+from graph_ops.testing.features import BY_NAME, OnnxFeature
 from graph_ops.testing.shrinking import shrink
 
 VERDICTS = ("right", "wrong", "refused", "crashed")
@@ -26,24 +26,24 @@ class Outcome:
     detail: str = ""
     outputs: Sequence[Any] | None = None  # what the engine gave, if that differs from the reference
 
-    def breach(self, feature: Feature) -> str | None:
+    def breach(self, feature: OnnxFeature) -> str | None:
         """What is wrong apart from the feature's disputed point, if anything. A crash is always wrong."""
         if self.outputs is not None:
             return feature.settled(self.case, self.outputs)
         return self.detail if self.verdict in ("wrong", "crashed") else None
 
-    def fails(self, feature: Feature, strict: bool = False) -> bool:
+    def fails(self, feature: OnnxFeature, strict: bool = False) -> bool:
         return self.verdict in ("wrong", "crashed") and (strict or self.breach(feature) is not None)
 
 
 @dataclass
 class Report:
-    feature: Feature
+    feature: OnnxFeature
     counts: Counter[str] = field(default_factory=Counter)
     failures: list[Outcome] = field(default_factory=list)  # shrunk, without repeats
 
 
-def features_named(names: Iterable[str], argument: str) -> list[Feature]:
+def features_named(names: Iterable[str], argument: str) -> list[OnnxFeature]:
     for name in set(names) - set(BY_NAME):
         raise ArgumentError(f"{argument} is {name!r}; it must be one of {list(BY_NAME)}")
     return [BY_NAME[name] for name in names]
@@ -59,7 +59,7 @@ def judge(engine: Engine, case: Case) -> Outcome:
     return Outcome(case, "wrong", cause, outputs) if cause else Outcome(case, "right")
 
 
-def minimal(engine: Engine, feature: Feature, failure: Outcome, known: dict[object, Outcome]) -> Outcome:
+def minimal(engine: Engine, feature: OnnxFeature, failure: Outcome, known: dict[object, Outcome]) -> Outcome:
     """Shrinks a failing case. `known` caches outcomes, since one feature's failures shrink along the same paths."""
     kind = failure.verdict, failure.fails(feature)
 
@@ -78,7 +78,7 @@ def minimal(engine: Engine, feature: Feature, failure: Outcome, known: dict[obje
 
 
 def check_feature(
-    engine: Engine, feature: Feature, count: int, seed: int, advance: Callable[[], object] = lambda: None
+    engine: Engine, feature: OnnxFeature, count: int, seed: int, advance: Callable[[], object] = lambda: None
 ) -> Report:
     report, known = Report(feature), dict[object, Outcome]()
     failures, kinds = dict[str, Outcome](), Counter[tuple[str, bool]]()

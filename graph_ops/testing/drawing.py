@@ -12,7 +12,7 @@ import numpy as np
 
 from graph_ops.definitions.dtypes import FLOATS, Array, numpy_dtype
 from graph_ops.testing.cases import Case
-from graph_ops.testing.features import GLOBAL, Feature
+from graph_ops.testing.features import GLOBAL, OnnxFeature
 
 # Sizes near the widths of vectors and tiles, where engines change path or leave a tail.
 EDGE_SIZES = (8, 17, 64, 33, 4, 16, 70, 9, 32, 7, 65, 15, 24, 5, 48, 31, 63, 47, 12, 40)
@@ -50,7 +50,7 @@ def smallest_input(window: dict[str, Any]) -> list[int]:
 
 
 class _Draw:
-    def __init__(self, feature: Feature, number: int, seed: int) -> None:
+    def __init__(self, feature: OnnxFeature, number: int, seed: int) -> None:
         self.feature, self.number, self.traits = feature, number, feature.needs | feature.allows
         self.random = np.random.default_rng([seed % 2**64, number, zlib.crc32(feature.name.encode())])
         turns = list(itertools.product(feature.ranks, feature.dtypes, feature.op_types))
@@ -126,9 +126,9 @@ class _Draw:
         )
 
 
-def draw_case(feature: Feature, number: int, seed: int) -> Case:
+def draw_case(feature: OnnxFeature, number: int, seed: int) -> Case:
     return next(filter(feature.admits, iter(_Draw(feature, number, seed).case, None)))
 
 
-def draw_cases(feature: Feature, count: int, seed: int) -> list[Case]:
+def draw_cases(feature: OnnxFeature, count: int, seed: int) -> list[Case]:
     return [draw_case(feature, number, seed) for number in range(count)]

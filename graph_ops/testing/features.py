@@ -21,7 +21,7 @@ _SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 @dataclass(frozen=True)
-class Feature:
+class OnnxFeature:
     name: str
     needs: frozenset[str] = frozenset()  # traits that every case has
     op_types: tuple[str, ...] = WINDOWED[:2]
@@ -73,9 +73,9 @@ def traits(case: Case) -> set[str]:
     return {name for name, present in found.items() if present}
 
 
-def _feature(name: str, needs: str = "", allows: str = "", **settings: Any) -> Feature:
+def _feature(name: str, needs: str = "", allows: str = "", **settings: Any) -> OnnxFeature:
     needed, allowed = (frozenset(filter(None, text.split(", "))) for text in (needs, allows))
-    return Feature(name, needed, allows=allowed, **settings)
+    return OnnxFeature(name, needed, allows=allowed, **settings)
 
 
 _CEIL, _COUNTED, _MAX, _AVERAGE = {"ceil_mode": (1,)}, {"count_include_pad": (1,)}, ("MaxPool",), ("AveragePool",)

@@ -10,7 +10,7 @@ import pytest
 from graph_ops.testing.conformance import check_feature, features_named, judge
 from graph_ops.testing.drawing import draw_case
 from graph_ops.testing.engines import declared_unsupported, engine_for
-from graph_ops.testing.features import FEATURES, Feature
+from graph_ops.testing.features import FEATURES, OnnxFeature
 
 
 class PoolingSuite:
@@ -22,11 +22,11 @@ class PoolingSuite:
     strict = False  # also fail on points that ONNX's text does not settle
     unsupported: Sequence[str] = ()  # features to skip, beside those that the backend itself names
 
-    def _is_supported(self, feature: Feature) -> bool:
+    def _is_supported(self, feature: OnnxFeature) -> bool:
         return feature not in features_named([*self.unsupported, *declared_unsupported(self.backend)], "unsupported")
 
     @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.name)
-    def test_feature(self, feature: Feature) -> None:
+    def test_feature(self, feature: OnnxFeature) -> None:
         if not self._is_supported(feature):
             pytest.skip("declared unsupported")
         report = check_feature(engine_for(self.backend), feature, self.cases, self.seed)

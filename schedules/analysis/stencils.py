@@ -140,7 +140,7 @@ def factored(
     return shared, tuple(_scaling(monoid, group) for group in groups if any(group))
 
 
-class _Typing(Evaluator):
+class _TypeProbe(Evaluator):
     """Only the types of what it emits matter, so a read stands for any value of its tensor's type."""
 
     def visit(self, node: Expr) -> Expr:
@@ -151,7 +151,7 @@ class _Typing(Evaluator):
 
 def stored_type_of(node: Expr) -> DataType:
     """The type in which an expression's value is kept in memory."""
-    dtype = dtype_of(_Typing(Builder(), 1, {})(node))
+    dtype = dtype_of(_TypeProbe(Builder(), 1, {})(node))
     return dtypes.int32 if dtype == dtypes.boolean else dtype
 
 

@@ -80,7 +80,7 @@ class _RowWindows:
         return lambda at, _: lanes.combine_all(self._runs(at, starts))
 
 
-class _Kernel:
+class _MovingKernel:
     def __init__(self, reduction: WindowReduction, streamed: int | None, processor: Processor) -> None:
         self.kernel, self._reduction, self._streamed = CpuFunction(processor), reduction, streamed
         self._builder, self._count = self.kernel.builder, processor.vector_bytes // lane_bytes(reduction.monoid)
@@ -171,7 +171,7 @@ class _Kernel:
             wide.allocate_state("running", self._most_width),
         )
 
-        def each_vector(body: Callable[[Int], object]) -> None:
+        def each_vector(body: Callable[[Int], None]) -> None:
             builder.each("vector", vectors, lambda vector: body(builder.let("at", vector * count)))
 
         def restart() -> None:
@@ -245,4 +245,4 @@ def moving_windows(stage: Stage, processor: Processor) -> CpuFunction:
         reduction = reduction.with_channels_in_rows()
     streamed = [number for number, axis in enumerate(reduction.axes[:-1]) if axis.has_run_time_length]
     require(len(streamed) <= 1, "there are too many axes")
-    return _Kernel(reduction, streamed[0] if streamed else None, processor).build()
+    return _MovingKernel(reduction, streamed[0] if streamed else None, processor).build()

@@ -42,7 +42,7 @@ class _Networks:
         plan.load_only([0, 1] if self._has_tallies else [1])
         taps = ((tap, np.argwhere(plan.footprint[:, :, tap.number].T)) for tap in plan.column_taps[0])
         self.columns: list[tuple[ColumnTap, _Rows]] = [
-            (tap, tuple(map(tuple, rows.tolist()))) for tap, rows in taps if len(rows)
+            (tap, tuple((number, outer) for number, outer in rows.tolist())) for tap, rows in taps if len(rows)
         ]
         uses = Counter((tap.phase, rows) for tap, rows in self.columns)
         self._shared = [(phase, rows) for (phase, rows), count in uses.items() if count > 1 and len(rows) > 1]

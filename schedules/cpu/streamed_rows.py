@@ -15,7 +15,7 @@ from ..ir.monoid import Monoid
 from ..ir.stage import Stage, require
 from ..ir.stencil import Weighing
 from ..shared.access import Scalars, load, store
-from ..shared.chords import Entry
+from ..shared.chords import ChordEntry
 from ..shared.streaming import StreamPlan, StreamStep
 from .kernel import CpuFunction
 from .lanes import Lanes, lane_bytes
@@ -97,7 +97,7 @@ class _ColumnMemory:
         first = (column * len(stream.plan.column_taps) + phase * self.copies * self._lanes.count) * stream.plan.pending
         self._slots = [self._lanes.builder.offset_pointer("slots", part, first) for part in stream.slots]
 
-    def distance(self, row: int, entry: Entry) -> int:
+    def distance(self, row: int, entry: ChordEntry) -> int:
         return int(self._strips.table_start(row, entry.phase, entry.level) + entry.start * self._stream.plan.group)
 
     def load(self, distance: Int, copy: int) -> State:

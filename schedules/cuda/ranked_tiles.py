@@ -137,7 +137,7 @@ class _Tile:
         distances = [axis.dilation * pitch for axis, pitch in zip(axes, self._pitches, strict=True)]
         runs, changes = runs_of(footprint, distances), changes_of(footprint, distances, move)
         run_table, change_table = builder.table("runs", [*runs.flat]), builder.table("changes", [*changes.flat])
-        self._footprint = (
+        self._footprint: Expr = (
             None if footprint.all() else builder.table("footprint", [*footprint.astype(int).flat], dtypes.uint8)
         )
         first = builder.let(

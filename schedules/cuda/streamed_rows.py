@@ -21,7 +21,7 @@ from ..ir.monoid import Folding
 from ..ir.stage import Stage, require
 from ..ir.stencil import Weighing
 from ..shared.access import Access, load, load_state, store_state
-from ..shared.chords import Entry
+from ..shared.chords import ChordEntry
 from ..shared.streaming import StreamPlan, StreamStep, input_of
 from .cost import WARP, GpuModel
 from .kernel import SHARED_BYTES, Candidate, LaunchSequence, Offer, largest_index, shared_out, split
@@ -112,7 +112,7 @@ class _Strip:
         plan, layout = self._plan, self._layout
         return row * layout.row_length + (plan.input_phases.index(phase) * (plan.levels + 1) + level) * layout.pitch
 
-    def distance(self, row: int, entry: Entry) -> int:
+    def distance(self, row: int, entry: ChordEntry) -> int:
         return int(self._table_start(row, entry.phase, entry.level) + entry.start * self._plan.group)
 
     def load(self, distance: Int, copy: int) -> State:

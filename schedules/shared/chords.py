@@ -23,7 +23,7 @@ class Chord(NamedTuple):
     length: int
 
 
-class Entry(NamedTuple):
+class ChordEntry(NamedTuple):
     phase: int
     start: int
     level: int
@@ -40,16 +40,16 @@ def chords_of(taps: Iterable[tuple[int, int]], step: int) -> tuple[Chord, ...]:
     return tuple(chords)
 
 
-def entries_of(chord: Chord, levels: int, step: int, may_overlap: bool) -> list[Entry]:
+def entries_of(chord: Chord, levels: int, step: int, may_overlap: bool) -> list[ChordEntry]:
     """The table entries that make up the chord, from left to right."""
-    entries, done = list[Entry](), 0
+    entries, done = list[ChordEntry](), 0
     while done < chord.length:
         left = chord.length - done
         level = min(left.bit_length() - 1, levels)
         if may_overlap and entries and 1 << level < left <= 1 << entries[-1].level:
             level += 1
             done = chord.length - (1 << level)
-        entries.append(Entry(chord.phase, chord.start + done * step, level))
+        entries.append(ChordEntry(chord.phase, chord.start + done * step, level))
         done += 1 << level
     return entries
 
@@ -58,9 +58,9 @@ class ChordPlan:
     """How to make each of the `chords` from tables of up to `levels`. Without `nests`, only entries are used."""
 
     def __init__(self, chords: Collection[Chord], levels: int, step: int, may_overlap: bool, nests: bool) -> None:
-        self.levels, self.parts = levels, dict[Chord, list[Chord | Entry]]()
+        self.levels, self.parts = levels, dict[Chord, list[Chord | ChordEntry]]()
         for chord in sorted(chords, key=lambda chord: (chord.length, chord)):
-            options: list[list[Chord | Entry]] = [[*entries_of(chord, levels, step, may_overlap)]]
+            options: list[list[Chord | ChordEntry]] = [[*entries_of(chord, levels, step, may_overlap)]]
             for core in itertools.islice(reversed(self.parts), _NESTED_TRIES * nests):
                 before, is_between = divmod(core.start - chord.start, step)
                 after = chord.length - before - core.length
@@ -74,8 +74,8 @@ class ChordPlan:
         return sum(_loads(self.parts[chord]) for chord in chords)
 
 
-def _loads(parts: Sequence[Chord | Entry]) -> int:
-    return sum(isinstance(part, Entry) for part in parts)
+def _loads(parts: Sequence[Chord | ChordEntry]) -> int:
+    return sum(isinstance(part, ChordEntry) for part in parts)
 
 
 def cheapest_plans(rows: Sequence[Collection[Chord]], step: int, may_overlap: bool, nests: bool) -> list[ChordPlan]:

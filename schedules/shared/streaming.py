@@ -29,7 +29,7 @@ from ..ir.monoid import Folding, Monoid
 from ..ir.stage import require
 from ..ir.stencil import Stencil, Weighing
 from ..window import Axis, Sliding
-from .chords import Chord, ChordPlan, Entry, cheapest_plans, chords_of
+from .chords import Chord, ChordEntry, ChordPlan, cheapest_plans, chords_of
 
 _LONGEST_FLOAT32_CHAIN = 160  # each addition can lose 6e-8 of the total
 _TAPS_IN_A_BLOCK = 96  # a longer row is summed a block at a time, for the same reason
@@ -215,7 +215,7 @@ class StreamMemory(Protocol):
 
     copies: int
 
-    def distance(self, row: int, entry: Entry) -> int:
+    def distance(self, row: int, entry: ChordEntry) -> int:
         """How far a table entry lies from the first buffer's start."""
 
     def load(self, distance: Int, copy: int) -> State: ...
@@ -267,11 +267,11 @@ class StreamStep:
 
     # A footprint
 
-    def _chord_total(self, row: int, copy: int, part: Chord | Entry, is_entry: bool) -> State:
-        if isinstance(part, Entry):
+    def _chord_total(self, row: int, copy: int, part: Chord | ChordEntry, is_entry: bool) -> State:
+        if isinstance(part, ChordEntry):
             return self._load(self._memory.distance(row, part), copy)
         parts = self._plan.chords[row % self._plan.rows_of_a_tap].parts[part]
-        return self._folding.combine_all([self._chord(row, copy, own, isinstance(own, Entry)) for own in parts])
+        return self._folding.combine_all([self._chord(row, copy, own, isinstance(own, ChordEntry)) for own in parts])
 
     def _chords_total(self, chords: tuple[tuple[int, Chord], ...]) -> list[State | None]:
         """The total of these chords, each in a buffered row, for every copy."""
@@ -281,7 +281,7 @@ class StreamStep:
         if plan.unrolls_chords:
             return [folding.combine_all([self._chord(r, copy, c, False) for r, c in chords]) for copy in self._copies]
         entries = [(r, entry) for r, chord in chords for entry in plan.chords[r % plan.rows_of_a_tap].parts[chord]]
-        table = builder.table("entries", [self._memory.distance(r, Entry(*entry)) for r, entry in entries])
+        table = builder.table("entries", [self._memory.distance(r, ChordEntry(*entry)) for r, entry in entries])
 
         def read(number: Int) -> State:
             distance = builder.let("distance", table[number])
@@ -320,15 +320,15 @@ class StreamStep:
             for outer, tap, (n, chain) in itertools.product(range(rows), self._taps, enumerate(chains)):
                 number = outer * weights_apart + chain.first_weight + tap.number
                 if plan.stencil.footprint is None or plan.footprint.flat[number]:
-                    value = self._load(memory.distance(chain.row + outer, Entry(*tap[1:], 0)), chain.copy)
+                    value = self._load(memory.distance(chain.row + outer, ChordEntry(*tap[1:], 0)), chain.copy)
                     weights = self._weights(weighing, number, chain.copy) if weighing else ()
                     totals[n] = self._added(totals[n], value, weighing, weights)
             return totals
         require(plan.stencil.footprint is None, "a large window has both a footprint and weights")
-        starts = [memory.distance(row, Entry(*tap[1:], 0)) for row in range(rows) for tap in self._taps]
+        starts = [memory.distance(row, ChordEntry(*tap[1:], 0)) for row in range(rows) for tap in self._taps]
         numbers = [outer * weights_apart + tap.number for outer in range(rows) for tap in self._taps]
         start_of, number_of = (_sequence(builder, own) for own in (starts, numbers))
-        first = Entry(plan.input_phases[0], 0, 0)
+        first = ChordEntry(plan.input_phases[0], 0, 0)
 
         def added(total: State, step: Int) -> State:
             start, number = builder.let("distance", start_of(step)), builder.let("number", number_of(step))

@@ -33,7 +33,8 @@ def by_windows(function, inputs, where, size, mode, min_count, fill):
     return results
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 1)) for seed in seeds(18)])
+@pytest.mark.parametrize("seed", seeds(18))
+@pytest.mark.by_turns("target")
 def test_against_numpy(seed, target):
     random, statistics = np.random.default_rng(seed), PAIRED | ALONE
     how, mode = list(statistics)[seed % 9], list(PADS)[random.integers(4)]

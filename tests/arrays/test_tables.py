@@ -13,7 +13,7 @@ from helpers import seeds
 import graph_ops
 
 STATISTICS = ("mean", "max", "sum", "std", "median", "min")
-SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0)) for seed in seeds(6)]
+SEEDS = seeds(6)
 
 
 def drawn(seed):

@@ -25,7 +25,7 @@ def at_run_time(monkeypatch):
     graph_ops.memo.forget()
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[slow] * (seed != 1)) for seed in seeds(18)])
+@pytest.mark.parametrize("seed", seeds(18))
 def test_against_scipy(seed, at_run_time):
     random, how = np.random.default_rng(seed), list(FILTERS)[seed % 3]
     shape, axes = [
@@ -82,7 +82,7 @@ def test_a_global_pool_over_a_new_length(fresh_kernels):
     assert len(fresh_kernels) <= kernels.WINDOW_SIZES_COMPILED_IN + 1
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[slow] * (seed > 0)) for seed in seeds(10)])
+@pytest.mark.parametrize("seed", seeds(10))
 def test_short_rows(seed):
     random = np.random.default_rng(seed)
     dtype, mode = random.choice(["uint8", "int16", "float32", "float64"]), random.choice(["reflect", "wrap", "mirror"])

@@ -147,6 +147,7 @@ def test_bad_arguments_exit_2_with_one_line(arguments, capsys):
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "compiler", "suffix"), [("cpu", "g++", "cc"), ("cuda", "nvcc", "cu")])
 def test_emitted_source_builds_whatever_the_names(target, compiler, suffix, folder):
     model = parse("""g (float16[N, 2, 200, 200] x) => (y, z) {
@@ -191,6 +192,7 @@ def test_explain(target, rule, capsys):
     assert "ReduceMean node 'm', because it is a normalisation" in text
 
 
+@pytest.mark.slow
 def test_bench_checks_then_times(capsys, monkeypatch):
     monkeypatch.setenv("GRAPH_OPS_THREADS", "2")
     assert main(["bench", "--only", "resnet_global", "--rounds", "1", "--json"]) == 0

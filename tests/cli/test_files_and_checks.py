@@ -92,6 +92,7 @@ def with_outputs_changed(monkeypatch, change):
     monkeypatch.setattr(CompiledModel, "run", lambda *given: [change(y) for y in run(*given)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_check_allows_for_quantisation_steps_and_no_more(form, monkeypatch):
     arguments = ["run", *quantised(form), "--check"]

@@ -51,6 +51,7 @@ class Horner(graph_ops.Reducer):
         return state[0]
 
 
+@pytest.mark.slow
 def test_a_new_reducer_gets_the_fast_rules_and_cuda_source(target):
     x = random_array((2, 3, 12, 40))
     expected = np.log(np.exp(sliding_window_view(x, (3, 3), (2, 3))).sum(axis=(4, 5)))
@@ -143,6 +144,7 @@ def helper(x, extra=0.0):
     return x + OFFSET + extra
 
 
+@pytest.mark.slow
 def test_a_reducer_follows_every_change(monkeypatch):
     bias = 0.0
 

@@ -28,6 +28,7 @@ def check_axis(axis, expected):
                 assert all(0 <= position - each.origin(start) < each.span(length) for position in read)
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(st.integers(1, 15), small, small, st.integers(1, 6), paddings, st.booleans())
 def test_sliding_axes_and_their_transposes(size, kernel, stride, dilation, padding, ceil_mode):

@@ -12,6 +12,7 @@ from graph_ops.testing.models import feeds
 from graph_ops.testing.peers import onnxruntime_runner
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(4, 9), min_size=1, max_size=3), st.sampled_from(["float32", "float64"]))
 def test_unpool_matches_pytorch(target, sizes, dtype):
     rank, x = len(sizes), torch.from_numpy(random_array((2, 3, *sizes), dtype))

@@ -126,6 +126,7 @@ def test_lp_of_negative_values_follows_pytorch(p):
     assert_same(graph_ops.lp_pool1d(x, p, 2), by_torch("lp_pool", 1, x, norm_type=p, kernel_size=2))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(1, 21), st.integers(1, 11) | st.none()), min_size=1, max_size=3), st.booleans())
 def test_adaptive_matches_pytorch_and_the_reference(target, sizes, channels_last):
     sizes = sizes if len(sizes) > 1 else [(sizes[0][0], sizes[0][1] or 5)]

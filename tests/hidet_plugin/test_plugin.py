@@ -72,6 +72,7 @@ def test_one_symbol_for_two_sizes():
     assert_same(graph(hidet.asarray(given)).numpy(), given.reshape(4, 4, 4, 2).mean(axis=3))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_cuda_object_builds(tmp_path):
     hidet.option.cuda.arch("sm_90")

@@ -130,6 +130,7 @@ def mutated(seed):
     return model
 
 
+@pytest.mark.slow
 def test_mutated_models_are_planned_or_refused_clearly():
     planned = 0
     for seed in range(1500):

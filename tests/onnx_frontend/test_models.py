@@ -57,6 +57,7 @@ def test_outputs_keep_their_order(target):
     assert model.SerializeToString() == before
 
 
+@pytest.mark.slow
 def test_symbolic_sizes_compile_one_kernel(fresh_kernels):
     model = parse(f"g (float[N, C, H, W] x) => (y) {{ a = Sin(x)  b = {POOL}(a)  y = Cos(b) }}")
     compiled = graph_ops.compile_onnx(model, "cpu")
@@ -104,6 +105,7 @@ def test_a_node_named_max_pool_in_another_domain_is_not_ours():
     assert not Program(parse(f"g (float[1, 8, 4, 4] x) => (y) {{ y = com.microsoft.nchwc.{POOL}(x) }}")).steps
 
 
+@pytest.mark.slow
 def test_a_second_process_runs_a_cached_model_without_hidet_or_torch(tmp_path):
     path = tmp_path / "modèle 1.onnx"
     model = parse(f"g (float[1, 2, 4, 4] x) => (y) {{ a = Sin(x)  b = {POOL}(a)  c = Relu(b)  y = PRelu(c, w) }}")

@@ -37,6 +37,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", [*FUSED, *OTHERS])
 @pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.by_turns("dynamo")
 def test_stock_runtime_and_our_kernels_agree_with_pytorch(name, dynamo):
     function = (FUSED | OTHERS)[name]
     model, expected = export(as_module(function), X, dynamo, [0] * (name in FUSED)), function(X).numpy()

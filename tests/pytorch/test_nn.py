@@ -58,6 +58,7 @@ def test_unpooling_and_adaptive_modules():
     assert_close(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_swapped_models_export_standard_nodes(dynamo):
     def extras(x):
@@ -72,6 +73,7 @@ def test_swapped_models_export_standard_nodes(dynamo):
     assert_same(onnxruntime_runner(exported, 1)({"x": x.numpy()}), model(x).detach().numpy())
 
 
+@pytest.mark.slow
 def test_functional_calls_are_redirected_inside_the_context_only(monkeypatch):
     calls, pool = [], functions.layer
     monkeypatch.setattr(functions, "layer", lambda *arguments: calls.append(1) or pool(*arguments))

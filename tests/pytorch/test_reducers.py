@@ -62,6 +62,7 @@ def by_turns():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "window", "turn"), by_turns())
 def test_values_and_gradients(kind, window, turn, target):
     (arguments, *slices), (reducer, parameters), x = (
@@ -81,6 +82,7 @@ def test_values_and_gradients(kind, window, turn, target):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [GeM, Mixed, Decay])
 def test_forward_mode_second_derivatives_and_transforms(kind):
     (arguments, *slices), (_, (p,)), x = WINDOWS["strided"], made(kind, 2), tensor(3, 2, 7, 9)
@@ -120,6 +122,7 @@ def test_sums_and_extremes_get_the_fast_rules(name, variant):
         assert "general" not in compiler.generate(problem.spec, name, variant)[1]["rules"]
 
 
+@pytest.mark.slow
 def test_a_parameter_after_a_frozen_backbone_compiles_nothing_anew(fresh_kernels):
     class Head(torch.nn.Module, GeM):
         def __init__(self):

@@ -39,6 +39,7 @@ def test_saved_programs(name):
     assert_close(list(program(x)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["network.pt2", "network.pt", "filters.pt"])
 def test_saved_programs_that_hold_reducers(name):

@@ -220,6 +220,7 @@ def test_ties_infinities_and_huge_values(target):
 @slow
 @pytest.mark.parametrize("name", ["stable SoftPool", "top three", "two products", "mean and peak"])
 @pytest.mark.parametrize("options", [{"mode": "reflect", "size": 3}, {"footprint": [[1, 1, 1], [1, 1, 0], [1, 1, 1]]}])
+@pytest.mark.by_turns("options")
 def test_with_borders_footprints_and_where(name, options):
     inputs, counts = inputs_of(name), torch.arange(72).reshape(8, 9) % 11 != 10
 
@@ -286,7 +287,7 @@ def test_under_torch_compile(name):
 @slow
 @pytest.mark.parametrize("shape", [(4, 1, 40, 44), (6, 1, 1), (4, 6, 1, 44), (4, 1, 40, 1), ()])
 @pytest.mark.parametrize("window", ["strided", "global", "channels last"])
-@pytest.mark.by_turns("target")
+@pytest.mark.by_turns("target", "window")
 def test_a_large_broadcast_input(shape, window, target):
     x, logit = tensor(4, 6, 40, 44), tensor(*shape or [1], seed=1).detach().reshape(shape).requires_grad_()
     arguments, taps_of = WINDOWS.get(window, WINDOWS["strided"])

@@ -21,12 +21,14 @@ ENTRY = cache.Entry(b"binary" * 50_000, {"rule": "any"})
 pytestmark = pytest.mark.usefixtures("fresh_kernels")
 
 
+@pytest.mark.slow
 def test_eight_threads_compile_one_kernel_once(fresh_kernels):
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(lambda _: graph_ops.max_pool1d(X, 2).tolist(), range(8))) == [[[5, 3]]] * 8
     assert len(fresh_kernels) == 1
 
 
+@pytest.mark.slow
 def test_eight_processes_share_a_cold_cache():
     with ThreadPoolExecutor(8) as threads:
         assert {result.stdout for result in threads.map(lambda _: python("-c", POOL), range(8))} == {"[[5.0, 3.0]]\n"}
@@ -118,6 +120,7 @@ def test_a_new_batch_size_never_compiles(fresh_kernels):
     assert len(fresh_kernels) == 1
 
 
+@pytest.mark.slow
 def test_200_sizes_compile_two_kernels_and_a_recurring_size_keeps_its_bits(fresh_kernels):
     for number in range(200):
         x = random_array((1, 2, 20 + number, 250 - number))

@@ -62,6 +62,7 @@ except graph_ops.GraphOpsError as error: print(error)"""
     assert reason in result.stdout
 
 
+@pytest.mark.slow
 def test_an_old_card_beside_a_new_one_is_left_alone():
     script = """print(graph_ops.max_pool1d(x, 2, target="cuda"), [entry for entry in driver.log if len(entry[0]) > 1])
 print(int(graph_ops.runtime.cuda.devices.driver_call("cuCtxGetCurrent")))"""

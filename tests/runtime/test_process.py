@@ -25,6 +25,7 @@ def script(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_first_calls_change_no_setting(script, tmp_path):
     (tmp_path / "schedules.py").write_text("MINE = 'mine'\n")
     printed = script("""

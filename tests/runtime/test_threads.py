@@ -60,6 +60,7 @@ def test_a_running_kernel_does_not_hold_the_gil():
     assert flag.value == 3
 
 
+@pytest.mark.slow
 def test_100000_calls_leak_no_memory():
     assert is_right()
     script = """import numpy, graph_ops

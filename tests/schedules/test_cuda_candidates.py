@@ -110,6 +110,7 @@ def random_layer(random):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(hypothesis.settings().max_examples))
 def test_any_candidate_for_any_layer(seed, force):
     layer = random_layer(np.random.default_rng(seed))

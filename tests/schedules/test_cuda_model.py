@@ -81,6 +81,7 @@ def test_the_gradient_of_unpooling_issues_little():
     assert "issue" not in cuda_traffic.model(problem, any_size=True).misses()
 
 
+@pytest.mark.slow
 def test_the_general_rule_misses_them():
     problem = Layer("", "max", (8, 64, 112, 112), (3, 3), 2, 1, trains=True).problems()[1]
     assert "issue" in shortfalls(problem, rule="general")

@@ -16,7 +16,7 @@ from graph_ops.compiler import nodes
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.run_time_windows import run_time_window
 from graph_ops.frontends.arrays.arguments import ArrayArguments
-from graph_ops.frontends.taps import read_taps
+from graph_ops.frontends.tap_arrays import read_taps
 
 
 def pooling(layer):

@@ -114,6 +114,7 @@ def test_a_long_chain_of_pools_builds_few_kernels(fresh_kernels):
     assert len(fresh_kernels) <= 2
 
 
+@pytest.mark.slow
 def test_emitted_source_allocates_its_own_workspaces(tmp_path):
     problem, x, (expected,) = LAYERS["long axis"].make()
     source, declaration = compiler.standalone_source(problem.spec, "cpu", "x86-64", "pool0")

@@ -219,6 +219,7 @@ def convolutional(weights=16):
     return model
 
 
+@pytest.mark.slow
 def test_by_default_a_build_leaves_onnx_runtime_the_pools_that_it_runs_faster(tmp_path, capsys):
     for options, ours in (((), 1), (("--placement", "ours"), 2)):
         nodes = onnx.load(build(convolutional(), tmp_path / "built", *options) / "model.onnx").graph.node
@@ -226,6 +227,7 @@ def test_by_default_a_build_leaves_onnx_runtime_the_pools_that_it_runs_faster(tm
         assert ("Left to ONNX Runtime: MaxPool node 'b', because" in capsys.readouterr().out) == (ours == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apart", [False, True], ids=["one file", "weights apart"])
 def test_a_built_folder_can_be_checked_without_its_source(apart, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(build_command, "_LARGEST_SINGLE_FILE", 1000 if apart else 2**30)

@@ -104,6 +104,7 @@ def test_threads_share_a_model():
             assert_same(result, model.run(request))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["mixed", "all ours", "function"])
 def test_no_call_waits_for_a_specialised_kernel_and_its_bits_are_the_same(form, fresh_kernels, monkeypatch):
     compiled = graph_ops.compile_onnx(parse(ANY_SIZE.replace("Sin", "Sin" if form == "mixed" else "Abs")), "cpu")
@@ -126,6 +127,7 @@ def test_no_call_waits_for_a_specialised_kernel_and_its_bits_are_the_same(form, 
     assert len(fresh_kernels) == built + 1
 
 
+@pytest.mark.slow
 def test_a_warm_cache_needs_no_compiler(tmp_path):
     onnx.save(parse(ANY_SIZE), path := tmp_path / "m.onnx")
     script = """import graph_ops, numpy, sys

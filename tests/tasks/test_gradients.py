@@ -99,7 +99,8 @@ def gradients(results, inputs):
     return torch.autograd.grad(results, inputs, [y.detach().cos() for y in results])
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "depthwise")) for name in CASES])
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.by_turns("target")
 def test_against_pytorch(name, target):
     task, shapes, expected = CASES[name]
     compiled, inputs = graph_ops.compile_task(task(), target), tensors(*shapes)

@@ -101,6 +101,7 @@ AXIS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=2 * settings().max_examples)
 @given(st.lists(AXIS, min_size=1, max_size=3), st.sampled_from(["max", "sum"]), st.sampled_from([0, -3]), st.data())
 def test_any_affine_window(target, axes, how, fill, data):

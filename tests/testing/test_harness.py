@@ -26,6 +26,7 @@ class TestTheCpu(PoolingSuite):
     backend, cases, strict = "cpu", 5, True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "feature"),
     [

@@ -24,6 +24,7 @@ def default_cases():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", planted.ENGINES)
 def test_the_default_cases_catch(name):
     engine = engine_for(planted.ENGINES[name])
@@ -65,6 +66,7 @@ def test_another_reading_of_a_disputed_point_is_excused(name, run):
     assert not any(outcome.fails(BY_NAME[name]) for outcome in outcomes if outcome.verdict == "wrong")
 
 
+@pytest.mark.slow
 def test_the_default_cases_reach_the_sizes_where_engines_break():
     cases = [case for _, case in default_cases()]
     shapes = [case.inputs[0].shape for case in cases]
@@ -82,6 +84,7 @@ def conform(tmp_path, monkeypatch):
     return lambda backend, *options: main(["conform", "--backend", backend, *options])
 
 
+@pytest.mark.slow
 def test_the_reference_passes_the_default_run(conform):
     assert conform("reference") == 0
 

@@ -96,7 +96,7 @@ class KernelList:
         if taps and axes is None:
             taps = replace(taps, is_transposed=True)
         elif taps:  # this window has no taps to read weights at, so they are left out
-            taps, dtypes = None, dtypes[: taps.weight_axes.count(None) if taps.weight_axes else None]
+            dtypes, taps = dtypes[: taps.weight_axes.count(None) if taps.weight_axes else None], None
         reducer = replace(
             reducer,
             results=tuple(results.values()),

@@ -60,7 +60,7 @@ def _order(a: Term, b: Term, ahead: tuple[Term, Term] | None) -> int | None:
     if y is not None and math.isinf(y):
         return -1 if y > 0 else 1
     if y == 0 and a.op in ("sub", "neg"):
-        return _order(*(a.args if a.op == "sub" else (b, a.args[0])), ahead)  # type: ignore[call-arg]
+        return _order(a.args[0], a.args[1], ahead) if a.op == "sub" else _order(b, a.args[0], ahead)
     return 1 if (a, b) == ahead else -1 if (b, a) == ahead else None
 
 

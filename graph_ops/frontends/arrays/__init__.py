@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,12 +12,14 @@ from graph_ops import forks
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import importing_for
 from graph_ops.frontends import array_kinds, dispatch
+from graph_ops.frontends.array_kinds import is_instance
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.arrays.masked import pool_masked
 from graph_ops.frontends.arrays.tables import is_table, pool_table
 from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, read_by_numpy
 from graph_ops.frontends.options import options_of
-from graph_ops.frontends.taps import as_numpy, read_taps, weights_like
+from graph_ops.frontends.tap_arrays import read_taps, weights_like
+from graph_ops.frontends.taps import as_numpy
 
 Sizes: TypeAlias = int | Sequence[int] | Mapping[Hashable, int]
 _NO_WEIGHTS: list[Any] = []
@@ -106,10 +107,6 @@ def coarsen(
     return _pool(ArrayArguments(True, how, factors, axes, boundary, *options), x, where, out, target)
 
 
-def _is(x: object, module: str, name: str) -> bool:
-    return isinstance(x, getattr(sys.modules.get(module), name, ()))
-
-
 def _pool_in_memory(
     arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
 ) -> Any:
@@ -149,13 +146,13 @@ def _pool_arrays(
     if _is_in_memory(x) and (len(arrays) == 1 or array_kinds.is_torch(x)):
         return _pool_in_memory(arguments, arrays, out, target, weights)
     unwrapped = partial(_pool_arrays, target=target, weights=weights)
-    if _is(x, "xarray", "DataArray") or _is(x, "xarray", "Dataset"):
+    if is_instance(x, "xarray", "DataArray") or is_instance(x, "xarray", "Dataset"):
         with forks.postponed:
             from graph_ops.frontends.arrays.labelled import pool_labelled
         return pool_labelled(arguments, arrays, out, unwrapped)
     if is_table(x):
         return pool_table(arguments, arrays, out, unwrapped)
-    if any(_is(each, "dask.array", "Array") or _is(each, "zarr", "Array") for each in arrays):
+    if any(is_instance(each, "dask.array", "Array") or is_instance(each, "zarr", "Array") for each in arrays):
         with forks.postponed, importing_for("a Zarr array"):
             from graph_ops.frontends.arrays.lazy import pool_lazily
         return pool_lazily(arguments, arrays, out, target, [as_numpy("weights", each) for each in weights])

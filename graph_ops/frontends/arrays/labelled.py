@@ -112,7 +112,8 @@ def _values_beside(x: Any, name: str, other: Any) -> Any:
         xarray.align(x, other, join="exact", copy=False)
     except ValueError as error:
         raise ArgumentError(f"{name} does not have the input's labels: {one_line(error)}") from None
-    return other.variable.set_dims(x.dims).data
+    variable: Any = other.variable
+    return variable.set_dims(x.dims).data
 
 
 def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool: Callable[..., Any]) -> Any:

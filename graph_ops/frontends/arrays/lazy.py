@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 import statistics
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -149,16 +148,17 @@ def _with_halos(x: Any, axes: Sequence[AxisWindow]) -> Any:
     return overlap.overlap(x, depths, boundaries, allow_rechunk=False) if halos else x
 
 
+def _from_zarr(stored: Any) -> Any:
+    """Each chunk is several of the stored ones, which are often too small to be worth a task."""
+    options = {"dtype": stored.dtype, "previous_chunks": stored.shards or stored.chunks}
+    return dask.array.from_zarr(stored, chunks=dask.array.core.normalize_chunks("auto", stored.shape, **options))
+
+
 def _as_dask(name: str, value: Any) -> Any:
     if array_kinds.is_torch(value):
         raise ArgumentTypeError(f"{name} is a PyTorch tensor, which cannot be pooled together with a Dask array")
-    if isinstance(value, getattr(sys.modules.get("zarr"), "Array", ())):
-        value = dask.array.from_zarr(
-            value,
-            chunks=dask.array.core.normalize_chunks(
-                "auto", value.shape, dtype=value.dtype, previous_chunks=value.shards or value.chunks
-            ),
-        )
+    if array_kinds.is_instance(value, "zarr", "Array"):
+        value = _from_zarr(value)
     if not isinstance(value, dask.array.Array):
         return dask.array.from_array(value if array_kinds.is_cupy(value) else read_by_numpy(name, value))
     if any(math.isnan(size) for size in value.shape):

@@ -12,7 +12,9 @@ import numpy as np
 
 from graph_ops.definitions.dtypes import ALL, FLOATS
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, type_name
+from graph_ops.frontends.array_kinds import is_instance
 from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
+from graph_ops.frontends.options import NO_OPTIONS
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 
 
@@ -131,12 +133,7 @@ class _Polars:
 
 
 def is_table(x: object) -> bool:
-    kinds = (
-        getattr(sys.modules.get(library), name, ())
-        for library in ("pandas", "polars")
-        for name in ("Series", "DataFrame")
-    )
-    return any(isinstance(x, kind) for kind in kinds)
+    return any(is_instance(x, library, name) for library in ("pandas", "polars") for name in ("Series", "DataFrame"))
 
 
 def _adapter(table: Any) -> _Pandas | _Polars:
@@ -181,13 +178,24 @@ def pool_table(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool:
     )
 
 
+def _short_windows(arguments: ArrayArguments, rows: int, pool: Callable[..., Any]) -> Any:
+    """Which windows have too few taps, in a column with no gaps."""
+    counting = arguments._replace(how="count", min_count=0, dtype=None, options=NO_OPTIONS)
+    return pool(counting, [np.zeros((1, rows), np.uint8)], None) < arguments.min_count
+
+
 def _pooled(arguments: ArrayArguments, block: _Block, others: Sequence[Any], pool: Callable[..., Any]) -> Sequence[Any]:
-    """A nullable column's short windows are null. The masked form says which they are, where there may be any."""
-    values, has_masks = block.values, any(np.ma.isMaskedArray(each) for each in others)
-    may_be_short = arguments.min_count != 1 or arguments.skipna or arguments.options.has_where or arguments.taps
-    if block.is_nullable and may_be_short:
-        values = np.ma.asarray(values)
-    elif has_masks and not block.is_nullable and arguments.dtype is None and values.dtype.name not in FLOATS:
+    """In a nullable column, a window with too few taps is null. The masked form says which those are."""
+    values, options = block.values, arguments.options
+    has_masks = any(map(np.ma.isMaskedArray, (values, *others)))
+    if block.is_nullable and options.fill is None:
+        if has_masks or arguments.skipna or options.has_where or arguments.taps:
+            values = np.ma.asarray(values)
+        elif arguments.min_count != 1:  # every column has the same short windows, so no mask need be read
+            results = as_outputs(pool(arguments._replace(options=options._replace(fill=0)), [values, *others], None))
+            is_short = _short_windows(arguments, values.shape[1], pool)
+            return [np.ma.MaskedArray(own, is_short.repeat(len(own), 0)) for own in results or ()]
+    elif has_masks and options.fill is None and arguments.dtype is None and values.dtype.name not in FLOATS:
         arguments = arguments._replace(dtype="float64")  # which has a NaN for them
     results = as_outputs(pool(arguments, [values, *others], None)) or ()
-    return results if arguments.options.fill is None else [*map(np.ma.getdata, results)]
+    return results if options.fill is None else [*map(np.ma.getdata, results)]

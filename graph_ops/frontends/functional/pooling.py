@@ -20,7 +20,7 @@ from graph_ops.frontends.checks import choice
 from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, input_names
 from graph_ops.frontends.layer_arguments import PoolArguments
 from graph_ops.frontends.options import options_of
-from graph_ops.frontends.taps import read_taps, weights_like
+from graph_ops.frontends.tap_arrays import read_taps, weights_like
 
 Sizes: TypeAlias = int | Sequence[int]
 Pads: TypeAlias = int | str | Sequence[int | Sequence[int]]

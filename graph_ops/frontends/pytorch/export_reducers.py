@@ -83,7 +83,7 @@ class _Windows:
         with untraced():
             self._is_global = all(axis.fit == "bins" and axis.bins == 1 for axis in axes)
             self._axes = [] if self._is_global else [*map(self._sliding, axes, self._sizes)]
-        self._kernel, self._stride, self._dilation = ([int(axis[n]) for axis in self._axes] for n in range(3))
+        self._kernel, self._stride, self._dilation = ([int(axis[:3][n]) for axis in self._axes] for n in range(3))
         self.is_padded = any(axis.begin or axis.end for axis in self._axes)
 
     @staticmethod
@@ -170,7 +170,7 @@ class _Windows:
         return self._function("max_pool")(x, self._kernel, self._stride, padding, self._dilation)
 
 
-class _Layout:
+class _AxisOrder:
     """Moves an array's pooled dimensions last, after exactly two others."""
 
     def __init__(self, request: Request, x: Tensor) -> None:
@@ -210,7 +210,7 @@ def pool(request: Request, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         raise _refusal(f"the state of {name} is not made only of sums, maxima and minima")
     if reducer.failure or not set(reducer.state_dtypes) <= set(FLOATS) or not 1 <= len(axes) <= 3:
         raise _refusal(f"ONNX pools floats over 1 to 3 axes, and {name} pools {reducer.state_dtypes} over {len(axes)}")
-    layout, footprint = _Layout(request, x), request.window.footprint_array() if request.window.footprint else None
+    layout, footprint = _AxisOrder(request, x), request.window.footprint_array() if request.window.footprint else None
     windows = _Windows(
         axes, layout.apply(x), footprint if footprint is None else footprint.reshape([a.kernel for a in axes])
     )
