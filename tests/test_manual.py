@@ -50,7 +50,7 @@ def test_commands(line, tmp_path, monkeypatch):
     if program == "make":
         assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
     elif "-r" in arguments:
-        assert (ROOT / arguments[-1]).read_text().count(line.partition("  #")[0].strip()) == 1
+        assert (ROOT / arguments[-1]).read_text().count(shlex.join([program, *arguments])) == 1
     elif program == "pip":
         command, requirement = arguments
         folder, _, extra = requirement.removesuffix("]").partition("[")

@@ -134,14 +134,14 @@ class PoolArguments(NamedTuple):
         """Counted from the end."""
         return -1 if self.channels_last else -1 - self.rank
 
-    def _reduction(self, inputs: Sequence[Any]) -> Reduction:
+    def _reduction(self, others: Sequence[Any]) -> Reduction:
         if self.name == "avg_pool":
             return Reduction(self.name, "", _divisor(as_python(self.argument)), bool(self.count_include_pad))
         if self.name == "lp_pool":
             return Reduction(self.name, "", _norm(self.argument))
         return self.options.added_to(
             Reduction(self.name, self.argument or "", index_dtype="int64" if self.indices else ""),
-            [dtype_name(x) for x in inputs],
+            [dtype_name(x) for x in others],
         )
 
     def request(self, arrays: Sequence[Any]) -> Request:
@@ -150,7 +150,7 @@ class PoolArguments(NamedTuple):
             axes = _adaptive_axes(rank, self.size)
         else:
             axes = sliding_axes(rank, self.size, self.stride, self.padding, self.dilation, self.ceil_mode)
-        reduction = self._reduction(arrays[: (inputs := self.options.inputs)])
+        reduction = self._reduction(arrays[1 : (inputs := self.options.inputs)])
         spatial_shape(x.shape, rank, last)
         for parameter in arrays[inputs : len(arrays) - (self.taps.arrays if self.taps else 0)]:
             check_parameter(parameter, x.shape, self.channel_axis)

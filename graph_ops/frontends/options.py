@@ -29,14 +29,13 @@ class StatisticOptions(NamedTuple):
         if not is_used and (value := getattr(self, name)) != self._field_defaults[name]:
             raise ArgumentError(f"{name} is {value!r}, but it is only for {', '.join(map(repr, users))}")
 
-    def added_to(self, reduction: Reduction, dtypes: Sequence[str]) -> Reduction:
-        """`dtypes` begin with the inputs'."""
+    def added_to(self, reduction: Reduction, other_dtypes: Sequence[str]) -> Reduction:
         if self.fill is not None and not isinstance(self.fill, numbers.Real):
             raise ArgumentTypeError(f"fill is {self.fill!r}; it must be a number")
         fill: Any = self.fill
         if fill is not None:  # adding zero makes -0.0 the same key as 0.0
             fill = int(fill) if isinstance(fill, numbers.Integral) else float(fill) + 0.0
-        reduction = reduction._replace(other_dtypes=tuple(dtypes[1 : self.inputs]), has_where=self.has_where, fill=fill)
+        reduction = reduction._replace(other_dtypes=tuple(other_dtypes), has_where=self.has_where, fill=fill)
         q, name = self.q, reduction.name
         self._refuse_unless(name == "quantile", "q", ("quantile",))
         self._refuse_unless(name in _QUANTILES, "method", _QUANTILES)

@@ -14,7 +14,7 @@ from helpers import ROOT
 
 import graph_ops
 
-TABLE = (ROOT / "docs/arrays.md").read_text().partition("## Calls that you know")[2]
+TABLE = (ROOT / "docs/arrays.md").read_text().partition("## Calls that you know")[2].partition("\n## ")[0]
 ROWS = re.findall(r"(?m)^\| `([^`]+)`([^|]*)\| `([^`]+)`[^|]*\|([^|]*)\|$", TABLE)
 
 

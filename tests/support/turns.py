@@ -1,7 +1,7 @@
 """A pytest plug-in that keeps the suites short, since every case compiles a kernel.
 
-The quick suite runs one case of each test, and the others are marked slow. Under `@pytest.mark.by_turns("target")`, each
-case runs on one target, in rotation; the full product is kept for long runs, which set GRAPH_OPS_TEST_EXAMPLES.
+The quick suite runs one case of each test, and the others are marked slow. Under `@pytest.mark.by_turns("target")`,
+each case runs on one target, in rotation. The full product is kept for long runs, which set GRAPH_OPS_TEST_EXAMPLES.
 """
 
 import os

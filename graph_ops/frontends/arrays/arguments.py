@@ -194,7 +194,7 @@ class ArrayArguments(NamedTuple):
         name = "" if self.text else choice("how", self.how, [*STATISTICS], ", or a graph_ops.Reducer")
         asked = "" if self.dtype is None else _dtype_name(self.dtype)
         reduction = Reduction(name, self.text, None, False, "", "", asked, skipna, self.is_masked, int(fewest))
-        reduction = self.options.added_to(reduction, dtypes)
+        reduction = self.options.added_to(reduction, dtypes[1:])
         if self.is_labelled and not asked and result_dtype(reduction, dtypes[0]) not in FLOATS:
             taps = window.tap_count(shape)
             is_short = fewest > 1 and (skipna or not taps.is_exact or fewest > taps.most)
