@@ -106,6 +106,8 @@ def short_rows(stage: Stage, processor: Processor) -> CpuFunction | Split:
         (axis.max_taps() or 0) <= _MOST_TAPS and not (view and view[-1].mode == "constant"),
         "the window reaches too far",
     )
+    # A workspace's rows may be short only at some sizes, and a sum's order must not change with the size.
+    require(any(tensor.role == "input" for tensor in reduction.tensors), "it reads only totals of earlier stages")
     require(not uses(reduction.element, [reduction.plane, *reduction.taps]), "an element depends on its position")
     if others:
         require(

@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 import torch
 import xarray
-import zarr
 from helpers import seeds
 from windows_by_numpy import HOWS
 
@@ -131,7 +130,7 @@ IMAGE = np.zeros((4, 6), np.uint8)
         ({"size": {"x": 3}}, "only an xarray DataArray"),
         ({"mode": "edge"}, "mode is 'edge'"),
         ({"align": "left"}, "align is 'left'"),
-        ({"how": "median"}, "how is 'median'"),
+        ({"how": "midrange"}, "how is 'midrange'"),
         ({"how": np.mean}, "how is <function mean"),
         ({"mode": "constant", "cval": 256}, "cval is 256, which the type uint8 cannot hold"),
         ({"mode": "constant", "cval": 0.5}, "cval is 0.5"),
@@ -141,8 +140,8 @@ IMAGE = np.zeros((4, 6), np.uint8)
         ({"min_count": 9}, "min_count is 9, but the result's type uint8 has no NaN"),
         ({"dtype": "complex64"}, "dtype is 'complex64'"),
         ({"x": IMAGE.astype(complex)}, "x has type complex128"),
-        ({"x": [1, 2]}, "x is a list"),
-        ({"x": zarr.zeros(4)}, r"x is a zarr.Array; .* Try dask.array.from_zarr\(x\)"),
+        ({"x": ["a", "b"]}, "x has type"),
+        ({"x": [[1, 2], [3]]}, "x cannot be read as an array"),
         ({"out": IMAGE}, "out overlaps"),
         ({"out": np.zeros((4, 6))}, "out has type float64"),
         ({"x": climate(), "size": {"depth": 3}}, "size names 'depth'"),

@@ -226,9 +226,9 @@ def test_a_gradient_goes_to_the_first_of_equals(target):
         ("quantile", {"q": np.nan}, "q is nan"),
         ("quantile", {"q": [0.1, 0.9]}, r"q is \[0.1, 0.9\]"),
         ("quantile", {}, "q is None"),
-        ("median", {"q": 0.2}, "q is 0.2, but only 'quantile'"),
+        ("median", {"q": 0.2}, "q is 0.2, but it is only for 'quantile'"),
         ("median", {"method": "hazen"}, "method is 'hazen'; it must be one of 'linear'"),
-        ("mean", {"ddof": 1}, "ddof is 1, but only"),
+        ("mean", {"ddof": 1}, "ddof is 1, but it is only for"),
         ("var", {"ddof": "1"}, "ddof is '1'"),
     ],
 )

@@ -111,7 +111,7 @@ def test_a_broadcast_input_is_not_expanded(mode):
     graph_ops.rolling((x, mask), MaskedMean(), 3, axes=(1, 2), mode=mode, out=out)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < x.nbytes / 4
+    assert peak < x.nbytes / 3  # a reflected border takes one piece of 8 MB at a time
     np.testing.assert_allclose(out[5], graph_ops.rolling((x[5], mask), MaskedMean(), 3, mode=mode), 1e-5, 1e-6)
 
 

@@ -138,7 +138,7 @@ first.join()
 
 
 RECURRING_SIZE = """
-pool()
+pool(), graph_ops.max_pool1d(numpy.ones((1, 40), "float32"), 2)
 for _ in range(17):
     graph_ops.max_pool1d(numpy.ones((1, 50), "float32"), 2)
 """
@@ -162,9 +162,11 @@ def test_exit_does_not_wait_for_a_background_build(script, tmp_path):
     (tmp_path / "g++").chmod(0o700)
     script(f"""
 import time
-pool(), graph_ops.max_pool1d(numpy.ones((1, 50), "float32"), 2)
+pool(), *(graph_ops.max_pool1d(numpy.ones((1, size), "float32"), 2) for size in (40, 50))
 os.environ["PATH"] = os.getcwd() + os.pathsep + os.environ["PATH"]{RECURRING_SIZE}
+deadline = time.monotonic() + 60
 while not (os.path.exists("started") and os.path.getsize("started")):
+    assert time.monotonic() < deadline, "no background build began"
     time.sleep(0.05)
 """)
     with contextlib.suppress(psutil.NoSuchProcess):

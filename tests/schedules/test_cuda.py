@@ -14,7 +14,8 @@ from graph_ops.runtime.simulator import SimulatedKernel
 TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
 LAST_RULES = {
     **dict.fromkeys(("global", "global, large", "global, channels last"), "whole_planes"),
-    **dict.fromkeys(("long axis", "long axis, channels last"), "long_axis"),
+    "long axis": "shared_scan",
+    "long axis, channels last": "long_axis",
     **dict.fromkeys(("bins", "small bins, large plane", "more bins than inputs", "long sums, channels last"), "bins"),
 }
 
