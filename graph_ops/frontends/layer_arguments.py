@@ -103,31 +103,16 @@ class PoolArguments(NamedTuple):
     options: StatisticOptions = NO_OPTIONS
 
     def key(self) -> tuple[Any, ...]:
-        (
-            name,
-            rank,
-            last,
-            size,
-            adaptive,
-            stride,
-            padding,
-            dilation,
-            ceil,
-            indices,
-            counts_padding,
-            argument,
-            taps,
-            mode,
-            options,
-        ) = self
+        size, stride, padding, dilation, argument = self.size, self.stride, self.padding, self.dilation, self.argument
         return (
-            *(name, rank, adaptive, not last, not ceil, not indices, not counts_padding, taps, mode, options),
+            self.name, self.rank, self.adaptive, self.taps, self.mode, self.options,
+            not self.channels_last, not self.ceil_mode, not self.indices, not self.count_include_pad,
             size if type(size) is int else exact(size),
             stride if stride is None or type(stride) is int else exact(stride),
             padding if type(padding) is int else exact(padding),
             dilation if type(dilation) is int else exact(dilation),
             argument if argument is None or type(argument) is str else exact(argument),
-        )
+        )  # fmt: skip
 
     @property
     def channel_axis(self) -> int:

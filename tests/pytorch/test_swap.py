@@ -69,7 +69,7 @@ def operators_and_arguments():
 
     text, last = recorded(Mixed(p), "float64")[0], X.contiguous(memory_format=torch.channels_last).requires_grad_()
     user, layer = settings(text), PoolArguments("", 2, False, 2, argument=text).request([last, p[0]])
-    mirrored = ArrayArguments(False, "std", 3, (0, 2), "mirror", 0, "center", False, 1, None).request([x])
+    mirrored = ArrayArguments(False, "std", 3, (0, 2), "mirror").request([x])
     backward = mirrored._replace(gradient=Gradient((True,), "int64", ("float64",), tuple(x.shape)), recomputes=True)
     return [
         ("pooling", ([last, p[0].detach().requires_grad_()], *encode(layer), None, False)),

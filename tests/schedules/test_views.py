@@ -20,7 +20,7 @@ CASES = [
 
 def make(shape, dtype, sizes, mode):
     x = values(np.random.default_rng(0), shape, dtype)
-    request = ArrayArguments(False, "mean", sizes, None, mode, 2, "center", False, 1, None).request([x])
+    request = ArrayArguments(False, "mean", sizes, None, mode, cval=2).request([x])
     return problem_of(request, [shape], [dtype]), x, rolled(x, "mean", sizes, mode, 2)
 
 

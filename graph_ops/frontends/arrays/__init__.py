@@ -64,21 +64,11 @@ def rolling(
     if footprint is not None or weights is not None:
         taps, weight_arrays = read_taps("size", size, footprint, weights, as_inputs(x)[0])
         size = taps.shape
-    options = (
-        cval,
-        align,
-        skipna,
-        min_count,
-        dtype,
-        False,
-        False,
-        "",
-        origin,
-        step,
-        taps,
-        options_of(q, method, ddof, fill),
+    options = options_of(q, method, ddof, fill)
+    arguments = ArrayArguments(
+        False, how, size, axes, mode, skipna, min_count, dtype, options, cval, align, origin, step, taps
     )
-    return _pool(ArrayArguments(False, how, size, axes, mode, *options), x, where, out, target, weight_arrays)
+    return _pool(arguments, x, where, out, target, weight_arrays)
 
 
 def coarsen(
@@ -103,8 +93,9 @@ def coarsen(
 
     `boundary` is "keep", which reduces a ragged last block over its real elements, or "trim", which drops it.
     """
-    options = 0, "center", skipna, min_count, dtype, False, False, "", 0, 1, None, options_of(q, method, ddof, fill)
-    return _pool(ArrayArguments(True, how, factors, axes, boundary, *options), x, where, out, target)
+    options = options_of(q, method, ddof, fill)
+    arguments = ArrayArguments(True, how, factors, axes, boundary, skipna, min_count, dtype, options)
+    return _pool(arguments, x, where, out, target)
 
 
 def _pool_in_memory(
@@ -116,7 +107,7 @@ def _pool_in_memory(
         arrays = broadcast_inputs(arguments.array_names, arrays)
     if isinstance(arguments.how, Reducer):
         text, parameters = dispatch.record(arguments.how, arrays[:inputs], None, len(weights) > 0)
-        arguments = ArrayArguments(arguments.coarsens, None, *arguments[2:12], text, *arguments[13:])
+        arguments = arguments.with_recorded(text)
     if weights:
         parameters = [*parameters, *weights_like(x, weights)]
     if isinstance(x, np.ndarray) and any(isinstance(array, np.ma.MaskedArray) for array in arrays):

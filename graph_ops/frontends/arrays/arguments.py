@@ -87,47 +87,35 @@ class ArrayArguments(NamedTuple):
     size: Any
     axes: Any
     edges: Any  # the mode, or the boundary
-    cval: Any = 0
-    align: Any = "center"
     skipna: Any = False
     min_count: Any = 1
     dtype: Any = None
-    is_labelled: bool = False  # then an integer mean, or a result that may be missing, is float64 as in xarray
-    is_masked: bool = False
-    text: str = ""  # of a user's reducer, which then replaces `how`
+    options: StatisticOptions = NO_OPTIONS
+    cval: Any = 0
+    align: Any = "center"
     origin: Any = 0
     step: Any = 1
     taps: TapArguments | None = None  # `size` is then its shape
-    options: StatisticOptions = NO_OPTIONS
+    is_labelled: bool = False  # then an integer mean, or a result that may be missing, is float64 as in xarray
+    is_masked: bool = False
+    text: str = ""  # of a user's reducer, which then replaces `how`
+
+    def with_recorded(self, text: str) -> ArrayArguments:
+        """`_replace(how=None, text=text)`, which would take four times as long."""
+        return ArrayArguments(self.coarsens, None, *self[2:-1], text)  # type: ignore[call-arg, arg-type]
 
     def key(self) -> tuple[Any, ...]:
-        (
-            coarsens,
-            how,
-            size,
-            axes,
-            edges,
-            cval,
-            align,
-            skipna,
-            min_count,
-            dtype,
-            is_labelled,
-            is_masked,
-            text,
-            origin,
-            step,
-            taps,
-            options,
-        ) = self
+        size, axes, edges, cval, origin, step = self.size, self.axes, self.edges, self.cval, self.origin, self.step
         return (
-            coarsens, how, repr(cval), align, not skipna, dtype, is_labelled, is_masked, text, taps, options,
+            self.coarsens, self.how, self.text, self.align, not self.skipna, self.dtype,
+            self.is_labelled, self.is_masked, self.taps, self.options,
+            cval if type(cval) is int else repr(cval),
             edges if type(edges) is str else exact(edges),
             origin if type(origin) is int else exact(origin),
             step if type(step) is int else exact(step),
             size if type(size) is int else exact(size),
             axes if axes is None or type(axes) is int else exact(axes),
-            min_count if type(min_count) is int else exact(min_count),
+            self.min_count if type(self.min_count) is int else exact(self.min_count),
         )  # fmt: skip
 
     @property

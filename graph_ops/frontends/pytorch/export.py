@@ -20,7 +20,9 @@ _FAMILIES = {"max": "max_pool", "avg_pool": "avg_pool", "mean": "avg_pool", "lp_
 
 
 def is_under_way() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export()
+    """Both exporters trace. That is asked first, because `is_in_onnx_export` takes as long as a small kernel."""
+    is_traced = not torch.compiler.is_dynamo_compiling() and (torch._C._is_tracing() or torch.compiler.is_exporting())
+    return is_traced and torch.onnx.is_in_onnx_export()
 
 
 def _sliding(reduction: Reduction, axes: Sequence[AxisWindow], x: Tensor) -> Any:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from graph_ops import compiler
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
@@ -48,6 +48,11 @@ def _dispatcher(openmp: bool) -> ctypes.CDLL:
     return gxx.load(gxx.built(gxx.own_source("runtime/cpu/cpu_kernel.h", "runtime/cpu/dispatch.cc"), flags))
 
 
+@functools.cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack
+
+
 class CpuKernel:
     @staticmethod
     def key(spec: Spec, variant: str) -> str:
@@ -77,7 +82,7 @@ class CpuKernel:
         """Returns whether the kernel's arithmetic raised any of the `watched_flags`."""
         if openmp and os.getpid() != _first_process:
             threads = 1  # OpenMP's threads do not survive a fork
-        arguments = struct.pack(f"{2 + len(addresses) + len(sizes)}q", watched_flags, threads, *addresses, *sizes)
+        arguments = _packer(2 + len(addresses) + len(sizes))(watched_flags, threads, *addresses, *sizes)
         dispatcher = _dispatcher(openmp and threads > 1)
         status = dispatcher.dispatch(self.head + arguments)
         if not status:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graph_ops.definitions.dtypes import Array
+
+_layout = operator.attrgetter("shape", "strides", "dtype")
 
 
 class Storage(NamedTuple):
@@ -62,7 +65,7 @@ class Memory:
 
     def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         """The arrays' shapes, strides and types, as a key for the calls that were prepared for them."""
-        return tuple([(array.shape, array.strides, array.dtype) for array in arrays])
+        return tuple(map(_layout, arrays))
 
     def fingerprint(self, arrays: Sequence[Any]) -> list[Any]:
         """A cheap summary. Two arrays share it only if their `storage` is the same, apart from an aligned address."""

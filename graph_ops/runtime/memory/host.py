@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graph_ops.definitions.dtypes import Array, dtype_name, numpy_dtype
-from graph_ops.runtime.memory import Memory, Storage
+from graph_ops.runtime.memory import Memory, Storage, TensorForm
 
 # NumPy's ABI puts the data pointer first after the object header. `.ctypes.data` takes five times as long to read it.
 _DATA_OFFSET = object.__basicsize__
 _read_pointer = ctypes.c_int64.from_address
+_fingerprint = operator.attrgetter("__class__", "shape", "strides", "dtype", "flags.num")
 
 
 def plain(array: Array) -> Array:
@@ -38,13 +40,16 @@ class _HostMemory(Memory):
         return Storage(*layout, None, array.dtype.isnative, array.flags.writeable)
 
     def fingerprint(self, arrays: Sequence[Any]) -> list[Any]:
-        return [(type(array), array.shape, array.strides, array.dtype, array.flags.num) for array in arrays]
+        return [*map(_fingerprint, arrays)]
 
     def addresses(self, arrays: Sequence[Any]) -> list[int]:
         return [_read_pointer(id(array) + _DATA_OFFSET).value for array in arrays]
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return np.empty(shape, numpy_dtype(dtype))
+
+    def allocate(self, form: TensorForm) -> Any:
+        return super().allocate(form) if form.order else np.empty(form.shape, numpy_dtype(form.dtype))
 
     dense = staticmethod(plain)
 
