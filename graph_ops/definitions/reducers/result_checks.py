@@ -72,6 +72,11 @@ def _counting(reducer: TracedReducer, dtype: str, reduction: Reduction, taps: in
     return replace(own, results=results, idempotent=idempotent), traced(total)
 
 
+def _state_can_count(reducer: TracedReducer, taps: int) -> bool:
+    dtype = reducer.state_dtypes[0]
+    return not reducer.count_padding and dtype not in (*FLOATS, "bool") and taps <= value_range(dtype)[1]
+
+
 def _as_integer(value: Scalar, dtype: str, bounds: Sequence[float], result: str) -> tuple[Scalar, list[Scalar]]:
     """The value rounded to a whole number, and the conditions under which it lies outside the type `result`."""
     low, high = value_range(result)
@@ -110,6 +115,8 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
         reducer, count = replace(reducer, results=substituted(reducer.results, counted)), traced(counted[Term("count")])
     elif skips or (tap_count.has_footprint and is_counted):
         reducer, count = _counting(reducer, dtype, reduction, taps)
+    elif dtype not in FLOATS and not tap_count.needs_all and _state_can_count(reducer, taps):
+        count = traced(COUNT_AS_STATE)  # an integer input's own count is int64, which would take many more vectors
     reducer = _without_missing_taps(reducer, dtype, reduction)
     values, failures = (
         [*map(traced, own)] for own in (reducer.results[: reducer.values], reducer.results[reducer.values :])
