@@ -102,7 +102,7 @@ class ArrayArguments(NamedTuple):
 
     def with_recorded(self, text: str) -> ArrayArguments:
         """`_replace(how=None, text=text)`, which would take four times as long."""
-        return ArrayArguments(self.coarsens, None, *self[2:-1], text)  # type: ignore[call-arg, arg-type]
+        return ArrayArguments(self.coarsens, None, *self[2:-1], text)
 
     def key(self) -> tuple[Any, ...]:
         size, axes, edges, cval, origin, step = self.size, self.axes, self.edges, self.cval, self.origin, self.step
