@@ -68,12 +68,8 @@ class _Pandas:
             return pandas.DataFrame(
                 np.ma.filled(values, np.nan if values.dtype.kind == "f" else 0).T, index, copy=False
             )
-        backend = "pyarrow" if isinstance(dtype, pandas.ArrowDtype) else "numpy_nullable"
-        nullable = (
-            pandas.Series(np.ones(1, values.dtype))
-            .convert_dtypes(convert_integer=values.dtype.kind != "f", dtype_backend=backend)
-            .dtype
-        )
+        is_arrow = isinstance(dtype, pandas.ArrowDtype)
+        nullable = f"{values.dtype}[pyarrow]" if is_arrow else pandas.array(np.empty(0, values.dtype)).dtype
         return pandas.DataFrame(np.ma.getdata(values).T, index).astype(nullable).mask(np.ma.getmaskarray(values).T)
 
     def rebuilt(self, blocks: Sequence[_Block], rows: slice) -> Any:
