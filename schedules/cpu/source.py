@@ -113,10 +113,12 @@ class CpuSource:
         scratch, workspace = (pointer(name, dtypes.uint8) for name in ("scratch", "workspace"))
         sizes = {size: arguments[len(self._pointers) + number] for number, size in enumerate(self._program.sizes)}
         lengths = [round_up(tensor.length * tensor.dtype.nbytes, CACHE_LINE) for tensor in self._workspaces]
-        *starts, total = substitute([*itertools.accumulate(lengths, initial=0)], sizes)
         tensors = [expr.Cast(arguments[number], tensor.type) for number, tensor in enumerate(self._pointers)]
-        tensors += [expr.Cast(workspace + at, t.pointer.type) for at, t in zip(starts, self._workspaces, strict=True)]
         size, items, run = Builder(), Builder(), Builder()
+        total = start = 0  # each sum has a variable, or the text would grow with the square of the workspaces' number
+        for tensor, length in zip(self._workspaces, substitute(lengths, sizes), strict=True):
+            tensors.append(run.var("tensor", tensor.pointer.type, expr.Cast(workspace + start, tensor.pointer.type)))
+            total, start = size.let("total", total + length), run.let("start", start + length)
         for number, kernel in enumerate(self._kernels):
             with items.when(step == number), run.when(step == number):
                 items.give(*substitute([kernel.items], sizes))

@@ -63,6 +63,12 @@ def _stored(shape: Sequence[Int], dtypes: Sequence[str], states: States) -> Stat
     return lambda at: tuple(each[tuple(at)] for each in grids)
 
 
+def _read_once(values: Sequence[Expr], dtypes: Sequence[str], is_real: Expr = True) -> list[Expr]:
+    """Guards each read by itself. Otherwise every `where` above it becomes a branch, which shares no arithmetic."""
+    pairs = zip(values, dtypes, strict=True)
+    return [unguarded(value if is_real is True else select(is_real, value, cast(0, dtype))) for value, dtype in pairs]
+
+
 def _pulled_back(outputs: Sequence[Term], inputs: Sequence[Term], dtype: str) -> list[Term]:
     """The gradient of each input. The outputs' gradients are the "operand" leaves."""
     pulled = []
@@ -112,14 +118,17 @@ class _TapRows:
     def totals(self, at: Sequence[Int]) -> State:
         return self._from([0, *at])
 
-    def tap_gradient(self, tap: Int, output: Sequence[Int], count: Int, of_total: State, dtype: str) -> State:
+    def tap_gradient(
+        self, tap: Int, output: Sequence[Int], count: Int, of_total: State, dtype: str, is_real: Expr = True
+    ) -> State:
         """The gradient of one tap's state, in a window of `count` taps whose total has the gradient `of_total`."""
+        types = self._reducer.state_dtypes
         known: Mapping[str, Sequence[Expr]] = {
-            "x": self._each([tap, *output]),
-            "before": self._up_to([most(tap - 1, 0), *output]),
-            "after": self._from([least(tap + 1, self._last), *output]),
+            "x": _read_once(self._each([tap, *output]), types, is_real),
+            "before": _read_once(self._up_to([most(tap - 1, 0), *output]), types, is_real),
+            "after": _read_once(self._from([least(tap + 1, self._last), *output]), types, is_real),
             "has": [tap > 0, tap + 1 < count],
-            "operand": of_total,
+            "operand": _read_once(of_total, [dtype] * len(types), is_real),
         }
         return _tap_gradient(self._reducer, known, dtype)
 
@@ -158,7 +167,7 @@ class _AxisPass:
             axis, position, output = self._axis, at[self._dimension], index_var("window")
             (first, count), there = axis.reach(output), self._moved(at, output)
             tap = least(most(position - first, 0) // axis.step, self._taps - 1)
-            share = self.rows.tap_gradient(tap, there, count, of_totals(there), dtype)
+            share = self.rows.tap_gradient(tap, there, count, of_totals(there), dtype, within(output, axis.out))
             return fold(_adding(dtype, self._parts), {output: window(axis.transposed(), position)}, share)
 
         return _stored(self._shape, [dtype] * self._parts, gathered)
@@ -226,7 +235,7 @@ class _ChainRule:
         taps = window_count(self._axes, at[1:], self._reducer.count_padding, self._wide)
         pulled = _pulled_back(self._reducer.results, leaves("total", len(self._reducer.element)), self._wide)
         given = [unguarded(gradient[tuple(at)]) for gradient in self._gradients]
-        return self._evaluated(pulled, at, total=total, count=[taps], operand=given)
+        return self._evaluated(pulled, at, total=[*map(unguarded, total)], count=[taps], operand=given)
 
     def _of_totals(self, totals: States) -> States:
         return _stored(self._outs, [self._wide] * len(self._reducer.element), lambda at: self._of_total(at, totals(at)))
@@ -240,10 +249,7 @@ class _ChainRule:
         is_real = all_of(self._parameters.is_in_footprint(numbers), *inside)
         types = [source.type.dtype for source in self._sources]
         placed = self._leaves([at[0], *positions], numbers)
-        placed["x"] = [
-            unguarded(x if is_real is True else select(is_real, x, cast(0, t)))
-            for x, t in zip(placed["x"], types, strict=True)
-        ]
+        placed["x"] = _read_once(placed["x"], types, is_real)
         return tuple(or_identity(is_real, [*map(Translation(placed | known), terms)], monoid))
 
     def _results(self, values: States) -> list[Expr]:
