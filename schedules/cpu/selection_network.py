@@ -1,12 +1,13 @@
 """The CPU rule for the order statistics of small windows: a selection network, with an output in each vector lane.
 
-For each row of outputs, the columns that several windows share are first sorted into buffers.
+A column that several windows share is sorted once. Short ones stay in registers, and the others go through buffers.
 """
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 from hidet.ir import expr
@@ -14,7 +15,7 @@ from hidet.ir import expr
 from ..analysis.guards import literal
 from ..analysis.reduction import WindowReduction
 from ..instruction_sets import Processor
-from ..ir.expressions import Expr, call
+from ..ir.expressions import Expr, State, call
 from ..ir.integers import Int, ceil_div, least, product
 from ..ir.selection import Selection
 from ..ir.stage import Stage, require
@@ -29,6 +30,7 @@ _MOST_TAPS = 169
 _MOST_STATEMENTS = 4200
 # The sliding methods take about this many cycles for each output, and a network one for each vector operation.
 _HISTOGRAM_CYCLES, _RANKED_CYCLES = 64, 110
+_TALLEST_IN_REGISTERS = 4
 _ROWS_OF_A_STEP = 8  # a step loads its rows' halo again, so it takes several
 
 _Rows = tuple[tuple[int, int], ...]  # a column's taps, each by its number on the streamed axis and on the outer ones
@@ -49,6 +51,11 @@ class _Networks:
         self.sorting = sum(sorter(len(rows)).operations for _, rows in uses)
         self.count = processor.vector_bytes // lane_bytes(selection)
         self.kernel = CpuFunction(processor)
+        is_narrow = max(tap.offset for tap, _ in self.columns) * plan.group < self.count
+        is_short = all(len(rows) <= _TALLEST_IN_REGISTERS for _, rows in uses)
+        self._in_registers = (
+            self._shared.pop() if is_narrow and is_short and len(uses) == len(self._shared) == 1 else None
+        )
 
     def _sort(self, rows: _Rows, phase: int, first: Int, offset: Int) -> tuple[list[Expr], Expr]:
         """A column's sorted keys, and its total tally. `first` is the buffered row of the window's first tap."""
@@ -75,20 +82,43 @@ class _Networks:
         )
         return Column(len(rows), lambda rank: lanes.load(sorted_keys, offset + rank * self._strips.pitch), tally)
 
-    def _output_row(self, first: Int, output: Int, ahead: Int) -> None:
-        strips, builder, count = self._strips, self.kernel.builder, self.count
+    def _buffered_columns(self, first: Int) -> Callable[[Int], list[Column]]:
+        """Sorts the shared columns of a whole row. Returns a function that gives the columns of a vector of windows."""
+        strips, builder = self._strips, self.kernel.builder
         for (phase, rows), (tallies, sorted_keys) in self._sorted.items():
-            with builder.loop("vector", ceil_div(strips.length, count)) as vector:
-                keys, tally = self._sort(rows, phase, first, at := builder.let("at", vector * count))
+            with builder.loop("vector", ceil_div(strips.length, self.count)) as vector:
+                keys, tally = self._sort(rows, phase, first, at := builder.let("at", vector * self.count))
                 for rank, key in enumerate(keys):
                     builder.do("store", sorted_keys + (at + rank * strips.pitch), key)
                 if self._has_tallies:
                     builder.do("store", tallies + at, tally)
+        return lambda at: [self._column(tap, rows, first, at) for tap, rows in self.columns]
+
+    def _slid_columns(self, phase: int, rows: _Rows, first: Int) -> Callable[[Int], list[Column]]:
+        """The same for consecutive vectors, by sliding along two vectors of sorted columns."""
+        builder = self.kernel.builder
+
+        def sorted_at(at: Int) -> State:
+            keys, tally = self._sort(rows, phase, first, at)
+            return (*keys, tally)
+
+        held = builder.copy_state("column", sorted_at(0))
+
+        def columns(at: Int) -> list[Column]:
+            low, high = builder.copy_state("low", held), sorted_at(at + self.count)
+            builder.assign_state(held, high)
+            slid = (self._lanes.slid(low, high, tap.offset * self.plan.group) for tap, _ in self.columns)
+            return [Column(len(rows), own.__getitem__, own[-1] if self._has_tallies else high[-1]) for own in slid]
+
+        return columns
+
+    def _output_row(self, first: Int, output: Int, ahead: Int) -> None:
+        strips, builder, held = self._strips, self.kernel.builder, self._in_registers
+        columns = self._slid_columns(*held, first) if held else self._buffered_columns(first)
         prefetch, write = strips.prefetcher(ahead, self.plan.stream.stride), strips.finisher(output)
         with builder.loop("vector", strips.blocks) as vector:
-            prefetch(at := builder.let("at", vector * count))
-            columns = [self._column(tap, rows, first, at) for tap, rows in self.columns]
-            self._selector.select(columns, self.is_always_usual, functools.partial(write, 0, 0, at))
+            prefetch(at := builder.let("at", vector * self.count))
+            self._selector.select(columns(at), self.is_always_usual, functools.partial(write, 0, 0, at))
 
     def build(self) -> CpuFunction:
         plan, kernel, builder, (tally, key, *_) = self.plan, self.kernel, self.kernel.builder, self._selection.types
