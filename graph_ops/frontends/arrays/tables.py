@@ -110,21 +110,13 @@ class _Polars:
 
     def rebuilt(self, blocks: Sequence[_Block], rows: slice) -> Any:
         """A block is converted as one long series, and then cut, which costs far less than a conversion for each."""
-        polars, names, frames = self._polars, self.frame.columns, []
+        polars, columns = self._polars, {}
         for numbers, values, _ in blocks:
-            series, own = polars.Series(np.ma.getdata(values).ravel()), [names[number] for number in numbers]
+            series, height = polars.Series(np.ma.getdata(values).ravel()), values.shape[1]
             if np.ma.is_masked(values):
                 series = series.set(polars.Series(values.mask.ravel()), None)
-            if values.size:
-                frames.append(series.to_frame().unstack(step=values.shape[1]))
-                frames[-1].columns = own
-            else:
-                frames.append(polars.DataFrame(schema=dict.fromkeys(own, series.dtype)))
-        frame = (
-            frames[0]
-            if len(frames) == 1
-            else polars.DataFrame([*map({c.name: c for own in frames for c in own}.get, names)])
-        )
+            columns |= {number: series.slice(place * height, height) for place, number in enumerate(numbers)}
+        frame = polars.DataFrame([columns[number] for number in sorted(columns)], self.frame.columns)
         return frame.to_series() if self.is_series else frame
 
 
