@@ -97,6 +97,7 @@ def test_each_fused_step_rounds_or_wraps_to_its_own_type(target, dtype):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
 def test_siblings_on_a_tiny_plane(target, size):
     body = f"a = {same_size(5)}(x)  b = {same_size(99)}(x)  y = Concat<axis = 1>(x, a, b)"
     model = parse(f"g (float[2, 3, H, W] x) => (y) {{ {body} }}")

@@ -169,6 +169,7 @@ BATCHES = ((2, 2), (1, 3), (3, 1), (0, 0), (0, 1))
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_random_graphs_against_unoptimised_onnx_runtime(seed):
     """Sums are of a few dyadic values over powers of two, so they are exact, and no rounding can move a comparison."""
     random, names, lines = np.random.default_rng(seed), ["x", "z"], []

@@ -32,6 +32,7 @@ def test_exported_forms_become_one_kernel(name, dynamo, dynamic):
     assert (len(program.steps), runtime_ops(program)) == (1, [])
 
 
+@pytest.mark.slow
 def test_unbatched_pooling():
     x = random_array((4, 10, 12))
     program = check_against_runtime(export(torch.nn.MaxPool2d(2), torch.from_numpy(x), dynamo=True), {"x": x})

@@ -136,6 +136,7 @@ def test_forked_data_loader_workers():
     assert_close(list(loader), [expected] * 4)
 
 
+@pytest.mark.slow
 def test_the_eager_short_cut_and_the_operators_agree(monkeypatch):
     def results():
         x = tensor(2, 3, 4, 5).detach().contiguous(memory_format=torch.channels_last).requires_grad_()

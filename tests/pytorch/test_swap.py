@@ -102,6 +102,7 @@ def test_every_operator_is_opchecked():
     assert registered == {f"graph_ops::{name}" for name, _ in operators_and_arguments()}
 
 
+@pytest.mark.slow
 def test_resnet_traces_and_keeps_its_node_names():
     model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 32, 32)
     ours = swapped(model)

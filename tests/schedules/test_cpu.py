@@ -55,6 +55,7 @@ def test_the_other_instruction_sets(name, isa, monkeypatch):
         (Layer("avg", (5, 3, 31), (9,), 2, 4, 2, dtype="float64"), -1),
     ],
 )
+@pytest.mark.slow
 def test_planes_in_lanes_give_the_bits_of_rows(layer, isa, monkeypatch):
     monkeypatch.setattr(small_planes, "_TRANSPOSITION_COST", 0)
     problem, x, expected = layer.make()
