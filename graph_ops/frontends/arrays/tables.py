@@ -110,7 +110,8 @@ class _Polars:
 
     def rebuilt(self, blocks: Sequence[_Block], rows: slice) -> Any:
         """A block is converted as one long series, and then cut, which costs far less than a conversion for each."""
-        polars, columns = self._polars, {}
+        polars = self._polars
+        columns: dict[int, Any] = {}
         for numbers, values, _ in blocks:
             series, height = polars.Series(np.ma.getdata(values).ravel()), values.shape[1]
             if np.ma.is_masked(values):
