@@ -89,6 +89,13 @@ def test_a_column_that_cannot_be_pooled_is_named(library):
     assert graph_ops.rolling(library.DataFrame(), "max", 2).shape == (0, 0)
 
 
+def test_polars_names_are_kept_even_if_empty_or_like_a_pattern():
+    frame = polars.DataFrame({"": [1.0, None], "column_0": [1, 2], "*": [2.0, 3.0], "^a.*$": [None, 4]})
+    pooled = graph_ops.rolling(frame, "max", 2, align="trailing", skipna=True)
+    assert pooled.to_dict(as_series=False) == {"": [1, 1], "column_0": [1, 2], "*": [2, 3], "^a.*$": [None, 4]}
+    assert graph_ops.rolling(polars.Series([1, 2]), "max", 2).name == ""
+
+
 def test_lists_and_tuples_are_read_by_numpy():
     for given in ([[1, 3], [2, 0]], ((1, 3), (2, 0))):
         assert graph_ops.coarsen(given, "max", 2).tolist() == [[3]]

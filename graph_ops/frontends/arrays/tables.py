@@ -113,11 +113,14 @@ class _Polars:
         polars = self._polars
         columns: dict[int, Any] = {}
         for numbers, values, _ in blocks:
-            series, height = polars.Series(np.ma.getdata(values).ravel()), values.shape[1]
+            # The series is given a name because a frame clones each unnamed column twice.
+            series, height = polars.Series("block", np.ma.getdata(values).ravel()), values.shape[1]
             if np.ma.is_masked(values):
                 series = series.set(polars.Series(values.mask.ravel()), None)
             columns |= {number: series.slice(place * height, height) for place, number in enumerate(numbers)}
-        frame = polars.DataFrame([columns[number] for number in sorted(columns)], self.frame.columns)
+        order = sorted(columns)
+        frame = polars.DataFrame([columns[number] for number in order], [*map(str, order)])
+        frame.columns = self.frame.columns  # the constructor would replace an empty name
         return frame.to_series() if self.is_series else frame
 
 
