@@ -87,7 +87,7 @@ class _Machine:
         self.next, self.depth = np.zeros(lanes, np.int64), np.zeros(lanes, np.int64)
         self.dependent_loads = np.zeros(lanes // WARP, np.int64)  # that each warp has waited for
         self.arrives = {}  # the trip after which a register holds its value
-        self.counts, self.read = Counts(), []
+        self.counts, self.read = Counts(), set()
 
     def run(self):
         """The threads that are furthest behind go first, so that those which branched apart meet again."""
@@ -95,7 +95,7 @@ class _Machine:
             active = order == number
             self._step(self.code[number % len(self.code)], active)
         self.counts.dependent_loads = self.dependent_loads.reshape(-1, self.threads // WARP).max(axis=1).mean()
-        self.counts.sectors_read = len(np.unique(np.concatenate([np.int64([]), *self.read])))
+        self.counts.sectors_read = len(self.read)
         return self.counts
 
     def _step(self, instruction, active):
@@ -170,7 +170,8 @@ class _Machine:
             for_bytes = -(-present.sum(axis=1) * length // LINE_BYTES)
             self.counts.passes += int(np.maximum(_distinct(addresses // LINE_BYTES, present), for_bytes).sum())
         if opcode in ("LDG", "LDL"):
-            self.read.append((np.arange(len(active)) // self.threads << 44 | addresses.ravel() // SECTOR_BYTES)[active])
+            sectors = np.arange(len(active)) // self.threads << 44 | addresses.ravel() // SECTOR_BYTES
+            self.read.update(np.unique(sectors[active]).tolist())
         elif not is_shared:
             self.counts.sectors_stored += int(_distinct(addresses // SECTOR_BYTES, present).sum())
         name = instruction.operands[0]

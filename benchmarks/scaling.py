@@ -8,6 +8,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -110,11 +111,12 @@ def many_sizes():
 
 
 def start_up():
-    builds = [
-        elapsed(partial(cpu.CpuKernel.build, layer.problems()[0].spec, cpu.host_variant()))
-        for layer in benchmark_layers()
-        if layer.group in ("cnn", "wide") and not layer.channels_last
-    ]
+    with tempfile.TemporaryDirectory() as cold, mock.patch.dict(os.environ, GRAPH_OPS_CACHE=cold):
+        builds = [
+            elapsed(partial(cpu.CpuKernel.build, layer.problems()[0].spec, cpu.host_variant()))
+            for layer in benchmark_layers()
+            if layer.group in ("cnn", "wide") and not layer.channels_last
+        ]
     yield (
         "Compiling a `cnn` or `wide` kernel, hidet already imported",
         f"{statistics.median(builds):.2f} s (slowest: {max(builds[1:]):.2f})",
