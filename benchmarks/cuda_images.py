@@ -15,7 +15,6 @@ from graph_ops.definitions.repairs import at_full_range
 from graph_ops.frontends import dispatch
 
 FRAME, VOLUME = (2160, 3840), (128, 512, 512)
-_LARGEST_NETWORK = 100
 
 
 class _Modelled:
@@ -30,10 +29,8 @@ class _Modelled:
 @dataclass(frozen=True)
 class RankImage(RankWorkload, _Modelled):
     def least_instructions(self):
-        """Those of the network for sorted columns, or for a large window the taps that enter and leave it."""
+        """Those of the selection network, with each column sorted once where windows share it."""
         taps, side = int(self.kernel.sum()), len(self.kernel)
-        if taps > _LARGEST_NETWORK:
-            return 2 * taps // side
         if self.window == "blocks" or self.rank == 1:
             return network_for((1,) * taps, (taps // 2,)).operations
         heights = tuple(self.kernel.reshape(-1, side).sum(0).tolist())

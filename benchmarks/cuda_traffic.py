@@ -28,6 +28,8 @@ CARD = cost.model_of(ARCHITECTURE)
 LANES_PER_MICROSECOND = CARD.multiprocessors * 4 * cost.WARP * CARD.megahertz
 SAMPLED_BLOCKS = 24
 BETWEEN_LAUNCHES = 1.0  # microseconds
+# The data decides how long this variant's loops run, so the model counts its spills but gives it no time.
+DATA_DEPENDENT = "ranked tile"
 
 
 def needed_bytes(problem):
@@ -55,8 +57,8 @@ class Modelled:
     outputs: int
     local_bytes: int  # of stack or spills, in any variant
     memory: float
-    issue: float
-    whole: float
+    issue: float | None
+    whole: float | None
 
     def misses(self):
         aims = {
@@ -86,6 +88,9 @@ def model(problem, any_size=False, rule=None, candidate=0):
     (cubin, log), sizes = compile_cubin(source, ARCHITECTURE), problem.counts + sizes
     kernels, reports = disassemble(cubin), dict(re.findall(r"(?s)entry function '(\w+)'.*?Used ([^\n]*)", log))
     (grids, workspaces), needed = grids_of(details, sizes), needed_bytes(problem)
+    known = math.prod(problem.output_shapes[0]), local_bytes(log), needed / CARD.memory_bandwidth
+    if any(DATA_DEPENDENT in label for label in details["labels"]):
+        return Modelled([], *known, None, None)
     buffers = len(problem.input_shapes) + len(problem.output_shapes) + len(workspaces) + bool(details["checks"])
     addresses, launches = [(number + 1) << 36 for number in range(buffers)], []
     for number, blocks, threads, integers in grids:
@@ -98,8 +103,7 @@ def model(problem, any_size=False, rule=None, candidate=0):
     shares = moved / moved.sum() * (needed + 2 * sum(workspaces))
     times = [cost.times(CARD, block, blocks, share) for (_, blocks, block), share in zip(launches, shares, strict=True)]
     whole = sum(each.whole for each in times) + BETWEEN_LAUNCHES * (len(times) - 1)
-    figures = needed / CARD.memory_bandwidth, sum(each.issue for each in times), whole
-    return Modelled(launches, math.prod(problem.output_shapes[0]), local_bytes(log), *figures)
+    return Modelled(launches, *known, sum(each.issue for each in times), whole)
 
 
 def rows_of(layer, any_size, verbose):
@@ -115,6 +119,8 @@ def rows_of(layer, any_size, verbose):
 
 def image_row(image, verbose):
     found = model(*image.problems())
+    if found.whole is None:
+        return [image.name, None, found.memory, *[None] * 4, "spills" * bool(found.local_bytes)]
     arithmetic = image.least_instructions() * found.outputs / LANES_PER_MICROSECOND
     instructions = sum(n * each.instructions for _, n, each in found.launches) * cost.WARP / found.outputs
     ratio = found.whole / max(found.memory, arithmetic)
@@ -137,7 +143,7 @@ def main():
         calls = images() if given.images else ranks()
         rows = [image_row(each, given.verbose) for each in calls if re.search(given.only, each.name)]
         headers = ["call", "instructions", "memory", "arithmetic", "issue", "whole", "ratio", "misses"]
-        print(tabulate(rows, headers + ["launches"] * given.verbose, "github", floatfmt=".1f"))
+        print(tabulate(rows, headers + ["launches"] * given.verbose, "github", floatfmt=".1f", missingval="-"))
         return any(row[len(headers) - 1] for row in rows)
     layers = [
         each for each in (network_layers if given.networks else benchmark_layers)() if re.search(given.only, each.name)
