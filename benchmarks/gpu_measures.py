@@ -177,7 +177,7 @@ def image_times(place, image):
     outputs = image.samples(x, ours().shape)
     error = 0.51 if x.dtype.kind == "u" and image.how == "mean" else 1e-5
     np.testing.assert_allclose(ours().cpu().numpy()[outputs], image.expected(x, outputs), 1e-5, error)
-    row = ["x".join(map(str, image.shape)), model(*image.problems()).whole]
+    row = ["x".join(map(str, image.shape)), model(*image.problems()).whole or "-"]
     if not place.is_real:
         return row
     import cupy
