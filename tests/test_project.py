@@ -125,6 +125,8 @@ def test_gpu_check_logic_on_the_simulator(tmp_path):
     command = ROOT / "benchmarks/gpu_check.py", "--simulate", "--output", (table := tmp_path / "table.md")
     python(*command, "--stage", "cnn-half", "--stage", "calls", "--only", "resnet_global")
     assert re.search(r"simulator.*resnet_global_avg, CL f16 \| 1x8x7x7.*not timed", table.read_text(), re.DOTALL)
+    python(*command, "--stage", "ranks", "--only", "median51_u8")
+    assert "| median51_u8 | 70x70 | - |" in table.read_text()
     assert python(*command, "--stage", "suite", "--only", "fu", "--tests", "(", check=False).returncode == 1
     assert re.search(r"not timed.*functional \| FAILED.*fusion \| FAILED", table.read_text(), re.DOTALL)
 

@@ -32,7 +32,8 @@ class RankWorkload(FilterWorkload):
         if self.content == "photo":
             photo = importlib.import_module("skimage.data").astronaut()
             photo = photo if len(self.shape) > self.rank else photo[..., 1]
-            growth = [(0, max(size - own, 0)) for size, own in zip(self.shape, photo.shape, strict=True)]
+            photo = photo[tuple(map(slice, self.shape))]
+            growth = [(0, size - own) for size, own in zip(self.shape, photo.shape, strict=True)]
             x = np.pad(photo / 255, growth, "symmetric") + _SENSOR_NOISE * random.standard_normal(self.shape)
             return np.asarray(x.clip(0, 1) * (np.iinfo(self.dtype).max if "int" in self.dtype else 1), self.dtype)
         if self.content == "labels":
