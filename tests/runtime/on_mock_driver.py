@@ -262,7 +262,8 @@ def cuda_provider(driver, monkeypatch):
     return stream
 
 
-def test_under_the_cuda_provider_a_node_launches_on_its_stream_and_never_waits(driver, cuda_provider):
+def test_under_the_cuda_provider_a_node_launches_on_its_stream_and_never_waits(driver, cuda_provider, fresh_kernels):
+    """The mock must see the library's first registration, and another test loads the one in the shared cache."""
     model, inputs = parse(MIXED), {"x": random_array((1, 2, 8, 8))}
     result = graph_ops.compile_onnx(model, providers=[("CUDAExecutionProvider", {"device_id": 1})]).run(inputs)
     assert_same(result, onnxruntime_runner(model, 1)(inputs))
