@@ -18,6 +18,7 @@ from ..ir.stage import StagedTask
 from ..shared import splitting
 from ..shared.constant_totals import constant_totals
 from ..shared.rules import Schedule
+from .counted_windows import counted_windows
 from .general import general
 from .kernel import CACHE_LINE, CpuFunction
 from .long_axis import long_axis
@@ -68,6 +69,7 @@ RULES = (
     scatter,
     constant_totals,
     streamed_rows,
+    counted_windows,
     selection_network,
     column_histograms,
     ranked_blocks,
@@ -141,6 +143,7 @@ class CpuSource:
         headers = [header_text("shared/scalars.h"), header_text("cpu/vectors.h")]
         if any(re.search(r"_key\(|key_of_code|selected_into", kernel) for kernel in kernels):
             headers += [header_text("shared/keys.h"), header_text("cpu/selections.h")]
+            headers += [header_text("cpu/counting.h")] * any("needs_a_pass(" in kernel for kernel in kernels)
         if called := sorted(set(re.findall(rf"math_({'|'.join(_VECTOR_FUNCTIONS)})\(", "".join(kernels)))):
             overloads = (f"VECTOR_{name}" if name in ("pow", "erf") else f"OF_EACH_WIDTH({name})" for name in called)
             headers += [header_text("cpu/exponentials.h"), *overloads]

@@ -1,7 +1,9 @@
-"""Between memory maps, a window of any size takes bounded memory."""
+"""A window of any size takes bounded memory."""
 
+import numpy as np
 import pytest
 import scipy.ndimage
+import scipy.stats
 from helpers import assert_same, python, random_array
 
 import graph_ops
@@ -44,3 +46,56 @@ def test_pieces_give_the_whole_arrays_result(mode, monkeypatch):
     expected = scipy.ndimage.uniform_filter(x, (41, 40, 43), mode=mode)
     assert_same(graph_ops.rolling(x, "mean", (41, 40, 43), mode=mode), expected, looseness=1000)
     assert len(launches) > 1
+
+
+def _growth(script):
+    """By how many megabytes the last line raises the process's peak."""
+    *setup, call = script.strip().splitlines()
+    peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10"
+    lines = ["import resource, numpy as np, graph_ops", "random = np.random.default_rng(0)", *setup]
+    return int(python("-c", "\n".join([*lines, f"before = {peak}", call, f"print(({peak}) - before)"])).stdout)
+
+
+MASKED = """
+def masked(): return np.ma.array(np.ones((10_000, 10_000), np.uint8), mask=np.ones((10_000, 10_000), bool))
+"""
+BOUNDED = {
+    "one block's median": """
+x = random.integers(0, 256, (4096, 4096), np.uint8)
+assert graph_ops.coarsen(x, "median", 4096, dtype="f8") == 127
+""",
+    "one block's mode": """
+x = random.integers(0, 60_000, (6000, 6000), np.uint64); x[::7, 5] = 123; x *= 2**40 + 1
+assert graph_ops.coarsen(x, "mode", 6000) == 123 * (2**40 + 1)
+""",
+    "a masked out": MASKED + "x, out = masked(), masked()\ngraph_ops.rolling(x, 'max', 3, out=out)",
+    "two masks": MASKED + "x, y = masked(), masked()\ngraph_ops.coarsen((x, y), 'weighted_mean', 100)",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BOUNDED)
+def test_calls_that_stay_within_the_manuals_bound(name):
+    assert _growth(BOUNDED[name]) < 48
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int16", "int64", "float64"])
+@pytest.mark.parametrize("spread", [3, 10**4, 10**9])
+def test_the_order_statistics_of_large_blocks(dtype, spread):
+    x = np.random.default_rng(spread).integers(-spread, spread, (3, 9000)).astype(dtype)
+    x[1, ::3] = np.inf if "float" in dtype else np.iinfo(dtype).max
+    blocks = [x[:, :5000], x[:, 5000:]]
+    for method in ("lower", "higher"):
+        actual = graph_ops.coarsen(x, "quantile", 5000, axes=1, q=0.6665, method=method)
+        np.testing.assert_array_equal(actual.T, [np.quantile(each, 0.6665, 1, method=method) for each in blocks])
+    medians = [np.median(each.astype(float), 1) for each in blocks]
+    np.testing.assert_allclose(graph_ops.coarsen(x, "median", 5000, axes=1, dtype="f8").T, medians)
+    modes = [scipy.stats.mode(each, 1).mode for each in blocks]
+    np.testing.assert_array_equal(graph_ops.coarsen(x, "mode", 5000, axes=1).T, modes)
+
+
+@pytest.mark.slow
+def test_a_mode_among_more_values_than_the_table_holds():
+    x = np.random.default_rng(0).random(3_000_000)
+    x[[5, 6, 7, 8]] = 0.75, 0.75, 0.5, 0.5
+    assert graph_ops.coarsen(x, "mode", len(x)) == 0.5
