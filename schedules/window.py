@@ -501,10 +501,14 @@ def channel_count(axes: Sequence[Axis]) -> Int:
     return axes[-1].size if axes[-1].is_channels else 1
 
 
-def stored_positions(positions: Any, size: int, mode: str) -> Any:
-    """The stored elements whose values an array of positions has, in any of scipy.ndimage's modes but "constant"."""
+def stored_positions(positions: Any, size: Any, mode: str) -> Any:
+    """The stored elements whose values these positions have, in any of scipy.ndimage's modes but "constant".
+
+    The positions may be a PyTorch tensor, and `size` is then one too.
+    """
+    size = np.int64(size) if isinstance(size, int) else size
     if mode in ("nearest", "wrap"):
-        return positions.clip(0, size - 1) if mode == "nearest" else positions % size
-    period = 2 * size if mode == "reflect" else max(2 * size - 2, 1)
+        return positions.clip(0).clip(None, size - 1) if mode == "nearest" else positions % size
+    period = 2 * size if mode == "reflect" else (2 * size - 2).clip(1)
     phases = positions % period
-    return np.where(phases < size, phases, period - (mode == "reflect") - phases)
+    return phases.clip(None, period - int(mode == "reflect") - phases)

@@ -2,25 +2,51 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
+from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.gradients.tangents import with_tangents
 from graph_ops.definitions.index_problems import INDEX_OPERATORS
+from graph_ops.definitions.reducers.full_range import with_full_range
 from graph_ops.definitions.reducers.indices import position_dtype, with_indices
+from graph_ops.definitions.reducers.order_statistics import MOST_SELECTED_TAPS, SELECTING_STATISTICS
 from graph_ops.definitions.reducers.resolve import reducer_for, result_dtype, value_count
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.specs import Branch, PoolSpec, Problem, source_terms
-from graph_ops.definitions.terms import Term, constant_of, mentions
+from graph_ops.definitions.terms import Term, can_hold, constant_of, leaves, mentions, substituted, term
 from graph_ops.definitions.windows import AxisWindow, Shape
 from graph_ops.errors import ArgumentTypeError
 
 
+def _cannot_hold_border(request: Request, dtype: str) -> list[bool]:
+    """For each input, whether the value of a constant border fits only the result's float type, and not its own."""
+    window, reduction = request.window, request.reduction
+    has_border = any(axis.mode == "constant" for axis in window.pooled)
+    may_widen = has_border and not reduction.text and result_dtype(reduction, dtype) in FLOATS
+    return [may_widen and not can_hold(each, window.fill) for each in (dtype, *reduction.other_dtypes)]
+
+
 def reducer_of(request: Request, dtype: str, shape: Shape | None = None, has_surrogates: bool = False) -> TracedReducer:
     """The request's reducer, without indices. With no shape, its accumulators suit an input of any size."""
-    taps = request.taps or request.window.tap_count(shape)
-    reducer = reducer_for(request.reduction, dtype, taps, has_surrogates and not request.tangents)
+    reduction, taps = request.reduction, request.taps or request.window.tap_count(shape)
+    if shape is None and reduction.name in SELECTING_STATISTICS:  # a window that really has more is refused by shape
+        taps = taps._replace(most=min(taps.most, MOST_SELECTED_TAPS))
+    widened = {}
+    if any(flags := _cannot_hold_border(request, dtype)):  # those inputs are read as float64
+        value, result = constant_of("cval", request.window.fill, "float64"), result_dtype(reduction, dtype)
+        inputs = itertools.compress(leaves("x", len(flags)), flags)
+        widened = {x: term("where", Term("is_in_constant_border"), value, x.cast("float64")) for x in inputs}
+        given = zip((dtype, *reduction.other_dtypes), flags, strict=True)
+        dtype, *others = ("float64" if flag else each for each, flag in given)
+        reduction = reduction._replace(other_dtypes=tuple(others), result_dtype=result)
+    reducer = reducer_for(reduction, dtype, taps, has_surrogates and not request.tangents)
+    if widened:
+        reducer = with_full_range(reducer)  # a later rescaling would miss the border's value
+        reducer = replace(reducer, element=substituted(reducer.element, widened))
     for has_tangent in request.tangents:
         reducer = with_tangents(reducer, has_tangent)
     return reducer
@@ -31,8 +57,9 @@ def fills_of(request: Request, dtype: str) -> tuple[Term, ...]:
     window, reduction = request.window, request.reduction
     if not any(axis.mode == "constant" for axis in window.pooled):
         return ()
+    inputs = zip((dtype, *reduction.other_dtypes), _cannot_hold_border(request, dtype), strict=True)
     masks = [Term.constant(0, "bool")] * reduction.is_masked + [Term.constant(1, "bool")] * reduction.has_where
-    return *(constant_of("cval", window.fill, own) for own in (dtype, *reduction.other_dtypes)), *masks
+    return *(constant_of("cval", 0 if is_replaced else window.fill, each) for each, is_replaced in inputs), *masks
 
 
 def _only_repeats_real_taps(axis: AxisWindow) -> bool:

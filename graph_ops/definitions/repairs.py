@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from graph_ops.definitions.reducers.full_range import rescalings, with_full_range
-from graph_ops.definitions.reducers.traced import TracedReducer
+from graph_ops.definitions.reducers.traced import Homogeneity, TracedReducer
 from graph_ops.definitions.specs import ChainRuleSpec, PoolSpec, Problem, Spec
-from graph_ops.definitions.terms import Term
+from graph_ops.definitions.terms import Term, term
+
+_ROUNDING = {"float32": 2.0**-18, "float64": 2.0**-48}  # two results this close are equally right
 
 
 def repairable_reducer(spec: Spec) -> TracedReducer | None:
@@ -29,6 +31,15 @@ def at_full_range(problem: Problem) -> Problem:
     return replace(problem, spec=replace(spec, branches=(replace(spec.branches[0], reducer=with_full_range(reducer)),)))
 
 
+def _repairing(reducer: TracedReducer, new: Term) -> list[tuple[TracedReducer, Term]]:
+    """Each reducer to run again, and the choice between its `new` result and the one that is there already."""
+    old = Term("operand")
+    if isinstance(reducer.homogeneity, Homogeneity):
+        return [(rescaling.applied(reducer), rescaling.better_of(old, new)) for rescaling in rescalings(reducer)]
+    was_right = term("lt", term("abs", old - new), term("abs", new) * Term.constant(_ROUNDING[reducer.state_dtypes[0]]))
+    return [(with_full_range(reducer), term("where", was_right, old, new))]
+
+
 def repairs_of(problem: Problem) -> Iterator[Problem]:
     """What to run after the problem has raised a flag. A pool's repairs read its first result, and replace it."""
     spec = problem.spec
@@ -37,9 +48,8 @@ def repairs_of(problem: Problem) -> Iterator[Problem]:
         return
     assert not spec.operands
     (branch,), dtype, sources = spec.branches, problem.output_dtypes[0], len(spec.sources)
-    for rescaling in rescalings(branch.reducer):
-        result = rescaling.better_of(Term("operand"), branch.results[0]).cast(dtype)
-        repair = replace(branch, reducer=rescaling.applied(branch.reducer), results=(result,))
+    for reducer, result in _repairing(branch.reducer, branch.results[0]):
+        repair = replace(branch, reducer=reducer, results=(result.cast(dtype),))
         yield replace(
             problem,
             spec=replace(spec, branches=(repair,), operands=(dtype,)),

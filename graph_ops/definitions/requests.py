@@ -28,7 +28,7 @@ class Reduction(NamedTuple):
     index_numbering: str = ""
     result_dtype: str = ""  # empty for the statistic's default
     skipna: bool = False
-    is_masked: bool = False  # the array after the inputs is their mask, and the last result is the output's
+    is_masked: int = 0  # how many masks follow the inputs; if there is any, the last result is the output's mask
     min_count: int = 1
     weights: int = 0  # a tap's weight is the product of this many parameters, which follow the reducer's own
     is_convex: bool = False  # every weight is positive, so a mean lies among its elements
@@ -37,6 +37,8 @@ class Reduction(NamedTuple):
     other_dtypes: tuple[str, ...] = ()  # of the inputs after the first
     has_where: bool = False  # the last array says which elements count
     fill: float | None = None  # the result of a window with too few taps; by default NaN
+    has_small_weights: bool = False  # their magnitudes add up to so little that a sum of 32-bit integers stays exact
+    has_extreme_weights: bool = False  # some are too large or too small for float32 arithmetic
 
     @property
     def inputs(self) -> int:
@@ -45,7 +47,7 @@ class Reduction(NamedTuple):
     @property
     def skips_taps(self) -> bool:
         """Whether the data decides which taps count."""
-        return self.skipna or self.is_masked or self.has_where
+        return self.skipna or self.is_masked > 0 or self.has_where
 
 
 class Gradient(NamedTuple):
@@ -88,7 +90,7 @@ class Request(NamedTuple):
         return self.gradient is not None and len(self.gradient.input_dtypes) > 0
 
     def key(self) -> tuple[Request, str]:
-        """With `request`, this lets a request stand wherever a frontend's arguments can."""
+        """Implements the `Arguments` protocol, so that a request can be prepared directly."""
         return self, repr(self.window.fill)  # -0.0 equals 0.0
 
     def request(self, arrays: Sequence[Any]) -> Request:

@@ -12,7 +12,7 @@ from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.specs import PoolSpec, Problem, has_short_rows
+from graph_ops.definitions.specs import Branch, MinCount, PoolSpec, Problem, has_short_rows
 from graph_ops.definitions.terms import mentions
 from graph_ops.definitions.windows import Shape, TapCount
 from graph_ops.errors import ArgumentError
@@ -25,7 +25,7 @@ _LARGEST_RANKED_VOLUME = 2**15
 
 class RunTimeWindow(NamedTuple):
     statistic: Hashable  # the same for every size of window
-    size: tuple[int, ...]
+    size: tuple[int, ...]  # the window's, and then its `min_count`
     problem: Problem
     is_exact: bool  # whether it gives the same bits as the kernel for this one size
 
@@ -45,6 +45,14 @@ def _moving(axis: Axis, is_ranked: bool, is_last: bool) -> Axis | None:
     bound = power_of_two_from(max(axis.kernel, 16)) if is_ranked else _class_of(axis.kernel, _LENGTHS[is_last:])
     is_plain = bound is not None and axis.is_regular and axis.stride == axis.dilation == 1
     return Moving(axis.size, axis.out, axis.begin, axis.end, axis.kernel - 1, bound or 0) if is_plain else None
+
+
+def _moving_axes(branch: Branch) -> tuple[Axis, ...]:
+    """Empty unless every axis can take its length at run time."""
+    if branch.axes[0].is_global:
+        return branch.axes
+    axes = [_moving(axis, bool(branch.reducer.ranks), axis is branch.axes[-1]) for axis in branch.axes]
+    return () if None in axes else tuple(filter(None, axes))
 
 
 def run_time_window(
@@ -69,24 +77,27 @@ def run_time_window(
         or any(mentions(reducer.element, leaf) for leaf in ("position", "place"))
     ):
         return None
-    axes = [a if is_global else _moving(a, bool(reducer.ranks), a is branch.axes[-1]) for a in branch.axes]
+    axes = _moving_axes(branch)
     volume = _class_of(math.prod(size), _VOLUMES)
     if reducer.ranks:
-        volume = math.prod(axis.max_taps() or 1 for axis in axes if axis)
-    if None in axes or volume is None or (reducer.ranks and volume > _LARGEST_RANKED_VOLUME) or math.prod(size) == 1:
+        volume = math.prod(axis.max_taps() or 1 for axis in axes)
+    if not axes or volume is None or (reducer.ranks and volume > _LARGEST_RANKED_VOLUME) or math.prod(size) == 1:
         return None
-    needs_all = reduction.min_count == math.prod(size) and not is_global
-    reduction = reduction._replace(min_count=2) if needs_all else reduction
+    fewest, taps = reduction.min_count, request.taps or request.window.tap_count(shapes[0])
+    if taps.is_exact and not reduction.skips_taps and fewest <= taps.most:
+        fewest = min(fewest, 1)  # every window has enough
+    min_count = MinCount(min(fewest, volume + 1)) if fewest > 1 else None
+    reduction = reduction._replace(min_count=min(fewest, 2))
     try:
-        taps = TapCount(volume, volume, False, needs_all=needs_all)
+        taps = TapCount(volume, volume, False, has_run_time_min_count=fewest > 1)
         problem = problem_of(request._replace(reduction=reduction, taps=taps), shapes, dtypes)
-    except ArgumentError:  # only a window of this very size is sure to have enough taps, or to fit its accumulator
+    except ArgumentError:  # only a window of this very size is sure to fit its accumulator
         return None
     assert isinstance(problem.spec, PoolSpec)
-    if problem.failure != fixed.failure:
+    # The axes are taken from the new problem, since it may keep a border that the fixed one turned into padding.
+    (general,) = problem.spec.branches
+    if problem.failure != fixed.failure or general.counted or not (axes := _moving_axes(general)):
         return None
-    own = replace(problem.spec.branches[0], axes=tuple(axis for axis in axes if axis))
+    spec = replace(problem.spec, branches=(replace(general, axes=axes),), min_count=min_count)
     statistic = reduction, tuple(dtypes), tuple(axis and axis.mode for axis in request.window.axes), is_global
-    return RunTimeWindow(
-        statistic, size, replace(problem, spec=replace(problem.spec, branches=(own,))), _is_exact(reducer)
-    )
+    return RunTimeWindow(statistic, (*size, fewest), replace(problem, spec=spec), _is_exact(reducer))

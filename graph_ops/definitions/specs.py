@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from graph_ops._schedules.window import SHORT_ROW, Axis, Int, Sized, stored_positions
-from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.terms import Term, mentions
 
 Resize: TypeAlias = Callable[[Any], Any]  # maps a `Sized` record to another of the same class
+
+
+class BorderRun(NamedTuple):
+    """Neighbouring positions that have the values of neighbouring stored elements, or all the value of one."""
+
+    positions: slice
+    stored: slice
+    is_reversed: bool
 
 
 @dataclass(frozen=True)
@@ -26,10 +34,20 @@ class Border(Sized):
 
     size_fields: ClassVar[tuple[str, ...]] = ("size", "begin")
 
-    def stored_indices(self, start: int, stop: int) -> Array:
-        """The stored elements whose values these positions have, in any mode but "constant"."""
-        found: Array = stored_positions(np.arange(start, stop) - int(self.begin), int(self.size), self.mode)
-        return found
+    def runs(self, start: int, stop: int) -> Iterator[BorderRun]:
+        """Which stored elements the positions from `start` to `stop` repeat, in any mode but "constant".
+
+        The answer is in slices, because an array of indices would have to be copied to a GPU.
+        """
+        begin, size = int(self.begin), int(self.size)
+        period = size - (self.mode == "mirror")
+        if self.mode == "nearest" or size == 1:
+            cuts: Sequence[int] = begin, begin + size
+        else:
+            cuts = range(start - (start - begin) % period, stop, period)
+        for low, high in itertools.pairwise([start, *(cut for cut in cuts if start < cut < stop), stop]):
+            first, last = stored_positions(np.array([low, high - 1]) - begin, size, self.mode).tolist()
+            yield BorderRun(slice(low, high), slice(min(first, last), max(first, last) + 1), last < first)
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,15 @@ class Broadcast(Sized):
     axes: tuple[bool, ...]  # whether it stores a single element along each axis
 
     size_fields: ClassVar[tuple[str, ...]] = ("planes", "repeats")
+
+
+@dataclass(frozen=True)
+class MinCount(Sized):
+    """The fewest taps that give a result. It is a size, so that it can change from call to call as the window does."""
+
+    taps: Int
+
+    size_fields: ClassVar[tuple[str, ...]] = ("taps",)
 
 
 @dataclass(frozen=True)
@@ -126,10 +153,13 @@ class PoolSpec(WindowSpec):
     operands: tuple[str, ...] = ()
     concatenated: bool = False  # the branches' results are joined along the channels, into one output
     broadcasts: tuple[Broadcast | None, ...] = ()  # of the sources and then the operands, if any has one
+    min_count: MinCount | None = None  # the value of the reducer's "min_count" leaf
+    reports_failure: bool = False  # a failure flag goes to the fault record, as a bad index does, and is not stored
 
     def map_axes(self, change: Resize) -> Self:
         resized = super().map_axes(change)
-        return replace(resized, broadcasts=tuple(own and change(own) for own in self.broadcasts))
+        broadcasts = tuple(each and change(each) for each in self.broadcasts)
+        return replace(resized, broadcasts=broadcasts, min_count=self.min_count and change(self.min_count))
 
 
 @dataclass(frozen=True)
@@ -143,13 +173,14 @@ class ChainRuleSpec(WindowSpec):
 
 @dataclass(frozen=True)
 class CorrelationSpec(WindowSpec):
-    """The gradient of one array of weights, where the branch's sums are linear in the weights.
+    """The gradient of one array of weights, where each of the branch's sums has the weight or its square as a factor.
 
     The branch's element is what the weights multiply. The kernel takes the sources, then the gradient of each of those
     sums, then the parameters.
     """
 
     wanted: int = 0
+    powers: tuple[int, ...] = ()  # of the weight, in each sum
 
 
 @dataclass(frozen=True)
@@ -178,7 +209,17 @@ class SourceSpec:
         return self
 
 
-Spec: TypeAlias = PoolSpec | IndexSpec | ChainRuleSpec | CorrelationSpec | SourceSpec
+@dataclass(frozen=True)
+class ArgumentsSpec:
+    """A kernel that takes this many 64-bit integers, and stores them."""
+
+    words: int
+
+    def map_axes(self, change: Resize) -> ArgumentsSpec:
+        return self
+
+
+Spec: TypeAlias = PoolSpec | IndexSpec | ChainRuleSpec | CorrelationSpec | SourceSpec | ArgumentsSpec
 
 
 def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[Int, ...]]:
@@ -227,3 +268,12 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         return all(0 in shape for shape in self.output_shapes)
+
+
+def reporting_failures(problem: Problem) -> Problem:
+    """The same problem for a GPU, where reading an array of failure flags would wait for the kernel."""
+    if not problem.failure:
+        return problem
+    assert isinstance(problem.spec, PoolSpec)
+    spec, shapes, dtypes = replace(problem.spec, reports_failure=True), problem.output_shapes, problem.output_dtypes
+    return replace(problem, spec=spec, output_shapes=shapes[:-1], output_dtypes=dtypes[:-1], failure="")

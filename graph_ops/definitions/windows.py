@@ -38,7 +38,7 @@ def check_size(name: str, shape: Sequence[Int]) -> None:
 
 def is_symbolic(size: Int) -> bool:
     """Whether the size is unknown until a graph runs. PyTorch's symbols do not count, since they act as integers."""
-    return not hasattr(size, "__index__")
+    return not isinstance(size, int) and not hasattr(size, "__index__")
 
 
 class AxisWindow(NamedTuple):
@@ -128,7 +128,7 @@ class TapCount(NamedTuple):
     is_exact: bool  # every window has exactly `most` real taps
     has_footprint: bool = False  # then the real taps are not a box, so they must be counted one by one
     may_be_empty: bool = False  # a footprint may lie wholly in the padding
-    needs_all: bool = False  # `min_count` is the window's volume, which is known only at run time
+    has_run_time_min_count: bool = False  # the kernel takes `min_count` as an argument
 
 
 class Window(NamedTuple):

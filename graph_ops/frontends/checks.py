@@ -27,6 +27,8 @@ def as_python(value: Any) -> Any:
     """An array or a tensor as a number or a list. Anything else is returned as it is."""
     if not isinstance(value, np.ndarray) and not is_torch(value):
         return value
+    if isinstance(value, np.ndarray) and value.dtype.kind == "m":  # `tolist` would turn some durations into integers
+        return list(value) if value.ndim else value[()]
     plain = value.tolist()
     if type(plain) is int and is_torch(value) and not sys.modules["torch"].compiler.is_dynamo_compiling():
         plain = TracedSize(plain)
@@ -38,13 +40,15 @@ def exact(value: Any) -> Any:
     """A cache key that tells apart values which are checked differently: 2.0 equals 2, but is not a valid size."""
     if isinstance(value, (tuple, list)):
         return tuple([item if type(item) is int else exact(item) for item in value])
-    return exact(value.tolist()) if isinstance(value, np.ndarray) or is_torch(value) else (type(value), value)
+    if isinstance(value, np.ndarray):
+        return exact(as_python(value))
+    return exact(value.tolist()) if is_torch(value) else (type(value), value)
 
 
 def is_integer(value: object) -> bool:
     """PyTorch's symbolic integers count."""
     if isinstance(value, (int, numbers.Integral)):
-        return not isinstance(value, bool)
+        return not isinstance(value, (bool, np.timedelta64))  # NumPy calls a duration an integer
     return hasattr(value, "__index__") and not hasattr(value, "shape")
 
 

@@ -14,14 +14,14 @@ from graph_ops import forks
 from graph_ops.definitions.dtypes import Array, dtype_name
 from graph_ops.definitions.reducers.user import recorded
 from graph_ops.errors import ArgumentTypeError, ToolError, one_line
-from graph_ops.frontends.array_kinds import is_torch, kind_of
+from graph_ops.frontends.array_kinds import is_cupy, is_torch, kind_of
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.memory.cupy import CupyMemory
 from graph_ops.runtime.memory.host import HOST
 from graph_ops.runtime.memory.outputs import as_outputs
 from graph_ops.runtime.prepared import Arguments, prepared
 
-OLDEST_TORCH = "2.12.1"
+OLDEST_TORCH = "2.9"
 _torch_frontend: Any = None
 
 
@@ -51,15 +51,15 @@ def memory_of(x: Any) -> Memory:
     return memory
 
 
-def shared_memory(arrays: Sequence[Any], out: Any = None) -> Memory:
-    """The adapter for inputs that must be of one kind, and carry no mask and no gradient."""
+def shared_memory(arrays: Sequence[Any], out: Any, what: str) -> Memory:
+    """The adapter for inputs that must be of one kind, and carry no mask and no gradient. `what` takes them."""
     kinds = [*map(kind_of, arrays)]
     if len(set(kinds)) > 1:
         raise ArgumentTypeError(f"the inputs are of the kinds {kinds}; use one")
     if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
         raise ArgumentTypeError("the input is a masked array, whose mask would be lost; pass its .filled(value)")
     if "PyTorch" in kinds:
-        for_torch().refuse_gradients([*arrays, *(as_outputs(out) or ())])
+        for_torch().refuse_gradients(what if out is None else "out=", [*arrays, *(as_outputs(out) or ())])
     return memory_of(arrays[0]) if arrays else HOST
 
 
@@ -75,7 +75,9 @@ def run(arguments: Arguments, arrays: Sequence[Any], out: Any, target: str | Non
             from graph_ops.frontends.hidet.operator import run_in_hidet
         results = run_in_hidet(arguments, arrays, out)
     else:
-        with (memory := shared_memory(arrays, out)).current():
+        # Beside a CuPy input, parameters may be NumPy arrays. The gate refuses one in any other place.
+        placed = [each for each in arrays if type(each) is not np.ndarray] if is_cupy(x) else arrays
+        with (memory := shared_memory(placed, out, "the call")).current():
             results = prepared(arguments, memory, arrays, target, tune)(memory, arrays, out)
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -103,8 +105,8 @@ def record_for_host(
 def record(
     reducer: Any, inputs: Sequence[Any], channel_axis: int | None = None, is_weighted: bool = False
 ) -> tuple[str, list[Any]]:
-    """A user's reducer as text, and its tensors as arrays of the input's kind."""
-    if type(x := inputs[0]) is np.ndarray:
+    """A user's reducer as text, and its tensors as arrays that go with the input's kind."""
+    if type(x := inputs[0]) is np.ndarray or is_cupy(x):
         return record_for_host(reducer, inputs, channel_axis, is_weighted)
     if is_torch(x):
         found: tuple[str, list[Any]] = for_torch().record(reducer, inputs, channel_axis, is_weighted)

@@ -66,9 +66,8 @@ def _beside(x: Any, first: str, value: Any, name: str) -> Any:
 
 def _expanded(array: Any, x: Any) -> Any:
     if is_torch(x):
-        with dispatch.for_torch().untraced():
-            is_whole = array.shape == x.shape
-        return array if is_whole else array.expand_as(x)
+        # A trace may later be run on an array that does broadcast.
+        return array if not dispatch.for_torch().is_tracing() and array.shape == x.shape else array.expand_as(x)
     if array.shape == x.shape:
         return array
     if isinstance(array, np.ma.MaskedArray):

@@ -141,10 +141,10 @@ class PoolArguments(NamedTuple):
             check_parameter(parameter, x.shape, self.channel_axis)
         if self.mode:
             axes = [axis._replace(begin=0, end=0, border=(axis.begin, axis.end), mode=self.mode) for axis in axes]
-        request = Request(layer_window(axes, last), reduction, len(arrays) - inputs, _memory_order(x, rank, last))
-        return (
-            self.taps.added_to(request, [n + (not last) for n in range(rank)], dtype_name(x)) if self.taps else request
-        )
+        window, dimensions = layer_window(axes, last), [number + (not last) for number in range(rank)]
+        window = self.taps.with_footprint(window, dimensions) if self.taps else window
+        request = Request(window, reduction, len(arrays) - inputs, _memory_order(x, rank, last))
+        return self.taps.with_weights(request, dimensions, dtype_name(x)) if self.taps else request
 
 
 class UnpoolArguments(NamedTuple):

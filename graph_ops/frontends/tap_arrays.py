@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graph_ops.definitions.dtypes import Array
-from graph_ops.errors import ArgumentError
+from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.frontends import dispatch
-from graph_ops.frontends.array_kinds import is_cupy, is_torch
-from graph_ops.frontends.taps import TapArguments, as_numpy, read_footprint
+from graph_ops.frontends.array_kinds import is_cupy, is_torch, kind_of
+from graph_ops.frontends.taps import TapArguments, WeightFacts, as_numpy, read_footprint
+
+_SCALE_FREE = ("mean", "var", "std")  # scaling the weights does not change these
+_MODERATE_EXPONENT = 100  # a product of weights within 2 ** ±this is far from the ends of float32's range
+_SMALLEST_TAIL = 2.0**-120
+_SMALL_TOTAL = 2.0**12
 
 
 def weights_like(x: Any, weights: Sequence[Any]) -> list[Any]:
-    """The arrays of weights, in the input's kind and on its device."""
+    """The arrays of weights, in a kind that goes with the input's. Those in host memory stay there."""
     if is_torch(x):
         return [dispatch.for_torch().as_weights(each, x) for each in weights]
-    if isinstance(x, np.ndarray):
-        return [as_numpy("weights", each) for each in weights]
-    return [each if is_cupy(each) else dispatch.as_array_like(x, as_numpy("weights", each)) for each in weights]
+    if kind_of(x) == "hidet":
+        raise ArgumentTypeError("the input is a hidet tensor, which cannot take weights")
+    return [each if is_cupy(each) and is_cupy(x) else as_numpy("weights", each) for each in weights]
 
 
 def _weight_arrays(weights: Any, x: Any) -> list[Any]:
+    if isinstance(weights, Mapping):
+        raise ArgumentTypeError(f"weights names {list(weights)}, but only xarray has named dimensions; use a tuple")
     is_separable = isinstance(weights, tuple) and not all(isinstance(each, numbers.Number) for each in weights)
+    if isinstance(weights, list) and weights and all(getattr(each, "ndim", 0) == 1 for each in weights):
+        raise ArgumentError(
+            f"weights is a list of {len(weights)} arrays of one dimension, which may mean two things; pass "
+            "tuple(weights) for one array along each axis, or np.stack(weights) for the rows of one kernel"
+        )
     arrays = list(weights) if is_separable else [weights]
     if is_torch(x) and dispatch.for_torch().is_compiling():
         arrays = weights_like(x, arrays)
@@ -39,12 +52,31 @@ def _weight_arrays(weights: Any, x: Any) -> list[Any]:
     return arrays
 
 
-def _is_moderate(weights: Array, factors: int) -> bool:
-    """Whether the weights are positive, and no product or sum of them comes near the ends of float32's range."""
-    return bool(2.0 ** (-100 / factors) < weights.min() and weights.max() < 2.0 ** (60 / factors))
+def _with_unit_peak(weights: Any) -> Any:
+    """Scales the weights by a power of two, which is exact, so that the largest magnitude is from 1 up to 2.
+
+    No product or sum of them then leaves the range of the data's own type. Nothing is read back from a GPU.
+    """
+    if is_torch(weights):
+        return dispatch.for_torch().with_unit_peak(weights)
+    weights = weights.astype(np.float64, copy=False)
+    return np.ldexp(weights, 1 - np.frexp(abs(weights).max())[1])
 
 
-def read_taps(size_name: str, size: Any, footprint: Any, weights: Any, x: Any) -> tuple[TapArguments, list[Any]]:
+def _facts(arrays: Sequence[Array]) -> WeightFacts:
+    are_positive, is_extreme, total, least = True, False, 1.0, 1.0
+    for weights in arrays:
+        sizes = np.abs(weights, dtype=np.float64)
+        peak, lowest = float(sizes.max()), float(weights.min())
+        is_extreme = is_extreme or abs(math.frexp(peak)[1]) > _MODERATE_EXPONENT / len(arrays)
+        least *= lowest if lowest > 0 else float(sizes.min(initial=1, where=sizes > 0))
+        are_positive, total = are_positive and lowest > 0 and peak < math.inf, total * peak * weights.size
+    return WeightFacts(are_positive, total <= _SMALL_TOTAL, is_extreme, least < _SMALLEST_TAIL)
+
+
+def read_taps(
+    size_name: str, size: Any, footprint: Any, weights: Any, x: Any, how: Any
+) -> tuple[TapArguments, list[Any]]:
     """Exactly one of the three must be given, and not `size`. Also returns the arrays of weights."""
     given = [
         name for name, own in ((size_name, size), ("footprint", footprint), ("weights", weights)) if own is not None
@@ -56,7 +88,11 @@ def read_taps(size_name: str, size: Any, footprint: Any, weights: Any, x: Any) -
         read = dispatch.for_torch().constant_footprint if is_torch(x) else read_footprint
         return TapArguments("footprint", *read(footprint)), []
     arrays = _weight_arrays(weights, x)
-    # Weights on a GPU are not looked at, since that would wait for it.
-    is_positive = all(type(each) is np.ndarray and _is_moderate(each, len(arrays)) for each in arrays)
-    shape = tuple(length for each in arrays for length in each.shape)
-    return TapArguments("weights", shape, "", len(arrays), is_positive), arrays
+    if isinstance(how, str) and how in _SCALE_FREE:
+        arrays = [*map(_with_unit_peak, arrays)]
+    shape, on_host = tuple(length for each in arrays for length in each.shape), []
+    for each in arrays:  # weights on a GPU are not looked at, since that would wait for it
+        if type(each) is np.ndarray or (is_torch(each) and dispatch.for_torch().can_read(each)):
+            on_host.append(as_numpy("weights", each))
+    facts = _facts(on_host) if len(on_host) == len(arrays) else WeightFacts()
+    return TapArguments("weights", shape, "", len(arrays), facts), arrays

@@ -12,7 +12,7 @@ import numpy as np
 from graph_ops.definitions.dtypes import ALL, FLOATS, Array, dtype_name
 from graph_ops.definitions.reducers.statistics import WEIGHTED_STATISTICS
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.windows import MAX_ATTRIBUTE, footprint_text
+from graph_ops.definitions.windows import MAX_ATTRIBUTE, Window, footprint_text
 from graph_ops.errors import ArgumentError, ArgumentTypeError, one_line
 from graph_ops.frontends.array_kinds import is_cupy, is_torch
 
@@ -30,6 +30,15 @@ def gaussian(sigma: float, truncate: float = 4.0) -> Array:
     return normalised
 
 
+class WeightFacts(NamedTuple):
+    """What the values of weights in host memory show. Nothing is known of those on a GPU, or in a traced program."""
+
+    are_positive: bool = False
+    are_small: bool = False  # see `Reduction.has_small_weights`
+    are_extreme: bool = False  # the largest is too large or too small for float32
+    have_tiny_tails: bool = False  # the smallest is, which matters where the others are left out
+
+
 class TapArguments(NamedTuple):
     """A footprint, or what is known of the weights apart from their values."""
 
@@ -37,7 +46,7 @@ class TapArguments(NamedTuple):
     shape: tuple[int, ...]
     footprint: str = ""
     arrays: int = 0  # of weights: one for all the axes, or else one for each
-    is_positive: bool = False
+    facts: WeightFacts = WeightFacts()
 
     def check_rank(self, rank: int) -> None:
         if len(self.shape) != rank:
@@ -46,20 +55,30 @@ class TapArguments(NamedTuple):
                 f"{self.name} has {given}; it must have one dimension for each of the {rank} pooled axes"
             )
 
-    def added_to(self, request: Request, dimensions: Sequence[int], dtype: str) -> Request:
-        """`dimensions` are the window's that these lie along. The request's parameters must include the weights."""
-        if self.footprint:
-            footprint = _transposed(self.footprint, self.shape, tuple(dimensions))
-            return request._replace(window=request.window._replace(footprint=footprint))
+    def with_footprint(self, window: Window, dimensions: Sequence[int]) -> Window:
+        """`dimensions` are the window's that these lie along."""
+        return window._replace(footprint=self.footprint and _transposed(self.footprint, self.shape, tuple(dimensions)))
+
+    def with_weights(self, request: Request, dimensions: Sequence[int], dtype: str) -> Request:
+        """The request's parameters must include the weights."""
         if not self.arrays:
             return request
         name, axes = request.reduction.name, [tuple(dimensions)] if self.arrays == 1 else [(n,) for n in dimensions]
         if name and name not in WEIGHTED_STATISTICS:
             known = ", ".join(map(repr, WEIGHTED_STATISTICS))
             raise ArgumentError(f"weights is given, but {name!r} has no weighted form; only {known} and reducers do")
-        # Only an integer's mean gains from knowing the signs. Otherwise a change of sign must not change the kernel.
-        is_convex = self.is_positive and name == "mean" and dtype not in FLOATS
-        reduction = request.reduction._replace(weights=self.arrays, is_convex=is_convex)
+        # Each fact is passed on only where it changes the arithmetic, so that new weights seldom need a new kernel.
+        facts, is_whole = self.facts, request.reduction.result_dtype not in ("", *FLOATS)
+        may_lose_taps = request.reduction.skips_taps or any(
+            a is not None and a.begin + a.end for a in request.window.axes
+        )
+        needs_tails = facts.have_tiny_tails and may_lose_taps and name != "sum"
+        reduction = request.reduction._replace(
+            weights=self.arrays,
+            is_convex=facts.are_positive and name == "mean" and dtype not in FLOATS,
+            has_small_weights=facts.are_small and name == "sum" and is_whole,
+            has_extreme_weights=bool(name) and (facts.are_extreme or needs_tails),
+        )
         return request._replace(reduction=reduction, weight_axes=(*[None] * (request.parameters - self.arrays), *axes))
 
 

@@ -19,6 +19,7 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, type_name
 from graph_ops.frontends import dispatch
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.runtime.execution import execute
+from graph_ops.runtime.host_values import on_device
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.memory.host import HOST
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
@@ -94,16 +95,20 @@ class CompiledTask:
             return single_or_tuple([*map(hidet.from_torch, results if isinstance(results, tuple) else [results])])
         is_number = [isinstance(array, numbers.Real | np.bool_) for array in arrays]
         tensors = [array for array, number in zip(arrays, is_number, strict=True) if not number]
+        if any(map(is_torch, tensors)):
+            dispatch.for_torch().refuse_transforms(self._title, tensors)
         trains = (
             out is None
             and all(map(is_torch, tensors))
             and bool(tensors)
             and dispatch.for_torch().needs_gradients(tensors)
         )
-        memory = dispatch.for_torch().memory_of(*tensors) if trains else dispatch.shared_memory(tensors, out)
+        memory = (
+            dispatch.for_torch().memory_of(*tensors) if trains else dispatch.shared_memory(tensors, out, self._title)
+        )
         with memory.current():
             given = [
-                memory.from_numpy(np.asarray(array, numpy_dtype(dtype))) if number else array
+                on_device(memory, np.asarray(array, numpy_dtype(dtype)), dtype) if number else array
                 for array, dtype, number in zip(arrays, self._signature.dtypes, is_number, strict=False)
             ]
             if not trains:

@@ -18,19 +18,16 @@ from graph_ops.runtime.memory import Memory, inverse
 _HOST_BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 26  # bytes moved at once: to stay in L2, and to fill a GPU
 
 
-def _add_border(array: Any, axis: int, border: Border) -> None:
+def _add_border(memory: Memory, array: Any, axis: int, border: Border) -> None:
     """Each addition reaches an element at most once, so its order is fixed, even on a GPU."""
     before, stop = (slice(None),) * axis, border.begin + border.size
-    period = border.size - (border.mode == "mirror")
-    for low, high, edge in ((0, border.begin, border.begin), (stop, array.shape[axis], stop - 1)):
-        if border.mode == "nearest" or border.size == 1:
-            array[(*before, edge)] += array[(*before, slice(low, high))].sum(axis)
-            continue
-        for start in range(low - (low - border.begin) % period, high, period):
-            first, last = max(start, low), min(start + period, high)
-            places = border.stored_indices(first, last) + border.begin
-            target = slice(places[0], places[0] + 1) if len(places) == 1 else places  # a slice is several times faster
-            array[(*before, target)] += array[(*before, slice(first, last))]
+    interior = array[(*before, slice(border.begin, stop))]
+    for low, high in ((0, border.begin), (stop, array.shape[axis])):
+        for run in border.runs(low, high) if low < high else ():
+            added, target = array[(*before, run.positions)], interior[(*before, run.stored)]
+            if added.shape != target.shape:
+                added = added.sum(axis).reshape(target.shape)
+            target += memory.flipped(added, axis) if run.is_reversed else added
 
 
 def _moved_to_front(memory: Memory, array: Any, interior: Any) -> Any:
@@ -53,7 +50,7 @@ def folded(memory: Memory, gradient: Any, borders: Sequence[Border | None], orde
     for axis, border in enumerate(borders):
         if border is not None:
             if border.mode != "constant" and border.size:
-                _add_border(interior, axis, border)
+                _add_border(memory, interior, axis, border)
             interior = interior[(*[slice(None)] * axis, slice(border.begin, border.begin + border.size))]
     dense = _moved_to_front(memory, array, interior) if 0 not in interior.shape else interior
     return memory.permuted(dense, inverse(order)) if order else dense

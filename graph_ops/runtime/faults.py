@@ -1,11 +1,12 @@
-"""Turns a kernel's report of an index out of range into an error.
+"""Turns a kernel's report of an index out of range, or of a result that does not fit its type, into an error.
 
-A GPU kernel writes its report to pinned host memory, so a launch never has to wait. The next call on that device waits,
-and raises the error.
+A GPU kernel writes its report to pinned host memory, which every call on that device reads. So no call waits for the
+GPU, and the error is raised by the first one that is made after the kernel has run.
 """
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -33,12 +34,11 @@ def error_in(record: Any, prefix: str = "") -> ArgumentError:
 
 
 class DeviceFaults:
-    """The fault record of one GPU, and the launches that may still write to it."""
+    """The fault record of one GPU."""
 
     def __init__(self, device: int) -> None:
         self._device = device
-        self._events: list[Any] = []
-        self.record: Any = None  # it is allocated for the first kernel that checks an index
+        self.record: Any = None  # it is allocated for the first kernel that can report a fault
 
     def address(self) -> int:
         if self.record is None:
@@ -46,25 +46,11 @@ class DeviceFaults:
                 flags = driver().CU_MEMHOSTALLOC_PORTABLE | driver().CU_MEMHOSTALLOC_DEVICEMAP
                 record = Record.from_address(int(driver_call("cuMemHostAlloc", ctypes.sizeof(Record), flags)))
             record[0], self.record = 0, record
+            atexit.register(self.check)  # a fault in a program's last call is printed, and not lost
         return ctypes.addressof(self.record)
 
-    def watch(self, stream: int) -> None:
-        """Call this after a launch that checks an index, with the device's context current."""
-        if not int(driver_call("cuStreamIsCapturing", stream)):
-            event = driver_call("cuEventCreate", driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            driver_call("cuEventRecord", event, stream)
-            self._events.append(event)
-
     def check(self, is_later_call: bool = True) -> None:
-        """Waits for the watched launches, and raises what any launch has reported."""
-        while self._events:
-            try:
-                event = self._events.pop()
-            except IndexError:  # another thread took it
-                break
-            with gpu.outside_capture():
-                driver_call("cuEventSynchronize", event)
-                driver_call("cuEventDestroy", event)
+        """Raises what any finished kernel has reported."""
         if self.record is not None and self.record[0]:
             error = error_in(self.record, f"an earlier call on GPU {self._device} failed: " * is_later_call)
             self.record[0] = 0

@@ -9,12 +9,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from graph_ops._schedules.window import Adaptive, Axis, Carried, Columns, ceil_div, spatial
-from graph_ops.definitions.dtypes import numpy_dtype
-from graph_ops.definitions.specs import Border, Branch, Pitch, PoolSpec, Problem
+from graph_ops.definitions.dtypes import dtype_name, numpy_dtype
+from graph_ops.definitions.specs import Border, BorderRun, Branch, Pitch, PoolSpec, Problem
 from graph_ops.definitions.terms import mentions
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.cpu import strided_copy
@@ -87,7 +86,7 @@ def _is_dense(memory: Memory, array: Any) -> bool:
 class _Cut:
     """One piece's part of a dimension: what it reads, what it writes, and its axis and border."""
 
-    read: Any
+    read: slice | Sequence[BorderRun]
     written: slice
     axis: Axis | None = None
     border: Border | None = None
@@ -105,25 +104,33 @@ def _cut(axis: Axis | None, border: Border | None, start: int, stop: int) -> _Cu
     written = slice(start, stop)
     if axis is None or stop - start == axis.out:
         return _Cut(slice(None) if axis else written, written, axis, border)
-    if axis.is_channels:
-        return _Cut(written, written, Columns(stop - start, stop - start))
+    if isinstance(axis, Carried):
+        return _Cut(written, written, (Columns if axis.is_channels else Carried)(stop - start, stop - start))
     first = axis.origin(start)
     low, high = max(first, 0), min(first + axis.span(stop - start), axis.size)
     part = axis.with_sizes([high - low, stop - start, low - first, axis.end * (high == axis.size)])
     if border is None:
         return _Cut(slice(low, high), written, part)
-    indices = partial(border.stored_indices, low, high)
-    low, high = low - border.begin, high - border.begin
-    if border.mode == "constant" or (low >= 0 and high <= border.size):
+    if border.mode == "constant" or border.begin <= low <= high <= border.begin + border.size:
+        low, high = low - border.begin, high - border.begin
         kept = range(border.size)[max(low, 0) : max(high, 0)]
         return _Cut(slice(kept.start, kept.stop), written, part, Border(len(kept), max(-low, 0), border.mode))
-    return _Cut(indices(), written, part, Border(high - low, 0, border.mode))
+    return _Cut([*border.runs(low, high)], written, part, Border(high - low, 0, border.mode))
 
 
-def _taken(array: Any, reads: Sequence[Any]) -> Any:
+def _taken(memory: Memory, array: Any, reads: Sequence[slice | Sequence[BorderRun]]) -> Any:
+    """A piece of the array. Where it crosses a border, it is a copy that includes that part of the border."""
     array = array[tuple(read if isinstance(read, slice) else slice(None) for read in reads)]
-    for axis, read in enumerate(reads):
-        array = array if isinstance(read, slice) else array[(*[slice(None)] * axis, read)]
+    for axis, runs in enumerate(reads):
+        if isinstance(runs, slice):
+            continue
+        before, first, shape = (slice(None),) * axis, runs[0].positions.start, list(array.shape)
+        shape[axis] = runs[-1].positions.stop - first
+        gathered = memory.empty(shape, dtype_name(array))
+        for positions, stored, is_reversed in runs:
+            values, place = array[(*before, stored)], slice(positions.start - first, positions.stop - first)
+            gathered[(*before, place)] = memory.flipped(values, axis) if is_reversed else values
+        array = gathered
     return array
 
 
@@ -336,7 +343,7 @@ class _Run:
         for starts in itertools.product(*map(range, [0] * len(extents), self.outs, extents)):
             piece = self._cuts(starts, extents)
             written = tuple(cut.written for cut in piece)
-            inputs = [_taken(each, [cut.read for cut in piece]) for each in self.sources]
+            inputs = [_taken(memory, each, [cut.read for cut in piece]) for each in self.sources]
             inputs += [each[written] for each in self.operands]
             inputs += [each[(*(*written[:lead], *written[-1:])[: each.ndim], ...)] for each in self.parameters]
             wanted = [each[written] for each in self.outputs]

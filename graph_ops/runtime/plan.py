@@ -12,7 +12,7 @@ from graph_ops import memo
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.reducers.full_range import suffers_from_underflow
 from graph_ops.definitions.repairs import at_full_range, repairable_reducer
-from graph_ops.definitions.specs import Problem, Spec, erase_sizes
+from graph_ops.definitions.specs import Problem, Spec, erase_sizes, reporting_failures
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cpu, cuda
 from graph_ops.runtime.kernels import SizedKernel, kernel_for_a_call, sized_kernel
@@ -161,7 +161,7 @@ def shared_plan(
 ) -> Plan:
     """A cached plan. With `any_size`, and always for a worker, it uses the kernel that takes its sizes as arguments."""
     if target.name != "cpu":  # a GPU has no status flags to report that the plain arithmetic overflowed
-        problem = at_full_range(problem)
+        problem = reporting_failures(at_full_range(problem))
     return Plan(
         problem, target, threads, erase_sizes(problem.spec) if any_size or is_worker else None, is_worker, equivalent
     )

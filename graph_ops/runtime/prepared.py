@@ -18,6 +18,7 @@ from graph_ops.definitions.run_time_windows import run_time_window
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.borders import folded
 from graph_ops.runtime.execution import execute
+from graph_ops.runtime.host_values import on_device
 from graph_ops.runtime.kernels import is_compiled_in
 from graph_ops.runtime.memory import Memory, TensorForm
 from graph_ops.runtime.memory.gate import forms_of
@@ -42,7 +43,15 @@ class _ParameterForms:
 
     def filled(self, memory: Memory, parameters: Sequence[Any]) -> list[Any]:
         rows = zip(parameters, self._forms, self._weight_axes, strict=True)
-        return [memory.broadcast(array if along is None else _flat(array, form), form) for array, form, along in rows]
+        return [_in_form(memory, array if along is None else _flat(array, form), form) for array, form, along in rows]
+
+
+def _in_form(memory: Memory, parameter: Any, form: TensorForm) -> Any:
+    if memory.device is not None and (values := memory.host_values(parameter)) is not None:
+        parameter = on_device(memory, values, form.dtype)
+        if tuple(parameter.shape) == form.shape and not form.order:
+            return parameter
+    return memory.broadcast(parameter, form)
 
 
 def _flat(weights: Any, form: TensorForm) -> Any:
@@ -117,7 +126,7 @@ class PreparedBackward:
         if len(arrays) != len(backward.inputs):
             raise ArgumentError(f"the backward pass takes {backward.inputs}, and was given {len(arrays)} arrays")
         if 0 in arrays[0].shape:  # no window read the inputs
-            return [memory.broadcast(memory.from_numpy(np.zeros(())), form) for form in self._gradients]
+            return [memory.broadcast(on_device(memory, np.zeros(()), form.dtype), form) for form in self._gradients]
         values = dict(zip(backward.inputs, arrays, strict=True))
         if names := self._parameter_names:
             values.update(zip(names, self._parameters.filled(memory, [values[name] for name in names]), strict=True))

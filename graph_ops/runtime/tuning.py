@@ -19,6 +19,16 @@ class TunedKernel:
     def __init__(self, spec: Spec, target: Target) -> None:
         self._spec, self._target = spec, target
 
+    def candidates(self) -> list[cache.Entry]:
+        """The default comes first. Each is cached, since another size or another card times the same ones."""
+
+        def built(number: int) -> cache.Entry:
+            key = cache.key_of("candidate", CudaKernel.key(self._spec, self._target.variant), number)
+            return cache.get_or_build(key, partial(CudaKernel.build, self._spec, self._target.variant, None, number))
+
+        first = built(0)
+        return [first, *map(built, range(1, first.details["candidates"]))]
+
     def _fastest(self, sizes: Sequence[int], addresses: Sequence[int], stream: int) -> cache.Entry:
         def seconds(entry: cache.Entry) -> float:
             launch, held = CudaKernel(entry).prepare(sizes, self._target.device), list[Any]()
@@ -30,9 +40,7 @@ class TunedKernel:
                     queue.time(lambda own: launch(addresses, own, lambda _: next(again))) for _ in range(_TIMINGS)
                 )
 
-        build = partial(CudaKernel.build, self._spec, self._target.variant, None)
-        first = build(0)
-        others = [*map(build, range(1, first.details["candidates"]))]
+        first, *others = self.candidates()
         return min([first, *others], key=seconds) if others else first
 
     def prepare(self, sizes: Sequence[int], device: int) -> Launch:

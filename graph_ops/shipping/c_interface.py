@@ -18,7 +18,8 @@ _HEADER = """\
  *   K_shape  gives the shape of its outputs from that of its first input, and returns what is wrong, or null;
  *   K_run    runs it on an input of that shape, and returns 0, or -1 for a shape that K_shape refuses;
  *   K        takes its integers in place of a shape, and checks nothing.
- * Any other status is 1 for an index out of range, 2 for no memory, or on a GPU a cudaError_t. */
+ * Any other status is 1 for an index out of range, 2 for no memory, or on a GPU a cudaError_t. A GPU is
+ * not waited for, so there a bad index gives cudaErrorInvalidValue from the thread's first call after it has run. */
 #pragma once
 #include <stdint.h>
 #ifdef __cplusplus

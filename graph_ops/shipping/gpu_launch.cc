@@ -28,8 +28,10 @@ void* driver_function(const char* name) {
 template <class... Given> void invoke(Call& call, bool cleans_up, const char* name, void* function, Given... given) {
   if (call.message[0] && !cleans_up) return;
   const int status = function ? ((int (*)(Given...))function)(given...) : -1;
-  if (status && !call.message[0])
-    snprintf(call.message, sizeof call.message, function ? "CUDA failed in %s with status %d" : "these kernels need an NVIDIA driver for CUDA 12 or later", name, status);
+  if (!status || call.message[0]) return;
+  const char* reason = "an unknown error";
+  if (const auto describe = (int (*)(int, const char**))driver_function("cuGetErrorName"); function && describe) describe(status, &reason);
+  snprintf(call.message, sizeof call.message, function ? "CUDA failed in %s with %s (%d)" : "these kernels need an NVIDIA driver for CUDA 12 or later", name, reason, status);
 }
 #define DRIVER_CALL(cleans_up, name, ...) \
   invoke(call, cleans_up, #name, [] { static void* const function = driver_function(#name); return function; }(), __VA_ARGS__)
@@ -54,7 +56,7 @@ void* context_for(Call& call) {
 // For the current device. Machine code runs on later minor versions of its architecture.
 std::vector<void*> loaded(Call& call, const GpuKernel& kernel) {
   static std::map<std::pair<const GpuKernel*, int>, std::vector<void*>> known;
-  int device = 0, major = 0, minor = 0;
+  int device = 0, major = 0, minor = 0, version = 0;
   DRIVER(cuCtxGetDevice, &device);
   const std::lock_guard<std::mutex> held(lock);
   if (const auto found = known.find({&kernel, device}); found != known.end()) return found->second;
@@ -62,6 +64,9 @@ std::vector<void*> loaded(Call& call, const GpuKernel& kernel) {
   DRIVER(cuDeviceGetAttribute, &minor, minor_attribute, device);
   if (!call.message[0] && major * 10 + minor < kernel.images->architecture)
     snprintf(call.message, sizeof call.message, "GPU %d is sm_%d%d, and these kernels need sm_%d or later", device, major, minor, kernel.images->architecture);
+  DRIVER(cuDriverGetVersion, &version);
+  if (!call.message[0] && version / 1000 < kernel.cuda_version)
+    snprintf(call.message, sizeof call.message, "the driver is for CUDA %d.%d, and these kernels were built with CUDA %d; update it", version / 1000, version / 10 % 100, kernel.cuda_version);
   const Image* image = kernel.images;
   while (image->architecture && (image->architecture / 10 != major || image->architecture % 10 > minor)) ++image;
   void* library = nullptr;
@@ -72,9 +77,11 @@ std::vector<void*> loaded(Call& call, const GpuKernel& kernel) {
   return call.message[0] ? functions : known[{&kernel, device}] = functions;
 }
 
-// Where this thread's kernels report an index out of range: pinned host memory, which they can write. See scalars.h.
+// Where kernels report an index out of range: pinned host memory, which they can write. See scalars.h. All threads
+// share it, since the call that finds a report may be made by another.
 volatile int64_t* fault_record(Call& call) {
-  static thread_local int64_t* record;
+  static int64_t* record;
+  const std::lock_guard<std::mutex> held(lock);
   if (record) return record;
   int mode = relaxed_capture;  // or the driver would refuse to allocate while a graph is being captured
   DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
@@ -86,7 +93,7 @@ volatile int64_t* fault_record(Call& call) {
 
 }  // namespace
 
-// Under the CUDA provider only a kernel that checks indices is waited for. Under the CPU's, tensors are copied over and back.
+// Under the CUDA provider nothing is waited for, so a later call reports a bad index. Under the CPU's, tensors are copied over and back.
 const char* run_on_gpu(Call& call, const GpuKernel& kernel) {
   const int inputs = call.step->inputs, tensors = inputs + call.step->outputs;
   const int64_t* const integers = call.arguments + tensors;
@@ -121,9 +128,7 @@ const char* run_on_gpu(Call& call, const GpuKernel& kernel) {
     if (bytes[number]) DRIVER(cuMemcpyAsync, call.arguments[number], addresses[number], bytes[number], call.stream);
   for (size_t number = 0; number < bytes.size(); ++number)
     if (bytes[number] && addresses[number]) CLEAN_UP(cuMemFreeAsync, addresses[number], call.stream);
-  int is_capturing = 0;
-  if (fault) DRIVER(cuStreamIsCapturing, call.stream, &is_capturing);
-  if (!call.is_on_gpu || (fault && !is_capturing)) CLEAN_UP(cuStreamSynchronize, call.stream);
+  if (!call.is_on_gpu) CLEAN_UP(cuStreamSynchronize, call.stream);
   if (fault && fault[0]) {
     snprintf(call.message, sizeof call.message, "an index or a box holds %lld, but must be finite and from 0 to %lld",
              (long long)fault[1], (long long)(fault[0] % (INT64_C(1) << size_bits)) - 1);

@@ -107,7 +107,7 @@ def _for_gpu(specs: Sequence[Spec], integers: dict[Spec, int]) -> tuple[list[str
             lines.append(f'alignas(16) static const char code_{number}_{architecture}[] = "{escaped}";')
         images = ", ".join(f"{{{architecture}, code_{number}_{architecture}}}" for architecture in forms)
         lines.append(f"static const Image images_{number}[] = {{{images}}};")
-        rows.append(f"{{images_{number}, {_sizing(entry.details, integers[spec])}}},")
+        rows.append(f"{{images_{number}, {devices.nvrtc_version()[0]}, {_sizing(entry.details, integers[spec])}}},")
     lines += ["static const GpuKernel kernels[] = {", *rows, "{}};"]
     return lines, "run_on_gpu(call, kernels[kernel])", [fixed_part("gpu_launch.cc")]
 

@@ -37,6 +37,7 @@ struct Grid {
 };
 struct GpuKernel {
   const Image* images;
+  int cuda_version;  // the major version that built them, which the driver must have
   bool checks_indices;  // then each launch takes a fault record after the workspaces
   int workspaces, launches, most_integers;
   void (*size_workspaces)(const int64_t* integers, bool is_aligned, int64_t* bytes);

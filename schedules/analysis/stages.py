@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from hidet.ir import expr
 from hidet.ir.compute import GridCompute
 
-from ..ir.builder import is_half
+from ..ir.builder import FailureFlags, is_half
 from ..ir.expressions import Expr, Interner, index_var, reads, rewrite, substitute, uses, walk, without_casts
 from ..ir.integers import Int, is_exactly
 from ..ir.stage import Stage, StagedTask, Store, Tensor, with_values, workspace
@@ -26,6 +26,7 @@ class Definition:
     inputs: Sequence[Expr]
     outputs: Sequence[Expr]
     sizes: Sequence[Expr]
+    failure: str = ""  # for CUDA: the last output is not stored, and any nonzero element of it raises this error
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,10 @@ def _grouped(stages: Sequence[Stage]) -> list[Stage]:
 def stages_of(definition: Definition) -> StagedTask:
     cutting = _Cutting(definition)
     outputs = [Tensor(node.name, node.value.target_type, _sizes(node._shape), "output") for node in definition.outputs]
+    flags = None
+    if definition.failure:
+        flags = outputs[-1].pointer = expr.Var("failures", FailureFlags(definition.failure))
     for node, tensor in zip(definition.outputs, outputs, strict=True):
         cutting.store(node, tensor)
-    return StagedTask((*cutting.inputs, *outputs), tuple(definition.sizes), tuple(_grouped(cutting.stages)))
+    tensors = *cutting.inputs, *(tensor for tensor in outputs if tensor.pointer is not flags)
+    return StagedTask(tensors, tuple(definition.sizes), tuple(_grouped(cutting.stages)), flags)

@@ -79,6 +79,21 @@ template <class T, int N> HELPER Run<T, N> load_run(const T* from, bool wanted, 
 template <class T, int N> HELPER void store_run(T* to, Run<T, N> run, bool wanted SITE) {
   write_memory((Run<T, N>*)to, run, wanted AT_SITE);
 }
+// Takes the place of a pointer to an output of flags, so that every rule's stores can report a result that overflowed.
+struct FailureFlags {
+  int64_t* fault;
+  int64_t code;
+  template <class I> HELPER_METHOD FailureFlags operator+(I) const { return *this; }
+};
+HELPER FailureFlags failure_flags(int64_t* fault, int64_t code) { return {fault, code}; }
+template <class V> HELPER void store(FailureFlags to, V flag) {
+  if (flag) write_memory((FaultRecord*)to.fault, fault_record(to.code, 0, 0), true);
+}
+template <int N> HELPER void store_run(FailureFlags to, Run<uint8_t, N> flags, bool wanted) {
+  int any = 0;
+  _Pragma("unroll") for (int lane = 0; lane < N; ++lane) any |= flags.get(lane);
+  store(to, wanted && any);
+}
 template <int I, class T, int N> HELPER auto element(Run<T, N> run) { return widen(run.get(I)); }
 template <int I, class T, int N> HELPER Run<T, 2> pair_at(Run<T, N> run) { return {{run.words[I / 2]}}; }
 template <class T, class... Rest> HELPER Run<T, 2 + 2 * sizeof...(Rest)> joined(Run<T, 2> first, Rest... rest) {

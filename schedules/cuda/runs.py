@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from hidet.ir import expr
-from hidet.ir.type import DataType, OpaqueType, PointerType
+from hidet.ir.type import DataType, OpaqueType, PointerType, TensorType
 
 from ..ir.builder import Builder, Condition, c_type, carrier, stored_type
 from ..ir.expressions import Expr, call
@@ -36,7 +36,7 @@ def run_type(dtype: DataType, length: int) -> OpaqueType:
 
 
 def pointer_into(builder: Builder, buffer: Expr, offset: Int) -> Expr:
-    kind = buffer.type if isinstance(buffer.type, PointerType) else PointerType(stored_type(buffer))
+    kind = PointerType(stored_type(buffer)) if isinstance(buffer.type, TensorType) else buffer.type
     return builder.var("start", kind, expr.Add(buffer, expr.convert(offset)))
 
 

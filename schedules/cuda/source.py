@@ -6,10 +6,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from hidet.ir import dtypes, expr
+from hidet.ir import dtypes, expr, stmt
 
-from ..ir.builder import choose, pointer
-from ..ir.expressions import as_data
+from ..ir.builder import check_code, choose, pointer
+from ..ir.expressions import as_data, call
 from ..ir.integers import Int
 from ..ir.printer import Printer, header_text
 from ..ir.stage import StagedTask
@@ -35,15 +35,12 @@ static inline int64_t host_most(int64_t a, int64_t b) { return a < b ? b : a; }
 static inline int64_t host_floor_divide(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
 static inline int64_t host_reciprocal_of(int64_t a) { return a ? UINT64_MAX / a : 0; }
 """
-# The record is in pinned host memory. A stream that is being captured cannot be waited for, so a later call reports it.
+# The record is in pinned host memory. The launch is not waited for, so a later call returns what it reports.
 _FAULT_RECORD = """\
 static thread_local int64_t* fault;
   if (!fault && !(status = cudaHostAlloc((void**)&fault, 16, cudaHostAllocPortable | cudaHostAllocMapped)))
     *fault = 0;"""
-_FAULT_CHECK = """\
-cudaStreamCaptureStatus capture;
-  if (!status && !(status = cudaStreamIsCapturing(queue, &capture)) && !capture) status = cudaStreamSynchronize(queue);
-  if (!status && *(volatile int64_t*)fault) *fault = 0, status = cudaErrorInvalidValue;"""
+_FAULT_CHECK = "if (!status && *(volatile int64_t*)fault) *fault = 0, status = cudaErrorInvalidValue;"
 RULES = (
     whole_planes,
     constant_totals,
@@ -63,8 +60,8 @@ RULES = (
 class CudaSource:
     """Kernels that are launched in order. Each takes the tensors, the workspaces, and some integers of its own.
 
-    If any of them checks an index, all take the address of a fault record after the workspaces. A variant that does not
-    apply to a call gets zero blocks. A `candidate` above 0 builds an alternative, for tuning to time.
+    If any of them can report an error, all take the address of a fault record after the workspaces. A variant that does
+    not apply to a call gets zero blocks. A `candidate` above 0 builds an alternative, for tuning to time.
     """
 
     def __init__(self, program: StagedTask, architecture: str, only: str | None = None, candidate: int = 0) -> None:
@@ -85,8 +82,12 @@ class CudaSource:
         }
         self._checks = {code: text for launch in self._launches for code, text in launch.builder.checks.items()}
         self._buffers = [tensor.pointer for tensor in (*program.tensors, *self._workspaces)]
-        self._buffers += [pointer("fault", dtypes.int64)] * bool(self._checks)
-        self._bodies = [launch.builder.body() for launch in self._launches]
+        self._bodies, fault = [launch.builder.body() for launch in self._launches], pointer("fault", dtypes.int64)
+        if (flags := program.failure_flags) is not None:
+            self._checks[code := check_code(flags.type.message)] = flags.type.message
+            declaration = stmt.DeclareStmt(flags, call("failure_flags", fault, code))
+            self._bodies = [stmt.SeqStmt([declaration, body]) for body in self._bodies]
+        self._buffers += [fault] * bool(self._checks)
         self._integers = [Hoisting(body, program.sizes).arguments for body in self._bodies]
 
     def details(self) -> dict[str, Any]:

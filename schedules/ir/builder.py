@@ -42,6 +42,21 @@ class Vector(OpaqueType):
         self.dtype, self.lanes, self.is_mask = dtype, lanes, is_mask
 
 
+class FailureFlags(OpaqueType):
+    """Stands for a pointer to bytes. Storing a nonzero one reports the error `message`, and no memory is written."""
+
+    base_type = dtypes.uint8
+
+    def __init__(self, message: str) -> None:
+        super().__init__("FailureFlags")
+        self.message = message
+
+
+def check_code(message: str) -> int:
+    """The number by which a kernel reports an error. It is a hash, since all the kernels on a GPU share one record."""
+    return 1 + zlib.crc32(message.encode(errors="replace")) % _CHECK_CODES
+
+
 def value_type(dtype: DataType, lanes: int) -> Any:
     return carrier(dtype) if lanes == 1 else Vector(carrier(dtype), lanes)
 
@@ -239,10 +254,9 @@ class Builder:
     def check_index(self, index: Int, size: Int, message: str) -> None:
         """Reports an index outside `[0, size)`. The runtime fills in the message's {index}, {size} and {last}.
 
-        A CPU kernel stops there, and a CUDA kernel goes on. The code is a hash, because all the kernels on a GPU
-        report through one record.
+        A CPU kernel stops there, and a CUDA kernel goes on.
         """
-        code = 1 + zlib.crc32(message.encode(errors="replace")) % _CHECK_CODES
+        code = check_code(message)
         self.checks[code] = message
         with self.when(negated(within(index, size))):
             self.do("OUT_OF_RANGE", code, index, size)

@@ -87,6 +87,7 @@ class StagedTask:
     tensors: tuple[Tensor, ...]
     sizes: tuple[Expr, ...]
     stages: tuple[Stage, ...]
+    failure_flags: Expr | None = None  # a `FailureFlags` variable that stages store to; a call does not pass it
 
 
 class Declined(Exception):

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from graph_ops._schedules.generate import Definition
-from graph_ops._schedules.nodes import Expr, size_symbol
+from graph_ops._schedules.nodes import Expr, grid, index_var, select, size_symbol
 from graph_ops._schedules.window import Sized
 from graph_ops.compiler.nodes.chain_rule import chain_gradient
 from graph_ops.compiler.nodes.correlation import correlation
 from graph_ops.compiler.nodes.indexed import DEFINITIONS
 from graph_ops.compiler.nodes.pooling import pool_definition
-from graph_ops.definitions.specs import ChainRuleSpec, CorrelationSpec, IndexSpec, PoolSpec, Spec
+from graph_ops.definitions.specs import ArgumentsSpec, ChainRuleSpec, CorrelationSpec, IndexSpec, PoolSpec, Spec
+
+
+def _stored_arguments(count: int) -> Definition:
+    words, at = [size_symbol(f"word{number}") for number in range(count)], index_var("at")
+
+    def chosen(start: int, stop: int) -> Expr:
+        middle = (start + stop) // 2
+        return words[start] if middle == start else select(at < middle, chosen(start, middle), chosen(middle, stop))
+
+    return Definition([], [grid("result", [count], [at], chosen(0, count), "int64")], words)
 
 
 def definition_of(spec: Spec) -> Definition:
@@ -23,6 +33,8 @@ def definition_of(spec: Spec) -> Definition:
         return axis.with_sizes(symbols[-len(axis.size_fields) :])
 
     spec = spec.map_axes(with_symbols)
+    if isinstance(spec, ArgumentsSpec):
+        return _stored_arguments(spec.words)
     if isinstance(spec, IndexSpec):
         return DEFINITIONS[spec.kind](spec, symbols)
     if isinstance(spec, ChainRuleSpec):

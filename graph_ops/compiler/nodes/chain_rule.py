@@ -38,6 +38,7 @@ from graph_ops._schedules.window import Axis, Covering, Int, Sliding, ceil_div, 
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.pooling import (
     Parameters,
+    border_leaf,
     fold_window,
     monoid_of,
     or_identity,
@@ -226,7 +227,8 @@ class _ChainRule:
         pooled = slice(1, 1 + len(spatial(self._axes)))
         position = cast(flatten(at[pooled], self._shape[pooled]), "int64")
         parameters = [own if own is None else unguarded(own) for own in self._parameters.at(at[:1], at[1:], numbers)]
-        return {"parameter": parameters, "position": [position], "x": [source[tuple(at)] for source in self._sources]}
+        inputs = [source[tuple(at)] for source in self._sources]
+        return {"parameter": parameters, "position": [position], "x": inputs, **border_leaf(self._spec, at[1:])}
 
     def _evaluated(self, terms: Sequence[Term], at: Sequence[Int], **known: Any) -> State:
         return tuple(map(Translation(self._leaves(at) | known), terms))

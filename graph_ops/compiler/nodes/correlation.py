@@ -15,7 +15,7 @@ from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import Expr, fold, grid, index_var, size_symbol
 from graph_ops._schedules.window import Sliding, ceil_div, is_exactly, least, most, product, spatial
 from graph_ops.compiler.nodes.expressions import Translation
-from graph_ops.compiler.nodes.pooling import Parameters, fold_window, monoid_of, source_inputs
+from graph_ops.compiler.nodes.pooling import Parameters, border_leaf, fold_window, monoid_of, read, source_inputs
 from graph_ops.definitions.specs import CorrelationSpec
 
 _PRODUCTS_IN_A_BLOCK = 4096
@@ -39,6 +39,7 @@ def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
         known = {
             "x": [source[(plane, *positions)] for source in sources],
             "parameter": parameters.at([plane], positions, numbers),
+            **border_leaf(spec, positions),
         }
         return list(map(Translation(known), reducer.element))
 
@@ -59,9 +60,12 @@ def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
         o * a.stride + numbers[n] * a.dilation if n in own else o
         for n, (a, o) in enumerate(zip(axes, outputs, strict=True))
     ]
-    products = (
+    products = [
         expr.Multiply(g[(plane, *outputs)], x[(plane, *positions)]) for g, x in zip(gradients, filtered, strict=True)
-    )
+    ]
+    weight = read(parameters.tensors[spec.wanted], list(numbers.values()))
+    for part in (part for part, power in enumerate(spec.powers) if power == 2):
+        products[part] = expr.Multiply(products[part], expr.Add(weight, weight))
     adding, kernels = monoid.only([0]), [axes[n].kernel for n in own]
     (partial,) = fold(adding, dict(extents), [functools.reduce(expr.Add, products)])
     partials = grid(

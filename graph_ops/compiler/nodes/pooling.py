@@ -17,6 +17,7 @@ from graph_ops._schedules.nodes import (
     Monoid,
     Selection,
     State,
+    all_of,
     call,
     cast,
     fold,
@@ -28,6 +29,7 @@ from graph_ops._schedules.nodes import (
     tap_count,
     tap_number,
     window,
+    within,
 )
 from graph_ops._schedules.window import Axis, Int, flatten, product, spatial, unflatten
 from graph_ops.compiler.nodes.expressions import Translation
@@ -35,7 +37,7 @@ from graph_ops.compiler.nodes.peepholes import with_shared_exponentials
 from graph_ops.definitions.dtypes import FLOATS, count_dtype, stored_as
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer
 from graph_ops.definitions.specs import Branch, Broadcast, PoolSpec, TapLayout, WindowSpec
-from graph_ops.definitions.terms import mentions, number_of, subterms
+from graph_ops.definitions.terms import number_of, subterms
 
 
 def monoid_of(reducer: TracedReducer) -> Monoid:
@@ -142,7 +144,17 @@ def _place_in_window(axes: Sequence[Axis], coords: Sequence[Int], place: Expr) -
     return flatten(taps, [count for _, count in reaches])
 
 
+def border_leaf(spec: WindowSpec, positions: Sequence[Int]) -> dict[str, list[Expr]]:
+    """The value of the leaf "is_in_constant_border" at these positions."""
+    pairs = zip(spec.borders, positions, strict=False)
+    is_stored = all_of(*(within(at - b.begin, b.size) for b, at in pairs if b and b.mode == "constant"))
+    return {
+        "is_in_constant_border": [is_stored is False if isinstance(is_stored, bool) else expr.LogicalNot(is_stored)]
+    }
+
+
 def _pooled(
+    spec: PoolSpec,
     branch: Branch,
     sources: Sequence[Expr],
     operands: Sequence[Expr],
@@ -162,6 +174,7 @@ def _pooled(
         inputs = list(map(Translation(given), branch.inputs))
         leaves = {"x": inputs, "position": [position], "count": [_count(branch, positions)]}
         leaves |= {"place": [_place(spatial(branch.axes), positions)], "operand": beside}
+        leaves |= border_leaf(spec, positions)
         state = list(map(Translation(given | leaves), reducer.element))
         return or_identity(parameters.is_in_footprint(numbers), state, monoid)
 
@@ -171,8 +184,9 @@ def _pooled(
     if COUNT_AS_STATE in subterms(reducer.results):
         counts.append(window_count(branch.counted or branch.axes, coords, False, reducer.state_dtypes[0]))
     known = {"total": total, "count": counts, "plane": plane, "plane_shape": sizes, "operand": beside}
-    if mentions(reducer.results, "volume"):
-        known["volume"] = [cast(product(axis.full_taps for axis in branch.axes), "int32")]
+    known["is_in_constant_border"] = [False]  # a gradient's result reads an input where it is stored
+    if spec.min_count:
+        known["min_count"] = [cast(spec.min_count.taps, "int32")]
     known["position"] = [
         cast(flatten(coords[: len(sizes)], [axis.out for axis in spatial(branch.axes)]), position_dtype)
     ]
@@ -233,7 +247,7 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
         _Expanded.of(t, own) if own else t for t, own in itertools.zip_longest([*sources, *operands], spec.broadcasts)
     ]
     sources, operands, parameters = given[: len(sources)], given[len(sources) :], Parameters(branches[0], leading)
-    values = [value for branch in branches for value in _pooled(branch, sources, operands, parameters, plane, coords)]
+    values = [v for branch in branches for v in _pooled(spec, branch, sources, operands, parameters, plane, coords)]
     dtypes = [stored_as(term.dtype) for branch in branches for term in branch.results]
     if spec.concatenated:
         part, joined = index_var("part"), values[-1]
@@ -246,4 +260,5 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
             grid("result", [*leading, *outs], [*plane, *coords], v, d) for v, d in zip(values, dtypes, strict=True)
         ]
     stored = [each.stored if isinstance(each, _Expanded) else each for each in given]
-    return Definition([*stored, *parameters.tensors], outputs, [*counts, *sizes])
+    failure = branches[0].reducer.failure if spec.reports_failure else ""
+    return Definition([*stored, *parameters.tensors], outputs, [*counts, *sizes], failure)

@@ -35,11 +35,13 @@ from graph_ops.definitions.gradients.tangents import (
     total_of,
     with_state_tangents,
     without_surrogates,
+    zero_where_zero,
 )
 from graph_ops.definitions.index_problems import fractional_gradient_problem
 from graph_ops.definitions.problems import check_inputs, fills_of, pool_problem, problem_of, reducer_of
 from graph_ops.definitions.reducers.indices import position_dtype, with_position
 from graph_ops.definitions.reducers.resolve import value_count
+from graph_ops.definitions.reducers.statistics import STATISTICS
 from graph_ops.definitions.reducers.traced import WEIGHT, TracedReducer, weight_product
 from graph_ops.definitions.requests import Request
 from graph_ops.definitions.specs import (
@@ -90,7 +92,8 @@ class _WindowGradients:
         for given, result in zip(leaves("source", reducer.values), reducer.results, strict=True):
             (slope,) = tangents([result], direction)
             if slope and mentions([slope], "total"):
-                shares.append(given * self.saved(slope, self._derivation.wide))
+                share = given * self.saved(slope, self._derivation.wide)
+                shares.append(zero_where_zero([given], share) if self._derivation.has_undefined_windows else share)
             else:
                 shares += tangents([result], {total: given * own for total, own in direction.items()})
         return total_of(shares) or ZERO
@@ -110,6 +113,8 @@ class _Derivation:
         self.reducer = replace(whole, results=whole.results[:values], result_dtypes=(result,) * values, failure="")
         self._saving = self.reducer  # it grows the parts of the state that the saved values need
         self.wide = "float64" if "float64" in (*dtypes[:count], *whole.state_dtypes) else "float32"
+        # A statistic of too few taps is NaN, and so is its slope, which must not reach a loss that leaves it out.
+        self.has_undefined_windows = request.reduction.name in STATISTICS
         self._axes, self._fills = geometry.axes(not whole.ranks), fills_of(request, dtypes[0])
         self._has_border = any(axis.mode for axis in request.window.pooled)
         self._index_dtype = request.reduction.index_dtype or request.gradient.index_dtype
@@ -125,7 +130,7 @@ class _Derivation:
             whole.simple_operators in (("max",), ("min",)) and result == dtypes[0] and count == 1
         )
         wanted_weights = [number for number in self._weights if needs[count + number]]
-        self._unweighted, self._is_weighted = self._linear_form(len(request.tangents) > 0)
+        self._unweighted, self._weight_powers = self._linear_form(len(request.tangents) > 0)
         self._groups = [group for group in groups_of(self.reducer) if any(map(self._has_slope, group.parts))]
         if wanted and self.is_plain_extreme:
             self._route(self._positions(self._groups[0]), self.gradients, self._arrays[0].gradient)
@@ -146,16 +151,16 @@ class _Derivation:
         branch = Branch.of(self._axes, saving, source_terms(dtypes[:count]), (), geometry.taps)
         self.forward = pool_problem(geometry, [branch], dtypes[:count], self._fills)
 
-    def _linear_form(self, has_tangents: bool) -> tuple[tuple[Term, ...], list[bool | None]]:
-        """Each part of the element with a weight of 1, and whether the weight multiplies it. None means neither."""
+    def _linear_form(self, has_tangents: bool) -> tuple[tuple[Term, ...], list[int | None]]:
+        """Each part of the element with a weight of 1, and the power of the weight that multiplies it, if one does."""
         element = self.reducer.element
         if not self._weights:
-            return element, [False] * len(element)
+            return element, [0] * len(element)
         if has_tangents:
             return element, [None] * len(element)
         element = substituted(element, {weight_product(self._weights[0], len(self._weights)): WEIGHT})
         degrees = [degree_in(part, WEIGHT) for part in element]
-        return substituted(element, {WEIGHT: one(self.wide)}), [None if n not in (0, 1) else n == 1 for n in degrees]
+        return substituted(element, {WEIGHT: one(self.wide)}), [n if n in (0, 1, 2) else None for n in degrees]
 
     def _has_slope(self, part: int) -> bool:
         slopes = tangents(self.reducer.results, {Term("total", value=part): one(self.wide)})
@@ -164,26 +169,29 @@ class _Derivation:
     def _has_a_method(self, group: Group) -> bool:
         """Only sums may have weights. Rescaled gradients cannot be folded in from a border."""
         if group.kind == "sum":
-            return self._is_weighted[group.parts[0]] is not None
-        has_weights = any(self._is_weighted[part] is not False for part in group.parts)
+            return self._weight_powers[group.parts[0]] is not None
+        has_weights = any(self._weight_powers[part] != 0 for part in group.parts)
         return not has_weights and (group.kind == "selection" or (group.kind == "rescaled" and not self._has_border))
 
     def save(self, result: Term, dtype: str) -> Value:
         return self.saved.setdefault(result, Value(f"saved {len(self.saved)}", self.gradients[0].shape, dtype))
 
     def _to_weights(self, number: int) -> None:
-        parts = [group.parts[0] for group in self._groups if self._is_weighted[group.parts[0]]]
+        parts = [group.parts[0] for group in self._groups if self._weight_powers[group.parts[0]]]
         if not parts:
             self._through_any_reducer([], [number])
             return
-        windows = _WindowGradients(self)
+        windows, powers = _WindowGradients(self), tuple(self._weight_powers[part] or 0 for part in parts)
         shares = self._list.at_each_window("weighted", windows.sources, [*map(windows.of_part, parts)])
         others = [Term("parameter", value=other) for other in self._weights if other != number]
-        element = [functools.reduce(Term.__mul__, [*others, self._unweighted[part]]) for part in parts]
+        element = [
+            functools.reduce(Term.__mul__, [*others * power, self._unweighted[part]])
+            for part, power in zip(parts, powers, strict=True)
+        ]
         reducer = replace(TracedReducer.of_sums(self.wide, element), parameter_dtypes=self.reducer.parameter_dtypes)
         dtypes, geometry = tuple(value.dtype for value in self._arrays), self._geometry
         branch = Branch(self._axes, reducer, tuple(source_terms(dtypes)), (), (), geometry.taps)
-        spec = CorrelationSpec(dtypes, (branch,), geometry.borders(), self._fills, (), number)
+        spec = CorrelationSpec(dtypes, (branch,), geometry.borders(), self._fills, (), number, powers)
         self._list.launch(spec, [*self._arrays, *shares], [self._parameters[number].gradient])
 
     def _position_dtype(self, group: Group) -> str:
@@ -243,8 +251,9 @@ class _Derivation:
     def _gathering(self, added: Sequence[int], windows: _WindowGradients) -> TracedReducer:
         """The reducer that sums, for each element, what these parts of its windows' totals pass to it."""
         shares = [*map(windows.of_part, added)]
-        for number in (number for number, part in enumerate(added) if self._is_weighted[part]):
-            shares[number] = weight_product(self._weights[0], len(self._weights)) * shares[number]
+        for number, part in enumerate(added):
+            for _ in range(self._weight_powers[part] or 0):
+                shares[number] = weight_product(self._weights[0], len(self._weights)) * shares[number]
         return TracedReducer.of_sums(self.wide, shares)
 
     def _with_rescaled(
@@ -373,6 +382,7 @@ def backward_of(request: Request, shape: Shape, dtypes: Sequence[str]) -> Backwa
         forward, saved = problem_of(request, [shape], dtypes), ["saved 0"]
         kernels = [GradientKernel(fractional_gradient_problem(forward), (*gradients, *saved), tuple(outputs))]
     else:
+        reducer_of(request, dtypes[0], shape)  # refuses a window with too many taps
         derivation = _Derivation(request, shape, dtypes)
         forward, saved, kernels = derivation.forward, [v.name for v in derivation.saved.values()], derivation.kernels
     if request.recomputes:

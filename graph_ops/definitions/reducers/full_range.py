@@ -3,19 +3,27 @@
 These statistics are homogeneous: the same arithmetic on elements scaled by a power of two gives the result, scaled.
 `with_full_range` carries the plain and the scaled states side by side. `definitions/repairs.py` avoids that cost on
 the CPU.
+
+Two inputs would need a state for each pair of scales. So their state instead holds each input's scale, and `combine`
+moves two states to the larger one.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
+from graph_ops.definitions.reducers.traced import SIDES, Homogeneity, InputDegrees, JointHomogeneity, TracedReducer
 from graph_ops.definitions.terms import Term, leaves, substituted, subterms, term
+from graph_ops.definitions.terms.scalars import Scalar, both, cast, maximum, where
+from graph_ops.definitions.terms.tracing import terms_of, traced
 
 # Three exponents of two: the scale after an overflow, the scale after an underflow, and the result below which squares
 # may have underflowed. Scaled down, the largest float's square can be summed. Scaled up, the smallest one's is normal.
 _EXPONENTS = {"float32": (-80, 100, -50), "float64": (-600, 700, -450)}
+# A float64 input is divided by one of three scales, the step, 1 or its inverse, to bring it near the moderate range.
+_STEP, _MODERATE = 2.0**600, 2.0**300
 
 
 @dataclass(frozen=True)
@@ -25,11 +33,11 @@ class Rescaling:
 
     def applied(self, reducer: TracedReducer) -> TracedReducer:
         """The reducer that scales each element, and scales its result back."""
-        assert reducer.homogeneity
-        inputs, result = leaves("x", reducer.homogeneity.inputs), reducer.results[0]
+        assert isinstance(reducer.homogeneity, Homogeneity)
+        result = reducer.results[0]
         for _ in range(reducer.homogeneity.result):  # one factor at a time, since their product may overflow
             result = result * Term.constant(1 / self.scale)
-        element = substituted(reducer.element, {x: x * Term.constant(self.scale) for x in inputs})
+        element = substituted(reducer.element, {Term("x"): Term("x") * Term.constant(self.scale)})
         return replace(reducer, element=element, results=(result, *reducer.results[1:]), homogeneity=None)
 
     def better_of(self, plain: Term, rescaled: Term) -> Term:
@@ -44,8 +52,9 @@ class Rescaling:
 
 
 def suffers_from_underflow(reducer: TracedReducer) -> bool:
-    """Only a root, as in a deviation, can turn a state that underflows into a result that should not."""
-    return reducer.homogeneity is not None and reducer.homogeneity.result < reducer.homogeneity.state
+    """Only a root or a quotient, as in a deviation, can turn a state that underflows into a result that should not."""
+    found = reducer.homogeneity
+    return found.result < found.state if isinstance(found, Homogeneity) else found is not None
 
 
 def rescalings(reducer: TracedReducer) -> list[Rescaling]:
@@ -66,11 +75,68 @@ def _in_float64(reducer: TracedReducer) -> TracedReducer:
     )
 
 
+def _times(value: Scalar, factor: Scalar, power: int) -> Scalar:
+    """One factor at a time, since their product may overflow."""
+    for _ in range(abs(power)):
+        value = value * factor if power > 0 else value / factor
+    return value
+
+
+def _with_carried_scale(reducer: TracedReducer, degrees: InputDegrees, presence: Term) -> TracedReducer:
+    """Adds an input's scale to the state. Data of ordinary size has the scale 1, and gives the plain result's bits."""
+    x, sides = traced(Term("x", value=degrees.number)), [*map(traced, reducer.next_part[:2])]
+    size, one = where(traced(presence) != 0, abs(cast(x, "float64")), 0), cast(1, "float64")
+    scale = where(size > _MODERATE, one * _STEP, where(size < 1 / _MODERATE, one / _STEP, one))
+    inverse = where(size > _MODERATE, one / _STEP, where(both(size > 0, size < 1 / _MODERATE), one * _STEP, one))
+    larger, moved = maximum(*sides), {}
+    for name, side in zip(SIDES, sides, strict=False):
+        ratio = where(side == larger, one, where(side * larger == 1, 0, one / _STEP))
+        for part, power in enumerate(degrees.parts):
+            leaf = Term(name, value=part)
+            (moved[leaf],) = terms_of(_times(traced(leaf), ratio, power))
+    scaled, scale, larger = terms_of((cast(x, "float64") * inverse, scale, larger))
+    count = len(degrees.parts)
+    element = (
+        *substituted(reducer.element[:count], {Term("x", value=degrees.number): scaled}),
+        *reducer.element[count:],
+    )
+    reducer = replace(reducer, element=element, combined=substituted(reducer.combined, moved))
+    return reducer.with_part("float64", Term.constant(1 / _STEP), scale, larger)
+
+
+def _carries_scales(reducer: TracedReducer) -> Sequence[InputDegrees]:
+    found = reducer.homogeneity
+    return found.inputs if isinstance(found, JointHomogeneity) and reducer.state_dtypes[0] == "float64" else ()
+
+
+def _unscaled(value: Scalar, reducer: TracedReducer, powers: Sequence[int]) -> Scalar:
+    """The value, times these powers of the scales that `with_full_range` adds to the reducer's state."""
+    scales = [*map(traced, leaves("total", len(powers), len(reducer.element)))]
+    if list(powers) == [1, 1]:  # opposite scales cancel, where either alone might take the value out of range
+        return where(scales[0] == scales[1], _times(value, scales[0], 2), value * (scales[0] * scales[1]))
+    for scale, power in zip(scales, powers, strict=True):
+        value = _times(value, scale, power)
+    return value
+
+
+def plain_totals(reducer: TracedReducer) -> list[Scalar]:
+    """The reducer's own totals, in terms of those of its full-range form."""
+    totals, inputs = [*map(traced, leaves("total", len(reducer.element)))], _carries_scales(reducer)
+    return [_unscaled(total, reducer, [each.parts[part] for each in inputs]) for part, total in enumerate(totals)]
+
+
 def with_full_range(reducer: TracedReducer) -> TracedReducer:
     """The same statistic, with a state that cannot overflow unless the result does."""
     if reducer.homogeneity is None:
         return reducer
     joined = replace(reducer, homogeneity=None)
+    if isinstance(reducer.homogeneity, JointHomogeneity):
+        if not (inputs := _carries_scales(reducer)):
+            return _in_float64(joined)
+        for degrees in inputs:
+            joined = _with_carried_scale(joined, degrees, reducer.element[reducer.homogeneity.presence])
+        result = _unscaled(traced(joined.results[0]), reducer, [degrees.result for degrees in inputs])
+        return replace(joined, results=(*terms_of(result), *joined.results[1:]))
     if reducer.homogeneity.state > 1 and reducer.state_dtypes[0] == "float32":
         return _in_float64(joined)  # which takes fewer registers than three float32 states
     for rescaling in rescalings(reducer):

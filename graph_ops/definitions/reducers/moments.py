@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,15 +16,24 @@ from graph_ops.definitions.dtypes import (
     value_range,
 )
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.definitions.reducers.full_range import with_full_range
+from graph_ops.definitions.reducers.full_range import plain_totals, with_full_range
 from graph_ops.definitions.reducers.setting import Setting
-from graph_ops.definitions.reducers.traced import WEIGHT, Homogeneity, TracedReducer, TypedValue
+from graph_ops.definitions.reducers.traced import (
+    WEIGHT,
+    WEIGHT_MAGNITUDE,
+    Homogeneity,
+    InputDegrees,
+    JointHomogeneity,
+    TracedReducer,
+    TypedValue,
+)
 from graph_ops.definitions.terms import ZERO, Term, leaves, scalars, term
 from graph_ops.definitions.terms.scalars import Scalar, cast, where
 from graph_ops.definitions.terms.tracing import terms_of, traced
 
 _LONGEST_FLOAT32_VARIANCE = 64  # the relative error can grow to the number of taps times float32's
-_EXACT_WHEN_WEIGHTED = 2.0**44
+_WHOLE_FROM = 2.0**52  # float64 rounds a number this large by up to half a unit
+_NO_FREEDOM = 2.0**-46  # a divisor below this share of the total weight is only the rounding error of 0
 _LOW_BITS = 2**32 - 1
 _PIVOT_OFFSETS = {"int64": 2.0**31, "uint64": 2.0**63 + 2.0**31}
 _LONG_INTEGERS = tuple(_PIVOT_OFFSETS)
@@ -35,29 +45,26 @@ _PAIRS = {"var": [(0, 0)], "std": [(0, 0)], "cov": [(0, 1)], "corr": [(0, 1), (0
 class _WeightedTotal(Reducer):
     """The sum of the weighted elements. A mean also sums the weights.
 
-    If it `checks_digits`, the last part is the largest magnitude, since a float64 rounds large integers.
+    With a `limit`, the last part sums the terms' magnitudes, and a second result flags a window where that sum is over
+    the limit. Rounding errors are in proportion to it.
     """
 
     wide: str
     is_mean: bool
     has_fixed_weights: bool  # whether the taps that count depend only on where the window lies
-    checks_digits: bool
+    limit: float | None
     commutative = True
 
     @property
     def parts(self) -> int:
-        return 1 + self.is_mean + self.checks_digits
+        return 1 + self.is_mean + bool(self.limit)
 
     def identity(self, dtype: str) -> Any:
         return (0,) * self.parts
 
     def map(self, x: Scalar, weight: Any = None) -> Any:
         x = cast(x, self.wide)
-        return (
-            weight * x,
-            *[weight] * self.is_mean,
-            *[cast(abs(x) > _EXACT_WHEN_WEIGHTED, self.wide)] * self.checks_digits,
-        )
+        return weight * x, *[weight] * self.is_mean, *[traced(WEIGHT_MAGNITUDE) * abs(x)] * bool(self.limit)
 
     def combine(self, earlier: Any, later: Any) -> Any:
         return tuple(map(operator.add, earlier, later)) if self.parts > 1 else earlier + later
@@ -67,7 +74,9 @@ class _WeightedTotal(Reducer):
         total = total + 0
         if self.is_mean:  # a fixed total is inverted only once, for all the windows that share it
             total = total * (1 / others[0]) if self.has_fixed_weights else total / others[0]
-        return (total, others[-1] > 0) if self.checks_digits else total
+        if not self.limit:
+            return total
+        return total, others[-1] > (self.limit * abs(others[0]) if self.is_mean else self.limit)
 
 
 @dataclass
@@ -91,20 +100,21 @@ class _WeightedMean(Reducer):
 
 
 class _MomentState(NamedTuple):
-    count: Scalar
+    rank: Scalar  # says which of two pivots to keep: the number of taps or, with weights, the pivot's own weight
     pivots: list[list[Scalar]]  # for each input; a pivot is the sum of its parts
     weight: Scalar
     firsts: Sequence[Scalar]  # for each input
     seconds: Sequence[Scalar]  # for each pair of inputs
+    squared_weights: Sequence[Scalar]  # their sum, if the divisor needs it
 
 
 @dataclass
 class _SecondMoments(Reducer):
-    """The state is a count, one of the taps as a pivot, and the sums of `x - pivot` and of products of two of those.
+    """The state is one of the taps as a pivot, and the sums of `x - pivot` and of products of two of those.
 
-    Those differences lose no precision to a mean that is far from zero. A float64 cannot hold a 64-bit integer, so
-    such a pivot is kept as its high and low 32 bits, whose differences are exact. With weights, their total comes
-    before the sums.
+    Those differences lose no precision to a mean that is far from zero. The pivot must itself count towards the spread,
+    so with weights it is the heaviest tap. A float64 cannot hold a 64-bit integer, so such a pivot is kept as its high
+    and low 32 bits, whose differences are exact. `_MomentState` gives the order of the parts.
     """
 
     wide: str
@@ -115,16 +125,35 @@ class _SecondMoments(Reducer):
     commutative = True
 
     @property
-    def _first_sum(self) -> int:
-        return 1 + sum(1 + (dtype in _LONG_INTEGERS) for dtype in self.input_dtypes) + self.is_weighted
+    def _pivot_inputs(self) -> list[int]:
+        """The input that each part of the pivots belongs to."""
+        return [n for n, dtype in enumerate(self.input_dtypes) for _ in range(1 + (dtype in _LONG_INTEGERS))]
+
+    @property
+    def _sums_squared_weights(self) -> bool:
+        return self.is_weighted and bool(self.ddof)
 
     @property
     def parts(self) -> int:
-        return self._first_sum + len(self.input_dtypes) + len(_PAIRS[self.name])
+        sums = self.is_weighted + len(self.input_dtypes) + len(_PAIRS[self.name]) + self._sums_squared_weights
+        return 1 + len(self._pivot_inputs) + sums
 
     @property
     def scaled(self) -> tuple[int, ...]:
-        return tuple(range(self._first_sum - 1, self.parts)) if self.is_weighted else ()
+        sums = range(1 + len(self._pivot_inputs), self.parts - self._sums_squared_weights)
+        return (0, *sums) if self.is_weighted else ()
+
+    @property
+    def homogeneity(self) -> Homogeneity | JointHomogeneity:
+        if len(self.input_dtypes) == 1:
+            return Homogeneity(1 if self.name == "std" else 2, 2)
+        factors = [(), *((n,) for n in (*self._pivot_inputs, 0, 1)), *_PAIRS[self.name]]
+        inputs = (
+            InputDegrees(number, int(self.name == "cov"), tuple(part.count(number) for part in factors))
+            for number, dtype in enumerate(self.input_dtypes)
+            if dtype in FLOATS
+        )
+        return JointHomogeneity(tuple(inputs), presence=0)
 
     def identity(self, dtype: str) -> Any:
         return (0,) * self.parts
@@ -142,39 +171,57 @@ class _SecondMoments(Reducer):
     def map(self, *inputs: Scalar, weight: Any = None) -> Any:
         one, (pivots, distances) = cast(1, self.wide), zip(*map(self._as_pivot, inputs, self.input_dtypes), strict=True)
         products = [distances[a] if a == b else distances[a] * distances[b] for a, b in _PAIRS[self.name]]
-        sums = [*[one] * self.is_weighted, *distances, *products]
-        return one, *itertools.chain(*pivots), *(weight * each if self.is_weighted else each for each in sums)
+        if not self.is_weighted:
+            return one, *itertools.chain(*pivots), *distances, *products
+        sums = [weight * each for each in (one, *distances, *products)]
+        return sums[0], *itertools.chain(*pivots), *sums, *[weight * sums[0]] * self._sums_squared_weights
 
     def _split(self, state: Any) -> _MomentState:
         parts = iter(state)
-        count = next(parts)
+        rank = next(parts)
         pivots = [[*itertools.islice(parts, 1 + (dtype in _LONG_INTEGERS))] for dtype in self.input_dtypes]
-        weight = next(parts) if self.is_weighted else count
-        return _MomentState(count, pivots, weight, [next(parts) for _ in pivots], [*parts])
+        weight = next(parts) if self.is_weighted else rank
+        firsts = [next(parts) for _ in pivots]
+        return _MomentState(rank, pivots, weight, firsts, [next(parts) for _ in _PAIRS[self.name]], [*parts])
 
     def combine(self, earlier: Any, later: Any) -> Any:
-        """The later sums are moved to the earlier pivot."""
-        own, other = self._split(earlier), self._split(later)
-        pivots, gaps = [], []
-        for ours, theirs in zip(own.pivots, other.pivots, strict=True):
-            pivots.append([where(own.count > 0, *pair) for pair in zip(ours, theirs, strict=True)])
-            gap = functools.reduce(operator.add, map(operator.sub, theirs, pivots[-1]))
-            gaps.append(where(other.count > 0, gap, 0))
+        """One state's sums are moved to the other's pivot. Without weights, the earlier pivot is kept."""
+        if self.is_weighted:
+            swaps = abs(earlier[0]) < abs(later[0])
+            pairs = [(where(swaps, b, a), where(swaps, a, b)) for a, b in zip(earlier, later, strict=True)]
+            kept, other = map(self._split, zip(*pairs, strict=True))
+            rank, pivots = kept.rank, kept.pivots
+        else:
+            kept, other = self._split(earlier), self._split(later)
+            rank, both = kept.rank + other.rank, zip(kept.pivots, other.pivots, strict=True)
+            pivots = [[where(kept.rank > 0, *pair) for pair in zip(*each, strict=True)] for each in both]
+        gaps = [
+            functools.reduce(operator.add, map(operator.sub, old, new))
+            for old, new in zip(other.pivots, pivots, strict=True)
+        ]
+        if not self.is_weighted:  # with weights, an empty state's gap is multiplied by its weight of 0
+            gaps = [where(other.rank > 0, gap, 0) for gap in gaps]
         moved = [first + other.weight * gap for first, gap in zip(other.firsts, gaps, strict=True)]
         changes = (
             gaps[a] * (other.firsts[a] + moved[a]) if a == b else gaps[a] * other.firsts[b] + gaps[b] * moved[a]
             for a, b in _PAIRS[self.name]
         )
+        first, second = self._split(earlier), self._split(later)  # these sums do not depend on which pivot is kept
         return (
-            own.count + other.count,
+            rank,
             *itertools.chain(*pivots),
-            *[own.weight + other.weight] * self.is_weighted,
-            *map(operator.add, own.firsts, moved),
-            *map(operator.add, own.seconds, map(operator.add, other.seconds, changes)),
+            *[first.weight + second.weight] * self.is_weighted,
+            *map(operator.add, kept.firsts, moved),
+            *map(operator.add, first.seconds, map(operator.add, second.seconds, changes)),
+            *map(operator.add, first.squared_weights, second.squared_weights),
         )
 
-    def _divisor(self, weight: Scalar) -> Scalar:
-        return scalars.maximum(weight - self.ddof, 0) if self.ddof else weight
+    def _divisor(self, state: _MomentState, weight: Scalar) -> Scalar:
+        """With weights it is that of `numpy.cov`'s `aweights`, which does not depend on their scale."""
+        if not self._sums_squared_weights:
+            return scalars.maximum(weight - self.ddof, 0) if self.ddof else weight
+        divisor = weight - self.ddof * (state.squared_weights[0] / weight)
+        return where(divisor / weight > _NO_FREEDOM, divisor, 0)
 
     def _centred(self, state: _MomentState) -> tuple[Scalar, list[Scalar]]:
         """The total weight, and each pair's sum of products about the means."""
@@ -183,19 +230,22 @@ class _SecondMoments(Reducer):
         return weight, [second - firsts[a] * (firsts[b] / weight) for (a, b), second in pairs]
 
     def finish(self, state: Any, count: Scalar) -> Any:
-        weight, (product, *squares) = self._centred(self._split(state))
+        weight, (product, *squares) = self._centred(state := self._split(state))
         if self.name == "corr":
             ratio = product / (scalars.sqrt(squares[0]) * scalars.sqrt(squares[1]))
             return scalars.minimum(scalars.maximum(ratio, -1), 1)
         if self.name == "cov":
-            return product / self._divisor(weight)
-        variance = scalars.maximum(product / self._divisor(weight), 0)
+            return product / self._divisor(state, weight)
+        variance = scalars.maximum(product / self._divisor(state, weight), 0)
         return where(variance > 0, scalars.sqrt(variance), variance) if self.name == "std" else variance
 
-    def with_surrogates(self, reducer: TracedReducer) -> TracedReducer:
-        """A gradient needs no pivot, so it is taken through the plain sums of 1, the inputs and their products."""
-        state, result = self._split([*map(traced, leaves("total", self.parts))]), traced(reducer.results[0])
-        (weight, (_, *squares)), pairs = self._centred(state), _PAIRS[self.name]
+    def with_surrogates(self, plain: TracedReducer) -> TracedReducer:
+        """A gradient needs no pivot, so it is taken through the plain sums of 1, the inputs and their products.
+
+        The slopes that a forward pass saves are not repaired after an overflow, so they get the full range at once.
+        """
+        reducer, state, pairs = with_full_range(plain), self._split(plain_totals(plain)), _PAIRS[self.name]
+        (weight, (_, *squares)), result = self._centred(state), traced(reducer.results[0])
         inputs = [cast(traced(x), "float64") for x in leaves("x", len(self.input_dtypes))]
         means = [
             (pivot[0] + pivot[1] + _PIVOT_OFFSETS[dtype] if pivot[1:] else pivot[0]) + first / weight
@@ -206,22 +256,25 @@ class _SecondMoments(Reducer):
             slopes = [1 / (scalars.sqrt(squares[0]) * scalars.sqrt(squares[1])), *(-0.5 * result / s for s in squares)]
             slopes = [where(result == result, slope, 0) for slope in slopes]
         else:
-            slopes = [(where(result > 0, 0.5 / result, 0) if self.name == "std" else 1) / self._divisor(weight)]
+            slopes = [(where(result > 0, 0.5 / result, 0) if self.name == "std" else 1) / self._divisor(state, weight)]
         sums = [(inputs[a] * inputs[b], slope) for (a, b), slope in zip(pairs, slopes, strict=True)]
         for number, x in enumerate(inputs):
             shares = (
-                means[own[1 - side]] * slope
-                for own, slope in zip(pairs, slopes, strict=True)
+                means[pair[1 - side]] * slope
+                for pair, slope in zip(pairs, slopes, strict=True)
                 for side in (0, 1)
-                if own[side] == number
+                if pair[side] == number
             )
             sums.append((x, -functools.reduce(operator.add, shares)))
         if self.is_weighted:
-            (mean,), (slope,) = means, slopes
-            variance = result * (result * slope) if self.name == "std" else result * slope
-            sums = [
-                (traced(WEIGHT) * x, own) for x, own in [(cast(1, "float64"), mean * (mean * slope) - variance), *sums]
-            ]
+            (mean,), (slope,), tap_weight = means, slopes, traced(WEIGHT) * cast(1, "float64")
+            by_divisor = -(result * (result * slope) if self.name == "std" else result * slope)
+            by_weight = mean * (mean * slope) + by_divisor
+            sums = [(traced(WEIGHT) * x, each) for x, each in sums]
+            for total in state.squared_weights:
+                by_weight = by_weight + by_divisor * (self.ddof * (total / weight) / weight)
+                sums.append((traced(WEIGHT) * tap_weight, -by_divisor * (self.ddof / weight)))
+            sums.insert(0, (tap_weight, by_weight))
         return _with_surrogates(reducer, sums)
 
 
@@ -240,33 +293,36 @@ def _with_surrogates(reducer: TracedReducer, sums: Sequence[tuple[Scalar, Scalar
 
 def weighted_total(setting: Setting) -> TypedValue:
     """Float32 is enough for 16-bit integers: its error stays far below one unit of theirs."""
-    reduction, dtype, result, *_ = setting
-    is_narrow = all(numpy_dtype(own).itemsize <= 2 or own == "float32" for own in (dtype, result))
-    wide, is_mean = "float32" if is_narrow else setting.float_accumulator, reduction.name == "mean"
-    if result not in FLOATS and not (is_mean and reduction.is_convex):  # large terms may then cancel
-        wide = "float64"
-    checks_digits = dtype in ("int64", "uint64") and result not in FLOATS
-    reducer = _WeightedTotal(wide, is_mean, not reduction.skips_taps, checks_digits)
+    reduction, dtype, result, taps, _ = setting
+    is_narrow = all(numpy_dtype(each).itemsize <= 2 or each == "float32" for each in (dtype, result))
+    is_mean, limit = reduction.name == "mean", None
+    wide = "float32" if is_narrow and not reduction.has_extreme_weights else setting.float_accumulator
+    if result not in FLOATS:
+        is_convex = is_mean and reduction.is_convex
+        wide = wide if is_convex else "float64"  # large terms may cancel
+        if dtype in (*FLOATS, *_LONG_INTEGERS) or not (is_convex or (reduction.has_small_weights and not is_mean)):
+            limit = _WHOLE_FROM / math.sqrt(taps.most)  # the errors of n additions grow as the root of n
+            wide = "float64"
+    reducer = _WeightedTotal(wide, is_mean, not reduction.skips_taps, limit)
     return setting.in_floats(reducer, wide, reducer.parts, Homogeneity(1, 1))._replace(
         bounds=value_range(dtype) if is_mean and reduction.is_convex else None,
-        overflow="an element is beyond 2**44, too large to weigh to within one unit",
+        overflow="its weighted elements are too large to add to within one unit",
     )
 
 
 def weighted_mean(setting: Setting) -> TypedValue:
-    wide = setting.float_accumulator
-    return setting.in_floats(_WeightedMean(wide), wide, 2, Homogeneity(1, 1))
+    wide, degrees = setting.float_accumulator, (InputDegrees(0, 1, (1, 0)), InputDegrees(1, 0, (1, 1)))
+    floats = tuple(each for each in degrees if setting.dtypes[each.number] in FLOATS)
+    return setting.in_floats(_WeightedMean(wide), wide, 2, JointHomogeneity(floats, presence=1))
 
 
 def second_moments(setting: Setting) -> TypedValue:
-    """A correlation always takes float64, since rescaling cannot repair two inputs that are far apart in size."""
+    """A correlation and a weighted `ddof` take float64, since each is a ratio of sums that may nearly cancel."""
     reduction, name = setting.reduction, setting.reduction.name
-    wide = "float64" if setting.taps.most > _LONGEST_FLOAT32_VARIANCE or name == "corr" else setting.float_accumulator
+    is_delicate = name == "corr" or (reduction.weights and reduction.ddof)
+    wide = "float64" if setting.taps.most > _LONGEST_FLOAT32_VARIANCE or is_delicate else setting.float_accumulator
     reducer = _SecondMoments(wide, name, setting.dtypes, bool(reduction.weights), reduction.ddof)
-    degree = {"std": 1, "corr": 0}.get(name, 2)
-    typed = setting.in_floats(reducer, wide, reducer.parts, Homogeneity(degree, 2, reduction.inputs))
+    typed = setting.in_floats(reducer, wide, reducer.parts, reducer.homogeneity)
     found = replace(typed.reducer, scaled=reducer.scaled)
-    if setting.has_surrogates and any(dtype in FLOATS for dtype in setting.dtypes):
-        # The slopes that a forward pass saves are not repaired after an overflow, so they get the full range at once.
-        found = reducer.with_surrogates(with_full_range(found))
-    return typed._replace(reducer=found)
+    has_slopes = reduction.weights or any(dtype in FLOATS for dtype in setting.dtypes)
+    return typed._replace(reducer=reducer.with_surrogates(found) if setting.has_surrogates and has_slopes else found)

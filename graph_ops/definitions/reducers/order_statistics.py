@@ -16,6 +16,8 @@ from graph_ops.definitions.terms.tracing import apply, terms_of, traced
 from graph_ops.errors import ArgumentError
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
+SELECTING_STATISTICS = ("median", "quantile", "mode")
+MOST_SELECTED_TAPS = 2**31 - 1  # of floats: a count of so many, and of their NaNs, fills 64 bits
 _WHOLE_FROM = 2.0**52  # adding this to a float64 rounds it to a whole number, with ties to even
 
 

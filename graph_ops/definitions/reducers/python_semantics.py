@@ -129,7 +129,7 @@ def _has_wrapped(result: Term, op: str, operands: Sequence[Typed]) -> Term:
 
 
 class _Typing:
-    """Assigns types to terms. `real` is the default float type: the input's, or float64 for an integer input."""
+    """Assigns types to terms. `real` is the float type of arithmetic that has no float operand to follow."""
 
     def __init__(self, real: str, known: Mapping[Term, Typed]) -> None:
         self._real, self._found = real, dict(known)
@@ -212,7 +212,15 @@ def uses_integers(reducer: TracedReducer, dtypes: Sequence[str]) -> bool:
     """Whether the state needs integers. If not, counts are kept in the input's float type, which vectorises better."""
     terms = subterms((*reducer.element, *reducer.combined, *reducer.results))
     has_integer_input = dtypes[0] not in FLOATS or any(dtype in INTEGERS for dtype in dtypes)
-    return has_integer_input or any(node.op in _BIT_SYMBOLS or node.dtype in INTEGERS for node in terms)
+    shows_last_digits = any(node.op in (*_BIT_SYMBOLS, "mod", "floordiv") or node.dtype in INTEGERS for node in terms)
+    return has_integer_input or shows_last_digits or _has_wide_result(reducer, dtypes)
+
+
+def _has_wide_result(reducer: TracedReducer, dtypes: Sequence[str]) -> bool:
+    """Whether the result's type holds whole numbers that the first input's float type would round."""
+    result = reducer.result_dtypes[0] if reducer.result_dtypes else dtypes[0]
+    is_wide_integer = result in INTEGERS and numpy_dtype(result).itemsize >= 4
+    return is_wide_integer or (result == "float64" and dtypes[0] != "float64")
 
 
 class StateTypes:
@@ -223,8 +231,9 @@ class StateTypes:
 
     def __init__(self, traced: TracedReducer, dtypes: Sequence[str], taps: int) -> None:
         dtype, parameters = dtypes[0], traced.parameter_dtypes
-        self._traced, self._real = traced, widened(dtype) if dtype in FLOATS else "float64"
-        count = Typed(Term("count"), self._real) if dtype in FLOATS else Typed(Term("count"), "int64", (1, taps))
+        is_narrow = dtype in FLOATS and not _has_wide_result(traced, dtypes)
+        self._traced, self._real = traced, widened(dtype) if is_narrow else "float64"
+        count = Typed(Term("count"), widened(dtype)) if dtype in FLOATS else Typed(Term("count"), "int64", (1, taps))
         self._known = {
             leaf: _leaf(leaf, own) for leaf, own in zip(leaves("parameter", len(parameters)), parameters, strict=True)
         }
@@ -299,4 +308,4 @@ class StateTypes:
             )
         results = *(value.to(dtype) for value in values), *([flag.cast("bool")] if flag else [])
         bounds = None if dtype in FLOATS else _hull(*(value.interval for value in values))
-        return TypedValue(replace(reducer, results=results), dtype, bounds)
+        return TypedValue(replace(reducer, results=results), dtype, bounds, weight_dtype=self._real)

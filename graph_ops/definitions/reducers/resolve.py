@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graph_ops import memo
-from graph_ops.definitions.dtypes import ALL, FLOATS, require_dtype, widened
+from graph_ops.definitions.dtypes import ALL, FLOATS, require_dtype
 from graph_ops.definitions.reducers import recording
 from graph_ops.definitions.reducers.python_semantics import StateTypes
 from graph_ops.definitions.reducers.result_checks import with_result_checks
@@ -79,7 +79,8 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates
         reducer, is_typed = _parsed(reduction, dtype)
         if is_typed:
             return reducer.with_parameters_in_the_state()
-        typed = StateTypes(reducer, dtypes, taps.with_padding if reducer.count_padding else taps.most).lowered()
+        most = taps.with_padding if reducer.count_padding else taps.most
+        typed = StateTypes(replace(reducer, result_dtypes=(result,)), dtypes, most).lowered()
         typed = typed._replace(reducer=replace(typed.reducer.with_parameters_in_the_state(), result_dtypes=(result,)))
     else:
         typed = _built_in(Setting(reduction, dtype, result, taps, has_surrogates))
@@ -91,5 +92,4 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates
             "give a fill, or ask for a float dtype"
         )
     reducer = with_result_checks(typed, dtype, reduction._replace(min_count=fewest), taps)
-    weight_dtype = typed.weight_dtype or (widened(dtype) if dtype in FLOATS else "float64")
-    return reducer.with_weights(reduction.weights, weight_dtype) if reduction.weights else reducer
+    return reducer.with_weights(reduction.weights, typed.weight_dtype) if reduction.weights else reducer

@@ -40,8 +40,8 @@ def _without_missing_taps(reducer: TracedReducer, dtype: str, reduction: Reducti
     """Replaces with the identity any tap that is NaN in an input, is masked, or is left out by `where`."""
     inputs = zip(leaves("x", reduction.inputs), (dtype, *reduction.other_dtypes), strict=True)
     reasons = [scalars.is_nan(traced(x)) for x, own in inputs if reduction.skipna and own in FLOATS]
-    mask, counts = (traced(Term("x", "bool", value=reduction.inputs + n)) for n in (0, reduction.is_masked))
-    reasons += [mask] * reduction.is_masked + [scalars.negate(counts)] * reduction.has_where
+    *masks, counts = (traced(Term("x", "bool", value=reduction.inputs + n)) for n in range(reduction.is_masked + 1))
+    reasons += masks + [scalars.negate(counts)] * reduction.has_where
     if not reasons:
         return reducer
     is_missing, parts = (
@@ -115,7 +115,7 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
         reducer, count = replace(reducer, results=substituted(reducer.results, counted)), traced(counted[Term("count")])
     elif skips or (tap_count.has_footprint and is_counted):
         reducer, count = _counting(reducer, dtype, reduction, taps)
-    elif dtype not in FLOATS and not tap_count.needs_all and _state_can_count(reducer, taps):
+    elif dtype not in FLOATS and not tap_count.has_run_time_min_count and _state_can_count(reducer, taps):
         count = traced(COUNT_AS_STATE)  # an integer input's own count is int64, which would take many more vectors
     reducer = _without_missing_taps(reducer, dtype, reduction)
     values, failures = (
@@ -131,7 +131,10 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
             [value for value, _ in converted],
             [*failures, *(each for _, own in converted for each in own)],
         )
-    has_too_few = count < (traced(Term("volume")) if tap_count.needs_all else fewest) if fewest <= taps else count >= 0
+    if tap_count.has_run_time_min_count:
+        has_too_few = count < traced(Term("min_count"))
+    else:
+        has_too_few = count < fewest if fewest <= taps else count >= 0
     fill = None if reduction.fill is None else traced(constant_of("fill", reduction.fill, result))
     if fewest > (0 if skips else 1):
         if result in FLOATS:
@@ -144,7 +147,9 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
             failures = [scalars.both(scalars.negate(has_too_few), failure) for failure in failures]
         else:
             failures.append(has_too_few)
-    flags = [has_too_few] * reduction.is_masked + ([functools.reduce(scalars.either, failures)] if failures else [])
+    flags = [has_too_few] * bool(reduction.is_masked) + (
+        [functools.reduce(scalars.either, failures)] if failures else []
+    )
     message = f"a window's result does not fit dtype {result}, or {', or '.join(causes)}; ask for a dtype that holds it"
     results, dtypes = terms_of((*values, *flags)), (*[result] * len(values), *["bool"] * len(flags))
     return replace(reducer, results=results, result_dtypes=dtypes, failure=message if failures else "")

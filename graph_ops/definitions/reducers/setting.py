@@ -12,7 +12,7 @@ from graph_ops.definitions.dtypes import (
     widened,
 )
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.definitions.reducers.traced import Homogeneity, TracedReducer, TypedValue
+from graph_ops.definitions.reducers.traced import Homogeneity, JointHomogeneity, TracedReducer, TypedValue
 from graph_ops.definitions.requests import Reduction
 from graph_ops.definitions.windows import TapCount
 
@@ -31,9 +31,12 @@ class Setting(NamedTuple):
     @property
     def float_accumulator(self) -> str:
         is_narrow = self.dtype in FLOATS and all(own in (*FLOATS, "bool") and own != "float64" for own in self.dtypes)
-        return "float32" if is_narrow and self.result_dtype != "float64" else "float64"
+        needs_range = self.result_dtype == "float64" or self.reduction.has_extreme_weights
+        return "float32" if is_narrow and not needs_range else "float64"
 
-    def in_floats(self, reducer: Reducer, wide: str, parts: int, homogeneity: Homogeneity) -> TypedValue:
+    def in_floats(
+        self, reducer: Reducer, wide: str, parts: int, homogeneity: Homogeneity | JointHomogeneity
+    ) -> TypedValue:
         """Accumulators with no more range than the input's can overflow, so they get the `homogeneity` to repair it."""
         may_overflow = wide in self.dtypes or ("bfloat16" in self.dtypes and wide == "float32")
         found = TracedReducer.of(

@@ -14,6 +14,7 @@ from graph_ops.definitions.terms.tracing import terms_of, traced
 
 SIDES = ("earlier", "later", "total")  # the leaves that stand for a state: two in `combine`, and one in `finish`
 WEIGHT = Term("weight")  # a tap's weight, until `with_weights` spells it out
+WEIGHT_MAGNITUDE = Term("weight", value=1)
 COUNT_AS_STATE = Term("count", value=1)  # a window's number of real taps, in the type of the state's first part
 
 
@@ -26,7 +27,21 @@ class Homogeneity(NamedTuple):
 
     result: int
     state: int
-    inputs: int = 1  # how many of the inputs, from the first, are scaled
+
+
+class InputDegrees(NamedTuple):
+    """Scaling one input by s scales the result by `s ** result`, and part p of the state by `s ** parts[p]`."""
+
+    number: int  # of the input
+    result: int
+    parts: tuple[int, ...]
+
+
+class JointHomogeneity(NamedTuple):
+    """The same for a statistic of two inputs, which may differ in size by any factor."""
+
+    inputs: tuple[InputDegrees, ...]  # those that are floats
+    presence: int  # a part of the element that is 0 only for a tap that adds nothing
 
 
 class Ranks(NamedTuple):
@@ -60,7 +75,7 @@ class TracedReducer:
     count_padding: bool = False
     parameter_dtypes: tuple[str, ...] = ()  # a parameter has one value for each plane and channel
     failure: str = ""  # if given, the last result is a flag, and this is the error to raise where it is set
-    homogeneity: Homogeneity | None = None  # if given, `full_range` guards the state against overflow
+    homogeneity: Homogeneity | JointHomogeneity | None = None  # if given, `full_range` guards against overflow
     scaled: tuple[int, ...] = ()  # the parts that a weight multiplies, if `combine` keeps such a factor
     ranks: Ranks | None = None
     values: int = 1  # how many results `finish` gives; any others are indices or flags
@@ -119,7 +134,10 @@ class TracedReducer:
 
     def with_weights(self, count: int, dtype: str) -> TracedReducer:
         """Adds this many parameters, whose product is the tap's weight."""
-        element = substituted(self.element, {WEIGHT: weight_product(len(self.parameter_dtypes), count)})
+        first = len(self.parameter_dtypes)
+        # The magnitude is spelled as a product too, so that separable weights stay separable.
+        magnitude = functools.reduce(Term.__mul__, (term("abs", each) for each in leaves("parameter", count, first)))
+        element = substituted(self.element, {WEIGHT: weight_product(first, count), WEIGHT_MAGNITUDE: magnitude})
         return replace(self, element=element, parameter_dtypes=(*self.parameter_dtypes, *[dtype] * count))
 
     def beside(self, other: TracedReducer) -> TracedReducer:
@@ -201,6 +219,6 @@ class TypedValue(NamedTuple):
     reducer: TracedReducer
     dtype: str
     bounds: Sequence[float] | None = None
-    weight_dtype: str = ""  # by default the input's float type, or float64
+    weight_dtype: str = ""  # for a reducer that takes weights
     overflow: str = "an integer that it is computed from needs more than 64 bits"  # what that flag means
     count: Any = None  # the number of taps that count, as a traced value, if the reducer keeps it itself

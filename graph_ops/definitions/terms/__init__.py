@@ -81,16 +81,27 @@ def leaves(kind: str, count: int, first: int = 0) -> tuple[Term, ...]:
     return tuple(Term(kind, value=first + number) for number in range(count))
 
 
-def constant_of(name: str, value: float, dtype: str) -> Term:
-    """A user's number, which the type must hold."""
+def _stored(value: float, dtype: str) -> float | None:
+    """The number as that type holds it, or None if it cannot. A float may be rounded."""
     with np.errstate(over="ignore"), contextlib.suppress(OverflowError, ValueError):
         if dtype in FLOATS:
             stored = float(np.array(float(value)).astype(numpy_dtype(dtype)))
             if math.isfinite(stored) or not math.isfinite(value):
-                return Term.constant(stored, dtype)
+                return stored
         elif int(value) == value and value_range(dtype)[0] <= value <= value_range(dtype)[1]:
-            return Term.constant(int(value), dtype)
-    raise ArgumentError(f"{name} is {value!r}, which the type {dtype} cannot hold")
+            return int(value)
+    return None
+
+
+def can_hold(dtype: str, value: float) -> bool:
+    return _stored(value, dtype) is not None
+
+
+def constant_of(name: str, value: float, dtype: str) -> Term:
+    """A user's number, which the type must hold."""
+    if (stored := _stored(value, dtype)) is None:
+        raise ArgumentError(f"{name} is {value!r}, which the type {dtype} cannot hold")
+    return Term.constant(stored, dtype)
 
 
 def parse_number(text: str) -> float:

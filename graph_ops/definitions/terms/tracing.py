@@ -161,7 +161,7 @@ def key_of(value: Any, known: InternTable) -> Any:
 
 def _new(op: str, dtype: str, args: Sequence[Any], known: InternTable | None = None) -> Traced:
     parts = [_as_traced(arg) for arg in args]
-    kinds = [type(part) for part in parts if type(part) is not Traced]
+    kinds = [type(part) for part in parts if type(part) is not Traced and part.node[0] != "parameter"]
     return (kinds[0] if kinds else Traced)(op, dtype, 0, parts, known)
 
 

@@ -14,8 +14,9 @@ from graph_ops.errors import importing_for
 from graph_ops.frontends import array_kinds, dispatch
 from graph_ops.frontends.array_kinds import is_instance
 from graph_ops.frontends.arrays.arguments import ArrayArguments
-from graph_ops.frontends.arrays.masked import pool_masked
-from graph_ops.frontends.arrays.tables import is_table, pool_table
+from graph_ops.frontends.arrays.masked import pool_masked, writable_mask
+from graph_ops.frontends.arrays.table_libraries import is_table
+from graph_ops.frontends.arrays.tables import pool_table, refuse_other_tables
 from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, read_by_numpy
 from graph_ops.frontends.options import options_of
 from graph_ops.frontends.tap_arrays import read_taps, weights_like
@@ -62,7 +63,9 @@ def rolling(
     """
     taps, weight_arrays = None, _NO_WEIGHTS
     if footprint is not None or weights is not None:
-        taps, weight_arrays = read_taps("size", size, footprint, weights, as_inputs(x)[0])
+        if _is_labelled(first := as_inputs(x)[0]):
+            footprint, weights, axes = _labelled().taps_by_name(first, footprint, weights, axes)
+        taps, weight_arrays = read_taps("size", size, footprint, weights, first, how)
         size = taps.shape
     options = options_of(q, method, ddof, fill)
     arguments = ArrayArguments(
@@ -111,22 +114,35 @@ def _pool_in_memory(
     if weights:
         parameters = [*parameters, *weights_like(x, weights)]
     if isinstance(x, np.ndarray) and any(isinstance(array, np.ma.MaskedArray) for array in arrays):
-        masked = arguments._replace(is_masked=True)
-        return pool_masked(
-            lambda own, into: dispatch.run(masked, (*own, *parameters), into, target), arrays, inputs, out
-        )
+
+        def run(with_masks: Sequence[Any], into: Any) -> Any:
+            masked = arguments._replace(is_masked=len(with_masks) - len(arrays))
+            return dispatch.run(masked, (*with_masks, *parameters), into, target)
+
+        return pool_masked(run, arrays, inputs, out)
     if out is None:
         return dispatch.run(arguments, (*arrays, *parameters), None, target)
     result = dispatch.run(
         arguments, (*arrays, *parameters), outputs := out if isinstance(out, tuple) else (out,), target
     )
     for array in (array for array in outputs if isinstance(array, np.ma.MaskedArray)):
+        writable_mask(array, arrays)
         array.mask = False
     return result
 
 
 def _is_in_memory(x: Any) -> bool:
     return array_kinds.is_torch(x) or isinstance(x, np.ndarray) or array_kinds.is_cupy(x)
+
+
+def _is_labelled(x: Any) -> bool:
+    return is_instance(x, "xarray", "DataArray") or is_instance(x, "xarray", "Dataset")
+
+
+def _labelled() -> Any:
+    with forks.postponed:
+        from graph_ops.frontends.arrays import labelled
+    return labelled
 
 
 def _pool_arrays(
@@ -137,17 +153,17 @@ def _pool_arrays(
     if _is_in_memory(x) and (len(arrays) == 1 or array_kinds.is_torch(x)):
         return _pool_in_memory(arguments, arrays, out, target, weights)
     unwrapped = partial(_pool_arrays, target=target, weights=weights)
-    if is_instance(x, "xarray", "DataArray") or is_instance(x, "xarray", "Dataset"):
-        with forks.postponed:
-            from graph_ops.frontends.arrays.labelled import pool_labelled
-        return pool_labelled(arguments, arrays, out, unwrapped)
+    if _is_labelled(x):
+        return _labelled().pool_labelled(arguments, arrays, out, unwrapped)
     if is_table(x):
         return pool_table(arguments, arrays, out, unwrapped)
     if any(is_instance(each, "dask.array", "Array") or is_instance(each, "zarr", "Array") for each in arrays):
         with forks.postponed, importing_for("a Zarr array"):
             from graph_ops.frontends.arrays.lazy import pool_lazily
         return pool_lazily(arguments, arrays, out, target, [as_numpy("weights", each) for each in weights])
-    x = x if _is_in_memory(x) else read_by_numpy(arguments.array_names[0], x)
+    if not _is_in_memory(x):
+        refuse_other_tables(arguments.array_names[0], x)
+        x = read_by_numpy(arguments.array_names[0], x)
     return _pool_in_memory(arguments, [x, *arrays[1:]], out, target, weights)
 
 

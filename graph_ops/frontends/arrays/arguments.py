@@ -97,7 +97,7 @@ class ArrayArguments(NamedTuple):
     step: Any = 1
     taps: TapArguments | None = None  # `size` is then its shape
     is_labelled: bool = False  # then an integer mean, or a result that may be missing, is float64 as in xarray
-    is_masked: bool = False
+    is_masked: int = 0  # as in `Reduction`
     text: str = ""  # of a user's reducer, which then replaces `how`
 
     def with_recorded(self, text: str) -> ArrayArguments:
@@ -173,10 +173,12 @@ class ArrayArguments(NamedTuple):
         fill = _number(self.cval) if "constant" in as_list(self.edges) else 0
         # A footprint's rows are runs of columns and channels together, so its kernel must know how many channels.
         has_rows = self.taps is not None and len([axis for axis in pooled if axis]) > 1
-        return Window(tuple(pooled), fill, True, _CHANNELS_OF_A_STENCIL if has_rows else _FEW_CHANNELS)
+        window = Window(tuple(pooled), fill, True, _CHANNELS_OF_A_STENCIL if has_rows else _FEW_CHANNELS)
+        return self.taps.with_footprint(window, self.pooled_axes(rank)) if self.taps else window
 
     def _reduction(self, window: Window, shape: Sequence[int], dtypes: Sequence[str]) -> Reduction:
-        fewest, skipna = self.min_count, bool(self.skipna) and any(dtype in FLOATS for dtype in dtypes)
+        may_hold_nan = any(dtype in FLOATS for dtype in dtypes) or window.fill != window.fill
+        fewest, skipna = self.min_count, bool(self.skipna) and may_hold_nan
         if not is_integer(fewest) or fewest < 0:
             raise ArgumentError(f"min_count is {fewest!r}; it must be a whole number from 0 up")
         name = "" if self.text else choice("how", self.how, [*STATISTICS], ", or a graph_ops.Reducer")
@@ -186,7 +188,8 @@ class ArrayArguments(NamedTuple):
         if self.is_labelled and not asked and result_dtype(reduction, dtypes[0]) not in FLOATS:
             taps = window.tap_count(shape)
             is_short = fewest > 1 and (skipna or not taps.is_exact or fewest > taps.most)
-            is_emptied = reduction.has_where and name != "count" and (fewest > 0 or name != "sum")
+            needs_a_tap = name != "count" and (fewest > 0 or name not in ("sum", ""))
+            is_emptied = needs_a_tap and (skipna or reduction.has_where or taps.may_be_empty)
             may_be_missing = (is_short or is_emptied) and not self.is_masked and reduction.fill is None
             if may_be_missing or name in ("mean", "median", "quantile"):
                 return reduction._replace(result_dtype="float64")
@@ -201,7 +204,7 @@ class ArrayArguments(NamedTuple):
         require_dtype(dtypes[0], ALL, self.array_names[0])
         window = self._window(len(shape))
         request = Request(window, self._reduction(window, shape, dtypes), parameters)
-        return self.taps.added_to(request, self.pooled_axes(len(shape)), dtypes[0]) if self.taps else request
+        return self.taps.with_weights(request, self.pooled_axes(len(shape)), dtypes[0]) if self.taps else request
 
     def request(self, arrays: Sequence[Any]) -> Request:
         parameters = len(arrays) - len(self.array_names) - self.is_masked

@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import xarray
 
-from graph_ops.errors import ArgumentError, naming, one_line
+from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, one_line, type_name
 from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
 from graph_ops.frontends.checks import as_python, is_integer
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 
 _DEFAULTS = {"edges": "shrink", "origin": 0, "step": 1}  # of the arguments that may name only some dimensions
+
+
+def taps_by_name(x: Any, footprint: Any, weights: Any, axes: Any) -> tuple[Any, Any, Any]:
+    """The three arguments, with a footprint or weights that name dimensions of `x` put in the order of the axes."""
+    name, given = ("weights", weights) if footprint is None else ("footprint", footprint)
+    if isinstance(given, tuple) and all(isinstance(each, xarray.DataArray) and each.ndim == 1 for each in given):
+        names = [each.dims[0] for each in given]
+    else:
+        names = list(given.dims if isinstance(given, xarray.DataArray) else given if isinstance(given, Mapping) else ())
+    dimensions = tuple(x.dims)
+    if not set(names) & set(dimensions) and not isinstance(given, Mapping):  # such as "window", which is only a label
+        return footprint, weights, axes
+    if axes is None:
+        axes = pooled = [dimension for dimension in dimensions if dimension in names]
+    else:
+        numbered = _by_number(ArrayArguments(False, "", None, axes, "shrink"), dimensions)
+        pooled = [dimensions[number] for number in numbered.pooled_axes(len(dimensions))]
+    if len(names) != len(pooled) or set(names) != set(pooled):
+        raise ArgumentError(f"{name} lies along {names}, but the pooled dimensions are {pooled}, of {dimensions}")
+    if isinstance(given, xarray.DataArray):
+        given = given.transpose(*pooled).data
+    elif name == "footprint":
+        raise ArgumentTypeError(f"footprint is a {type_name(given)}; it must be one array")
+    else:
+        by_name = given if isinstance(given, Mapping) else dict(zip(names, given, strict=True))
+        given = tuple(each.data if isinstance(each, xarray.DataArray) else each for each in map(by_name.get, pooled))
+    return (None, given, axes) if footprint is None else (given, weights, axes)
 
 
 def _by_number(arguments: ArrayArguments, dimensions: tuple[Any, ...]) -> ArrayArguments:
@@ -55,10 +83,14 @@ def _for_variable(arguments: ArrayArguments, pooled: list[Any], dimensions: tupl
     own: dict[str, Any] = {
         field: [value[n] for n in kept] for field, value in given.items() if isinstance(value, (list, tuple))
     }
-    return arguments._replace(axes=[dimensions.index(pooled[number]) for number in kept], **own)
+    arguments = arguments._replace(axes=[dimensions.index(pooled[number]) for number in kept], **own)
+    if len(kept) == len(pooled) or not is_integer(arguments.min_count):
+        return arguments
+    taps = math.prod(axis.kernel for axis in arguments.axis_windows(len(dimensions)))
+    return arguments._replace(min_count=min(arguments.min_count, taps))  # as in xarray: it has a smaller window
 
 
-def _coarsened_labels(labels: Any, windows: Mapping[Any, int], keeps_rest: bool) -> Any:
+def _coarsened_labels(labels: Any, windows: Mapping[Any, int], keeps_rest: bool, how: str = "mean") -> Any:
     """xarray averages the labels, which may be dates of any calendar.
 
     It cannot pad dates, so a ragged last block is averaged separately. Nor can it average dates that have a time zone,
@@ -66,15 +98,17 @@ def _coarsened_labels(labels: Any, windows: Mapping[Any, int], keeps_rest: bool)
     """
     if zone := getattr(labels.dtype, "tz", None):
         in_utc = xarray.Variable(labels.dims, labels.to_index().tz_convert(None), labels.attrs)
-        averaged = _coarsened_labels(in_utc, windows, keeps_rest)
+        averaged = _coarsened_labels(in_utc, windows, keeps_rest, how)
         return xarray.Variable(labels.dims, averaged.to_index().tz_localize("UTC").tz_convert(zone), labels.attrs)
     for dimension, factor in windows.items():
         whole = labels.sizes[dimension] // factor * factor
         if keeps_rest and (rest := labels.sizes[dimension] - whole):
             parts = [(slice(whole), factor)] * bool(whole) + [(slice(whole, None), rest)]
-            averaged = [_coarsened_labels(labels[{dimension: at}], {**windows, dimension: n}, True) for at, n in parts]
+            averaged = [
+                _coarsened_labels(labels[{dimension: at}], {**windows, dimension: n}, True, how) for at, n in parts
+            ]
             return averaged[0].concat(averaged, dimension)
-    return labels.to_base_variable().coarsen(windows, "mean", "trim")
+    return labels.to_base_variable().coarsen(windows, how, "trim")
 
 
 def _coarsened_coordinates(x: Any, factors: Mapping[Any, int], keeps_rest: bool) -> Any:
@@ -88,6 +122,25 @@ def _coarsened_coordinates(x: Any, factors: Mapping[Any, int], keeps_rest: bool)
                     f"the coordinate {name!r} has type {coordinate.dtype}, which has no mean; drop it with drop_vars"
                 ) from error
     return x.coords.to_dataset().drop_vars(changed).assign_coords(changed).coords
+
+
+def _is_time_bounds(x: Any, name: Any) -> bool:
+    """Whether a Dataset's variable holds the dates that its rows cover, which label them as a coordinate does."""
+    array, named = (
+        x[name],
+        (labels.attrs.get("bounds") or labels.encoding.get("bounds") for labels in x.coords.values()),
+    )
+    holds_dates = array.dtype.kind in "Mm" or (array.dtype == object and hasattr(array, "dt"))
+    return holds_dates and (name in named or str(name).endswith(("_bnds", "_bounds")))
+
+
+def _pooled_bounds(arguments: ArrayArguments, bounds: Any, strides: Mapping[Any, int]) -> Any:
+    """`coarsen` gives what xarray's does, or the mean for a statistic that dates lack."""
+    steps = {dimension: strides[dimension] for dimension in bounds.dims if strides[dimension] > 1}
+    if not (arguments.coarsens and steps):
+        return bounds[{dimension: slice(None, None, step) for dimension, step in steps.items()}]
+    how = arguments.how if arguments.how in ("max", "min") else "mean"
+    return _coarsened_labels(bounds, steps, arguments.edges != "trim", how)
 
 
 def _values_of_out(out: Any, dimensions: tuple[Any, ...]) -> Any:
@@ -143,7 +196,9 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
     variables: dict[Any, list[Any]] = {}
     for name, array in x.data_vars.items():
         variables[name] = [array.variable]
-        if set(pooled).intersection(array.dims):
+        if _is_time_bounds(x, name):
+            variables[name] = [_pooled_bounds(arguments, array.variable, strides)]
+        elif set(pooled).intersection(array.dims):
             with naming(f"variable {name!r}"):
                 results = results_of(_for_variable(arguments, pooled, array.dims), array, None)
             variables[name] = [xarray.Variable(array.dims, own, dict(array.attrs)) for own in results]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -121,11 +122,19 @@ def _pool_block(
     memory = dispatch.memory_of(given[0])
 
     def run(sources: Sequence[Any], out: None) -> Any:
-        arrays = *sources, *map(memory.from_numpy, parameters)
+        arrays = *sources, *parameters
         return single_or_tuple(prepared(arguments, memory, arrays, target, False, is_worker=True)(memory, arrays))
 
+    def run_with_one_mask(sources: Sequence[Any], out: None) -> Any:
+        """Chunks share a kernel, although any of them may lack a mask."""
+        masks = slice(reduction.inputs, len(sources) - reduction.has_where)
+        merged = functools.reduce(np.logical_or, sources[masks])
+        return run([*sources[: masks.start], merged, *sources[masks.stop :]], out)
+
     with memory.current():
-        return pool_masked(run, given, reduction.inputs, None) if reduction.is_masked else run(given, None)
+        return (
+            pool_masked(run_with_one_mask, given, reduction.inputs, None) if reduction.is_masked else run(given, None)
+        )
 
 
 def _whole_request(arguments: ArrayArguments, inputs: Sequence[Any], parameters: int) -> Request:
@@ -150,7 +159,8 @@ def _with_halos(x: Any, axes: Sequence[AxisWindow]) -> Any:
 
 def _from_zarr(stored: Any) -> Any:
     """Each chunk is several of the stored ones, which are often too small to be worth a task."""
-    options = {"dtype": stored.dtype, "previous_chunks": stored.shards or stored.chunks}
+    shards = getattr(stored, "shards", None)  # Zarr 2 has none
+    options = {"dtype": stored.dtype, "previous_chunks": shards or stored.chunks}
     return dask.array.from_zarr(stored, chunks=dask.array.core.normalize_chunks("auto", stored.shape, **options))
 
 

@@ -26,7 +26,7 @@ def _values_on_host(arguments: Arguments, arrays: Sequence[Any], out: Any) -> An
     """The second input as a NumPy array, once its shape and type have passed. It is None if that input is on a GPU."""
     if not all(isinstance(array, np.ndarray) or array_kinds.is_torch(array) for array in arrays):
         return None
-    memory = dispatch.shared_memory(arrays, out)
+    memory = dispatch.shared_memory(arrays, out, "RoI pooling")
     problem_of(arguments.request(arrays), [tuple(array.shape) for array in arrays], [*map(dtype_name, arrays)])
     return memory.to_numpy(arrays[1]) if memory.storage(arrays[1]).device is None else None
 

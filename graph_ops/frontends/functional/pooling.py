@@ -180,7 +180,7 @@ def pool(
         options = options._replace(inputs=len(inputs))
     input = inputs[0]
     if footprint is not None or weights is not None:
-        taps, weight_arrays = read_taps("kernel_size", kernel_size, footprint, weights, input)
+        taps, weight_arrays = read_taps("kernel_size", kernel_size, footprint, weights, input, reducer)
         kernel_size, weight_arrays = taps.shape, weights_like(input, weight_arrays)
     is_adaptive = output_size is not None
     if is_adaptive == (kernel_size is not None):

@@ -63,7 +63,7 @@ class Inputs:
         if missing := self._required.difference(values):
             raise ArgumentError(f"input {min(missing)!r} is missing; the model's inputs are {sorted(self._required)}")
         with naming(f"the inputs {list(others)}"):
-            memory = dispatch.shared_memory(list(others.values()))
+            memory = dispatch.shared_memory(list(others.values()), None, "an ONNX model")
             if len({memory.storage(value).device for value in others.values()}) > 1:
                 raise ArgumentError("they lie on different devices; all must share one")
         return values, memory

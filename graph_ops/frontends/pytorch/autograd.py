@@ -32,10 +32,8 @@ from graph_ops.frontends.pytorch.derivatives import (
 from graph_ops.frontends.pytorch.encoding import decode, encode
 from graph_ops.frontends.pytorch.jit_sizes import untraced
 from graph_ops.frontends.pytorch.operator import LIBRARY, POOLING, call_operator
-from graph_ops.frontends.pytorch.tensors import are_ordinary, memory_on
+from graph_ops.frontends.pytorch.tensors import are_ordinary, memory_on, unpack_dual
 from graph_ops.runtime.prepared import Arguments, prepared
-
-_unpack_dual: Any = forward_ad.unpack_dual
 
 
 class Pooling(_SingleLevelFunction):
@@ -62,7 +60,7 @@ class Pooling(_SingleLevelFunction):
     def jvp(ctx: Any, _: None, __: None, *tangents: Tensor | None) -> Any:
         # PyTorch turns forward mode off here, which would hide the tangents of outer transforms too.
         with forward_ad._set_fwd_grad_enabled(True):
-            found = ctx.derivative.jvp([_unpack_dual(x).primal for x in ctx.saved_tensors], tangents)
+            found = ctx.derivative.jvp([unpack_dual(x).primal for x in ctx.saved_tensors], tangents)
         return *found, *[None] * (ctx.results - len(found))
 
 
@@ -125,7 +123,7 @@ def _autograd_kernel(
     is_reverse, is_forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
     needs = tuple(
         (is_reverse and x.requires_grad)
-        or (is_forward and x.is_floating_point() and _unpack_dual(x).tangent is not None)
+        or (is_forward and x.is_floating_point() and unpack_dual(x).tangent is not None)
         for x in inputs
     )
     derivative = _derivative(decode(text, sizes), inputs, needs, target, tune, is_eager=False) if any(needs) else None

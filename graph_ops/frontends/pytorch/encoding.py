@@ -40,10 +40,11 @@ def _text(axes: Any, window: Any, reduction: Any, gradient: Any, rest: Any) -> s
 
 def encode(request: Request) -> tuple[str, list[int]]:
     window, reduction, gradient = request.window, request.reduction, request.gradient
-    sizes = [size for axis in window.pooled for size in (*axis[:6], *axis.border)]
+    # Before PyTorch 2.12, torch.compile can neither slice a named tuple nor iterate over a property of one.
+    sizes: list[Any] = [size for axis in window.axes if axis is not None for size in (*tuple(axis)[:6], *axis.border)]
     text = _text(
-        tuple(None if axis is None else (axis.fit, axis.mode) for axis in window.axes),
-        (constant(window.fill), *window[2:]),
+        tuple([None if axis is None else (axis.fit, axis.mode) for axis in window.axes]),
+        (constant(window.fill), *tuple(window)[2:]),
         tuple(
             reduction._replace(
                 argument=constant(reduction.argument),
@@ -52,8 +53,8 @@ def encode(request: Request) -> tuple[str, list[int]]:
                 fill=constant(reduction.fill),
             )
         ),
-        None if gradient is None else gradient[:-1],
-        request[2:],
+        None if gradient is None else tuple(gradient)[:-1],
+        tuple(request)[2:],
     )
     return text, sizes if gradient is None else [*sizes, *gradient.input_sizes]
 

@@ -17,31 +17,35 @@ import graph_ops.frontends.pytorch.stored_operators  # noqa: F401  (registers th
 from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.frontends.checks import per_axis
 from graph_ops.frontends.layer_arguments import FractionalArguments, PoolArguments, UnpoolArguments, spatial_shape
-from graph_ops.frontends.pytorch import export, export_reducers
+from graph_ops.frontends.pytorch import export
 from graph_ops.frontends.pytorch.autograd import apply, record_task
 from graph_ops.frontends.pytorch.jit_sizes import is_tracing, untraced
 from graph_ops.frontends.pytorch.reducers import flattened, record
-from graph_ops.frontends.pytorch.taps import as_weights, constant_footprint, is_compiling
-from graph_ops.frontends.pytorch.tensors import memory_of, needs_gradients, refuse_gradients
+from graph_ops.frontends.pytorch.taps import as_weights, can_read, constant_footprint, is_compiling, with_unit_peak
+from graph_ops.frontends.pytorch.tensors import memory_of, needs_gradients, refuse_gradients, refuse_transforms
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.prepared import Arguments, prepared
 
 # `dispatch.for_torch()` returns this module, and these are the names that the other frontends call.
 __all__ = [
     "as_weights",
+    "can_read",
     "constant_footprint",
     "flattened",
     "fractional",
     "is_compiling",
+    "is_tracing",
     "layer",
     "memory_of",
     "needs_gradients",
     "record",
     "record_task",
     "refuse_gradients",
+    "refuse_transforms",
     "run",
     "unpool",
     "untraced",
+    "with_unit_peak",
 ]
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -54,7 +58,7 @@ def _in_fx(function: Callable[..., Any], arguments: Any, x: Proxy, *rest: Any) -
 
 def _into(arguments: Arguments, tensors: Sequence[Any], out: Sequence[Any], target: str | None, tune: bool) -> Any:
     memory = memory_of(*tensors)
-    refuse_gradients([*tensors, *out])
+    refuse_gradients("out=", [*tensors, *out])
     return prepared(arguments, memory, tensors, target, tune)(memory, tensors, out)
 
 
@@ -69,7 +73,7 @@ def run(arguments: Arguments, tensors: Sequence[Any], out: Sequence[Any] | None,
     if export.is_under_way():
         with untraced():
             request = arguments.request(tensors)
-        return export.pool(request, x) if export.has_a_layer(request) else export_reducers.pool(request, tensors)
+        return export.pool(request, tensors)
     return apply(arguments, tensors, target, tune)
 
 

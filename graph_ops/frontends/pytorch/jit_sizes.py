@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
 
 from graph_ops.frontends.checks import TracedSize
 
-_SOURCE = """
-def pooling(tensors: List[Tensor], request: str, sizes: Tensor, target: Optional[str], tune: bool):
-    return torch.ops.graph_ops.pooling(tensors, request, [int(sizes[n]) for n in range(sizes.size(0))], target, tune)
-"""
+
+def _pooling(tensors: list[Tensor], request: str, sizes: Tensor, target: Optional[str], tune: bool) -> list[Tensor]:  # noqa: UP045
+    return torch.ops.graph_ops.pooling(tensors, request, [int(sizes[n]) for n in range(sizes.size(0))], target, tune)  # type: ignore[no-any-return]
 
 
 @functools.cache
 def scripted_operator() -> Any:
+    """It is scripted from a module's function, because a saved trace can only call one that has a qualified name."""
     with untraced():
-        return torch.jit.CompilationUnit(_SOURCE).pooling
+        return torch.jit.script(_pooling)
 
 
 def is_tracing() -> bool:

@@ -79,9 +79,11 @@ def _results(request: Request, tensors: Sequence[Tensor]) -> list[tuple[Shape, s
 
 def _fake(tensors: Sequence[Tensor], text: str, sizes: Sequence[int], target: str | None, tune: bool) -> list[Tensor]:
     # One meta tensor sends a call here, and the empty result would then pass for a real one.
-    if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
-        raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}; all must share a device")
     request, x, results = decode(text, sizes), tensors[0], []
+    first = len(tensors) - request.parameters
+    placed = (t for number, t in enumerate(tensors) if not (number >= first and t.is_cpu and x.is_cuda))
+    if len(devices := {str(tensor.device) for tensor in placed}) > 1:
+        raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}; all must share a device")
     arrays = (
         sum(request.gradient.needs[: -request.parameters or None])
         if request.gradient and request.is_backward

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from graph_ops.errors import ArgumentTypeError
 from graph_ops.frontends import taps
+from graph_ops.frontends.pytorch import export
 from graph_ops.frontends.pytorch.dynamo import constant_result
 from graph_ops.frontends.pytorch.jit_sizes import untraced
+from graph_ops.frontends.pytorch.tensors import are_ordinary, parameter_for
 
 _CHANGED = "footprint changed after torch.compile made it a constant; give it as nested tuples, which recompile"
 
@@ -27,8 +29,24 @@ def as_weights(weights: Any, x: Tensor) -> Tensor:
             weights = torch.from_numpy(taps.as_numpy("weights", weights).astype(np.float64))
     if weights.is_complex():
         raise ArgumentTypeError(f"weights has type {weights.dtype}; it must hold real numbers or booleans")
-    tensor: Tensor = weights if isinstance(x, torch.fx.Proxy) else weights.to(x.device)
+    tensor: Tensor = weights if isinstance(x, torch.fx.Proxy) else parameter_for(weights, x)
     return tensor
+
+
+def can_read(weights: Tensor) -> bool:
+    """Whether its values can be looked at without waiting for a GPU, or fixing them in a traced program."""
+    return are_ordinary([weights]) and weights.is_cpu
+
+
+def with_unit_peak(weights: Tensor) -> Tensor:
+    """See `tap_arrays._with_unit_peak`."""
+    if weights.is_complex():
+        return weights  # which `as_weights` refuses
+    weights = weights if weights.dtype in (torch.float32, torch.float64) else weights.double()
+    peak = weights.detach().abs().max()
+    if export.is_under_way():  # ONNX has no frexp
+        return weights / peak
+    return weights / (peak / (2 * torch.frexp(peak).mantissa))
 
 
 @constant_result

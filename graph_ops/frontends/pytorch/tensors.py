@@ -17,6 +17,7 @@ from graph_ops.definitions.dtypes import ALL, Array, dtype_name, numpy_dtype
 from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.runtime.memory import Memory, Storage, TensorForm
 
+unpack_dual: Any = forward_ad.unpack_dual
 _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = {name: getattr(torch, name) for name in ALL}
 _FRESH_BYTES = 32 << 20  # from here on, malloc always maps new pages
@@ -113,6 +114,12 @@ class TorchMemory(Memory):
     def permuted(self, array: Tensor, order: Sequence[int]) -> Tensor:
         return array.permute(tuple(order))
 
+    def flipped(self, array: Tensor, axis: int) -> Tensor:
+        if array.dtype.is_signed or array.itemsize == 1:
+            return array.flip(axis)
+        signed = _DTYPES[dtype_name(array).removeprefix("u")]  # PyTorch cannot flip the wider unsigned types
+        return array.view(signed).flip(axis).view(array.dtype)
+
     def dense(self, array: Tensor) -> Tensor:
         if array._is_zerotensor():
             return torch.zeros(array.shape, dtype=array.dtype, device=self._device)
@@ -129,6 +136,9 @@ class TorchMemory(Memory):
         self.storage(array)  # refuses a tensor that has no memory
         raw = self.dense(array).detach().as_strided([array.numel()], [1]).view(torch.uint8).cpu().numpy()
         return raw.view(numpy_dtype(dtype_name(array))).reshape(array.shape)
+
+    def host_values(self, array: Tensor) -> Array | None:
+        return memory_on(array.device).to_numpy(array) if array.is_cpu else None
 
     def bare(self, array: Tensor) -> Tensor:
         return self.dense(array) if array._is_zerotensor() else array.detach()
@@ -164,10 +174,39 @@ def memory_of(*tensors: Any) -> TorchMemory:
     return memory_on(tensors[0].device)
 
 
+def parameter_for(tensor: Tensor, x: Tensor) -> Tensor:
+    """A parameter in host memory stays there unless it needs a gradient, since a launch can carry its values."""
+    stays = tensor.device == x.device or (x.is_cuda and tensor.is_cpu and not tensor.requires_grad)
+    return tensor if stays else tensor.to(x.device)
+
+
 def needs_gradients(arrays: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(array, Tensor) and array.requires_grad for array in arrays)
 
 
-def refuse_gradients(arrays: Sequence[Any]) -> None:
+def _transform_of(tensors: Sequence[Tensor]) -> str:
+    """The name of what is recording or transforming these tensors' operations, if anything is."""
+    c = torch._C
+    if c._is_tracing():
+        return "torch.jit.trace"
+    if torch.compiler.is_exporting() or c._get_dispatch_mode(c._TorchDispatchModeKey.PROXY) is not None:
+        return "torch.export"
+    if any(map(c._functorch.is_functorch_wrapped_tensor, tensors)):
+        return "torch.func"
+    has_tangent = forward_ad._current_level >= 0 and any(unpack_dual(x).tangent is not None for x in tensors)
+    return "forward-mode differentiation" if has_tangent else ""
+
+
+def refuse_transforms(what: str, arrays: Sequence[Any]) -> None:
+    """For a call that bypasses our operator. PyTorch would see only an empty tensor being made, and record that."""
+    if not torch.compiler.is_dynamo_compiling() and (
+        name := _transform_of([x for x in arrays if isinstance(x, Tensor)])
+    ):
+        exporter = "ONNX export" if torch.onnx.is_in_onnx_export() else name
+        raise ArgumentError(f"{what} cannot be used under {exporter}, which cannot see what its kernel computes")
+
+
+def refuse_gradients(what: str, arrays: Sequence[Any]) -> None:
+    refuse_transforms(what, arrays)
     if needs_gradients(arrays):
-        raise ArgumentError("a tensor requires grad, but out=, RoI pooling and ONNX models have no gradient")
+        raise ArgumentError(f"a tensor requires grad, but {what} has no gradient")

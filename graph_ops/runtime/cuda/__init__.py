@@ -80,8 +80,6 @@ class _PreparedLaunch:
                 self._launch(gpu.stream_of(stream), config, kernel, *addresses, *workspaces, *self._record, *integers)
         except Exception as error:  # cuda.core's errors have no public base class
             raise ToolError(f"CUDA failed to launch a kernel on device {self._device}: {one_line(error)}") from error
-        if self._record:
-            self._faults.watch(stream)
         return None
 
 
@@ -90,6 +88,6 @@ def run_on_host_arrays(launch: Launch, device: int, inputs: Sequence[Array], out
         buffers = [*map(queue.upload, inputs), *(queue.allocate(output.nbytes) for output in outputs)]
         addresses = [int(buffer.handle) for buffer in buffers]
         launch(addresses, gpu.LEGACY_STREAM, None)
-        faults.on_device(device).check(is_later_call=False)
         for address, output in zip(addresses[len(inputs) :], outputs, strict=True):
             queue.download(address, output)
+        faults.on_device(device).check(is_later_call=False)

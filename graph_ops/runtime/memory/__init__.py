@@ -93,6 +93,9 @@ class Memory:
     def permuted(self, array: Any, order: Sequence[int]) -> Any:
         return array.transpose(order)
 
+    def flipped(self, array: Any, axis: int) -> Any:
+        return array[(*[slice(None)] * axis, slice(None, None, -1))]
+
     def dense(self, array: Any) -> Any:
         """The same values, usable and in row-major order. It is the array itself if that is so already."""
         raise NotImplementedError
@@ -103,6 +106,10 @@ class Memory:
 
     def to_numpy(self, array: Any) -> Array:
         raise NotImplementedError
+
+    def host_values(self, array: Any) -> Array | None:
+        """For a GPU's adapter: the values of a parameter that was left in host memory, or None if it is on the GPU."""
+        return array if isinstance(array, np.ndarray) else None
 
     def bare(self, array: Any) -> Any:
         """A view with none of the behaviour that a subclass or autograd adds to indexing."""

@@ -38,7 +38,8 @@ const int64_t* arguments;
 std::vector<Buffer> buffers;  // the kernel's, then the block's shared arrays
 size_t global_buffers;
 std::map<int, char*> shared_arrays;
-alignas(128) char shared_memory[2 * max_shared + 32 * guard_bytes];
+constexpr size_t most_shared_arrays = 256;  // a card has no such limit, but here each array lies between guard zones
+alignas(128) char shared_memory[max_shared + (most_shared_arrays + 1) * guard_bytes];
 uint8_t shared_written[sizeof shared_memory];
 int64_t shared_used;
 std::vector<Fiber> fibers;
@@ -105,7 +106,7 @@ void check_access(const void* address, int bytes, bool writes, int line) {
 void* shared_array(int64_t bytes, int line) {
   char*& array = shared_arrays[line];
   if (!array) {
-    if ((shared_used += bytes) > max_shared || shared_arrays.size() > 16) fail("too much shared memory", line);
+    if ((shared_used += bytes) > max_shared || shared_arrays.size() > most_shared_arrays) fail("too much shared memory", line);
     const int64_t end = buffers.size() > global_buffers ? buffers.back().start + buffers.back().bytes - shared_memory : 0;
     const int64_t offset = (end + guard_bytes) / 128 * 128;
     array = shared_memory + offset;

@@ -1,0 +1,200 @@
+"""Takes the tables of pandas, polars and Arrow apart into NumPy arrays, and puts results back together."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graph_ops.definitions.dtypes import ALL
+from graph_ops.errors import ArgumentError, ArgumentTypeError
+from graph_ops.frontends.array_kinds import is_instance
+
+
+class ColumnBlock(NamedTuple):
+    """The columns of one type, with a row of `values` for each. Those are masked where a value is missing."""
+
+    numbers: Any
+    values: Any
+    is_nullable: bool = True
+
+
+def _unusable(name: object, dtype: object) -> ArgumentTypeError:
+    return ArgumentTypeError(f"the column {name!r} has type {dtype}, which cannot be pooled; select the others first")
+
+
+def by_type(dtypes: Sequence[Any]) -> dict[Any, list[int]]:
+    numbers = defaultdict(list)
+    for number, dtype in enumerate(dtypes):
+        numbers[dtype].append(number)
+    return numbers
+
+
+class TableAdapter:
+    """A series or a frame of one library. `frame` is it as a frame."""
+
+    frame: Any
+    is_series: bool
+
+    def names(self) -> Sequence[Any]:
+        return list(self.frame.columns)
+
+    def dtypes(self) -> Sequence[Any]:
+        return list(self.frame.dtypes)
+
+    def blocks(self, groups: Sequence[Sequence[int]] = ()) -> Iterator[ColumnBlock]:
+        """A block for each group of columns, which by default are those of each type."""
+        raise NotImplementedError
+
+    def check_rows(self, other: TableAdapter, name: str) -> None:
+        """Raises unless another input's rows have the same labels. Only pandas has any."""
+
+    def rebuilt(self, blocks: Sequence[ColumnBlock], rows: slice) -> Any:
+        """A table of the input's kind with these values. `rows` are the input's whose labels it takes."""
+        raise NotImplementedError
+
+
+class PandasTable(TableAdapter):
+    def __init__(self, table: Any) -> None:
+        self._pandas, self._is_array = sys.modules["pandas"], not hasattr(table, "iloc")
+        self.table = table = self._pandas.Series(table, copy=False) if self._is_array else table
+        self.is_series = table.ndim == 1
+        self.frame = table.to_frame(table.name) if self.is_series else table
+
+    def names(self) -> Sequence[Any]:
+        names: Sequence[Any] = self.frame.columns
+        return names
+
+    def blocks(self, groups: Sequence[Sequence[int]] = ()) -> Iterator[ColumnBlock]:
+        dtypes = self.frame.dtypes.tolist()
+        for numbers in groups or by_type(dtypes).values():
+            part, dtype = self.frame if len(numbers) == len(dtypes) else self.frame.iloc[:, numbers], dtypes[numbers[0]]
+            stored = getattr(dtype, "numpy_dtype", dtype)
+            if not isinstance(stored, np.dtype) or stored.name not in ALL:
+                raise _unusable(self.frame.columns[numbers[0]], dtype)
+            if stored is dtype:
+                yield ColumnBlock(numbers, part.to_numpy().T, False)
+            else:
+                filled = part.fillna(stored.type(0).item()).to_numpy(stored)
+                yield ColumnBlock(numbers, np.ma.MaskedArray(filled.T, part.isna().to_numpy().T))
+
+    def dtypes(self) -> Sequence[Any]:
+        return list(self.frame.dtypes.tolist())
+
+    def check_rows(self, other: TableAdapter, name: str) -> None:
+        has_labels = isinstance(other, PandasTable) and not (self._is_array or other._is_array)
+        if has_labels and not other.frame.index.equals(self.frame.index):
+            raise ArgumentError(f"{name} does not have the input's index; align them first")
+
+    def _frame_of(self, block: ColumnBlock, index: Any) -> Any:
+        pandas, values, dtype = self._pandas, block.values, self.frame.dtypes.iloc[block.numbers[0]]
+        if not block.is_nullable:
+            return pandas.DataFrame(
+                np.ma.filled(values, np.nan if values.dtype.kind == "f" else 0).T, index, copy=False
+            )
+        is_arrow = isinstance(dtype, pandas.ArrowDtype)
+        nullable = f"{values.dtype}[pyarrow]" if is_arrow else pandas.array(np.empty(0, values.dtype)).dtype
+        return pandas.DataFrame(np.ma.getdata(values).T, index).astype(nullable).mask(np.ma.getmaskarray(values).T)
+
+    def rebuilt(self, blocks: Sequence[ColumnBlock], rows: slice) -> Any:
+        index = self.frame.index[rows]
+        frames = [self._frame_of(block, index) for block in blocks] or [self.frame.iloc[rows]]
+        frame = frames[0]
+        if frames[1:]:
+            order = np.argsort(np.concatenate([block.numbers for block in blocks]))
+            frame = self._pandas.concat(frames, axis=1, ignore_index=True).iloc[:, order]
+        frame.columns = self.frame.columns
+        result = frame.iloc[:, 0].rename(self.table.name) if self.is_series else frame
+        result.attrs = copy.deepcopy(self.table.attrs)
+        return result.array if self._is_array else result
+
+
+class PolarsTable(TableAdapter):
+    def __init__(self, table: Any) -> None:
+        self._polars, self.is_series = sys.modules["polars"], not hasattr(table, "columns")
+        self.frame = table.to_frame() if self.is_series else table
+
+    def blocks(self, groups: Sequence[Sequence[int]] = ()) -> Iterator[ColumnBlock]:
+        dtypes = self.dtypes()
+        for numbers in groups or by_type(dtypes).values():
+            part, dtype = self.frame if len(numbers) == len(dtypes) else self.frame[:, numbers], dtypes[numbers[0]]
+            if str(dtype).lower().replace("boolean", "bool") not in ALL:
+                raise _unusable(part.columns[0], dtype)
+            if any(part.null_count().row(0)):
+                filled = part.fill_null(strategy="zero").to_numpy().T
+                yield ColumnBlock(
+                    numbers, np.ma.MaskedArray(filled, part.select(self._polars.all().is_null()).to_numpy().T)
+                )
+            else:
+                yield ColumnBlock(numbers, part.to_numpy().T)
+
+    def rebuilt(self, blocks: Sequence[ColumnBlock], rows: slice) -> Any:
+        """A block is converted as one long series, and then cut, which costs far less than a conversion for each."""
+        polars = self._polars
+        columns: dict[int, Any] = {}
+        for numbers, values, _ in blocks:
+            # The series is given a name because a frame clones each unnamed column twice.
+            series, height = polars.Series("block", np.ma.getdata(values).ravel()), values.shape[1]
+            if np.ma.is_masked(values):
+                series = series.set(polars.Series(values.mask.ravel()), None)
+            columns |= {number: series.slice(place * height, height) for place, number in enumerate(numbers)}
+        order = sorted(columns)
+        frame = polars.DataFrame([columns[number] for number in order], [*map(str, order)])
+        frame.columns = self.frame.columns  # the constructor would replace an empty name
+        return frame.to_series() if self.is_series else frame
+
+
+class ArrowTable(TableAdapter):
+    def __init__(self, table: Any) -> None:
+        self._arrow, self._table = sys.modules["pyarrow"], table
+        self.is_series = not hasattr(table, "schema")
+        self.frame = self._arrow.table({"": table} if self.is_series else table)
+
+    def names(self) -> Sequence[Any]:
+        return list(self.frame.column_names)
+
+    def dtypes(self) -> Sequence[Any]:
+        return list(self.frame.schema.types)
+
+    def blocks(self, groups: Sequence[Sequence[int]] = ()) -> Iterator[ColumnBlock]:
+        dtypes, types = self.dtypes(), self._arrow.types
+        for numbers in groups or by_type(dtypes).values():
+            dtype, columns = dtypes[numbers[0]], [*map(self.frame.column, numbers)]
+            if not (types.is_integer(dtype) or types.is_floating(dtype) or types.is_boolean(dtype)):
+                raise _unusable(self.names()[numbers[0]], dtype)
+            zero = self._arrow.array(np.zeros(1, dtype.to_pandas_dtype()))[0]
+            values = np.stack([column.fill_null(zero).to_numpy() for column in columns])
+            if any(column.null_count for column in columns):
+                values = np.ma.MaskedArray(values, np.stack([column.is_null().to_numpy() for column in columns]))
+            yield ColumnBlock(numbers, values)
+
+    def rebuilt(self, blocks: Sequence[ColumnBlock], rows: slice) -> Any:
+        columns = {
+            number: self._arrow.array(row)
+            for numbers, values, _ in blocks
+            for number, row in zip(numbers, values, strict=True)
+        }
+        if self.is_series:
+            return self._arrow.chunked_array([columns[0]]) if hasattr(self._table, "chunks") else columns[0]
+        arrays = [columns[number] for number in sorted(columns)]
+        return type(self._table).from_arrays(arrays, self.names(), metadata=self.frame.schema.metadata)
+
+
+_KINDS = (
+    (PandasTable, "pandas", ("Series", "DataFrame")),
+    (PandasTable, "pandas.api.extensions", ("ExtensionArray",)),
+    (PolarsTable, "polars", ("Series", "DataFrame")),
+    (ArrowTable, "pyarrow", ("Table", "RecordBatch", "Array", "ChunkedArray")),
+)
+
+
+def is_table(x: object) -> bool:
+    return any(is_instance(x, module, name) for _, module, names in _KINDS for name in names)
+
+
+def table_of(x: object) -> TableAdapter:
+    return next(kind(x) for kind, module, names in _KINDS if any(is_instance(x, module, name) for name in names))
