@@ -1,6 +1,6 @@
 """Models each layer's time on an H100, from counts taken in its real machine code. Nothing here is a timing.
 
-Ends with status 1 if a layer misses an aim. docs/performance.md explains the columns.
+Ends with status 1 if a layer misses an aim. docs/gpu-performance.md explains the columns.
 """
 
 import argparse

@@ -1,7 +1,8 @@
 """Checks and times the kernels on a GPU, in stages that each end within five minutes.
 
 It runs from a checkout on PYTHONPATH. Each result is written as it arrives. Checks run in a worker process, which is
-replaced after a failure, since a CUDA error spoils its process.
+replaced after a failure, since a CUDA error spoils its process. Before anything is timed, several other processes build
+every row's kernels at once, and fill the caches of graph_ops and of torch.compile.
 """
 
 import argparse
@@ -27,12 +28,15 @@ SUITES = (
     "functional",
     "arrays/test_ranks.py",
     "arrays/test_shapes.py",
+    "arrays/test_weighted_moments.py",
+    "differential/test_paths.py",
     "fusion",
     "onnx_frontend/test_conformance.py",
     "pytorch/test_functions.py",
     "schedules/test_cuda.py",
 )
-TIMINGS = ("input", "modelled", "graph_ops", "tuned", "eager", "torch.compile", "copy", "% of copy")
+TIMINGS = ("input", "graph_ops", "tuned", "eager", "torch.compile", "copy", "% of copy", "digest")
+MOST_BUILDERS = 12  # each holds a row's arrays on the card
 
 
 @dataclass(frozen=True)
@@ -44,22 +48,32 @@ class Check:
 
 
 def stages(keywords):
-    """Each one's columns and checks. Times are in microseconds; `modelled` is for an H100, and is not a timing."""
+    """Each one's columns and checks. Times are in microseconds; `gpu_timings.py` explains the digest."""
     layers = benchmark_layers()
-    basics = ("every_type", "gradients", "streams_graphs_and_unaligned_views", "cupy_arrays", "under_torch_compile")
-    found = {"basics": (["result"], [Check(name, name, needs_card=name in basics[2:4]) for name in basics])}
+    basics = (
+        "every_type",
+        "gradients",
+        "streams_graphs_and_unaligned_views",
+        "cupy_arrays",
+        "weights_in_a_graph",
+        "under_torch_compile",
+    )
+    found = {"basics": (["result"], [Check(name, name, needs_card=name in basics[2:5]) for name in basics])}
     for group in ("gpu", "training", "cnn", "wide"):
         for suffix in ("", "-half"):
             own = [layer for layer in layers if layer.group == group and layer.channels_last == bool(suffix)]
             found[group + suffix] = TIMINGS, [Check(layer.name, "layer_times", (layer,)) for layer in own]
     for name, calls in (("images", images()), ("ranks", ranks())):
         checks = [Check(image.name, "image_times", (image,)) for image in calls]
-        found[name] = ("input", "modelled", "graph_ops", "cupyx.scipy.ndimage", "copy", "% of copy"), checks
+        found[name] = ("input", "graph_ops", "cupyx.scipy.ndimage", "copy", "% of copy", "digest"), checks
     small = [layer for layer in layers if layer.name in ("resnet_stem_max_batch1", "resnet_global_avg")]
     small.append(replace(small[0], name="the stem's training", trains=True))
     found["calls"] = ["graph_ops", "eager"], [Check(layer.name, "call_times", (layer,)) for layer in small]
-    found["suite"] = ["result"], [Check(path, "pytest", (path, keywords)) for path in SUITES]
-    sanitised = "schedules/test_cuda.py", "run_time_sizes and (stride or scan or global or bins)"
+    found["suite"] = (
+        ["result"],
+        [Check(path, "pytest", (path, "" if "differential" in path else keywords)) for path in SUITES],
+    )
+    sanitised = "schedules/test_definition_is_the_input.py", "cuda"  # it has a case for every rule
     found["sanitizer"] = (
         ["result"],
         [Check(tool, "pytest", (*sanitised, tool), True) for tool in ("memcheck", "racecheck")],
@@ -76,13 +90,14 @@ def run_pytest(is_real, path, keywords, tool=None):
         "-rf",
         "--tb=short",
         "-m",
-        "" if is_real and not tool else "not slow",
+        "" if is_real else "not slow",
         "-k",
         keywords,
         f"tests/{path}",
     ]
     if tool:
-        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no", *command]
+        options = "--target-processes", "all", "--error-exitcode", "9", "--report-api-errors", "no"
+        command = ["compute-sanitizer", "--tool", tool, *options, *command]
     environment = os.environ | {"GRAPH_OPS_TEST_TARGETS": "cuda" if is_real else "cuda-sim"}
     workers = ["-n", "auto", "--maxprocesses", "8"] * is_real
     result = subprocess.run([*command, *workers], cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -94,12 +109,29 @@ def run_pytest(is_real, path, keywords, tool=None):
     return [re.findall(r"\d+ (?:passed|deselected).*", result.stdout)[-1]]
 
 
-def perform(check, is_real):
+def perform(check, is_real, only_builds=False):
     if check.function == "pytest":
         return run_pytest(is_real, *check.arguments)
     import gpu_measures
 
-    return getattr(gpu_measures, check.function)(gpu_measures.Place(is_real), *check.arguments)
+    return getattr(gpu_measures, check.function)(gpu_measures.Place(is_real, only_builds), *check.arguments)
+
+
+def build_in_parallel(checks, is_real, seconds):
+    """Runs each row once, untimed. A row that fails here is reported when it is run again."""
+    count = min(len(os.sched_getaffinity(0)), MOST_BUILDERS, len(checks))
+    pool = concurrent.futures.ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+    concurrent.futures.wait([pool.submit(perform, check, is_real, True) for check in checks], seconds)
+    pool.shutdown(wait=False, cancel_futures=True)
+    kill_children()
+
+
+def kill_children():
+    for worker in multiprocessing.active_children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(worker.pid).children(recursive=True):
+                process.kill()
+        worker.kill()
 
 
 class Worker:
@@ -115,11 +147,7 @@ class Worker:
             raise
 
     def stop(self):
-        for worker in multiprocessing.active_children():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for process in psutil.Process(worker.pid).children(recursive=True):
-                    process.kill()
-            worker.kill()
+        kill_children()
         self._pool = None
 
 
@@ -171,8 +199,16 @@ def main():
             print(line, file=file)
 
     write(f"\n# {title}")
-    for stage, (columns, checks) in stages(given.tests).items():
-        if stage in (given.stage or [stage]) and (checks := [check for check in checks if given.only in check.name]):
+    chosen = {
+        stage: (columns, [check for check in checks if given.only in check.name])
+        for stage, (columns, checks) in stages(given.tests).items()
+        if stage in (given.stage or [stage])
+    }
+    if timed := [check for _, checks in chosen.values() for check in checks if check.function.endswith("_times")]:
+        worker.stop()
+        build_in_parallel(timed, not given.simulate, given.seconds)
+    for stage, (columns, checks) in chosen.items():
+        if checks:
             write(f"\n## {stage}\n")
             write("check", *columns)
             write(*["---"] * (1 + len(columns)))

@@ -6,16 +6,22 @@ import itertools
 import math
 import statistics
 import time
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from cuda_traffic import model, needed_bytes
+from cuda_traffic import needed_bytes
+from gpu_timings import digest_of
+from timed_calls import call_of_layer
 
 import graph_ops
+from graph_ops.runtime.cuda import CudaKernel
+from graph_ops.runtime.tuning import TunedKernel
 
 CALLS_PER_GRAPH = 8
-SHARE_OF_MEMORY = 16  # an input takes at most this fraction of the card
+SHARE_OF_MEMORY = 128  # an input takes at most this fraction of the card, which is still many times its L2
+SLOW_CALL_MICROSECONDS = 20_000  # such a call is timed once
 
 
 @dataclasses.dataclass
@@ -23,6 +29,7 @@ class Place:
     """The card, or for a rehearsal the simulator, with small inputs and no timings."""
 
     is_real: bool
+    only_builds: bool = False  # each engine is called once, and nothing is timed
 
     @property
     def device(self):
@@ -89,6 +96,23 @@ def cupy_arrays(place):
     return ["right"]
 
 
+def weights_in_a_graph(place):
+    """Host weights, a border's gradient and a result that is checked for overflow must all be captured."""
+    x, weights = torch.rand(64, 80, device="cuda"), (graph_ops.gaussian(1),) * 2
+
+    def run(x):
+        y = graph_ops.rolling(leaf := x.detach().requires_grad_(), "mean", weights=weights, mode="reflect")
+        return y, *torch.autograd.grad(y, leaf, y.detach()), graph_ops.rolling((x * 1000).long(), "sum", 3)
+
+    run(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run(x)
+    x.uniform_()
+    graph.replay()
+    _assert_close([y.cpu() for y in results], run(x.cpu()))
+    return ["right"]
+
+
 def _network(library, **extras):
     def run(x):
         pooled, indices = library.max_pool2d(x.sin(), 2, return_indices=True, **extras)
@@ -135,6 +159,17 @@ def _device_microseconds(call, inputs):
     return statistics.median(times)
 
 
+def _copy_microseconds(size):
+    """The time to move so many bytes, half of them in each direction. `clone` in a graph reaches only 80% of this."""
+    x = torch.empty(size // 8, device="cuda")
+    return _device_microseconds(torch.neg, _outsizing_l2(x))
+
+
+def _outsizing_l2(x):
+    """Copies of the input. Taken in turn, none is still in L2."""
+    return [x, *(x.clone() for _ in range(3 * torch.cuda.get_device_properties().L2_cache_size // x.nbytes))]
+
+
 def _engine(layer, library, compiles=False, **extras):
     """In training it gives the input's gradient, with the result as the result's."""
     moves = library is graph_ops and layer.channels_last and len(layer.size) == 1  # torch has no such memory format
@@ -152,17 +187,26 @@ def layer_times(place, layer):
     layer = place.fitted(layer)
     x, ours, eager = place.input_of(layer), _engine(layer, graph_ops, **place.extras), _engine(layer, F)
     _assert_close(ours(x), eager(x))
-    modelled = [model(problem) for problem in layer.problems()]
-    row = ["x".join(map(str, layer.shape)), sum(each.whole for each in modelled)]
+    shape, digest = "x".join(map(str, layer.shape)), digest_of(call_of_layer(layer))
     if not place.is_real:
-        return row
-    copies = -(-3 * torch.cuda.get_device_properties().L2_cache_size // x.nbytes)  # in turn, they outsize L2
-    inputs = [x, *(x.clone() for _ in range(copies - 1))]
+        return [shape, *["-"] * 6, digest]
     torch.compiler.reset()
-    engines = ours, _engine(layer, graph_ops, tune=True), eager, _engine(layer, F, compiles=True), torch.clone
-    *times, copy = (_device_microseconds(engine, inputs) for engine in engines)
-    copy *= sum(map(needed_bytes, layer.problems())) / (2 * x.nbytes)
-    return [*row, *times, copy, 100 * copy / times[0]]
+    engines = ours, _engine(layer, graph_ops, tune=True), eager, _engine(layer, F, compiles=True)
+    if place.only_builds:
+        with _tuning_nothing():
+            return [engine(x).shape for engine in engines]
+    times = [_device_microseconds(engine, _outsizing_l2(x)) for engine in engines]
+    copy = _copy_microseconds(int(sum(map(needed_bytes, layer.problems()))))
+    return [shape, *times, copy, 100 * copy / times[0], digest]
+
+
+def _tuning_nothing():
+    """Builds the candidates without timing them, since a winner that was chosen on a busy card would be cached."""
+
+    def prepare(kernel, sizes, device):
+        return CudaKernel(kernel.candidates()[0]).prepare(sizes, device)
+
+    return mock.patch.object(TunedKernel, "prepare", prepare)
 
 
 def image_times(place, image):
@@ -177,16 +221,19 @@ def image_times(place, image):
     outputs = image.samples(x, ours().shape)
     error = 0.51 if x.dtype.kind == "u" and image.how == "mean" else 1e-5
     np.testing.assert_allclose(ours().cpu().numpy()[outputs], image.expected(x, outputs), 1e-5, error)
-    row = ["x".join(map(str, image.shape)), model(*image.problems()).whole or "-"]
+    shape, digest = "x".join(map(str, image.shape)), digest_of(image.call(x))
     if not place.is_real:
-        return row
+        return [shape, *["-"] * 4, digest]
     import cupy
     import cupyx.scipy.ndimage
 
     peer = image.by_ndimage(cupyx.scipy.ndimage, cupy.asarray, x)
     theirs = peer and functools.partial(peer, cupy.asarray(x))
-    times = [_event_microseconds(call) if call else "-" for call in (ours, theirs, given.clone)]
-    return [*row, *times, 100 * times[2] / times[0]]
+    if place.only_builds:  # CuPy builds a kernel for the window, whatever the input's size
+        return peer and peer(cupy.asarray(x[tuple(slice(64) for _ in x.shape)])).shape
+    times = [_event_microseconds(call) if call else "-" for call in (ours, theirs)]
+    copy = _copy_microseconds(x.nbytes + ours().nbytes)
+    return [shape, *times, copy, 100 * copy / times[0], digest]
 
 
 def _event_microseconds(call):
@@ -204,6 +251,8 @@ def _event_microseconds(call):
         stop.record()
         stop.synchronize()
         times.append(start.elapsed_time(stop) * 1000)
+        if len(times) == 1 and times[0] > SLOW_CALL_MICROSECONDS:
+            break
     return statistics.median(times)
 
 
@@ -211,7 +260,7 @@ def call_times(place, layer):
     """Microseconds for each of many calls in a row, with no graph: the slower of the host and the device."""
     x, row = place.input_of(layer := place.fitted(layer)), []
     for engine in (_engine(layer, graph_ops, **place.extras), _engine(layer, F)):
-        for calls in (20, 1000) if place.is_real else (1,):
+        for calls in (20, 1000) if place.is_real and not place.only_builds else (1,):
             start = time.perf_counter()
             for _ in range(calls):
                 engine(x)
