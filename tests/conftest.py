@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter
 
 import hypothesis
 import pytest
@@ -21,6 +22,23 @@ def pytest_configure(config):
     """Kernels are kept between runs. The space and the accent check that nothing mishandles such a path."""
     os.environ.setdefault("GRAPH_OPS_CACHE", str(config.rootpath / "build/test-cache/é t"))
     os.environ.setdefault("GRAPH_OPS_CACHE_MB", "2048")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """With an old PyTorch, the tests that compile a reducer whole get our refusal."""
+    try:
+        return (yield)
+    except Exception as error:
+        if "needs PyTorch 2.12.1" in str(error) and sys.modules["torch"].__version__ < "2.12.1":
+            pytest.skip("this PyTorch cannot compile a reducer whole")
+        raise
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed")
+    if counts := Counter(value for report in reports for name, value in report.user_properties if name == "path"):
+        terminalreporter.write_line(f"differential test: {counts.total()} calls; by path, {dict(counts)}")
 
 
 @pytest.fixture(params=os.environ.get("GRAPH_OPS_TEST_TARGETS", "cpu,cuda-sim").split(","))

@@ -162,7 +162,7 @@ def test_integer_results_never_wrap():
     assert rolling(x, "sum", weights=[-1, 3, -1], mode="constant").tolist() == [-255, 765, -255, 0]
     with pytest.raises(ValueError, match="does not fit dtype uint8"):
         rolling(x, "mean", weights=[-1, 3, -1], mode="constant")
-    with pytest.raises(ValueError, match=r"beyond 2\*\*44"):
+    with pytest.raises(ValueError, match="too large to add to within one unit"):
         rolling(np.int64([2**60, 2**60 + 3]), "mean", weights=[1, 2, 1])
     assert rolling(x, "mean", footprint=[1, 0, 1]).tolist() == [255, 0, 128, 0]
 

@@ -56,9 +56,11 @@ def test_stock_runtime_and_our_kernels_agree_with_pytorch(name, dynamo):
     [
         (lambda x: graph_ops.pool(x, own.StableSoftPool(), 2), "its reducer is not made only of sums"),
         (lambda x: graph_ops.pool(x, "median", 2), "'median' is not made only of sums"),
-        (lambda x: graph_ops.pool(x, own.GeM(P), output_size=5), "divides 8 elements into 5 bins"),
+        (lambda x: graph_ops.adaptive_max_pool2d(x, 5, True), "ONNX gives indices only"),
+        (lambda x: graph_ops.rolling(x.int(), "mean", 3), "ONNX pools floats"),
     ],
 )
-def test_what_cannot_be_exported_says_why(function, reason):
-    with pytest.raises(ValueError, match=reason):
-        export(as_module(function), X)
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_what_cannot_be_exported_says_why(function, reason, dynamo):
+    with pytest.raises((ValueError, torch.onnx.OnnxExporterError), match=reason):
+        export(as_module(function), X, dynamo)

@@ -46,7 +46,13 @@ def test_values_and_gradients_match_pytorch(target, kind, rank, flags, data):
 
 def test_lp_gradient_where_a_window_is_zero(target):
     check_with_gradient("lp_pool1d", torch.tensor([[0.0, 0.0, 0.0, -2.0]], requires_grad=True), 2, 2, target=target)
-    check_with_gradient("lp_pool1d", tensor(1, 6), torch.inf, 2, target=target)
+    x = tensor(1, 6)  # older versions of PyTorch have no infinite norm
+    torch.testing.assert_close(
+        *(
+            (y, *torch.autograd.grad(y, x, y))
+            for y in (graph_ops.lp_pool1d(x, torch.inf, 2, target=target), functional.max_pool1d(x.abs(), 2))
+        )
+    )
 
 
 FUNCTIONS = {
@@ -75,7 +81,7 @@ def test_gradcheck_and_second_derivatives(name, target):
 @pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
 def test_torch_compile_with_one_graph(backend, dynamic):
     def network(x):
-        return sum(function(x).sum() for function in FUNCTIONS.values())
+        return torch.stack([function(x).sum() for function in FUNCTIONS.values()]).sum()
 
     x = tensor(2, 2, 4, 5)
     compiled, eager = torch.compile(network, fullgraph=True, backend=backend, dynamic=dynamic)(x), network(x)

@@ -174,7 +174,8 @@ def test_errors_tensor_arguments_and_autocast():
         graph_ops.max_pool2d(X, 9)
     p, size = torch.tensor(2.5, requires_grad=True), torch.tensor(2)
     for _ in range(2):
-        results = [F.lp_pool2d(X.abs(), p, 2) + F.avg_pool2d(X, size).sum() for F in (graph_ops, functional)]
+        libraries = (graph_ops, size), (functional, int(size))  # older versions of PyTorch take no tensor there
+        results = [F.lp_pool2d(X.abs(), p, 2) + F.avg_pool2d(X, given).sum() for F, given in libraries]
         assert_close(*((y, torch.autograd.grad(y.sum(), p)) for y in results))
         size += 1
     with torch.autocast("cpu"):

@@ -6,8 +6,8 @@ import re
 import shutil
 import sys
 import time
-import types
 
+import mock_cupy
 import mock_driver
 import numpy as np
 import onnx
@@ -23,9 +23,13 @@ import graph_ops
 from graph_ops import compiler
 from graph_ops.cli import main
 from graph_ops.compiler import background
+from graph_ops.definitions.reducers.statistics import PAIRED_STATISTICS, STATISTICS, WEIGHTED_STATISTICS
+from graph_ops.definitions.requests import Gradient
+from graph_ops.frontends import dispatch
 from graph_ops.frontends.onnx.program import Program
-from graph_ops.runtime import cache, cuda
+from graph_ops.runtime import cache, cuda, pieces
 from graph_ops.runtime.cuda import gpu
+from graph_ops.runtime.cuda.devices import driver as driver_api
 from graph_ops.runtime.cuda.devices import driver_call
 from graph_ops.testing.peers import onnxruntime_runner
 
@@ -42,37 +46,7 @@ def driver(monkeypatch):
 
 @pytest.fixture
 def cupy(driver, monkeypatch):
-    """As much of CuPy as we use, with its arrays on device 1."""
-
-    class Device(contextlib.nullcontext):
-        id = 1
-
-    class DeviceArray:
-        device = Device()
-
-        def __init__(self, array, is_view=False):
-            self.array, self.data = array, types.SimpleNamespace(ptr=array.ctypes.data)
-            if not is_view:
-                driver.lend(array)
-
-        def __getattr__(self, name):
-            if name in ("reshape", "transpose"):
-                return lambda *arguments: DeviceArray(getattr(self.array, name)(*arguments), is_view=True)
-            return getattr(self.array, name)
-
-        def __getitem__(self, index):
-            return DeviceArray(self.array[index], is_view=True)
-
-        def get(self):
-            driver.log.append("copy")
-            return self.array.copy()
-
-    with gpu.queue(1):
-        stream = types.SimpleNamespace(ptr=int(driver_call("cuStreamCreate", 0)))
-    module = types.SimpleNamespace(ndarray=DeviceArray, ascontiguousarray=lambda array: array, stream=stream.ptr)
-    module.empty = lambda *arguments: DeviceArray(np.empty(*arguments))
-    module.asarray = lambda array: DeviceArray(np.array(array))
-    module.cuda = types.SimpleNamespace(get_current_stream=lambda: stream)
+    module = mock_cupy.module_for(driver)
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.setattr(driver, "memory", dict(driver.memory))
     return module
@@ -221,15 +195,99 @@ BAD_INDICES = {
     "holds 9": lambda cupy: graph_ops.max_unpool2d(*map(cupy.asarray, (PLANE, np.int64([[[[0, 2, 9, 6]]]]))), (1, 2)),
     "batch id 3": lambda cupy: graph_ops.max_roi_pool(*map(cupy.asarray, (PLANE, np.float32([[3, 0, 0, 1, 0]]))), 1),
     "'signal' is read at 4": outside_read,
+    "does not fit dtype int64": lambda cupy: graph_ops.rolling(cupy.asarray(np.full(40, 2**62)), "sum", 3),
+    "does not fit dtype int8": lambda cupy: graph_ops.coarsen(cupy.asarray(PLANE * 99), "sum", 2, dtype="int8"),
 }
 
 
 @pytest.mark.parametrize("message", BAD_INDICES)
 def test_a_bad_index_on_the_device_fails_the_next_call_there(message, driver, cupy):
     BAD_INDICES[message](cupy)
+    assert "wait" not in driver.log
     with pytest.raises(ValueError, match=f"an earlier call on GPU 1 failed: .*{message}"):
         graph_ops.max_pool2d(cupy.asarray(PLANE), 1)
     assert_same(graph_ops.max_pool2d(cupy.asarray(PLANE), 1).array, PLANE)
+    assert "wait" not in driver.log
+
+
+def assert_only_launches(driver, call):
+    """After one warm call. Returns the second call's result."""
+    call()
+    driver.log.clear()
+    result = call()
+    assert driver.log and {entry[0] for entry in driver.log} == {"launch"}, driver.log
+    return result
+
+
+WARM_CALLS = [
+    *((how, None) for how in STATISTICS),
+    *((how, place) for how in WEIGHTED_STATISTICS for place in ("host", "device")),
+]
+
+
+def warm_call(how, place, dtype, cupy):
+    """The call's arrays and keywords, on the host and on the device."""
+    x = (abs(random_array((9, 12))) * 50).astype(dtype)
+    inputs, weights = [x, x[::-1] + 1][: 1 + (how in PAIRED_STATISTICS)], (graph_ops.gaussian(0.5), np.ones(3))
+    options = {"mode": "reflect", **({"weights": weights} if place else {"size": (5, 3)})}
+    options |= {"q": 0.3} if how == "quantile" else {}
+    moved = {"weights": tuple(map(cupy.asarray, weights))} if place == "device" else {}
+    return tuple(inputs), options, tuple(map(cupy.asarray, inputs)), options | moved
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int64"])
+@pytest.mark.parametrize(("how", "place"), WARM_CALLS)
+def test_a_warm_call_neither_copies_nor_waits(how, place, dtype, driver, cupy):
+    inputs, options, on_device, device_options = warm_call(how, place, dtype, cupy)
+    result = assert_only_launches(driver, lambda: graph_ops.rolling(on_device, how, **device_options))
+    np.testing.assert_allclose(result.array, graph_ops.rolling(inputs, how, **options), 1e-4, 1e-3)
+
+
+@pytest.mark.parametrize(("how", "place"), [case for case in WARM_CALLS if not case[0].startswith(("arg", "count"))])
+def test_nor_does_a_gradient(how, place, driver, cupy, monkeypatch):
+    """PyTorch has no tensors on the mock device, so the two passes are run as its autograd function runs them."""
+    inputs, options, on_device, device_options = warm_call(how, place, "float32", cupy)
+    tensors, run = tuple(torch.from_numpy(x.copy()).requires_grad_() for x in inputs), dispatch.run
+    y = graph_ops.rolling(tensors, how, **options)
+
+    def both_passes(arguments, arrays, *_):
+        needs = tuple(number < len(inputs) or place == "device" for number in range(len(arrays)))
+        gradient = Gradient(needs, "int32", tuple(array.dtype.name for array in arrays), inputs[0].shape)
+        request = arguments.request(arrays)
+        backward = request._replace(gradient=gradient, recomputes=True)
+        found = run(backward, [run(request, arrays, None, None), *arrays], None, None)
+        return found[0] if isinstance(found, tuple) else found
+
+    monkeypatch.setattr(dispatch, "run", both_passes)
+    result = assert_only_launches(driver, lambda: graph_ops.rolling(on_device, how, **device_options))
+    torch.testing.assert_close(
+        torch.from_numpy(result.array), torch.autograd.grad(y, tensors, y)[0], atol=1e-2, rtol=1e-3
+    )
+
+
+def test_nor_does_a_view_that_is_cut_across_its_border(driver, cupy, monkeypatch):
+    monkeypatch.setattr(pieces, "_DEVICE_PIECE_BYTES", 32 << 10)
+    view = cupy.asarray(x := random_array((200, 320)))[:, ::2]
+    result = assert_only_launches(driver, lambda: graph_ops.rolling(view, "sum", 5, mode="reflect"))
+    assert len(driver.log) > 1
+    assert_same(result.array, graph_ops.rolling(x[:, ::2], "sum", 5, mode="reflect"), 10)
+
+
+@pytest.mark.parametrize("taps", [3, 33, 1500])
+def test_host_weights_are_captured_by_value_and_are_never_stale(taps, driver, cupy):
+    x, weights = cupy.asarray(series := random_array(40)), random_array(taps, seed=1)
+    for _ in range(2):
+        weights *= 2
+        assert_same(
+            graph_ops.rolling(x, "sum", weights=weights).array, graph_ops.rolling(series, "sum", weights=weights), 50
+        )
+    driver_call("cuStreamBeginCapture", cupy.stream, driver_api().CUstreamCaptureMode(0))
+    result, expected = graph_ops.rolling(x, "sum", weights=weights), graph_ops.rolling(-series, "sum", weights=weights)
+    graph = driver_call("cuStreamEndCapture", cupy.stream)
+    x.array *= -1
+    weights[:] = 0
+    driver_call("cuGraphLaunch", int(graph), cupy.stream)
+    assert_same(result.array, expected, 50)
 
 
 @pytest.fixture
@@ -322,6 +380,15 @@ def test_a_build_under_the_cpu_provider_on_each_card(architecture, built, driver
     finally:
         driver.become([90, 90])
     assert not driver.memory
+
+
+def test_a_build_names_a_driver_that_is_too_old(built, driver, tmp_path):
+    driver.become([90, 90], 12080)
+    try:
+        with pytest.raises(Exception, match=r"the driver is for CUDA 12\.8, and these kernels were built with CUDA 13"):
+            check_built(shutil.copytree(built, tmp_path / "moved"))
+    finally:
+        driver.become([90, 90])
 
 
 def test_a_cuda_provider_that_does_not_load_is_an_error(cuda_provider, monkeypatch):

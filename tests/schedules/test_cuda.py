@@ -1,8 +1,6 @@
-import os
-
 import numpy as np
 import pytest
-from helpers import assert_same, first_problem, parse, run_kernel
+from helpers import CUDA_TARGET, assert_same, first_problem, parse, run_kernel
 from layers import LAYERS, Layer, indexed_problem
 
 from graph_ops import compiler
@@ -11,7 +9,6 @@ from graph_ops.runtime import cuda
 from graph_ops.runtime.cuda import grids
 from graph_ops.runtime.simulator import SimulatedKernel
 
-TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
 LAST_RULES = {
     **dict.fromkeys(("global", "global, large", "global, channels last"), "whole_planes"),
     "long axis": "shared_scan",
@@ -23,7 +20,7 @@ LAST_RULES = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_specialised_and_run_time_sizes(name):
     problem, x, expected = LAYERS[name].make()
-    (fixed, kernel), (free, other) = (run_kernel(problem, [x], TARGET, any_size=flag) for flag in (False, True))
+    (fixed, kernel), (free, other) = (run_kernel(problem, [x], CUDA_TARGET, any_size=flag) for flag in (False, True))
     assert_same(fixed, expected, LAYERS[name].looseness)
     assert kernel.rules[-1] == LAST_RULES.get(name, "register_tiles")
     assert kernel.order == other.order

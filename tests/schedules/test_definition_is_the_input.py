@@ -6,7 +6,7 @@ import pytest
 from graph_ops._schedules.cpu import source as cpu
 from graph_ops._schedules.cuda import source as cuda
 from graph_ops._schedules.ir.expressions import rewrite
-from helpers import assert_same, first_problem, parse, random_array, run_kernel
+from helpers import CUDA_TARGET, assert_same, first_problem, parse, random_array, run_kernel
 from hidet.ir import expr
 from layers import LAYERS, Layer, indexed_problem
 
@@ -48,14 +48,15 @@ def two_windows():
 
 def disk_mean():
     footprint, x = np.hypot(*np.ogrid[-6:7, -6:7]) <= 6, random_array((40, 50))
-    taps, _ = read_taps("size", None, footprint, None, x)
+    taps, _ = read_taps("size", None, footprint, None, x, None)
     request = ArrayArguments(False, "mean", taps.shape, None, "shrink", taps=taps).request([x])
     return problem_of(request, [x.shape], ["float32"]), [x]
 
 
-def median(size):
+def median(size, coarsens=False):
     x = np.random.default_rng(0).integers(0, 128, (30, 40), np.uint8)
-    return problem_of(ArrayArguments(False, "median", size, None, "nearest").request([x]), [x.shape], ["uint8"]), [x]
+    request = ArrayArguments(coarsens, "median", size, None, "trim" if coarsens else "nearest").request([x])
+    return problem_of(request, [x.shape], ["uint8"]), [x]
 
 
 def moving_mean():
@@ -70,6 +71,7 @@ CASES = {
     "short_rows": lambda: pooling(Layer("max", (2, 50, 4), (2,))),
     "selection_network": lambda: median(3),
     **dict.fromkeys(["column_histograms", "ranked_blocks", "ranked_tiles"], lambda: median(15)),
+    "counted_windows": lambda: median(25, coarsens=True),
     "constant_totals": disk_mean,
     "streamed_rows": disk_mean,
     "whole_planes": lambda: pooling(LAYERS["global"]),
@@ -105,7 +107,7 @@ def with_first_input_doubled(definition):
 
 @pytest.mark.parametrize(
     ("target", "rule"),
-    [(target, rule.__name__) for target, source in (("cpu", cpu), ("cuda-sim", cuda)) for rule in source.RULES],
+    [(target, rule.__name__) for target, source in (("cpu", cpu), (CUDA_TARGET, cuda)) for rule in source.RULES],
 )
 def test_every_rule_follows_the_definition(target, rule, monkeypatch):
     problem, inputs = CASES[rule]()

@@ -24,6 +24,7 @@ from graph_ops.testing.comparison import RELATIVE_ERROR, difference
 from graph_ops.testing.peers import onnxruntime_runner
 
 ROOT = Path(__file__).parents[2]
+CUDA_TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
 
 
 def seeds(count):

@@ -78,7 +78,7 @@ int accept() { return ok; }
   int name(__VA_ARGS__)
 const bool has_trivial = [] {
   for (const char* name : {"cuDevicePrimaryCtxRelease", "cuStreamDestroy", "cuEventDestroy", "cuLibraryUnload", "cuGraphDestroy",
-                           "cuGraphExecDestroy", "cuMemPoolSetAttribute", "cuEventSynchronize", "cuUserObjectCreate",
+                           "cuGraphExecDestroy", "cuMemPoolSetAttribute", "cuUserObjectCreate",
                            "cuGraphRetainUserObject", "cuUserObjectRelease", "cuUserObjectRetain", "cuGraphReleaseUserObject",
                            "cuThreadExchangeStreamCaptureMode"})
     functions[name] = (void*)accept;
@@ -155,6 +155,7 @@ DRIVER(cuLaunchKernelEx, const LaunchConfig* config, Kernel* kernel, int64_t** p
 
 DRIVER(cuEventCreate, Event** to, unsigned) { return give(to, new Event); }
 DRIVER(cuEventRecord, Event* event, Stream*) { return give(&event->at, busy_until = std::max(busy_until, now())); }
+DRIVER(cuEventSynchronize, Event*) { return tell("wait"), ok; }
 DRIVER(cuEventElapsedTime, float* to, Event* start, Event* stop) { return give(to, (stop->at - start->at) / 1000); }
 
 DRIVER(cuStreamIsCapturing, Stream* stream, int* to) { return give(to, !is_default(stream) && stream->captured); }

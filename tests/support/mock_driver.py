@@ -35,7 +35,7 @@ class Driver:
         self._version = version
         self.become(architectures)
         self.log, self.memory, self.duration, self.runs_kernels = [], {}, lambda source: 1.0, True
-        self._pinned = {}
+        self._pinned, self._lent = {}, []
         self.listen(True)
         atexit.register(self.listen, False)
         compile_cubin = nvrtc.compile_cubin
@@ -47,9 +47,9 @@ class Driver:
 
         nvrtc.compile_cubin = noting_the_source
 
-    def become(self, architectures):
+    def become(self, architectures, version=None):
         self._library.mock_machine(
-            self._version, len(architectures), (ctypes.c_int * len(architectures))(*architectures)
+            version or self._version, len(architectures), (ctypes.c_int * len(architectures))(*architectures)
         )
 
     def as_cuda_provider(self, library, stream):
@@ -65,6 +65,7 @@ class Driver:
     def lend(self, array):
         """Makes an array's memory the device's, as another library's allocator would."""
         self.memory[array.ctypes.data] = array.nbytes, np.ones(array.nbytes, np.uint8)
+        self._lent.append(array)  # or its address could be given to another array, of another size
 
     @functools.cache  # noqa: B019
     def _source(self, address, length):

@@ -1,0 +1,85 @@
+"""Forces a call down each of the paths that the runtime would otherwise choose by its size and by earlier calls.
+
+Each function patches the runtime, and returns a list that is not empty once the call has really taken that path.
+"""
+
+import random
+
+from graph_ops.compiler import background
+from graph_ops.definitions.specs import erase_sizes, has_short_rows
+from graph_ops.frontends.arrays import arguments
+from graph_ops.runtime import execution, kernels, pieces, plan, prepared
+
+
+def as_if_large(patch):
+    for module in (arguments, pieces, plan, prepared):
+        patch.setattr(module, "SMALL_BYTES", 0)
+    patch.setattr(pieces, "_HOST_PIECE_BYTES", 1 << 11)
+
+
+def _noting(patch, owner, name, condition=lambda *arguments: True):
+    taken, original = [], getattr(owner, name)
+
+    def noted(*arguments):
+        taken.extend([name] * bool(condition(*arguments)))
+        return original(*arguments)
+
+    patch.setattr(owner, name, noted)
+    return taken
+
+
+def fixed_size(patch, seed):
+    patch.setattr(prepared, "is_compiled_in", lambda *_: True)
+    patch.setattr(plan, "kernel_for_a_call", lambda spec, target: kernels.SizedKernel(spec, (), target, False))
+    return _noting(patch, kernels.SizedKernel, "next_call", lambda kernel: not kernel.current[1])
+
+
+def run_time_size(patch, seed):
+    def general(spec, target):
+        is_fixed = has_short_rows(spec) and target.name == "cpu"
+        return kernels.SizedKernel(*((spec, ()) if is_fixed else erase_sizes(spec)), target, True)
+
+    patch.setattr(prepared, "is_compiled_in", lambda *_: False)
+    patch.setattr(plan, "kernel_for_a_call", general)
+    patch.setattr(kernels, "CALLS_BEFORE_SPECIALISING", 0)
+    return _noting(patch, kernels.SizedKernel, "next_call", lambda kernel: kernel.current[1])
+
+
+def specialised(patch, seed):
+    run_time_size(patch, seed)
+    patch.setattr(kernels, "CALLS_BEFORE_SPECIALISING", 1)
+    patch.setattr(background, "submit", lambda job: job())
+    return _noting(patch, kernels.SizedKernel, "_specialise")
+
+
+def in_pieces(patch, seed):
+    """Each dimension that can be cut is cut, or not, by chance."""
+    draw = random.Random(seed)
+
+    def extents(run):
+        return [-(-out // draw.choice((1, 2, 3))) if run._can_cut(n) else out for n, out in enumerate(run.outs)]
+
+    def execute(plan, memory, inputs, out=None):
+        outputs = out or [*map(memory.allocate, plan.results)]
+        execution._complete(plan, memory, inputs, outputs, execution.RunStatus.WORKSPACE_TOO_LARGE)
+        return outputs
+
+    (run_time_size if seed % 2 else fixed_size)(patch, seed)
+    patch.setattr(prepared, "execute", execute)
+    patch.setattr(pieces._Run, "_extents", extents)
+    patch.setattr(pieces._Run, "in_place", lambda run: False)
+    return _noting(patch, pieces._Run, "in_pieces")
+
+
+def full_range(patch, seed):
+    """The test gives this path data at the ends of its type's range."""
+    (run_time_size if seed % 2 else fixed_size)(patch, seed)
+    return _noting(patch, execution, "repairs_of")
+
+
+def simulator(patch, seed):
+    (fixed_size, fixed_size, run_time_size, in_pieces)[seed % 4](patch, seed)
+    return _noting(patch, plan.Plan, "run_on_host_memory")
+
+
+PATHS = (fixed_size, run_time_size, specialised, in_pieces, full_range, simulator)
