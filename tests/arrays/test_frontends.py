@@ -135,7 +135,6 @@ IMAGE = np.zeros((4, 6), np.uint8)
         ({"mode": "constant", "cval": 256}, "cval is 256, which the type uint8 cannot hold"),
         ({"mode": "constant", "cval": 0.5}, "cval is 0.5"),
         ({"mode": "constant", "cval": np.nan}, "cval is nan"),
-        ({"mode": "constant", "cval": 1e5, "x": IMAGE.astype(np.float16)}, "cval is 100000.0"),
         ({"min_count": -1}, "min_count is -1"),
         ({"min_count": 9}, "min_count is 9, but the result's type uint8 has no NaN"),
         ({"dtype": "complex64"}, "dtype is 'complex64'"),

@@ -62,3 +62,8 @@ def test_the_gradient_of_a_global_selection(how, target):
     x = torch.tensor([[[5.0, 1, 3, 2, 4] if how == "median" else [5.0, 1, 3, 3, 4]]], requires_grad=True)
     y = graph_ops.pool(x, how, output_size=1, target=target)
     assert (y.item(), torch.autograd.grad(y, x)[0].ravel().tolist()) == (3, [0, 0, 1, 0, 0])
+
+
+def test_a_constant_border_may_lie_beyond_a_float_inputs_range():
+    found = graph_ops.rolling(np.zeros(4, np.float16), "mean", 3, mode="constant", cval=1e5)
+    assert found.tolist() == np.float16([1e5 / 3, 0, 0, 1e5 / 3]).tolist()
