@@ -17,14 +17,37 @@ from hidet.ir.type import DataType, data_type
 from .ir.builder import all_of, within
 from .ir.expressions import Expr, State, call, called, index_var, rewrite, substitute, walk
 from .ir.integers import Int
+from .ir.moments import Moments
 from .ir.monoid import Monoid
 from .ir.selection import Selection
 from .window import Adaptive, Axis, Covering, Fractional, Moving, Sliding, Whole
 
 __all__ = [
-    "Expr", "Monoid", "Selection", "State", "all_of", "call", "cast", "fold", "grid", "in_footprint", "in_plain_hidet",
-    "index_var", "latest", "points_to", "required_within", "select", "size_symbol", "substitute", "tap_count",
-    "tap_number", "unguarded", "window", "within",
+    "Expr",
+    "Moments",
+    "Monoid",
+    "Selection",
+    "State",
+    "all_of",
+    "call",
+    "cast",
+    "fold",
+    "grid",
+    "in_footprint",
+    "in_plain_hidet",
+    "index_var",
+    "latest",
+    "points_to",
+    "repaired",
+    "required_within",
+    "select",
+    "size_symbol",
+    "substitute",
+    "tap_count",
+    "tap_number",
+    "unguarded",
+    "window",
+    "within",
 ]  # fmt: skip
 
 _WINDOWS = {kind.node_name: kind for kind in (Sliding, Moving, Covering, Fractional, Adaptive, Whole)}
@@ -128,6 +151,11 @@ def counted(node: Expr) -> Int | None:
 def points_to(index: Expr, position: Expr) -> Expr:
     """Tests `index == position`, and promises that the index points to some position inside its own window."""
     return call("points_to", index, position)
+
+
+def repaired(usual: Expr, exact: Expr, is_suspect: Expr) -> Expr:
+    """`exact`, which is costly. `usual` is as good unless `is_suspect` holds, so a rule may compute that first."""
+    return call("repaired", usual, exact, is_suspect)
 
 
 def unguarded(value: Expr) -> Expr:

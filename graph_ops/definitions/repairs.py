@@ -2,7 +2,7 @@
 
 The CPU runs the plain arithmetic and watches the processor's overflow and underflow flags. Only if one is raised does
 it run the rescaled arithmetic, and it keeps every result that was not affected. A GPU has no such flags, so its kernel
-always has the full range.
+holds both, and some rules run the rescaled arithmetic only where they see a reason.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from graph_ops.definitions.reducers.full_range import rescalings, with_full_range
+from graph_ops.definitions.reducers.full_range import rescalings, with_full_range, with_marked_repairs
 from graph_ops.definitions.reducers.traced import Homogeneity, TracedReducer
 from graph_ops.definitions.specs import ChainRuleSpec, PoolSpec, Problem, Spec
 from graph_ops.definitions.terms import Term, term
@@ -29,6 +29,15 @@ def at_full_range(problem: Problem) -> Problem:
     if not isinstance(spec, PoolSpec | ChainRuleSpec) or not (reducer := repairable_reducer(spec)):
         return problem
     return replace(problem, spec=replace(spec, branches=(replace(spec.branches[0], reducer=with_full_range(reducer)),)))
+
+
+def with_repairs_marked(problem: Problem) -> Problem:
+    """The problem at full range. A pool's kernel is also told which of its arithmetic is seldom needed."""
+    spec = problem.spec
+    if not isinstance(spec, PoolSpec) or not (reducer := repairable_reducer(spec)):
+        return at_full_range(problem)
+    branch = replace(spec.branches[0], reducer=with_marked_repairs(reducer))
+    return replace(problem, spec=replace(spec, branches=(branch,)))
 
 
 def _repairing(reducer: TracedReducer, new: Term) -> list[tuple[TracedReducer, Term]]:

@@ -155,6 +155,7 @@ class PoolSpec(WindowSpec):
     broadcasts: tuple[Broadcast | None, ...] = ()  # of the sources and then the operands, if any has one
     min_count: MinCount | None = None  # the value of the reducer's "min_count" leaf
     reports_failure: bool = False  # a failure flag goes to the fault record, as a bad index does, and is not stored
+    carries_weights: bool = False  # a launch carries the weights by value, so they are not among its tensors
 
     def map_axes(self, change: Resize) -> Self:
         resized = super().map_axes(change)
@@ -193,6 +194,8 @@ class IndexSpec:
     axes: tuple[Axis, ...]
     scale: float = 1.0
     routes: int = 1  # how many pairs of a gradient and its indices an "extreme_gradient" takes
+    is_plain_extreme: bool = False  # the indices are those of a box's maximum or minimum
+    routes_by_axis: bool = False  # which lets the gradient be gathered one axis at a time
 
     def map_axes(self, change: Resize) -> IndexSpec:
         return replace(self, axes=tuple(map(change, self.axes)))
@@ -264,16 +267,8 @@ class Problem:
     failure: str = ""  # if given, the last output holds flags, and this is the error to raise if any is set
     order: tuple[int, ...] = ()  # the shapes are in memory order; this is the caller's number for each dimension
     repeated: tuple[tuple[bool, ...], ...] = ()  # for the first inputs: whether each dimension has a stride of 0
+    carried: tuple[int, ...] = ()  # the 64-bit words of weights that a launch carries; each array starts a word
 
     @property
     def is_empty(self) -> bool:
         return all(0 in shape for shape in self.output_shapes)
-
-
-def reporting_failures(problem: Problem) -> Problem:
-    """The same problem for a GPU, where reading an array of failure flags would wait for the kernel."""
-    if not problem.failure:
-        return problem
-    assert isinstance(problem.spec, PoolSpec)
-    spec, shapes, dtypes = replace(problem.spec, reports_failure=True), problem.output_shapes, problem.output_dtypes
-    return replace(problem, spec=spec, output_shapes=shapes[:-1], output_dtypes=dtypes[:-1], failure="")

@@ -22,13 +22,13 @@ from graph_ops.runtime.memory.outputs import as_outputs
 from graph_ops.runtime.prepared import Arguments, prepared
 
 OLDEST_TORCH = "2.9"
-_torch_frontend: Any = None
+torch_frontend: Any = None  # once `for_torch` has imported it
 
 
 def for_torch() -> Any:
     """The PyTorch frontend. Importing it registers our operators."""
-    global _torch_frontend
-    if _torch_frontend is None:
+    global torch_frontend
+    if torch_frontend is None:
         try:
             # A fork must not interrupt an import. torch.compile can follow an import, but not a lock.
             is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling()
@@ -39,8 +39,8 @@ def for_torch() -> Any:
                 f"graph_ops cannot take the tensors of PyTorch {sys.modules['torch'].__version__}, "
                 f"and needs {OLDEST_TORCH} or later: {one_line(error)}"
             ) from error
-        _torch_frontend = graph_ops.frontends.pytorch.functions
-    return _torch_frontend
+        torch_frontend = graph_ops.frontends.pytorch.functions
+    return torch_frontend
 
 
 def memory_of(x: Any) -> Memory:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +14,11 @@ from graph_ops.errors import ArgumentError
 from graph_ops.runtime import pieces
 from graph_ops.runtime.cpu import strided_copy
 from graph_ops.runtime.memory import Memory
-from graph_ops.runtime.memory.gate import check_array
+from graph_ops.runtime.memory.gate import Gate, check_array
 from graph_ops.runtime.memory.outputs import check_out
-from graph_ops.runtime.plan import Plan, RunStatus
+from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, Plan, RunStatus
 
+WarmCall = Callable[[Sequence[Any]], list[Any]]
 _DONE, _WRONG_LAYOUT = RunStatus.DONE, RunStatus.WRONG_LAYOUT
 
 
@@ -36,6 +38,40 @@ def execute(plan: Plan, memory: Memory, inputs: Sequence[Any], out: Sequence[Any
         if status is not _DONE:
             _complete(plan, memory, inputs, outputs, status)
     return outputs
+
+
+def warm_call(plan: Plan, memory: Memory, inputs: Sequence[Any]) -> WarmCall | None:
+    """What `execute` comes to for inputs with the fingerprint of these: it allocates the results, and launches.
+
+    The gate checks these inputs now, so the caller must use it only for that fingerprint. The plan must be settled.
+    It is None if the inputs need more than a launch.
+    """
+    forms, launch, address_of = plan.gate.forms, plan.launch, memory.address_of
+    if plan.problem.failure or plan.workspace_bytes > MOST_WORKSPACE_BYTES:
+        return None
+    if plan.target.name != "cpu" and memory.device is None:
+        return None
+    if not Gate(forms[: len(inputs)]).addresses(memory, inputs):
+        return None
+    allocators, threads, stream, workspace = (
+        [*map(memory.allocator, plan.results)],
+        memory.openmp_threads,
+        memory.stream,
+        memory.workspace,
+    )
+
+    def on_cpu(inputs: Sequence[Any]) -> list[Any]:
+        outputs = [*map(operator.call, allocators)]
+        if launch(map(address_of, (*inputs, *outputs)), threads()):
+            _complete(plan, memory, inputs, outputs, RunStatus.FLOAT_RANGE_EXCEEDED)
+        return outputs
+
+    def on_gpu(inputs: Sequence[Any]) -> list[Any]:
+        outputs = [*map(operator.call, allocators)]
+        launch([*map(address_of, (*inputs, *outputs))], stream(), workspace)
+        return outputs
+
+    return on_cpu if memory.device is None else on_gpu
 
 
 def fill(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

@@ -1,4 +1,6 @@
-"""Puts a small host array, such as weights, on a GPU by passing its values as the arguments of a kernel.
+"""Gets a small host array, such as weights, to a GPU by passing its values as the arguments of a kernel.
+
+A few weights go straight to the kernel that uses them. Otherwise a kernel of its own stores them in device memory.
 
 Unlike a copy, a launch never waits, and can be captured in a CUDA graph. Unlike a cached copy, its result cannot be
 stale, and needs no ordering between streams.
@@ -7,6 +9,8 @@ stale, and needs no ordering between streams.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +18,40 @@ import numpy as np
 from graph_ops import memo
 from graph_ops._schedules.window import ceil_div
 from graph_ops.definitions.dtypes import Array, numpy_dtype
-from graph_ops.definitions.specs import ArgumentsSpec, Problem
-from graph_ops.runtime.memory import Memory
+from graph_ops.definitions.specs import ArgumentsSpec, PoolSpec, Problem
+from graph_ops.runtime.memory import Memory, TensorForm
 from graph_ops.runtime.plan import Plan, RunStatus
 from graph_ops.runtime.targets import resolve_target
 
 _WORD_BYTES = 8
 _LAUNCH_BYTES = (128, 2048)  # there is a kernel for each; a launch's arguments may take 4 KB in all
+_MOST_CARRIED_BYTES = 2048  # they stay in the constant cache
+
+
+def can_carry(forms: Sequence[TensorForm]) -> bool:
+    return 0 < sum(math.prod(form.shape) * numpy_dtype(form.dtype).itemsize for form in forms) <= _MOST_CARRIED_BYTES
+
+
+def carried_bytes(values: Array, dtype: str) -> bytes:
+    with np.errstate(over="ignore"):
+        content: bytes = values.astype(numpy_dtype(dtype), copy=False).tobytes()
+    return content + bytes(-len(content) % _WORD_BYTES)
+
+
+@memo.remembered
+def carrying(plan: Plan, count: int, content: bytes) -> Plan:
+    """The same plan, but its last `count` inputs are weights that each launch carries, and have this content."""
+    problem = plan.problem
+    assert isinstance(problem.spec, PoolSpec)
+    return plan.for_problem(
+        replace(
+            problem,
+            spec=replace(problem.spec, carries_weights=True),
+            input_shapes=problem.input_shapes[:-count],
+            input_dtypes=problem.input_dtypes[:-count],
+            carried=tuple(np.frombuffer(content, np.int64).tolist()),
+        )
+    )
 
 
 @memo.remembered

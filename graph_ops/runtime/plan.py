@@ -5,14 +5,15 @@ from __future__ import annotations
 import enum
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graph_ops import memo
 from graph_ops.definitions.dtypes import numpy_dtype
+from graph_ops.definitions.gpu_problems import for_a_gpu
 from graph_ops.definitions.reducers.full_range import suffers_from_underflow
-from graph_ops.definitions.repairs import at_full_range, repairable_reducer
-from graph_ops.definitions.specs import Problem, Spec, erase_sizes, reporting_failures
+from graph_ops.definitions.repairs import repairable_reducer
+from graph_ops.definitions.specs import Problem, Spec, erase_sizes
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cpu, cuda
 from graph_ops.runtime.kernels import SizedKernel, kernel_for_a_call, sized_kernel
@@ -64,9 +65,10 @@ class Plan:
         self.gate = Gate(forms_of(problem))
         self.results = self.gate.forms[len(problem.input_shapes) :][: -1 if problem.failure else None]
         self._general = (problem.spec, ()) if target.tune else general
-        self._prepared: tuple[Any, cuda.Launch] | None = None
-        # Queues the kernel on device memory, without waiting.
-        self.launch: cuda.Launch = self._launch_until_final
+        self._prepared: tuple[Any, Any] | None = None
+        # A `cpu.Launch` or a `cuda.Launch`. Until `is_settled`, each call first asks which kernel to use.
+        self.launch: Callable[..., Any] = self._launch_until_final
+        self.is_settled = False
         self._is_empty, self._is_on_cpu = problem.is_empty, target.name == "cpu"
         elements = sum(map(math.prod, (*problem.input_shapes, *problem.output_shapes)))
         first = self.gate.forms[0]
@@ -95,7 +97,7 @@ class Plan:
     def next_call(self) -> tuple[Any, tuple[int, ...]]:
         """The kernel and its integer arguments."""
         kernel, sizes = self.kernel.next_call()
-        return kernel, self.problem.counts + sizes
+        return kernel, self.problem.counts + sizes + self.problem.carried
 
     def run(
         self, memory: Memory, given: Sequence[Any], allocated: Sequence[Any] = (), bounds_workspace: bool = True
@@ -116,10 +118,7 @@ class Plan:
             return _DONE
         if bounds_workspace and self.workspace_bytes > MOST_WORKSPACE_BYTES:
             return RunStatus.WORKSPACE_TOO_LARGE
-        kernel, sizes = self.kernel.next_call()
-        openmp = memory.openmp_threads() if self._useful_threads > 1 else 0
-        threads = min(openmp, self._useful_threads) if openmp else self.threads
-        exceeded = kernel.run(addresses, self.problem.counts + sizes, threads, bool(openmp), self._watched_flags)
+        exceeded = self.launch(addresses, memory.openmp_threads())
         return RunStatus.FLOAT_RANGE_EXCEEDED if exceeded else _DONE
 
     def run_on_host_memory(self, addresses: Sequence[int]) -> None:
@@ -135,15 +134,20 @@ class Plan:
             kernel, sizes = self.next_call()
             kernel.run_on_host_arrays(inputs, outputs, sizes)
 
-    def _launch_until_final(self, addresses: Sequence[int], stream: int, allocate: cuda.Allocate | None) -> None:
+    def _launch_until_final(self, *arguments: Any) -> Any:
         if self._is_empty:
-            return
+            return None
         is_final, (kernel, sizes) = self.kernel.is_final, self.next_call()
         if (prepared := self._prepared) is None or prepared[0] is not kernel:
-            prepared = self._prepared = kernel, kernel.prepare(sizes, self.target.device)
+            if self._is_on_cpu:
+                threads = self.threads, self._useful_threads
+                launch = kernel.prepare(len(self.gate.forms), sizes, *threads, self._watched_flags)
+            else:
+                launch = kernel.prepare(sizes, self.target.device)
+            prepared = self._prepared = kernel, launch
         if is_final:
-            self.launch = prepared[1]
-        prepared[1](addresses, stream, allocate)
+            self.launch, self.is_settled = prepared[1], True
+        return prepared[1](*arguments)
 
     def for_problem(self, problem: Problem, any_size: bool = False) -> Plan:
         """A plan with the same settings, for a part of this problem or a variant of it."""
@@ -160,8 +164,8 @@ def shared_plan(
     equivalent: Spec | None = None,
 ) -> Plan:
     """A cached plan. With `any_size`, and always for a worker, it uses the kernel that takes its sizes as arguments."""
-    if target.name != "cpu":  # a GPU has no status flags to report that the plain arithmetic overflowed
-        problem = reporting_failures(at_full_range(problem))
+    if target.name != "cpu":
+        problem = for_a_gpu(problem)
     return Plan(
         problem, target, threads, erase_sizes(problem.spec) if any_size or is_worker else None, is_worker, equivalent
     )

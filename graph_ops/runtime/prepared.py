@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,8 +18,8 @@ from graph_ops.definitions.requests import Request
 from graph_ops.definitions.run_time_windows import run_time_window
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.borders import folded
-from graph_ops.runtime.execution import execute
-from graph_ops.runtime.host_values import on_device
+from graph_ops.runtime.execution import WarmCall, execute, warm_call
+from graph_ops.runtime.host_values import can_carry, carried_bytes, carrying, on_device
 from graph_ops.runtime.kernels import is_compiled_in
 from graph_ops.runtime.memory import Memory, TensorForm
 from graph_ops.runtime.memory.gate import forms_of
@@ -40,9 +41,22 @@ class _ParameterForms:
 
     def __init__(self, request: Request, forms: Sequence[TensorForm]) -> None:
         self._forms, self._weight_axes = forms, request.weight_axes or (None,) * request.parameters
+        # How many of the last parameters are weights that a launch could carry.
+        weights = sum(along is not None for along in self._weight_axes)
+        are_last = None not in self._weight_axes[len(forms) - weights :]
+        self.carriable = weights * (are_last and can_carry(forms[len(forms) - weights :]))
+
+    def carried(self, memory: Memory, parameters: Sequence[Any]) -> bytes | None:
+        """The content of those weights, or None if any is on a GPU."""
+        content = b""
+        for weights, form in zip(parameters[-self.carriable :], self._forms[-self.carriable :], strict=True):
+            if (values := memory.host_values(weights)) is None:
+                return None
+            content += carried_bytes(_flat(values, form), form.dtype)
+        return content
 
     def filled(self, memory: Memory, parameters: Sequence[Any]) -> list[Any]:
-        rows = zip(parameters, self._forms, self._weight_axes, strict=True)
+        rows = zip(parameters, self._forms, self._weight_axes, strict=False)
         return [_in_form(memory, array if along is None else _flat(array, form), form) for array, form, along in rows]
 
 
@@ -91,9 +105,18 @@ class PreparedCall:
         self._parameters = _ParameterForms(request, self.plan.gate.forms[self._arrays : len(shapes)])
 
     def __call__(self, memory: Memory, arrays: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
+        plan, parameters = self.plan, self._parameters
         if len(arrays) > self._arrays:
-            arrays = [*arrays[: self._arrays], *self._parameters.filled(memory, arrays[self._arrays :])]
-        return execute(self.plan, memory, arrays, out)
+            if parameters.carriable and plan.target.name != "cpu" and (content := parameters.carried(memory, arrays)):
+                plan, arrays = carrying(plan, parameters.carriable, content), arrays[: -parameters.carriable]
+            arrays = [*arrays[: self._arrays], *parameters.filled(memory, arrays[self._arrays :])]
+        return execute(plan, memory, arrays, out)
+
+    def warm(self, memory: Memory, arrays: Sequence[Any]) -> WarmCall | None:
+        """The leanest call for arrays with the fingerprint of these, or None while its kernel may still change."""
+        if len(arrays) > self._arrays:
+            return partial(self, memory)
+        return (warm_call(self.plan, memory, arrays) or partial(self, memory)) if self.plan.is_settled else None
 
 
 class PreparedBackward:
@@ -142,6 +165,15 @@ class PreparedBackward:
                 for own, form in zip(gradients, self._gradients, strict=True)
             ]
         return gradients
+
+    def warm(self, memory: Memory, arrays: Sequence[Any]) -> WarmCall | None:
+        backward, (kernel, *others) = self._backward, self._backward.kernels
+        is_direct = (*kernel.reads,) == (*backward.inputs,) and (*kernel.writes,) == (*backward.outputs,)
+        if others or kernel.bordered or self._parameter_names or not is_direct:
+            return partial(self, memory)
+        return (
+            (warm_call(self._plans[0], memory, arrays) or partial(self, memory)) if self._plans[0].is_settled else None
+        )
 
 
 def _prepare(

@@ -139,7 +139,7 @@ class Box:
         self._values, self._value = functools.cache(taps.values), functools.cache(self._value_at)
         self._line, self._chord = functools.cache(self._totals), functools.cache(self._chord_total)
         self._weights, self._column = functools.cache(self._weights_at), functools.cache(self._sorted_column)
-        self._selector = Selector(access, access.monoid, all_of) if isinstance(access.monoid, Selection) else None
+        self._selector = Selector(access, access.monoid) if isinstance(access.monoid, Selection) else None
 
     def _entered(self, offsets: Offsets, outputs: Offsets = ()) -> State:
         place, values = self._place, self._values(offsets)

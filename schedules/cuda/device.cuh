@@ -17,7 +17,15 @@ typedef unsigned long uint64_t;
 #define HELPER_METHOD __device__ __forceinline__
 // Asking for just one resident block stops the assembler from spilling to fit more.
 #define KERNEL(threads) __global__ void __launch_bounds__(threads, 1)
+// A kernel whose unrolled loops the assembler would overlap at any price in registers says how many blocks should fit.
+#define KERNEL_WITH_ROOM(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
 #define SHARED_ARRAY(type, name, length) __shared__ __align__(16) type name[length]
+// A kernel that needs more than 48 KB asks for them at its launch, and lays its arrays out there.
+#define SHARED_PART(type, name, length, offset) type* const name = (type*)(launch_memory + offset)
+extern __shared__ __align__(16) char launch_memory[];
+// Arrays that a launch carries lie in the constant bank, where an instruction reads them with no load and no register.
+template <int Words> struct Carried { int64_t words[Words]; };
+#define CARRIED(words) const __grid_constant__ Carried<words>
 #define SITE  // the simulator passes each access's source line through these two
 #define AT_SITE
 
@@ -69,7 +77,19 @@ template <class T> HELPER void write_memory(T* to, T value, bool wanted) {
 }
 HELPER void raise_to(int64_t* to, int64_t value) { atomicMax((long long*)to, (long long)value); }
 HELPER void raise_to(int32_t* to, int32_t value) { atomicMax(to, value); }
+HELPER void add_to(uint32_t* to, uint32_t value) { atomicAdd(to, value); }
 HELPER void barrier() { __syncthreads(); }
+HELPER bool any_in_block(bool holds) { return __syncthreads_or(holds); }  // it is a barrier too
+// The lanes in which the value has the sign that it has here. From C++, the compiler takes twice the instructions. A test
+// of any other bit makes ptxas 13.0 set seven predicates at once, after which it may fail to allocate them.
+HELPER uint32_t lanes_with_sign(int32_t value) {
+  uint32_t lanes;
+  asm volatile("{.reg .pred p; setp.lt.s32 p, %1, 0; vote.sync.ballot.b32 %0, p, 0xffffffff; @!p not.b32 %0, %0;}"
+               : "=r"(lanes) : "r"(value));
+  return lanes;
+}
+HELPER void warp_barrier() { __syncwarp(); }
+HELPER uint32_t lanes_where(bool holds) { return __ballot_sync(0xffffffffu, holds); }
 template <class T> HELPER T shuffle_xor(T value, int lanes) { return (T)__shfl_xor_sync(0xffffffffu, +value, lanes); }
 HELPER int thread_index() { return threadIdx.x; }
 HELPER int block_index() { return blockIdx.x; }

@@ -132,6 +132,9 @@ template <class T, int N, class V> HELPER Run<T, N> filled(V value) {
 template <class A, class B> HELPER bool is_below(A index, B size) {  // and not negative
   return sizeof(A) + sizeof(B) > 8 ? (uint64_t)index < (uint64_t)size : (uint32_t)index < (uint32_t)size;
 }
+template <class T, class Words> HELPER const T* carried_array(const Words& carried, int word) {
+  return (const T*)(carried.words + word);
+}
 template <class T> HELPER T pick(bool condition, T a, T b) { return condition ? a : b; }
 
 // NaN wins, and +0 is above -0, as in the max.NaN instructions that sm_80 and later have.

@@ -20,6 +20,9 @@ from .cost import Block
 THREADS = 256
 SHARED_BYTES = 48 << 10  # the static shared memory that every architecture allows a block
 IS_ALIGNED = size_symbol("is_aligned")  # whether every tensor starts at a multiple of 16 bytes; only the host sees it
+# The order of a window whose taps are combined one axis at a time, or one by one if they do not factor by axis. It
+# also stands for any order where the order cannot change the result.
+PLAIN_ORDER = "an axis at a time"
 _INT32_SAFE = 2**30  # leaves room for a tile that overhangs its tensor
 
 
@@ -28,6 +31,16 @@ class Launch:
     builder: Builder
     blocks: Int
     threads: int
+    resident: int = 1  # the assembler must leave registers for this many blocks on a multiprocessor
+
+    @property
+    def qualifier(self) -> str:
+        return f"KERNEL_WITH_ROOM({self.threads}, {self.resident})" if self.resident > 1 else f"KERNEL({self.threads})"
+
+    @property
+    def dynamic_bytes(self) -> int:
+        """The shared memory that the launch must ask for, because the kernel cannot declare so much."""
+        return self.builder.shared_bytes if self.builder.shared_bytes > SHARED_BYTES else 0
 
 
 class LaunchSequence:
@@ -61,10 +74,10 @@ class LaunchSequence:
         self.workspaces.append(workspace(dtype, [length]))
         return self.workspaces[-1].pointer
 
-    def launch(self, blocks: Int, threads: int, index_type: DataType) -> tuple[Builder, Expr, Expr]:
+    def launch(self, blocks: Int, threads: int, index_type: DataType, resident: int = 1) -> tuple[Builder, Expr, Expr]:
         """Adds a launch. Returns a builder for its body, the block's index, and the thread's index."""
         builder = Builder(index_type)
-        self.launches.append(Launch(builder, blocks, threads))
+        self.launches.append(Launch(builder, blocks, threads, resident))
         block, thread = (builder.var(hint, dtypes.int32, call(f"{hint}_index")) for hint in ("block", "thread"))
         return builder, block, thread
 
@@ -128,6 +141,8 @@ class Offer:
     order: str
     candidates: Sequence[Candidate]
     reduction: WindowReduction | None = None  # its size chooses among candidates that have estimates
+    has_variants: bool = True  # if not, one candidate serves every size, because each takes long to build
+    rivals: Sequence[Candidate] = ()  # the best of other rules that give the same bits, for tuning to time
 
 
 @contextmanager

@@ -1,8 +1,8 @@
-"""The CUDA rule for the ranks of large windows, by a pivot and a count.
+"""The CUDA rule for the ranks of windows that are too large for the histograms in shared memory.
 
-A thread block sorts a tile of the input, and replaces each key by its rank. Each thread then slides a window along a
-run of outputs. It keeps a pivot among the ranks and the count of its taps below that, and after each move it walks the
-pivot to the wanted one, which is seldom far away.
+A thread block sorts a tile of the input in a workspace, and replaces each key by its rank. Each thread then slides a
+window along a run of outputs. It keeps a pivot among the ranks and the count of its taps below that, and after each
+move it walks the pivot to the wanted one, which is seldom far away.
 """
 
 from __future__ import annotations
@@ -22,10 +22,11 @@ from ..shared.selecting import selection_of
 from ..shared.sliding import changes_of, runs_of
 from ..window import Axis
 from .cost import GpuModel
-from .kernel import SHARED_BYTES, THREADS, Candidate, LaunchSequence, Offer, shared_out, split
+from .kernel import PLAIN_ORDER, THREADS, Candidate, LaunchSequence, Offer, shared_out, split
 
 _LONGEST_RUN = 64
-_BLOCKS_FOR_EACH_SM = 4  # when tiles are too large for shared memory, this many take turns at a workspace
+_FEWEST_TAPS = 16
+_BLOCKS_FOR_EACH_SM = 4  # this many take turns at the workspace
 _MOST_ELEMENTS = 1 << 22
 
 
@@ -175,18 +176,15 @@ class _Tile:
     def build(self, kernel: LaunchSequence) -> None:
         reduction, types = self._reduction, [*self._selection.types[:2], self._code, self._code]
         counts = [reduction.planes, *(ceil_div(axis.out, n) for axis, n in zip(self._axes, self.extents, strict=True))]
-        is_shared = self._sorted * sum(dtype.nbytes for dtype in types) <= SHARED_BYTES
         tiles = product(counts)
-        blocks = tiles if is_shared else least(tiles, _BLOCKS_FOR_EACH_SM * self._card.multiprocessors)
+        blocks = least(tiles, _BLOCKS_FOR_EACH_SM * self._card.multiprocessors)
         self._builder, block, self._thread = builder, _, _ = kernel.launch(blocks, THREADS, dtypes.int64)
         self._access, block = Access(builder, reduction), builder.let("block", block)
         self._tallies, self._keys, self._codes, self._ranks = (
-            builder.array("tile", dtype, self._sorted, shared=True)
-            if is_shared
-            else builder.offset_pointer("tile", kernel.workspace(dtype, blocks * self._sorted), block * self._sorted)
+            builder.offset_pointer("tile", kernel.workspace(dtype, blocks * self._sorted), block * self._sorted)
             for dtype in types
         )
-        with builder.loop("turn", 1 if is_shared else ceil_div(tiles - block, blocks), unroll=1) as turn:
+        with builder.loop("turn", ceil_div(tiles - block, blocks), unroll=1) as turn:
             plane, *numbers = builder.split("at", builder.let("tile", block + turn * blocks), counts)
             starts = [
                 builder.let("start", number * extent) for number, extent in zip(numbers, self.extents, strict=True)
@@ -202,5 +200,6 @@ def ranked_tiles(stage: Stage, card: GpuModel) -> Offer:
     require(selection.ranks, "a mode has no rank")
     along = max(reversed(range(len(reduction.axes))), key=lambda number: reduction.axes[number].visits)
     require(reduction.axes[along].overlap, "the windows do not overlap")
+    require(reduction.footprint().sum() >= _FEWEST_TAPS, "the window is small")
     tile = _Tile(reduction, selection, along, card)
-    return Offer("a selection", [Candidate(f"ranked tile {tuple(tile.extents)}", tile.build)])
+    return Offer(PLAIN_ORDER, [Candidate(f"ranked tile {tuple(tile.extents)}", tile.build)])

@@ -12,7 +12,7 @@ from ..ir.integers import product
 from ..ir.stage import Stage, require
 from . import direct, staged, tiled
 from .cost import GpuModel
-from .kernel import Offer
+from .kernel import PLAIN_ORDER, Offer
 from .patterns import pattern_of
 
 LONGEST_KERNEL = 128
@@ -47,4 +47,4 @@ def register_tiles(stage: Stage, card: GpuModel) -> Offer:
     candidates = [*direct.candidates(siblings), *staged.candidates(siblings)]
     candidates += tiled.candidates(siblings) if Feature.SELECTION not in first.features else ()
     require(candidates, "no box fits in registers, and no tile in shared memory without reading its input many times")
-    return Offer("an axis at a time", candidates, first)
+    return Offer(PLAIN_ORDER, candidates, first)

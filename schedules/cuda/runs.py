@@ -40,6 +40,26 @@ def pointer_into(builder: Builder, buffer: Expr, offset: Int) -> Expr:
     return builder.var("start", kind, expr.Add(buffer, expr.convert(offset)))
 
 
+def _with_constant_apart(offset: Int) -> tuple[Int, int]:
+    if isinstance(offset, int | expr.Constant):
+        return 0, int(offset)
+    if isinstance(offset, expr.Add | expr.Sub | expr.Multiply):
+        (a, a_constant), (b, b_constant) = map(_with_constant_apart, (offset.a, offset.b))
+        if not isinstance(offset, expr.Multiply):
+            return (
+                (a + b, a_constant + b_constant) if isinstance(offset, expr.Add) else (a - b, a_constant - b_constant)
+            )
+        if isinstance(b, int) or isinstance(a, int):
+            return a * b_constant + b * a_constant, a_constant * b_constant
+    return offset, 0
+
+
+def addressed(builder: Builder, buffer: Expr, offset: Int) -> tuple[Expr, int]:
+    """A pointer and a constant. Accesses that differ only in the constant then share their address arithmetic."""
+    rest, constant = _with_constant_apart(offset)
+    return pointer_into(builder, buffer, rest), constant
+
+
 def load_run(builder: Builder, buffer: Expr, offset: Int, length: int, is_real: Condition, fill: Expr = 0) -> Expr:
     dtype, address = stored_type(buffer), expr.Add(buffer, expr.convert(offset))
     loaded = call("load_run", address, is_real, call(f"filled<{c_type(dtype)}, {length}>", fill))

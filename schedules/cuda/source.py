@@ -4,30 +4,36 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hidet.ir import dtypes, expr, stmt
+from hidet.ir.type import OpaqueType
 
-from ..ir.builder import check_code, choose, pointer
+from ..ir.builder import c_type, check_code, choose, pointer
 from ..ir.expressions import as_data, call
-from ..ir.integers import Int
+from ..ir.integers import Int, ceil_div
 from ..ir.printer import Printer, header_text
 from ..ir.stage import StagedTask
 from ..shared import splitting
 from ..shared.constant_totals import constant_totals
-from ..shared.rules import Schedule
+from ..shared.rules import Contest, Schedule
 from .bins import bins, whole_planes
 from .cost import model_of
 from .general import gather, general
+from .histograms.rule import histograms
 from .kernel import IS_ALIGNED, Offer
 from .long_axis import long_axis
+from .moments.rule import moments
 from .ranked_tiles import ranked_tiles
 from .register_tiles import register_tiles
 from .shared_scan import shared_scan
-from .streamed_rows import streamed_rows
+from .shared_windows import shared_windows
+from .stencil_tiles import stencil_tiles
+from .strips.rule import strips
 from .uniform import Hoisting
 from .unpool import claims
-from .variants import VariantChoice
+from .variants import VariantChoice, judged
 
 _HOST_HELPERS = """\
 static inline int64_t host_least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -41,32 +47,47 @@ static thread_local int64_t* fault;
   if (!fault && !(status = cudaHostAlloc((void**)&fault, 16, cudaHostAllocPortable | cudaHostAllocMapped)))
     *fault = 0;"""
 _FAULT_CHECK = "if (!status && *(volatile int64_t*)fault) *fault = 0, status = cudaErrorInvalidValue;"
+_KEY_HELPERS = r"_key\(|key_of_code"
+_HEADERS = {  # each is included if a kernel matches its pattern
+    "shared/keys.h": _KEY_HELPERS,
+    "cuda/keys.cuh": _KEY_HELPERS,
+    "cuda/pairs.cuh": r"_pairs?<",
+    "cuda/histograms.cuh": r"Histogram<",
+}
 RULES = (
     whole_planes,
+    moments,
     constant_totals,
+    strips,
     register_tiles,
     claims,
     bins,
     *splitting.RULES,
-    streamed_rows,
+    stencil_tiles,
+    histograms,
     ranked_tiles,
+    shared_windows,
     shared_scan,
     long_axis,
     gather,
     general,
 )
+_COMPETING = strips, register_tiles, stencil_tiles, histograms
 
 
 class CudaSource:
     """Kernels that are launched in order. Each takes the tensors, the workspaces, and some integers of its own.
 
-    If any of them can report an error, all take the address of a fault record after the workspaces. A variant that does
+    If any of them can report an error, all take the address of a fault record after the workspaces. Arrays that are
+    passed by value come next, as one parameter. A variant that does
     not apply to a call gets zero blocks. A `candidate` above 0 builds an alternative, for tuning to time.
     """
 
     def __init__(self, program: StagedTask, architecture: str, only: str | None = None, candidate: int = 0) -> None:
         self._program, card = program, model_of(architecture)
-        self.schedule: Schedule[Offer] = Schedule(program, RULES, card, only)
+        self.schedule: Schedule[Offer] = Schedule(
+            program, RULES, card, only, Contest(_COMPETING, partial(judged, card))
+        )
         self._choices = [VariantChoice(step.kernel, card) for step in self.schedule.steps]
         variants = [variant for choice in self._choices for variant in choice.variants(candidate)]
         self._labels = [variant.label for variant in variants for _ in variant.kernel.launches]
@@ -81,14 +102,20 @@ class CudaSource:
             for tensor in self.schedule.workspaces(conditions)
         }
         self._checks = {code: text for launch in self._launches for code, text in launch.builder.checks.items()}
-        self._buffers = [tensor.pointer for tensor in (*program.tensors, *self._workspaces)]
+        self._buffers = [t.pointer for t in (*program.tensors, *self._workspaces) if t.role != "argument"]
         self._bodies, fault = [launch.builder.body() for launch in self._launches], pointer("fault", dtypes.int64)
         if (flags := program.failure_flags) is not None:
             self._checks[code := check_code(flags.type.message)] = flags.type.message
             declaration = stmt.DeclareStmt(flags, call("failure_flags", fault, code))
             self._bodies = [stmt.SeqStmt([declaration, body]) for body in self._bodies]
         self._buffers += [fault] * bool(self._checks)
-        self._integers = [Hoisting(body, program.sizes).arguments for body in self._bodies]
+        self._integers = [Hoisting(body, [*program.sizes, IS_ALIGNED]).arguments for body in self._bodies]
+        self._carried, self._carried_words = expr.Var("carried", dtypes.int64), 0
+        for tensor in (tensor for tensor in program.tensors if tensor.role == "argument"):
+            start = call(f"carried_array<{c_type(tensor.dtype)}>", self._carried, self._carried_words)
+            self._bodies = [stmt.SeqStmt([stmt.DeclareStmt(tensor.pointer, start), body]) for body in self._bodies]
+            self._carried_words += ceil_div(tensor.length * tensor.dtype.nbytes, dtypes.int64.nbytes)
+        self._carried.type = OpaqueType(f"CARRIED({self._carried_words})")
 
     def details(self) -> dict[str, Any]:
         """What the host needs to launch them. Its formulas take the sizes, and then whether every tensor is aligned."""
@@ -99,6 +126,8 @@ class CudaSource:
             "labels": self._labels,
             "candidates": 1 + max((len(choice.alternatives) for choice in self._choices), default=0),
             "threads": [launch.threads for launch in self._launches],
+            "shared_bytes": [launch.dynamic_bytes for launch in self._launches],
+            "carried_words": self._carried_words,
             "blocks": [as_data(launch.blocks, sizes) for launch in self._launches],
             "integers": [[as_data(formula, sizes) for formula in own.values()] for own in self._integers],
             "workspace_bytes": [as_data(size, sizes) for size in self._workspaces.values()],
@@ -107,17 +136,16 @@ class CudaSource:
     def library(self, name: str = "pool") -> str:
         """Launch n is the kernel `name_n`."""
         kernels = [
-            Printer("#pragma unroll").function(
-                f'// {label}\nextern "C" KERNEL({launch.threads})',
+            Printer("#pragma unroll", launch.builder.shared_offsets if launch.dynamic_bytes else None).function(
+                f'// {label}\nextern "C" {launch.qualifier}',
                 f"{name}_{number}",
-                [*self._buffers, *self._integers[number]],
+                [*self._buffers, *[self._carried] * bool(self._carried_words), *self._integers[number]],
                 self._bodies[number],
             )
             for number, (label, launch) in enumerate(zip(self._labels, self._launches, strict=True))
         ]
         headers = ["cuda/device.cuh", "shared/scalars.h", "cuda/helpers.cuh"]
-        if any(re.search(r"_key\(|key_of_code", kernel) for kernel in kernels):
-            headers += ["shared/keys.h", "cuda/keys.cuh"]
+        headers += [name for name, uses in _HEADERS.items() if any(re.search(uses, kernel) for kernel in kernels)]
         advice = "// Generated by graph_ops. Build without fast math; -fmad=false gives the library's exact results."
         return "\n".join([advice, *map(header_text, headers), *kernels])
 
@@ -145,8 +173,11 @@ class CudaSource:
             blocks = on_host(launch.blocks)
             arguments = ", ".join([buffers, *map(on_host, self._integers[number].values())])
             lines.append(f"if ({blocks} > INT32_MAX) status = cudaErrorInvalidConfiguration;")
+            if shared := launch.dynamic_bytes:
+                setting = f"{name}_{number}, cudaFuncAttributeMaxDynamicSharedMemorySize, {shared}"
+                lines.append(f"if (!status) status = cudaFuncSetAttribute({setting});")
             lines.append(f"if (!status && {blocks} > 0) {{")
-            lines.append(f"  {name}_{number}<<<(unsigned){blocks}, {launch.threads}, 0, queue>>>({arguments});")
+            lines.append(f"  {name}_{number}<<<(unsigned){blocks}, {launch.threads}, {shared}, queue>>>({arguments});")
             lines += ["  status = cudaGetLastError();", "}"]
         for buffer in (printer(tensor.pointer) for tensor in self._workspaces):
             freeing = f"cudaError_t freed = cudaFreeAsync({buffer}, queue); status = status ? status : freed;"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
@@ -14,8 +14,10 @@ from ..analysis.ranges import Ranges
 from ..analysis.reduction import WindowReduction
 from ..ir.builder import carrier, is_half
 from ..ir.evaluator import FLOAT_FUNCTIONS
-from ..ir.expressions import Expr, called, is_count, reads, walk
-from ..ir.integers import flatten, product
+from ..ir.expressions import Expr, called, is_count, reads, rewrite, walk
+from ..ir.integers import ceil_div, flatten, product
+from ..ir.monoid import Monoid
+from ..ir.stencil import Weighing
 from .runs import LONGEST_RUN, run_length
 
 _PACKED_FUNCTIONS = ("maximum", "minimum")
@@ -31,10 +33,23 @@ def instructions_in(formulas: Sequence[Expr]) -> int:
             return 4 if is_count(node.b) else 12
         return 16 if called(node) in FLOAT_FUNCTIONS else 4 if isinstance(node, expr.TensorElement) else 1
 
+    formulas = rewrite(formulas, lambda node, again: again(node.args[1]) if called(node) == "repaired" else None)
     return sum(map(own, walk(formulas, lambda node: not isinstance(node, expr.TensorElement))))
 
 
-def _is_copy(value: Expr, variable: Expr, *exact: DataType) -> bool:
+def words_of(types: Iterable[DataType]) -> int:
+    """How many registers hold a value of each type."""
+    return sum(ceil_div(dtype.nbytes, 4) for dtype in types)
+
+
+def weighed_instructions(monoid: Monoid, weighing: Weighing | None) -> int:
+    """Those that add one tap to a total."""
+    if weighing and weighing.is_linear and all(map(monoid.adds, range(len(monoid.types)))):
+        return len(monoid.types)
+    return max(instructions_in([*(weighing.formula if weighing else ()), *monoid.combined]), 1)
+
+
+def is_copy(value: Expr, variable: Expr, *exact: DataType) -> bool:
     while isinstance(value, expr.Cast) and value.target_type in exact:
         value = value.expr
     return value is variable
@@ -55,7 +70,7 @@ class Traits:
         monoid, (variable, tensor), *others = reduction.monoid, *reduction.sources.items()
         self._reduction, dtype, combined = reduction, tensor.dtype, monoid.combined[0]
         is_plain = not others and monoid.types == reduction.element_types == [carrier(dtype)]
-        is_plain = is_plain and _is_copy(reduction.element[0], variable, dtype, carrier(dtype))
+        is_plain = is_plain and is_copy(reduction.element[0], variable, dtype, carrier(dtype))
         # The value to load for padding, if some value's state is the identity. Then no select is needed.
         self.fills: Sequence[Expr] = ()
         identity = literal(monoid.identity[0])
@@ -75,12 +90,16 @@ class Traits:
             self.packed = called(combined) if set(combined.args) == {*monoid.left, *monoid.right} else ""
         self.kept_types = [dtype] if self.packed else monoid.types
         self.stores_totals = all(
-            store.tensor.dtype == dtype and _is_copy(store.value, monoid.left[0], dtype, dtypes.float32)
+            store.tensor.dtype == dtype and is_copy(store.value, monoid.left[0], dtype, dtypes.float32)
             for store in reduction.stores
         )
         self.reads_beside = bool(reads(reduction.results))
         self.instructions = [instructions_in(f) for f in (reduction.element, monoid.combined, reduction.results)]
         self._find_store_pattern()
+
+    def tap_instructions(self) -> int:
+        stencil = self._reduction.stencil
+        return weighed_instructions(self._reduction.monoid, next(iter(stencil.weighings if stencil else ()), None))
 
     def _find_store_pattern(self) -> None:
         reduction, column = self._reduction, self._reduction.coords[-1]

@@ -6,13 +6,13 @@ known when compiling.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..ir.builder import Condition, all_of, negated
 from ..ir.integers import Int, product
+from ..ir.selection import Selection
 from . import cost
 from .estimates import nominal
 from .kernel import Candidate, LaunchSequence, Offer
@@ -27,6 +27,9 @@ _DOUBLINGS = 11
 # microseconds.
 _EASY_ISSUE, _EASY_MICROSECONDS = 0.45, 1.5
 _CONSERVATIVE_ELEMENTS = 24
+_MODEL_ERROR = 0.1  # a later rule must beat the first by this much
+# Of the instructions that run at half rate, in kernels of extremes or selections, and in others.
+_COMPARING_SHARE, _USUAL_SHARE = 0.85, 0.2
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,11 @@ def _scores(card: cost.GpuModel, candidate: Candidate, planes: cost.Number) -> c
     return score * np.where(blocks < card.multiprocessors, 2 + card.multiprocessors / blocks, 1)
 
 
-def _cheapest_runs(losses: cost.Number) -> list[tuple[int, int]]:
+def _cheapest_runs(losses: cost.Number, most_runs: int) -> list[tuple[int, int]]:
     """Assigns candidates (rows) to ranges of sizes (columns). Returns each range's first column, and its row."""
     columns = losses.shape[1]
     best: list[tuple[float, list[tuple[int, int]]]] = [(0, []), *[(np.inf, [])] * columns]
-    for _ in range(_MOST_VARIANTS):
+    for _ in range(most_runs):
         for stop in range(columns, 0, -1):
             for start in range(stop):
                 totals = losses[:, start:stop].sum(axis=1)
@@ -59,6 +62,40 @@ def _cheapest_runs(losses: cost.Number) -> list[tuple[int, int]]:
                 if total < best[stop][0]:
                     best[stop] = total, [*best[start][1], (start, int(totals.argmin()))]
     return best[-1][1]
+
+
+def _times(card: cost.GpuModel, offer: Offer, candidate: Candidate, planes: cost.Number) -> cost.Number:
+    assert candidate.estimate and offer.reduction
+    estimate, block, monoid = candidate.estimate, candidate.estimate.block, offer.reduction.monoid
+    if not block.half_rate_instructions:
+        share = _COMPARING_SHARE if monoid.idempotent or isinstance(monoid, Selection) else _USUAL_SHARE
+        block = replace(block, half_rate_instructions=share * block.instructions)
+    return cost.fitted_time(card, block, np.ceil(planes * estimate.blocks), planes * estimate.memory_bytes)
+
+
+def _batch_sizes(offer: Offer) -> cost.Number:
+    """The numbers of planes at which to compare candidates."""
+    assert offer.reduction and offer.candidates[0].estimate
+    if isinstance(offer.reduction.planes, int):
+        return np.array([max(offer.reduction.planes, 1)])
+    outputs = product(axis.out for axis in nominal(offer.reduction.axes))
+    fewest = max(min(_FEWEST_OUTPUTS / outputs, _FEWEST_BYTES / offer.candidates[0].estimate.memory_bytes), 1)
+    return np.ceil(fewest * 2.0 ** np.arange(_DOUBLINGS))
+
+
+def judged(card: cost.GpuModel, offers: dict[str, Offer]) -> tuple[str, Offer]:
+    """The rule with the shortest modelled time, among those that give the first one's bits."""
+    name, first = next(iter(offers.items()))
+    if len(equals := {name: offer for name, offer in offers.items() if offer.order == first.order}) == 1:
+        return name, first
+    planes = _batch_sizes(first)
+
+    def loss(candidate: Candidate) -> float:
+        return float(np.log(_times(card, first, candidate, planes)).mean())
+
+    best = {name: min(offer.candidates, key=loss) for name, offer in equals.items()}
+    name = min(best, key=lambda name: loss(best[name]) + _MODEL_ERROR * (offers[name] is not first))
+    return name, replace(offers[name], rivals=[candidate for other, candidate in best.items() if other != name])
 
 
 class VariantChoice:
@@ -73,18 +110,21 @@ class VariantChoice:
         self.alternatives: list[Candidate] = []
         self._conservative = offer.candidates[0]
         if offer.reduction and len(offer.candidates) > 1:
-            self._rank(offer.candidates, card)
+            self._rank(offer, card)
+        self.alternatives += offer.rivals
 
-    def _rank(self, candidates: Sequence[Candidate], card: cost.GpuModel) -> None:
-        assert self._reduction and candidates[0].estimate
+    def _rank(self, offer: Offer, card: cost.GpuModel) -> None:
+        assert self._reduction
+        candidates, planes = offer.candidates, _batch_sizes(offer)
         outputs = product(axis.out for axis in nominal(self._reduction.axes))
-        fewest = max(min(_FEWEST_OUTPUTS / outputs, _FEWEST_BYTES / candidates[0].estimate.memory_bytes), 1)
-        planes = np.ceil(fewest * 2.0 ** np.arange(_DOUBLINGS))
-        if isinstance(self._reduction.planes, int):
-            planes = np.array([max(self._reduction.planes, 1)])
-        scores = np.array([_scores(card, candidate, planes) for candidate in candidates])
+        scores = np.array(
+            [
+                _scores(card, each, planes) if offer.has_variants else _times(card, offer, each, planes)
+                for each in candidates
+            ]
+        )
         losses = (scores / scores.min(axis=0)) ** 2
-        runs = _cheapest_runs(losses)
+        runs = _cheapest_runs(losses, _MOST_VARIANTS if offer.has_variants else 1)
         self.steps = [(int(planes[start]) * outputs if start else 0, candidates[row]) for start, row in runs]
         elements = np.array([candidate.estimate.elements for candidate in candidates if candidate.estimate])
         is_small = elements <= max(_CONSERVATIVE_ELEMENTS, 1.3 * elements.min())

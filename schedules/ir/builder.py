@@ -12,12 +12,13 @@ from hidet.ir import dtypes, expr, stmt
 from hidet.ir.type import DataType, OpaqueType, PointerType, TensorType, tensor_type
 
 from .expressions import Expr, State, call
-from .integers import Int, ceil_div, is_exactly, least
+from .integers import Int, ceil_div, is_exactly, least, round_up
 
 Condition: TypeAlias = Any  # a bool, or a hidet expression of boolean type
 
 STEPS_BETWEEN_CHECKPOINTS = 1 << 16  # this many steps of a simple loop take under a millisecond
 _CHECK_CODES = 2**22 - 1  # a code shares a 64-bit word with a size; see `fault_record` in scalars.h
+SHARED_ALIGNMENT = 16
 C_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "bool": "bool"}
 
 
@@ -106,6 +107,8 @@ class Builder:
         self._scopes: list[list[Any]] = [[]]
         self._room, self._copies = most_statements, 1
         self.checks: dict[int, str] = {}  # the message of each `check_index`, by the code that the kernel reports
+        self.shared_offsets: dict[Expr, int] = {}  # where each shared array would lie, if all were one allocation
+        self.shared_bytes = 0
 
     def add(self, statement: Any) -> None:
         self._room -= self._copies
@@ -135,6 +138,9 @@ class Builder:
         array_type.dtype = element  # tensor_type refuses vectors
         variable = expr.Var(hint, array_type)
         self.add(stmt.DeclareStmt(variable, scope=stmt.DeclareScope.Shared if shared else None))
+        if shared:
+            self.shared_offsets[variable] = self.shared_bytes
+            self.shared_bytes += round_up(length * element.nbytes, SHARED_ALIGNMENT)
         return variable
 
     def table(self, hint: str, values: Sequence[int], dtype: DataType = dtypes.int32) -> Expr:

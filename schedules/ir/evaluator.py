@@ -68,6 +68,8 @@ class Evaluator:
     def visit(self, node: Expr) -> Expr:
         if called(node) == "unguarded":
             return self(node.args[0])
+        if called(node) == "repaired":
+            return self(node.args[1])
         if isinstance(node, expr.Constant | expr.Var):
             return node
         if isinstance(node, expr.Cast):

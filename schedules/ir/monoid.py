@@ -70,6 +70,11 @@ class Monoid(ReduceOperation):
         (first, *others), variables = self.combined, {*self.left, *self.right}
         return not others and isinstance(first, expr.Add) and {first.a, first.b} == variables
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether every order of combining gives the same bits."""
+        return self.commutative and (self.idempotent or not any(dtype.is_float() for dtype in self.types))
+
     def is_independent(self, part: int) -> bool:
         """Whether this component neither reads another nor is read by one."""
         own = self.left[part], self.right[part]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,11 @@ def header_text(name: str) -> str:
 
 
 class Printer(Codegen):
-    def __init__(self, unroll_pragma: str) -> None:
+    """Shared arrays that have one of the `shared_offsets` lie in the memory that a launch asks for."""
+
+    def __init__(self, unroll_pragma: str, shared_offsets: Mapping[Expr, int] | None = None) -> None:
         super().__init__()
+        self._shared_offsets = shared_offsets or {}
         self.memo = None
         self.unroll_pragma = unroll_pragma
         self._names: dict[Expr, str] = {}
@@ -89,6 +92,8 @@ class Printer(Codegen):
         variable = statement.var
         if statement.scope == stmt.DeclareScope.Shared and isinstance(variable.type, TensorType):
             arguments = (variable.type.dtype, variable, variable.type.shape[0])
+            if variable in self._shared_offsets:
+                return NewLine() + "SHARED_PART(" + self(arguments) + f", {self._shared_offsets[variable]});"
             return NewLine() + "SHARED_ARRAY(" + self(arguments) + ");"
         return super().visit_DeclareStmt(statement)
 

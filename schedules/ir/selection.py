@@ -19,6 +19,7 @@ class Selection(Monoid):
     A tap is a tally and a key. It is *present* if its tally is 1. Otherwise the tally is 0 or negative, and the key is
     the largest of its type. No key is NaN. The results are the sum of the tallies, and then a key for each of the
     `ranks`: the one at that place among the present keys in rising order. With no ranks, it is their smallest mode.
+    Each rank is the one before it, or the next.
 
     As a monoid it says only how tallies add and what a tap in the padding is. The key is repeated for each result.
     """
@@ -27,6 +28,9 @@ class Selection(Monoid):
     usual_total: int = 0  # that of a whole window with every tap present
     usual_ranks: tuple[int, ...] = ()  # the ranks then, which no smaller total exceeds
     has_gaps: bool = False  # whether taps inside the input are often absent
+    # The only negative tally, or 0 if there is none. It marks a NaN, and a window that holds one has the results that
+    # it would have with NaN for its selected keys.
+    nan_tally: int = 0
 
     @staticmethod
     def with_ranks(identity: Sequence[Expr], ranks: Callable[[Expr], Sequence[Expr]], **usual: object) -> Selection:

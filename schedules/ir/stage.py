@@ -17,20 +17,23 @@ from .views import ViewAxis, end_of
 
 
 class Tensor(TensorInput):
-    """Dense and row-major, unless it has a `view`. A workspace lasts for one call."""
+    """Dense and row-major, unless it has a `view`. A workspace lasts for one call.
+
+    An "argument" is an input that a CUDA launch carries by value.
+    """
 
     def __init__(
         self,
         name: str,
         dtype: DataType,
         sizes: Sequence[Int],
-        role: Literal["input", "output", "workspace"],
+        role: Literal["input", "argument", "output", "workspace"],
         view: Sequence[ViewAxis] = (),
         fill: Expr = 0,
     ) -> None:
         super().__init__(name, tensor_type(dtype, list(sizes)))
         self.dtype, self.sizes, self.role, self.view, self.fill = dtype, tuple(sizes), role, tuple(view), fill
-        self.pointer = pointer(name, dtype, read_only=role == "input")
+        self.pointer = pointer(name, dtype, read_only=role in ("input", "argument"))
         self.length = end_of(view) if view else product(sizes)
         self.title = name  # for error messages only: it may hold a user's text, so it never enters the source
 

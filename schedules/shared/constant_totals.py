@@ -13,9 +13,10 @@ from hidet.ir import expr
 from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.stencils import stored_type_of
 from ..analysis.windows import only_reduction
-from ..ir.expressions import Expr, dependencies, index_var, rewrite, uses
-from ..ir.integers import Int, ceil_div, flatten, least, most, product
-from ..ir.stage import Stage, Store, require, with_values, workspace
+from ..ir.expressions import Expr, dependencies, rewrite, uses
+from ..ir.integers import Int, ceil_div, flatten, least, most
+from ..ir.stage import Stage, Store, Tensor, require, with_values, workspace
+from ..ir.views import ViewAxis
 from ..window import Axis, Sliding
 from .rules import Split
 
@@ -73,12 +74,15 @@ def constant_totals(stage: Stage, target: object) -> Split:
     main = replace(main, stores=with_values(main.stores, results))
     if not stores:
         return Split([main.as_stage()])
-    # A window is found from the tensor that it reads, so the constant elements are first written to one.
-    small, position = reduction.with_parts(constant), index_var("at")
-    filled = [workspace(dtype, [product(axis.size for axis in axes)]) for dtype in small.monoid.types]
-    filling = Stage((position,), filled[0].sizes, tuple(map(Store, filled, [position] * len(filled), small.element)))
+    # A window is found from the tensor that it reads. This one is all border, so it need not be written first.
+    small, sizes = reduction.with_parts(constant), [axis.size for axis in axes]
+    view = [ViewAxis(1, 0), *(ViewAxis(0, 1, 0, "constant") for _ in sizes)]
+    filled = [
+        Tensor("constant", dtype, [1, *sizes], "workspace", view, value)
+        for dtype, value in zip(small.monoid.types, small.element, strict=True)
+    ]
     small = replace(small.over_totals(filled, axes), planes=1, stores=tuple(stores))
-    return Split([filling, small.as_stage(), main.as_stage()])
+    return Split([small.as_stage(), main.as_stage()])
 
 
 def _is_condition(node: Expr) -> bool:

@@ -29,6 +29,8 @@ def _text(node: Int, depth: int = 0) -> str:
         )
     if isinstance(node, expr.Cast):
         return _text(node.expr, depth)
+    if called(node) == "repaired":
+        return _text(node.args[1], depth)
     if depth == _DEEPEST:
         return "..."
     kind, parts = type(node).__name__, [_text(child, depth + 1) for child in children(node)]

@@ -1,4 +1,7 @@
-"""Ordered rules: the first that does not decline lowers a stage, to a kernel or to simpler stages."""
+"""Ordered rules: the first that does not decline lowers a stage, to a kernel or to simpler stages.
+
+A target may let some of its rules compete. If one of those comes first, the later ones are asked too.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +40,14 @@ class Decision:
     declined: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Contest(Generic[Kernel]):
+    """`judge` takes the kernels of the `rules` that apply, by name and in order, and gives the winner."""
+
+    rules: Sequence[Callable[..., Kernel]]
+    judge: Callable[[dict[str, Kernel]], tuple[str, Kernel]]
+
+
 class Schedule(Generic[Kernel]):
     """A task's kernels, and how each was chosen. `only` forces that rule for each of the task's own stages."""
 
@@ -46,28 +57,34 @@ class Schedule(Generic[Kernel]):
         rules: Sequence[Callable[[Stage, Target], Kernel | Split]],
         target: Target,
         only: str | None = None,
+        contest: Contest[Kernel] | None = None,
     ) -> None:
-        self.program, self._rules, self._target = program, rules, target
+        self.program, self._rules, self._target, self._contest = program, rules, target, contest
         self.decisions: list[Decision] = []
         self._used: list[Tensor] = []
         self.steps = [step for stage in program.stages for step in self._lower(stage, 0, only)]
 
-    def _lower(self, stage: Stage, depth: int, only: str | None) -> Iterator[Lowered[Kernel]]:
-        declined: dict[str, str] = {}
-        for rule in (rule for rule in self._rules if only in (None, rule.__name__)):
+    def _applying(self, stage: Stage, rules: Iterable[Any], declined: dict[str, str]) -> Iterator[tuple[Any, Any]]:
+        for rule in rules:
             try:
-                result = rule(stage, self._target)
+                yield rule, rule(stage, self._target)
             except Declined as reason:
                 declined[rule.__name__] = str(reason)
-                continue
-            self.decisions.append(Decision(stage, depth, rule.__name__, declined))
-            self._used += [*(store.tensor for store in stage.stores), *(read.base for read in reads(stage.values))]
-            for part in result.parts if isinstance(result, Split) else [result]:
-                yield from (
-                    self._lower(part, depth + 1, None) if isinstance(part, Stage) else [Lowered(rule.__name__, part)]
-                )
-            return
-        raise Declined(f"no rule applies: {declined}")
+
+    def _lower(self, stage: Stage, depth: int, only: str | None) -> Iterator[Lowered[Kernel]]:
+        rules, declined = iter([rule for rule in self._rules if only in (None, rule.__name__)]), dict[str, str]()
+        if (found := next(self._applying(stage, rules, declined), None)) is None:
+            raise Declined(f"no rule applies: {declined}")
+        (rule, result), name = found, found[0].__name__
+        if self._contest and rule in self._contest.rules:
+            rivals = self._applying(stage, (each for each in rules if each in self._contest.rules), {})
+            kernels = {name: result} | {rival.__name__: kernel for rival, kernel in rivals}
+            name, result = self._contest.judge(kernels)
+            declined |= {loser: f"the model prefers {name}" for loser in kernels if loser != name}
+        self.decisions.append(Decision(stage, depth, name, declined))
+        self._used += [*(store.tensor for store in stage.stores), *(read.base for read in reads(stage.values))]
+        for part in result.parts if isinstance(result, Split) else [result]:
+            yield from self._lower(part, depth + 1, None) if isinstance(part, Stage) else [Lowered(name, part)]
 
     def workspaces(self, private: Iterable[Tensor]) -> list[Tensor]:
         """The workspaces that pass between stages, and then the kernels' `private` ones."""

@@ -1,54 +1,78 @@
-"""The fallback for order statistics, which is right for any window: a search that takes one reduction for each step."""
+"""A search for order statistics that is right for any window, and takes one reduction for each step."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
 from hidet.ir import dtypes, expr
+from hidet.ir.type import DataType
 
-from ..ir.builder import Builder, c_type
+from ..ir.builder import Builder, Condition, all_of, c_type, choose
 from ..ir.expressions import Expr, State, call
 from ..ir.monoid import Folding, Monoid
 from ..ir.selection import Selection
 from ..nodes import cast, fold, select
 
 Evaluate = Callable[[State, Mapping[Expr, Expr]], State]  # emits these expressions, with values for their variables
+# Emits a window's total in a monoid. The element is a function of a tap's tally and key, and has variables with values.
+Reduce = Callable[[Monoid, Callable[[Expr, Expr], Expr], Mapping[Expr, Expr]], Expr]
 
 
 def searched(builder: Builder, node: Expr, evaluate: Evaluate) -> State:
-    """The results of a selection's node.
+    """The results of a selection's node, in one thread."""
+    (tally, key, *_), domain = node.value.args, dict(zip(node.axes, node.shape, strict=True))
 
-    A rank is found one bit at a time, by counting the keys below a guess. A mode visits each distinct key in turn.
+    def reduce(monoid: Monoid, element: Callable[[Expr, Expr], Expr], values: Mapping[Expr, Expr]) -> Expr:
+        return evaluate(fold(monoid, domain, [element(tally, cast(key, node.reduce_operation.types[1]))]), values)[0]
+
+    return search(builder, node.reduce_operation, reduce, dtypes.int64)
+
+
+def search(
+    builder: Builder,
+    selection: Selection,
+    reduce: Reduce,
+    counter: DataType,
+    in_any_window: Callable[[Condition], Condition] = all_of,
+) -> State:
+    """A rank is found one bit at a time, by counting the keys below a guess. A mode visits each distinct key in turn.
+
+    Where windows must reduce in step, `in_any_window` joins their conditions.
     """
-    selection: Selection = node.reduce_operation
-    (tally, key, *_), domain, dtype = node.value.args, dict(zip(node.axes, node.shape, strict=True)), selection.types[1]
-    counting = Monoid.of([expr.Constant(0, dtypes.int64)], lambda a, b: [expr.Add(*a, *b)], commutative=True)
-    bound, key = expr.Var("bound", dtype), cast(key, dtype)
+    dtype, least, none = selection.types[1], selection.only([1]), selection.identity[1]
+    counting = Monoid.of([expr.Constant(0, counter)], lambda a, b: [expr.Add(*a, *b)], commutative=True)
+    bound, code_type = expr.Var("bound", dtype), dtypes.uint64 if dtype.nbytes == 8 else dtypes.uint32
 
-    def count(condition: Expr, value: Expr) -> Expr:
-        return evaluate(fold(counting, domain, [select(condition, 1, 0)]), {bound: value})[0]
+    def count(condition: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
+        return reduce(counting, lambda tally, key: select(condition(tally, key), 1, 0), {bound: value})
 
-    (total,) = evaluate(fold(selection.only([0]), domain, [tally]), {})
-    found = []
-    for rank in selection.ranks_at(Folding(builder, selection), total):
-        code = builder.var("code", dtypes.uint64, expr.convert(0))
-        with builder.loop("bit", dtype.nbits) as bit:
-            guess = builder.var("guess", dtypes.uint64, code | (cast(1, dtypes.uint64) << (dtype.nbits - 1 - bit)))
-            value = builder.var("key", dtype, call(f"key_of_code<{c_type(dtype)}>", guess))
-            with builder.when(count(expr.LogicalNot(bound <= key), value) <= expr.Cast(rank, dtypes.int64)):
-                builder.assign(code, guess)
-        found.append(builder.var("key", dtype, call(f"key_of_code<{c_type(dtype)}>", code)))
+    def next_above(value: Expr) -> Expr:
+        return reduce(least, lambda _, key: select(bound < key, key, none), {bound: value})
+
+    def key_of(code: Expr) -> Expr:
+        return builder.var("key", dtype, call(f"key_of_code<{c_type(dtype)}>", code))
+
+    total = reduce(selection.only([0]), lambda tally, _: tally, {})
     if selection.ranks:
+        rank, *higher = (expr.Cast(each, counter) for each in selection.ranks_at(Folding(builder, selection), total))
+        code = builder.var("code", code_type, expr.convert(0))
+        with builder.loop("bit", dtype.nbits, unroll=1) as bit:
+            guess = builder.var("guess", code_type, code | (cast(1, code_type) << (dtype.nbits - 1 - bit)))
+            with builder.when(count(lambda _, key: expr.LogicalNot(bound <= key), key_of(guess)) <= rank):
+                builder.assign(code, guess)
+        found = [key_of(code)]
+        for rank in higher:  # it is the rank before it, or the next one
+            is_repeated, above = count(lambda _, key: key <= bound, found[-1]) > rank, next_above(found[-1])
+            found.append(builder.var("key", dtype, choose(is_repeated, found[-1], above)))
         return total, *found
-    least, none = selection.only([1]), selection.identity[1]
-    value, mode = builder.copy_state("key", evaluate(fold(least, domain, [key]), {}) * 2)
+    value, mode = builder.copy_state("key", (reduce(least, lambda _, key: key, {}),) * 2)
     longest, left = (
-        builder.var(hint, dtypes.int64, start) for hint, start in (("longest", expr.convert(0)), ("left", total))
+        builder.var(hint, counter, start) for hint, start in (("longest", expr.convert(0)), ("left", total))
     )
-    with builder.while_(longest < left):
-        run = count(expr.LogicalAnd(key == bound, tally > 0), value)
+    with builder.while_(in_any_window(longest < left)):
+        run = count(lambda tally, key: expr.LogicalAnd(key == bound, tally > 0), value)
         with builder.when(longest < run):
             builder.assign_state([longest, mode], (run, value))
         builder.assign(left, left - run)
-        builder.assign(value, *evaluate(fold(least, domain, [select(bound < key, key, none)]), {bound: value}))
+        builder.assign(value, next_above(value))
     return total, mode

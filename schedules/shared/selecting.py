@@ -15,7 +15,7 @@ from hidet.ir import expr
 
 from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.windows import only_reduction
-from ..ir.builder import Condition
+from ..ir.builder import Condition, all_of
 from ..ir.expressions import Expr, State, call
 from ..ir.monoid import Folding
 from ..ir.selection import Selection
@@ -77,16 +77,19 @@ def operations_of(selection: Selection, heights: tuple[int, ...], is_always_usua
 class Selector:
     """`everywhere` turns a condition in each lane into one for all lanes."""
 
-    def __init__(self, folding: Folding, selection: Selection, everywhere: Callable[[Expr], Condition]) -> None:
+    def __init__(
+        self, folding: Folding, selection: Selection, everywhere: Callable[[Expr], Condition] = all_of
+    ) -> None:
         self._folding, self._selection, self._everywhere = folding, selection, everywhere
         self._builder, self._scalar = folding.builder, folding.evaluator()
 
-    def _applied(self, network: Network, read: Keys) -> list[Expr]:
-        def made(name: str, *keys: Expr | None) -> Expr:
-            given = [key for key in keys if key is not None]
-            return self._builder.var("key", given[0].type, call(name, *given))
+    def extreme(self, is_higher: bool, a: Expr, b: Expr, lower: Expr | None = None) -> Expr:
+        """One half of a compare-exchange. Some types find the higher key faster, given the `lower` one."""
+        given = [key for key in (a, b, lower) if key is not None]
+        return self._builder.var("key", a.type, call("higher_key" if is_higher else "lower_key", *given))
 
-        return network.apply(read, lambda a, b: made("lower_key", a, b), lambda *keys: made("higher_key", *keys))
+    def _applied(self, network: Network, read: Keys) -> list[Expr]:
+        return network.apply(read, functools.partial(self.extreme, False), functools.partial(self.extreme, True))
 
     def added(self, tallies: Sequence[Expr]) -> Expr:
         total = tallies[0]
@@ -120,9 +123,22 @@ class Selector:
             mode, longest = scalar.select(is_longer, keys[place], mode), scalar.select(is_longer, run, longest)
         return mode
 
+    def among_sorted(self, keys: Sequence[Expr], total: Expr, is_always_usual: bool) -> list[Expr]:
+        """The selected keys of a window with any total."""
+        return self._picked(keys, total) or [self._mode(keys, total, is_always_usual)]
+
+    def is_usual(self, total: Expr) -> tuple[Condition, Expr]:
+        """Whether the usual ranks serve this total, and the total in that case."""
+        scalar, count, dtype = self._scalar, expr.convert(self._selection.usual_total), self._selection.types[0]
+        if not dtype.signedness():
+            return self._everywhere(scalar.binary(expr.Equal, total, count)), scalar.cast(count, dtype)
+        # The key of a window with a negative total does not matter.
+        settled = scalar.select(scalar.binary(expr.LessThan, total, expr.convert(0)), count, total)
+        return self._everywhere(scalar.binary(expr.Equal, settled, count)), total
+
     def select(self, columns: Sequence[Column], is_always_usual: bool, finish: Callable[[State], None]) -> None:
         """Calls `finish` with the selection's results, once in each branch."""
-        selection, builder, scalar = self._selection, self._builder, self._scalar
+        selection, builder = self._selection, self._builder
         places = [(column, rank) for column in columns for rank in range(column.height)]
         total = self.added([column.tally for column in columns])
         usual, other = _networks(selection, tuple(column.height for column in columns), is_always_usual)
@@ -131,18 +147,12 @@ class Selector:
             return self._applied(network, lambda wire: places[wire][0].keys(places[wire][1]))
 
         def with_any_total(network: Network) -> None:
-            keys = keys_of(network)
-            finish((total, *(self._picked(keys, total) or [self._mode(keys, total, is_always_usual)])))
+            finish((total, *self.among_sorted(keys_of(network), total, is_always_usual)))
 
         if usual is None or other is None:
             return with_any_total(other) if other else finish((total, *keys_of(usual or sorter(1))))
-        # The key of a window with a negative total does not matter.
-        count = expr.convert(selection.usual_total)
-        is_signed = selection.types[0].signedness()
-        settled = (
-            scalar.select(scalar.binary(expr.LessThan, total, expr.convert(0)), count, total) if is_signed else total
-        )
-        with builder.when(self._everywhere(scalar.binary(expr.Equal, settled, count))):
-            finish((total if is_signed else scalar.cast(count, selection.types[0]), *keys_of(usual)))
+        is_usual, usual_total = self.is_usual(total)
+        with builder.when(is_usual):
+            finish((usual_total, *keys_of(usual)))
         with builder.otherwise():
             return with_any_total(other)

@@ -1,4 +1,4 @@
-"""The arithmetic of a stencil whose input rows stream past. Both targets use it, with memory of their own.
+"""The arithmetic of a stencil whose input rows stream past. The slots serve both targets, and the rest the CPU.
 
 Each input row is loaded once, into a buffer that includes its halo. Its share of every window that holds it is then
 added to that window's *slot*, which keeps a partial total until the window's last row arrives. This is the transposed
@@ -31,7 +31,7 @@ from ..ir.stencil import Stencil, Weighing
 from ..window import Axis, Sliding
 from .chords import Chord, ChordEntry, ChordPlan, cheapest_plans, chords_of
 
-_LONGEST_FLOAT32_CHAIN = 160  # each addition can lose 6e-8 of the total
+LONGEST_FLOAT32_CHAIN = 160  # each addition can lose 6e-8 of the total
 _TAPS_IN_A_BLOCK = 96  # a longer row is summed a block at a time, for the same reason
 _CHAINS = 12  # partial totals that are held in registers at once
 _MOST_UNROLLED_CHORDS = 700
@@ -57,6 +57,29 @@ def input_of(axis: Axis, output: Int, number: Int) -> tuple[Int, Condition]:
         return position, not axis.is_padded or axis.is_identity or within(position, axis.size)
     shifted = output + axis.begin - number * axis.dilation
     return shifted // axis.stride, all_of(shifted >= 0, shifted % axis.stride == 0, shifted // axis.stride < axis.size)
+
+
+def pending_of(axis: Axis) -> int:
+    """How many slots are carried from one step to the next."""
+    overlap = max(axis.extent - axis.stride, 0)
+    return int(ceil_div(overlap, axis.stride)) if axis.slides else overlap
+
+
+def step_rows_of(axis: Axis, periods: int) -> tuple[int, int]:
+    """How many input rows a step of this many strides takes, and how many output rows it finishes."""
+    return (periods * axis.stride, periods) if axis.slides else (periods, periods * axis.stride)
+
+
+def feeds_of(axis: Axis, periods: int) -> list[list[Feed]]:
+    """What a step adds to each slot. The first slots are then finished, and the rest move down."""
+    (inputs, outputs), pending = step_rows_of(axis, periods), pending_of(axis)
+    slots: list[list[Feed]] = [[] for _ in range(outputs + pending)]
+    for row, number in itertools.product(range(inputs), range(axis.kernel)):
+        if not axis.slides:
+            slots[row * axis.stride + number * axis.dilation].append(Feed(row, number))
+        elif (row - number * axis.dilation) % axis.stride == 0:
+            slots[(row - number * axis.dilation) // axis.stride + pending].append(Feed(row, number))
+    return slots
 
 
 class StreamPlan:
@@ -88,7 +111,7 @@ class StreamPlan:
         require(self.is_separable or len(stencil.weighings) <= 1, "the weighings must be applied in another order")
         self.rows_of_a_tap = 1 if self.is_separable else product(self.outer_kernels)
         chain = max(self.stream.kernel, product(self.outer_kernels))
-        self.monoid = monoid.for_run_of(chain) if chain > _LONGEST_FLOAT32_CHAIN and combines else monoid
+        self.monoid = monoid.for_run_of(chain) if chain > LONGEST_FLOAT32_CHAIN and combines else monoid
         types = self.monoid.types if self.is_separable or not stencil.weighings else reduction.element_types
         # What the row buffers hold. Only states are ever combined there.
         self.buffered = self.monoid if types == self.monoid.types else _without_arithmetic(stencil.weighings[0])
@@ -103,15 +126,10 @@ class StreamPlan:
 
     @property
     def pending(self) -> int:
-        """How many slots are carried from one step to the next."""
-        overlap = max(self.stream.extent - self.stream.stride, 0)
-        return int(ceil_div(overlap, self.stream.stride)) if self.stream.slides else overlap
+        return pending_of(self.stream)
 
     def step_rows(self, periods: int) -> tuple[int, int]:
-        """How many input rows a step of this many strides takes, and how many output rows it finishes."""
-        return (
-            (periods * self.stream.stride, periods) if self.stream.slides else (periods, periods * self.stream.stride)
-        )
+        return step_rows_of(self.stream, periods)
 
     def stream_start(self, output: Int) -> tuple[Int, Int]:
         """For a strip that starts at this output: its first input row, and the output row of the first slot."""
@@ -120,17 +138,6 @@ class StreamPlan:
             return axis.origin(output), output - self.pending
         first = (output + axis.begin) // axis.stride - (axis.extent - 1) // axis.stride
         return first, first * axis.stride - axis.begin
-
-    def feeds(self, periods: int) -> list[list[Feed]]:
-        """What a step adds to each slot. The first slots are then finished, and the rest move down."""
-        axis, (inputs, outputs) = self.stream, self.step_rows(periods)
-        slots: list[list[Feed]] = [[] for _ in range(outputs + self.pending)]
-        for row, number in itertools.product(range(inputs), range(axis.kernel)):
-            if not axis.slides:
-                slots[row * axis.stride + number * axis.dilation].append(Feed(row, number))
-            elif (row - number * axis.dilation) % axis.stride == 0:
-                slots[(row - number * axis.dilation) // axis.stride + self.pending].append(Feed(row, number))
-        return slots
 
     @functools.cached_property
     def column_taps(self) -> list[list[ColumnTap]]:
@@ -246,7 +253,7 @@ class StreamStep:
         self._chord, self._row_total = functools.cache(self._chord_total), functools.cache(self._chords_total)
 
     def emit(self, periods: int) -> None:
-        plan, slots = self._plan, self._plan.feeds(periods)
+        plan, slots = self._plan, feeds_of(self._plan.stream, periods)
         if not plan.stencil.weighings:
             shares = self._by_chords(slots)
         else:

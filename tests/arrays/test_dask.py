@@ -41,8 +41,8 @@ def test_any_chunking_gives_the_result_in_memory(seed):
 
 
 def test_chunks_of_many_shapes_share_one_kernel_and_take_one_thread(fresh_kernels, monkeypatch):
-    threads, run = set(), cpu.CpuKernel.run
-    monkeypatch.setattr(cpu.CpuKernel, "run", lambda *given: threads.add(given[3]) or run(*given))
+    threads, run = set(), cpu.CpuKernel.prepare
+    monkeypatch.setattr(cpu.CpuKernel, "prepare", lambda *given: threads.add(given[3]) or run(*given))
     x = dask.array.ones((2000, 2000), chunks=((500, 400, *[50] * 20, 100), (700, 300, 200, 800)), dtype=np.uint8)
     lazy = graph_ops.rolling(x, "mean", 5, mode="mirror")
     assert not fresh_kernels

@@ -5,6 +5,8 @@ Each function patches the runtime, and returns a list that is not empty once the
 
 import random
 
+from forcing import FILTER_RULES, force_cuda_rule
+
 from graph_ops.compiler import background
 from graph_ops.definitions.specs import erase_sizes, has_short_rows
 from graph_ops.frontends.arrays import arguments
@@ -82,4 +84,12 @@ def simulator(patch, seed):
     return _noting(patch, plan.Plan, "run_on_host_memory")
 
 
-PATHS = (fixed_size, run_time_size, specialised, in_pieces, full_range, simulator)
+def forced_rule(patch, seed):
+    """Small arrays seldom get the CUDA rules for large windows, so the first of those that applies is forced."""
+    draw = random.Random(seed)
+    simulator(patch, seed)
+    return force_cuda_rule(patch, draw.sample(FILTER_RULES, len(FILTER_RULES)), draw.randrange(4))
+
+
+ON_CUDA = (simulator, forced_rule)
+PATHS = (fixed_size, run_time_size, specialised, in_pieces, full_range, *ON_CUDA)

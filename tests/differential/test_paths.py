@@ -1,5 +1,7 @@
 """Every path must give a drawn call's one right answer. GRAPH_OPS_TEST_EXAMPLES sets how many calls are drawn."""
 
+import itertools
+
 import containers
 import draws
 import ml_dtypes
@@ -68,7 +70,7 @@ def check_every_path(call, record):
     extreme, usual = draws.at_the_ends_of_the_range(call), reference.expected(call, call.arrays)
     slopes = slopes_by_differences(call, usual[0]) if call.has_gradient else None
     for path in paths.PATHS:
-        is_extreme = path is paths.full_range or (path is paths.simulator and extreme and call.seed % 3 == 0)
+        is_extreme = path is paths.full_range or (path in paths.ON_CUDA and extreme and call.seed % 3 == 0)
         if is_extreme and not extreme:
             continue
         with pytest.MonkeyPatch.context() as patch:
@@ -79,7 +81,7 @@ def check_every_path(call, record):
             try:
                 arrays, target = (
                     extreme if is_extreme else call.arrays,
-                    CUDA_TARGET if path is paths.simulator else "cpu",
+                    CUDA_TARGET if path in paths.ON_CUDA else "cpu",
                 )
                 result, inputs = containers.made(call, arrays, target)
                 wanted = reference.expected(call, extreme) if is_extreme else usual
@@ -121,15 +123,20 @@ def test_an_extreme_whose_border_becomes_padding(record_property):
 
 
 def test_a_view_whose_unpooled_axes_lie_apart(record_property):
+    """Chance decides which axes the pieces cut, so it takes a few calls."""
     fixed = {"how": "mean", "function": "rolling", "container": "numpy", "layout": "reversed"}
-    check_every_path(
-        _first(lambda c: c.options["axes"] == (0,) and len(c.shape) > 2 < min(c.shape), **fixed), record_property
-    )
+    calls = (draws.drawn(seed, **fixed) for seed in range(10_000))
+    apart = (c for c in calls if c.options["axes"] == (0,) and len(c.shape) > 2 < min(c.shape) and c.counts_as_large)
+    for call in itertools.islice(apart, 4):
+        check_every_path(call, record_property)
 
 
 def test_every_path_is_taken():
+    def is_plain(call):
+        return "size" in call.options and set(call.options["step"]) == {1} and max(call.options["size"]) > 2
+
     taken = []
     fixed = {"how": "std", "function": "rolling", "container": "numpy"}
-    call = _first(lambda call: draws.at_the_ends_of_the_range(call) and min(call.shape) > 8, **fixed)
+    call = _first(lambda call: draws.at_the_ends_of_the_range(call) and min(call.shape) > 8 and is_plain(call), **fixed)
     check_every_path(call, lambda _, name: taken.append(name))
     assert taken == [path.__name__ for path in paths.PATHS]

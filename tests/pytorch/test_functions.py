@@ -89,18 +89,21 @@ def test_torch_compile_with_one_graph(backend, dynamic):
     assert_close(*(torch.autograd.grad(y, x) for y in (compiled, eager)))
 
 
-def test_channels_last_goes_in_and_out_with_no_copy(monkeypatch):
+def test_channels_last_goes_in_and_out_with_no_copy(fresh_kernels, monkeypatch):
+    from graph_ops.frontends.pytorch.tensors import TorchMemory
     from graph_ops.runtime.cpu import CpuKernel
 
-    addresses, run = [], CpuKernel.run
-    monkeypatch.setattr(
-        CpuKernel, "run", lambda kernel, *given: addresses.append((given[0], *given[2:4])) or run(kernel, *given)
-    )
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
+    def noting(kernel, *given):
+        launch = prepare(kernel, *given)
+        return lambda addresses, threads: launches.append(([*addresses], threads)) or launch(launches[-1][0], threads)
+
+    launches, prepare = [], CpuKernel.prepare
+    monkeypatch.setattr(CpuKernel, "prepare", noting)
+    monkeypatch.setattr(TorchMemory, "openmp_threads", lambda self: 7)
     x = tensor(2, 5, 160, 160, dtype="float32").detach().contiguous(memory_format=torch.channels_last)
     ours, theirs = (library.max_pool2d(x, 2, return_indices=True) for library in (graph_ops, functional))
     assert_close(ours, theirs, check_stride=True)
-    assert addresses == [([x.data_ptr(), ours[0].data_ptr(), ours[1].data_ptr()], 7, True)]
+    assert launches == [([x.data_ptr(), ours[0].data_ptr(), ours[1].data_ptr()], 7)]
     check_with_gradient("avg_pool2d", x.requires_grad_(), 3, 2)
     check_with_gradient("max_pool2d", x, 3, 2)
 
@@ -150,7 +153,8 @@ def test_the_eager_short_cut_and_the_operators_agree(monkeypatch):
         return outputs, [torch.autograd.grad(y.square().sum(), x) for y in outputs]
 
     eager = results()
-    monkeypatch.setattr("graph_ops.frontends.pytorch.autograd.are_ordinary", lambda x: False)
+    for module in ("autograd", "functions"):
+        monkeypatch.setattr(f"graph_ops.frontends.pytorch.{module}.are_ordinary", lambda x: False)
     assert_close(results(), eager, rtol=0, atol=0, check_stride=True)
 
 

@@ -395,3 +395,30 @@ def test_a_cuda_provider_that_does_not_load_is_an_error(cuda_provider, monkeypat
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     with pytest.raises(graph_ops.GraphOpsError, match=re.escape("could not load its CUDAExecutionProvider")):
         graph_ops.compile_onnx(parse(MIXED), providers=["CUDAExecutionProvider"])
+
+
+def test_a_kernel_asks_for_more_shared_memory_than_it_can_declare(driver, cupy):
+    x = random_array((130, 130))
+    found = graph_ops.rolling(cupy.ndarray(x), "median", 51, mode="nearest", step=(8, 1))
+    assert_same(found.array, graph_ops.rolling(x, "median", 51, mode="nearest", step=(8, 1)))
+    assert driver.log == [("launch", 1, cupy.stream)]
+
+
+def test_host_weights_go_straight_to_the_kernel_that_uses_them(driver, cupy):
+    x = random_array((40, 50))
+    for weights in (np.float32([[1, 2, 3], [4, 5, 6]]), np.float32([[1, 0, 0], [0, 0, 2]])):
+        driver.log.clear()
+        found = graph_ops.rolling(cupy.ndarray(x), "sum", weights=weights)
+        np.testing.assert_allclose(found.array, graph_ops.rolling(x, "sum", weights=weights), atol=1e-5)
+        assert driver.log == [("launch", 1, cupy.stream)]
+
+
+def test_tuning_a_filter_times_the_rules_that_compete(driver, cupy, fresh_kernels, monkeypatch):
+    x, sources = random_array((60, 70)), []
+    monkeypatch.setattr(
+        driver, "duration", lambda source: sources.append(source) or (1e9 if "// histograms" in source else 2e9)
+    )
+    found = graph_ops.rolling(cupy.ndarray(x), "median", 5, mode="wrap", tune=True)
+    assert_same(found.array, graph_ops.rolling(x, "median", 5, mode="wrap"))
+    assert any("// strips" in source for source in sources)
+    assert "// histograms" in sources[-1]

@@ -21,6 +21,8 @@ def kernel_of(*statements):
         "integers": [[]],
         "threads": [SIZE],
         "blocks": [1],
+        "shared_bytes": [64 << 10],
+        "carried_words": 0,
         "workspace_bytes": [],
     }
     source = f'{headers}extern "C" KERNEL(64) pool_0(float* x, float* y) {{\n{body}\n}}'
@@ -38,12 +40,20 @@ def test_barriers_and_shuffles_exchange_values():
     np.testing.assert_array_equal(y, 63 - (np.arange(SIZE) ^ 1))
 
 
+def test_votes_gather_every_threads_condition():
+    y = run("store(y + t, lanes_where(t % 32 == 3 || t == 37) + 100 * any_in_block(t == 50) + any_in_block(t == 64));")
+    assert y.tolist() == [108] * 32 + [140] * 32
+
+
 @pytest.mark.parametrize(
     ("statements", "message"),
     [
         ("store(y + t, load<1>(x + t + 1));", "out-of-bounds read"),
         ("store(y + t - 1, 0.f);", "out-of-bounds write"),
         ("store(s + t + 65, 0.f);", "out-of-bounds write"),
+        ("SHARED_ARRAY(float, large, 12200);", "too much shared memory"),
+        ("SHARED_PART(float, part, 16384, 16);", "too much shared memory"),
+        ("store(y + t, 0.f); if (t % 2) lanes_where(true);", "shuffle that only some lanes reach"),
         ("store(x + t, 0.f);", "write to an input"),
         ("store(y + t, element<0>(load_run(x + t / 2, true, Run<float, 4>())));", "misaligned"),
         ("if (t != 17) store(y + t, 0.f);", "byte 68 of an output unwritten"),

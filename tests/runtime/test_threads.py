@@ -51,7 +51,7 @@ def test_a_running_kernel_does_not_hold_the_gil():
         ),
         ctypes.c_int(),
     )
-    thread = threading.Thread(target=kernel.run, args=([ctypes.addressof(flag)], [], 1))
+    thread = threading.Thread(target=kernel.prepare(1, [], 1, 1, 0), args=([ctypes.addressof(flag)], 0))
     thread.start()
     while flag.value == 0 and thread.is_alive():
         pass

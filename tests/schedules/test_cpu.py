@@ -75,7 +75,7 @@ def test_a_nan_in_any_place_survives_the_optimistic_maximum():
         marked, expected = x.copy(), np.zeros(x.shape, bool)
         marked[0, 0, row, column] = np.nan
         expected[..., max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3] = True
-        kernel.run([marked.ctypes.data, y.ctypes.data], problem.counts, 1)
+        kernel.prepare(2, problem.counts, 1, 1, 0)([marked.ctypes.data, y.ctypes.data], 0)
         np.testing.assert_array_equal(np.isnan(y), expected)
 
 

@@ -59,6 +59,11 @@ def median(size, coarsens=False):
     return problem_of(request, [x.shape], ["uint8"]), [x]
 
 
+def deviation():
+    x = random_array((40, 50))
+    return problem_of(ArrayArguments(False, "std", 5, None, "wrap").request([x]), [x.shape], ["float32"]), [x]
+
+
 def moving_mean():
     x = random_array((40, 50))
     request = ArrayArguments(False, "mean", 5, None, "shrink").request([x])
@@ -70,10 +75,11 @@ CASES = {
     "moving_windows": moving_mean,
     "short_rows": lambda: pooling(Layer("max", (2, 50, 4), (2,))),
     "selection_network": lambda: median(3),
-    **dict.fromkeys(["column_histograms", "ranked_blocks", "ranked_tiles"], lambda: median(15)),
-    "counted_windows": lambda: median(25, coarsens=True),
+    **dict.fromkeys(["column_histograms", "ranked_blocks", "ranked_tiles", "histograms"], lambda: median(15)),
+    **dict.fromkeys(["counted_windows", "shared_windows"], lambda: median(25, coarsens=True)),
     "constant_totals": disk_mean,
-    "streamed_rows": disk_mean,
+    **dict.fromkeys(["streamed_rows", "strips", "stencil_tiles"], disk_mean),
+    "moments": deviation,
     "whole_planes": lambda: pooling(LAYERS["global"]),
     "register_tiles": lambda: pooling(LAYERS["stride 2"]),
     "small_planes": lambda: pooling(LAYERS["planes in lanes"]),

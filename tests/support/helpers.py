@@ -74,7 +74,8 @@ def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None,
         np.full(s, 77, numpy_dtype(d)) for s, d in zip(problem.output_shapes, problem.output_dtypes, strict=True)
     ]
     if target == "cpu":
-        kernel.run([array.ctypes.data for array in (*inputs, *outputs)], problem.counts + sizes, threads=3)
+        addresses = [array.ctypes.data for array in (*inputs, *outputs)]
+        kernel.prepare(len(addresses), problem.counts + sizes, 3, 3, 0)(addresses, 0)
     elif target == "cuda":
         cuda.run_on_host_arrays(
             kernel.prepare(problem.counts + sizes, resolved.device), resolved.device, inputs, outputs

@@ -17,8 +17,8 @@ namespace {
 enum Status { ok, invalid_value, no_device = 100, invalid_device, invalid_image = 200, invalid_context, no_binary = 209,
               launch_failed = 719, not_supported = 801 };
 struct Context { int device; bool exists; };
-struct Kernel { const std::string* image; std::string name; };
-struct Launch { Kernel* kernel; int64_t blocks, threads, device, stream; std::vector<int64_t> arguments; };
+struct Kernel { const std::string* image; std::string name; std::map<int, int> most_shared_bytes; };
+struct Launch { Kernel* kernel; int64_t blocks, threads, device, stream, shared_bytes; std::vector<int64_t> arguments; };
 struct Stream { Context* context; std::vector<Launch>* captured; };
 struct LaunchConfig { unsigned grid[3], block[3], shared_bytes; Stream* stream; };
 struct Event { double at; };
@@ -53,7 +53,7 @@ bool runs_on(const std::string& image, int card) {
 
 int run(const Launch& launch, double queued) {
   const std::string& image = *launch.kernel->image;
-  const std::vector<int64_t> values = {(int64_t)image.data(), (int64_t)image.size(), launch.blocks, launch.threads, launch.device, launch.stream};
+  const std::vector<int64_t> values = {(int64_t)image.data(), (int64_t)image.size(), launch.blocks, launch.threads, launch.device, launch.stream, launch.shared_bytes};
   const double taken = tell("launch", values, launch.kernel->name.c_str(), launch.arguments.data());
   busy_until = std::max(busy_until, queued) + taken;
   return taken < 0 ? launch_failed : ok;
@@ -145,12 +145,26 @@ DRIVER(cuLaunchKernelEx, const LaunchConfig* config, Kernel* kernel, int64_t** p
   if (!context) return invalid_context;
   if (!runs_on(*kernel->image, architectures[context->device])) return no_binary;
   if (!config->grid[0] || config->block[0] > 1024) return invalid_value;
+  if (config->shared_bytes > std::max(kernel->most_shared_bytes[context->device], 48 << 10)) return invalid_value;
   if (!listener) return ok;
-  Launch launch = {kernel, config->grid[0], config->block[0], context->device, is_default(config->stream) ? 0 : (int64_t)config->stream};
-  const int count = tell("parameters", {(int64_t)kernel->image->data(), (int64_t)kernel->image->size()}, kernel->name.c_str());
-  for (int number = 0; number < count; ++number) launch.arguments.push_back(*parameters[number]);
+  Launch launch = {kernel, config->grid[0], config->block[0], context->device, is_default(config->stream) ? 0 : (int64_t)config->stream, config->shared_bytes};
+  const auto words_of = [&](int64_t parameter) {  // 0 past the last one
+    return (int)tell("parameter", {(int64_t)kernel->image->data(), (int64_t)kernel->image->size(), parameter}, kernel->name.c_str());
+  };
+  for (int number = 0, words; (words = words_of(number)) > 0; ++number)
+    launch.arguments.insert(launch.arguments.end(), parameters[number], parameters[number] + words);
   if (!is_default(config->stream) && config->stream->captured) return config->stream->captured->push_back(launch), ok;
   return run(launch, now());
+}
+DRIVER(cuLaunchKernel, Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height, unsigned depth,
+       unsigned shared_bytes, Stream* stream, int64_t** parameters, void**) {
+  const LaunchConfig config = {{x, y, z}, {width, height, depth}, shared_bytes, stream};
+  return cuLaunchKernelEx(&config, kernel, parameters, nullptr);
+}
+DRIVER(cuKernelSetAttribute, int attribute, int bytes, Kernel* kernel, int device) {
+  constexpr int most_dynamic_shared_bytes = 8;
+  const int card = architectures[device], kilobytes = card < 80 ? 64 : card == 80 ? 163 : card / 10 == 9 || card / 10 == 10 ? 227 : 99;
+  return attribute != most_dynamic_shared_bytes || bytes > kilobytes << 10 ? invalid_value : give(&kernel->most_shared_bytes[device], bytes);
 }
 
 DRIVER(cuEventCreate, Event** to, unsigned) { return give(to, new Event); }

@@ -78,17 +78,22 @@ class Driver:
             traceback.print_exc()
             return -1
 
-    def _on_parameters(self, name, values, _):
-        return re.search(rf"{name}\((.*)\) {{", self._source(*values[:2]))[1].count(",") + 1
+    @functools.cache  # noqa: B019
+    def _parameter_words(self, name, address, length):
+        parameters = re.search(rf"{name}\((.*)\) {{", self._source(address, length))[1].split(",")
+        return [int(found[1]) if (found := re.search(r"CARRIED\((\d+)", each)) else 1 for each in parameters]
+
+    def _on_parameter(self, name, values, _):
+        return [*self._parameter_words(name, *values[:2]), 0][values[2]]
 
     def _on_launch(self, name, values, arguments):
-        source, (blocks, threads, device, stream) = self._source(*values[:2]), values[2:6]
+        source, (blocks, threads, device, stream, shared_bytes) = self._source(*values[:2]), values[2:7]
         self.log.append(("launch", device, stream))
         if self.runs_kernels:
             reachable = (self.memory | self._pinned).items()
             buffers = [(address, size, written.ctypes.data) for address, (size, written) in reachable]
-            given = arguments[: self._on_parameters(name, values, None)]
-            simulator.run_launch(source, int(name.removeprefix("pool_")), given, buffers, range(blocks), threads)
+            given, number = arguments[: sum(self._parameter_words(name, *values[:2]))], int(name.removeprefix("pool_"))
+            simulator.run_launch(source, number, given, buffers, range(blocks), threads, shared_bytes)
         return self.duration(source)
 
     def _on_allocate(self, _, values, __):

@@ -8,10 +8,12 @@ from collections.abc import Callable
 
 from hidet.ir import expr
 from hidet.ir.compute import tensor_input
+from hidet.ir.type import data_type
 
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import (
     Expr,
+    Monoid,
     all_of,
     call,
     cast,
@@ -23,9 +25,10 @@ from graph_ops._schedules.nodes import (
     required_within,
     select,
     size_symbol,
+    window,
     within,
 )
-from graph_ops._schedules.window import ceil_div, channel_count, flatten, least, most, spatial
+from graph_ops._schedules.window import Axis, Carried, ceil_div, channel_count, flatten, least, most, product, spatial
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.pooling import fold_window, monoid_of
 from graph_ops.definitions.dtypes import widened
@@ -70,12 +73,42 @@ def take(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     return Definition([values, indices], [output], [planes, *sizes])
 
 
+def _gathered_along(number: int, spec: IndexSpec, gradient: Expr, index: Expr, is_last: bool) -> list[Expr]:
+    """Gathers one axis, where the earlier ones are done. Gives the gradients, and then their indices unless `is_last`.
+
+    Two windows that differ only along this axis, and chose the same position on it, chose the same element.
+    """
+    lengths = [axis.size if n < number else axis.out for n, axis in enumerate(spec.axes)]
+    axes: list[Axis] = [Carried(length, length) for length in lengths]
+    axes[number], sizes = spec.axes[number].transposed(), [axis.size for axis in spatial(spec.axes)]
+    plane, coords, inner = index_var("plane"), [index_var("at") for _ in axes], product(sizes[number + 1 :])
+    tap, position = index_var("tap"), flatten(coords[: number + 1], sizes[: number + 1])
+    at = (plane, *coords[:number], tap, *coords[number + 1 :])
+    chosen = index[at] if is_last else select(index[at] < 0, -1, index[at] // cast(inner, spec.index_dtype))
+    is_chosen, wide = points_to(chosen, position), widened(spec.dtype)
+    monoids = [monoid_of(_traced(Sum(), spec))]
+    state = [select(is_chosen, gradient[at], 0)]
+    if not is_last:
+        none = expr.Constant(-1, data_type(spec.index_dtype))
+        monoids.append(Monoid.of([none], lambda a, b: [call("maximum", *a, *b)], commutative=True, idempotent=True))
+        state.append(select(is_chosen, index[at], none))
+    totals = fold(Monoid.side_by_side(monoids), {tap: window(axes[number], coords[number])}, state)
+    shape = [gradient.shape[0], *(axis.out for axis in axes)]
+    dtypes = spec.dtype if is_last else wide, spec.index_dtype
+    return [grid("result", shape, [plane, *coords], *pair) for pair in zip(totals, dtypes, strict=False)]
+
+
 def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
-    """Each element sums the gradients of the windows whose index points to it, in the windows' order."""
+    """Each element sums the gradients of the windows whose index points to it, in a fixed order."""
     planes, pooled = size_symbol("planes"), spatial(spec.axes)
     shape = [planes, *(axis.out for axis in spec.axes)]
     gradients = [tensor_input("gradient", spec.dtype, shape) for _ in range(spec.routes)]
     indices = [tensor_input("indices", spec.index_dtype, shape) for _ in gradients]
+    if spec.routes_by_axis:
+        gathered = [*gradients, *indices]
+        for number in range(len(pooled)):
+            gathered = _gathered_along(number, spec, gathered[0], gathered[1], number == len(pooled) - 1)
+        return Definition([*gradients, *indices], gathered, [planes, *sizes])
     plane, coords = index_var("plane"), [index_var("at") for _ in spec.axes]
     position = flatten(coords[: len(pooled)], [axis.size for axis in pooled])
 

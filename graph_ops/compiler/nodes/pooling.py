@@ -14,6 +14,7 @@ from hidet.ir.type import data_type
 from graph_ops._schedules.generate import Definition, Tensor, ViewAxis
 from graph_ops._schedules.nodes import (
     Expr,
+    Moments,
     Monoid,
     Selection,
     State,
@@ -49,13 +50,16 @@ def monoid_of(reducer: TracedReducer) -> Monoid:
     types = map(data_type, reducer.state_dtypes)
     identity = [expr.Constant(number_of(term), dtype) for term, dtype in zip(reducer.identity, types, strict=True)]
     if ranks := reducer.ranks:
-        usual = {"usual_total": ranks.usual_total, "usual_ranks": ranks.usual_ranks, "has_gaps": ranks.has_gaps}
+        usual = {name: value for name, value in ranks._asdict().items() if name != "formulas"}
         return Selection.with_ranks(
             identity, lambda total: [*map(Translation({"total": [total]}), ranks.formulas)], **usual
         )
-    return Monoid.of(
+    monoid = Monoid.of(
         identity, combine, commutative=reducer.commutative, idempotent=reducer.idempotent, scaled=reducer.scaled
     )
+    if layout := reducer.moments:
+        return Moments(**vars(monoid), pairs=layout.pairs, precision=data_type(layout.precision))
+    return monoid
 
 
 def fold_window(
@@ -83,7 +87,7 @@ def _count(branch: Branch, coords: Sequence[Int]) -> Expr:
 class Parameters:
     """A reducer's parameters as tensors. Each has a value for every plane and channel, or else for every tap."""
 
-    def __init__(self, branch: Branch, planes: Sequence[Int]) -> None:
+    def __init__(self, branch: Branch, planes: Sequence[Int], carries_weights: bool = False) -> None:
         self._axes, self._layout, dtypes = branch.axes, branch.taps or TapLayout(), branch.reducer.parameter_dtypes
         self.long_axes = [number for number, axis in enumerate(branch.axes) if axis.kernel > 1]
         self.along = [
@@ -91,7 +95,12 @@ class Parameters:
         ]
         channels = [axis.size for axis in branch.axes[len(spatial(branch.axes)) :]]
         shapes = ([*planes, *channels] if own is None else [self._axes[n].kernel for n in own] for own in self.along)
-        self.tensors = [tensor_input("parameter", *pair) for pair in zip(dtypes, shapes, strict=True)]
+        self.tensors = [
+            Tensor("weights", data_type(dtype), shape, "argument")
+            if carries_weights and own is not None
+            else tensor_input("parameter", dtype, shape)
+            for dtype, shape, own in zip(dtypes, shapes, self.along, strict=True)
+        ]
 
     def tap_numbers(self, coords: Sequence[Int], positions: Sequence[Int]) -> list[Int]:
         """On each axis, the number in the forward window of the tap that joins this output to this position."""
@@ -246,7 +255,8 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
     given = [
         _Expanded.of(t, own) if own else t for t, own in itertools.zip_longest([*sources, *operands], spec.broadcasts)
     ]
-    sources, operands, parameters = given[: len(sources)], given[len(sources) :], Parameters(branches[0], leading)
+    sources, operands = given[: len(sources)], given[len(sources) :]
+    parameters = Parameters(branches[0], leading, spec.carries_weights)
     values = [v for branch in branches for v in _pooled(spec, branch, sources, operands, parameters, plane, coords)]
     dtypes = [stored_as(term.dtype) for branch in branches for term in branch.results]
     if spec.concatenated:

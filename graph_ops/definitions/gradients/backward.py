@@ -209,6 +209,7 @@ class _Derivation:
 
     def _route(self, indices: Sequence[Value], gradients: Sequence[Value], result: Value) -> None:
         spec = IndexSpec("extreme_gradient", gradients[0].dtype, indices[0].dtype, self._axes, routes=len(indices))
+        spec = replace(spec, is_plain_extreme=self.is_plain_extreme and not self._geometry.taps)
         self._list.launch(spec, [*gradients, *indices], [result], has_border=True)
 
     def _first_tap_with(self, part: int) -> Value:

@@ -10,13 +10,14 @@ moves two states to the larger one.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graph_ops.definitions.reducers.traced import SIDES, Homogeneity, InputDegrees, JointHomogeneity, TracedReducer
 from graph_ops.definitions.terms import Term, leaves, substituted, subterms, term
-from graph_ops.definitions.terms.scalars import Scalar, both, cast, maximum, where
+from graph_ops.definitions.terms.scalars import Scalar, both, cast, maximum, negate, where
 from graph_ops.definitions.terms.tracing import terms_of, traced
 
 # Three exponents of two: the scale after an overflow, the scale after an underflow, and the result below which squares
@@ -125,7 +126,35 @@ def plain_totals(reducer: TracedReducer) -> list[Scalar]:
     return [_unscaled(total, reducer, [each.parts[part] for each in inputs]) for part, total in enumerate(totals)]
 
 
-def with_full_range(reducer: TracedReducer) -> TracedReducer:
+def _is_suspect(reducer: TracedReducer, rescaling: Rescaling) -> Term:
+    """Whether the plain totals are ones whose result this rescaling might replace."""
+    if rescaling.below is not None:
+        return term("lt", term("abs", reducer.results[0]), Term.constant(rescaling.below))
+    parts = zip(leaves("total", len(reducer.element)), reducer.element, strict=True)
+    # A count or a total weight may mention the input too, but only to ask whether it is NaN.
+    sums = [traced(total) for total, element in parts if _grows_with_input(element)]
+    return terms_of(negate(functools.reduce(both, (abs(total) < math.inf for total in sums))))[0]
+
+
+def _grows_with_input(node: Term) -> bool:
+    return node.op == "x" or any(map(_grows_with_input, node.args[node.op == "where" :]))
+
+
+def with_marked_repairs(reducer: TracedReducer) -> TracedReducer:
+    """`with_full_range`, where "repaired" terms keep the plain arithmetic for the rules that try it first."""
+    if not reducer.moments:
+        return with_full_range(reducer, marks=True)
+
+    def marked(plain: Sequence[Term], full: Sequence[Term]) -> tuple[Term, ...]:
+        pairs = zip(plain, full, strict=False)
+        return (*(term("repaired", *pair, Term.constant(1)) for pair in pairs), *full[len(plain) :])
+
+    full = with_full_range(reducer)
+    element = marked(reducer.element, full.element) if _carries_scales(reducer) else full.element
+    return replace(full, element=element, results=marked(reducer.results, full.results))
+
+
+def with_full_range(reducer: TracedReducer, marks: bool = False) -> TracedReducer:
     """The same statistic, with a state that cannot overflow unless the result does."""
     if reducer.homogeneity is None:
         return reducer
@@ -146,5 +175,7 @@ def with_full_range(reducer: TracedReducer) -> TracedReducer:
         for part in zip(scaled.state_dtypes, scaled.identity, scaled.element, combined, strict=True):
             joined = joined.with_part(*part)
         joined = replace(joined, scaled=(*joined.scaled, *(first + part for part in scaled.scaled)))
-        joined = replace(joined, results=(rescaling.better_of(joined.results[0], result), *joined.results[1:]))
+        better = rescaling.better_of(joined.results[0], result)
+        better = term("repaired", joined.results[0], better, _is_suspect(reducer, rescaling)) if marks else better
+        joined = replace(joined, results=(better, *joined.results[1:]))
     return joined

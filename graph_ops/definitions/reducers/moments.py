@@ -24,6 +24,7 @@ from graph_ops.definitions.reducers.traced import (
     Homogeneity,
     InputDegrees,
     JointHomogeneity,
+    MomentLayout,
     TracedReducer,
     TypedValue,
 )
@@ -324,5 +325,8 @@ def second_moments(setting: Setting) -> TypedValue:
     reducer = _SecondMoments(wide, name, setting.dtypes, bool(reduction.weights), reduction.ddof)
     typed = setting.in_floats(reducer, wide, reducer.parts, reducer.homogeneity)
     found = replace(typed.reducer, scaled=reducer.scaled)
+    if not (reduction.weights or setting.has_surrogates or {*setting.dtypes} & {*_LONG_INTEGERS}):
+        layout = MomentLayout(tuple(_PAIRS[name]), setting.float_accumulator)
+        return typed._replace(reducer=replace(found, moments=layout), count=traced(Term("total")))
     has_slopes = reduction.weights or any(dtype in FLOATS for dtype in setting.dtypes)
     return typed._replace(reducer=reducer.with_surrogates(found) if setting.has_surrogates and has_slopes else found)

@@ -64,8 +64,9 @@ class _Selecting:
         )
 
     def ranks(self, formulas: Sequence[Scalar], usual: Sequence[int]) -> Ranks:
-        reduction = self._setting.reduction
-        return Ranks(terms_of(tuple(formulas)), self._setting.taps.most, tuple(usual), reduction.skips_taps)
+        reduction, taps = self._setting.reduction, self._setting.taps.most
+        nan_tally = 1 - self._poison if self._poison and not reduction.skipna else 0
+        return Ranks(terms_of(tuple(formulas)), taps, tuple(usual), reduction.skips_taps, nan_tally)
 
 
 def mode(setting: Setting) -> TypedValue:

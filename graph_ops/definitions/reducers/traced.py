@@ -51,6 +51,14 @@ class Ranks(NamedTuple):
     usual_total: int
     usual_ranks: tuple[int, ...]
     has_gaps: bool
+    nan_tally: int
+
+
+class MomentLayout(NamedTuple):
+    """Says that the state starts with second moments about a pivot. The fields are the scheduler's `Moments`'."""
+
+    pairs: tuple[tuple[int, int], ...]
+    precision: str
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,7 @@ class TracedReducer:
     homogeneity: Homogeneity | JointHomogeneity | None = None  # if given, `full_range` guards against overflow
     scaled: tuple[int, ...] = ()  # the parts that a weight multiplies, if `combine` keeps such a factor
     ranks: Ranks | None = None
+    moments: MomentLayout | None = None
     values: int = 1  # how many results `finish` gives; any others are indices or flags
 
     def __hash__(self) -> int:
@@ -192,6 +201,7 @@ class TracedReducer:
             results=substituted(self.results, moved),
             state_dtypes=tuple(self.state_dtypes[part] for part in kept),
             scaled=tuple(kept.index(part) for part in self.scaled if part in kept),
+            moments=self.moments if len(kept) == len(self.element) else None,
         )
 
     @property

@@ -50,6 +50,7 @@ def rolling(
     dtype: Any = None,
     out: Any = None,
     target: str | None = None,
+    tune: bool = False,
 ) -> Any:
     """A statistic, such as "max", "mean" or "median", of a window that moves over `axes`. The shape is kept.
 
@@ -71,7 +72,7 @@ def rolling(
     arguments = ArrayArguments(
         False, how, size, axes, mode, skipna, min_count, dtype, options, cval, align, origin, step, taps
     )
-    return _pool(arguments, x, where, out, target, weight_arrays)
+    return _pool(arguments, x, where, out, target, tune, weight_arrays)
 
 
 def coarsen(
@@ -91,6 +92,7 @@ def coarsen(
     dtype: Any = None,
     out: Any = None,
     target: str | None = None,
+    tune: bool = False,
 ) -> Any:
     """A statistic, such as "max", "mean" or "median", of each block of `factors` elements along `axes`.
 
@@ -98,11 +100,11 @@ def coarsen(
     """
     options = options_of(q, method, ddof, fill)
     arguments = ArrayArguments(True, how, factors, axes, boundary, skipna, min_count, dtype, options)
-    return _pool(arguments, x, where, out, target)
+    return _pool(arguments, x, where, out, target, tune)
 
 
 def _pool_in_memory(
-    arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
+    arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, tune: bool, weights: Sequence[Any]
 ) -> Any:
     x, inputs = arrays[0], arguments.options.inputs
     parameters: list[Any] = []
@@ -117,13 +119,13 @@ def _pool_in_memory(
 
         def run(with_masks: Sequence[Any], into: Any) -> Any:
             masked = arguments._replace(is_masked=len(with_masks) - len(arrays))
-            return dispatch.run(masked, (*with_masks, *parameters), into, target)
+            return dispatch.run(masked, (*with_masks, *parameters), into, target, tune)
 
         return pool_masked(run, arrays, inputs, out)
     if out is None:
-        return dispatch.run(arguments, (*arrays, *parameters), None, target)
+        return dispatch.run(arguments, (*arrays, *parameters), None, target, tune)
     result = dispatch.run(
-        arguments, (*arrays, *parameters), outputs := out if isinstance(out, tuple) else (out,), target
+        arguments, (*arrays, *parameters), outputs := out if isinstance(out, tuple) else (out,), target, tune
     )
     for array in (array for array in outputs if isinstance(array, np.ma.MaskedArray)):
         writable_mask(array, arrays)
@@ -146,13 +148,13 @@ def _labelled() -> Any:
 
 
 def _pool_arrays(
-    arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
+    arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, tune: bool, weights: Sequence[Any]
 ) -> Any:
     """The `arrays` are the inputs and then any `where`. The first one's kind is the result's."""
     x = arrays[0]
     if _is_in_memory(x) and (len(arrays) == 1 or array_kinds.is_torch(x)):
-        return _pool_in_memory(arguments, arrays, out, target, weights)
-    unwrapped = partial(_pool_arrays, target=target, weights=weights)
+        return _pool_in_memory(arguments, arrays, out, target, tune, weights)
+    unwrapped = partial(_pool_arrays, target=target, tune=tune, weights=weights)
     if _is_labelled(x):
         return _labelled().pool_labelled(arguments, arrays, out, unwrapped)
     if is_table(x):
@@ -160,20 +162,20 @@ def _pool_arrays(
     if any(is_instance(each, "dask.array", "Array") or is_instance(each, "zarr", "Array") for each in arrays):
         with forks.postponed, importing_for("a Zarr array"):
             from graph_ops.frontends.arrays.lazy import pool_lazily
-        return pool_lazily(arguments, arrays, out, target, [as_numpy("weights", each) for each in weights])
+        return pool_lazily(arguments, arrays, out, target, tune, [as_numpy("weights", each) for each in weights])
     if not _is_in_memory(x):
         refuse_other_tables(arguments.array_names[0], x)
         x = read_by_numpy(arguments.array_names[0], x)
-    return _pool_in_memory(arguments, [x, *arrays[1:]], out, target, weights)
+    return _pool_in_memory(arguments, [x, *arrays[1:]], out, target, tune, weights)
 
 
 def _pool(
-    arguments: ArrayArguments, x: Any, where: Any, out: Any, target: str | None, weights: Sequence[Any] = ()
+    arguments: ArrayArguments, x: Any, where: Any, out: Any, target: str | None, tune: bool, weights: Sequence[Any] = ()
 ) -> Any:
     if type(x) is np.ndarray and type(arguments.how) is str and where is None and out is None and not weights:
-        return dispatch.run(arguments, (x,), None, target)
+        return dispatch.run(arguments, (x,), None, target, tune)
     arrays = as_inputs(x)
     if len(arrays) > 1 or where is not None:
         options = arguments.options._replace(inputs=len(arrays), has_where=where is not None)
         arguments, arrays = arguments._replace(options=options), arrays if where is None else [*arrays, where]
-    return _pool_arrays(arguments, arrays, out, target, weights)
+    return _pool_arrays(arguments, arrays, out, target, tune, weights)

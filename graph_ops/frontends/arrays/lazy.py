@@ -107,6 +107,7 @@ def _pool_block(
     parameters: Sequence[Any],
     counts: Sequence[int],
     target: str | None,
+    tune: bool,
     block_id: Sequence[int] = (),
 ) -> Any:
     """Pools one chunk with its halos. The request is the whole array's, and `dtypes` are those that Dask declares."""
@@ -123,7 +124,7 @@ def _pool_block(
 
     def run(sources: Sequence[Any], out: None) -> Any:
         arrays = *sources, *parameters
-        return single_or_tuple(prepared(arguments, memory, arrays, target, False, is_worker=True)(memory, arrays))
+        return single_or_tuple(prepared(arguments, memory, arrays, target, tune, is_worker=True)(memory, arrays))
 
     def run_with_one_mask(sources: Sequence[Any], out: None) -> Any:
         """Chunks share a kernel, although any of them may lack a mask."""
@@ -186,7 +187,7 @@ def _broadcast(array: Any, like: Any) -> Any:
 
 
 def pool_lazily(
-    arguments: ArrayArguments, given: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
+    arguments: ArrayArguments, given: Sequence[Any], out: Any, target: str | None, tune: bool, weights: Sequence[Any]
 ) -> Any:
     if out is not None:
         raise ArgumentError("out is given, but a Dask array's result is lazy; write it with .store or .to_zarr")
@@ -208,7 +209,9 @@ def pool_lazily(
     blocks = [_with_halos(each, axes) for each in (usable, *(_broadcast(array, usable) for array in arrays[1:]))]
     name = f"{'coarsen' if arguments.coarsens else 'rolling'}-{tokenize(blocks, repr(request), parameters, target)}"
     dtypes, counts = [*map(dtype_name, arrays)], usable.numblocks
-    pool = partial(_pool_block, request=request, dtypes=dtypes, parameters=parameters, counts=counts, target=target)
+    pool = partial(
+        _pool_block, request=request, dtypes=dtypes, parameters=parameters, counts=counts, target=target, tune=tune
+    )
     meta = (
         (metas or [x._meta])[0]
         .astype(numpy_dtype(request.reduction.result_dtype))

@@ -35,10 +35,13 @@ def named(function: Function, name: str) -> Function:
     return function
 
 
-def _layer(arguments: PoolArguments, x: Any, out: Any, target: str | None, tune: bool) -> Any:
+def _layer(fields: tuple[Any, ...], x: Any, out: Any, target: str | None, tune: bool) -> Any:
+    """`fields` are those of a `PoolArguments`, which a warm call on a tensor has no need to make."""
+    if (frontend := dispatch.torch_frontend) is not None and type(x) is frontend.Tensor:
+        return frontend.warm_layer(fields, x, out, target, tune)
     if type(x) is not np.ndarray and is_torch(x):
-        return dispatch.for_torch().layer(arguments, x, out, target, tune)
-    return dispatch.run(arguments, (x,), out, target, tune)
+        return dispatch.for_torch().warm_layer(fields, x, out, target, tune)
+    return dispatch.run(PoolArguments(*fields), (x,), out, target, tune)
 
 
 def _extreme_pool(kind: str, rank: int) -> Callable[..., Any]:
@@ -57,10 +60,8 @@ def _extreme_pool(kind: str, rank: int) -> Callable[..., Any]:
         tune: bool = False,
     ) -> Any:
         """The extreme of each window, and on request its offset in its plane. NaN wins; padding never does."""
-        arguments = PoolArguments(
-            kind, rank, channels_last, kernel_size, False, stride, padding, dilation, ceil_mode, return_indices
-        )
-        return _layer(arguments, input, out, target, tune)
+        fields = kind, rank, channels_last, kernel_size, False, stride, padding, dilation, ceil_mode, return_indices
+        return _layer(fields, input, out, target, tune)
 
     return named(function, f"{kind}_pool{rank}d")
 
@@ -83,8 +84,8 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
     ) -> Any:
         """The mean of each window. Taps beyond the padding, which `ceil_mode` can add, never count."""
         window = (kernel_size, False, stride, padding, dilation, ceil_mode)
-        arguments = PoolArguments("avg_pool", rank, channels_last, *window, False, count_include_pad, divisor_override)
-        return _layer(arguments, input, out, target, tune)
+        fields = "avg_pool", rank, channels_last, *window, False, count_include_pad, divisor_override
+        return _layer(fields, input, out, target, tune)
 
     return named(function, f"avg_pool{rank}d")
 
@@ -106,9 +107,7 @@ def _lp_pool(rank: int) -> Callable[..., Any]:
     ) -> Any:
         """`(kernel volume * mean(x ** p)) ** (1 / p)` over each window, as PyTorch defines it."""
         window = (kernel_size, False, stride, padding, dilation, ceil_mode)
-        return _layer(
-            PoolArguments("lp_pool", rank, channels_last, *window, argument=norm_type), input, out, target, tune
-        )
+        return _layer(("lp_pool", rank, channels_last, *window, False, False, norm_type), input, out, target, tune)
 
     return named(function, f"lp_pool{rank}d")
 
@@ -124,7 +123,7 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Any]:
         tune: bool = False,
     ) -> Any:
         """The mean of each of `output_size` bins. None keeps an axis."""
-        return _layer(PoolArguments("avg_pool", rank, channels_last, output_size, True), input, out, target, tune)
+        return _layer(("avg_pool", rank, channels_last, output_size, True), input, out, target, tune)
 
     return named(function, f"adaptive_avg_pool{rank}d")
 
@@ -141,8 +140,8 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         tune: bool = False,
     ) -> Any:
         """The maximum of each of `output_size` bins. None keeps an axis."""
-        arguments = PoolArguments("max", rank, channels_last, output_size, True, indices=return_indices)
-        return _layer(arguments, input, out, target, tune)
+        fields = "max", rank, channels_last, output_size, True, None, 0, 1, False, return_indices
+        return _layer(fields, input, out, target, tune)
 
     return named(function, f"adaptive_max_pool{rank}d")
 

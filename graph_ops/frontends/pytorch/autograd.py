@@ -32,7 +32,7 @@ from graph_ops.frontends.pytorch.derivatives import (
 from graph_ops.frontends.pytorch.encoding import decode, encode
 from graph_ops.frontends.pytorch.jit_sizes import untraced
 from graph_ops.frontends.pytorch.operator import LIBRARY, POOLING, call_operator
-from graph_ops.frontends.pytorch.tensors import are_ordinary, memory_on, unpack_dual
+from graph_ops.frontends.pytorch.tensors import are_ordinary, fingerprint, memory_on, unpack_dual
 from graph_ops.runtime.prepared import Arguments, prepared
 
 
@@ -40,20 +40,30 @@ class Pooling(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, derivative: Derivative, forward: Callable[[Tensors], Tensors], *inputs: Tensor) -> Any:
         results = forward(inputs)
-        ctx.derivative, saved, visible = derivative, derivative.saved(inputs, results), results[: derivative.visible]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved)
+        # These two are what `set_materialize_grads` and `save_for_backward` set.
+        ctx.derivative, ctx.materialize_grads, ctx.to_save = (
+            derivative,
+            False,
+            (saved := derivative.saved(inputs, results)),
+        )
+        visible = tuple(results[: derivative.visible])
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(*saved)
             ctx.results = len(visible)
         if derivative.values and len(visible) > derivative.values:
             ctx.mark_non_differentiable(*visible[derivative.values :])
-        return tuple(visible)
+        return visible
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        has_any = gradients[0] is not None or any(gradient is not None for gradient in gradients)
-        found = ctx.derivative.vjp(ctx.saved_tensors, gradients) if has_any else ()
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        derivative, saved, key = ctx.derivative, ctx.saved_tensors, None
+        if derivative.warm_calls is not None and not torch.is_grad_enabled():
+            tensors = gradients[0], *saved
+            if are_ordinary(tensors) and (call := derivative.warm_calls.get(key := fingerprint(tensors))):
+                return None, None, *call(tensors)
+        found = derivative.vjp(saved, gradients) if any(gradient is not None for gradient in gradients) else ()
+        if key is not None:
+            remember(derivative.warm_calls, key, derivative.warm_backward(tensors))
         return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))
 
     @staticmethod
@@ -90,13 +100,32 @@ def _derivative(
     )
 
 
+def remember(warm_calls: dict[Any, Any], key: Any, call: Any) -> None:
+    if call:
+        if len(warm_calls) >= memo.CAPACITY:
+            warm_calls.clear()
+        warm_calls[key] = call
+
+
 def _prepare_recording(
     arguments: Arguments, inputs: Tensors, needs: tuple[bool, ...], target: str | None, tune: bool
-) -> Any:
+) -> tuple[Derivative | None, Any]:
     request, memory = arguments.request(inputs), memory_on(inputs[0].device)
     derivative = _derivative(request, inputs, needs, target, tune, is_eager=True)
-    forward = partial(prepared(derivative.forward if derivative else request, memory, inputs, target, tune), memory)
-    return (lambda tensors: _record(derivative, forward, *tensors)) if derivative else forward
+    if isinstance(derivative, PoolDerivative) and derivative.values == 1 and all(needs):
+        backward = derivative.backward
+        derivative.warm_calls = {}
+        derivative.warm_backward = lambda given: prepared(backward, memory, given, target, tune).warm(memory, given)
+    return derivative, prepared(derivative.forward if derivative else request, memory, inputs, target, tune)
+
+
+def _eager(arguments: Arguments, inputs: Tensors, target: str | None, tune: bool) -> tuple[Derivative | None, Any, Any]:
+    """The derivative to record, if any, the prepared call, and the memory that it takes."""
+    memory = memory_on(inputs[0].device)
+    if torch.is_grad_enabled() and True in (needs := tuple([x.requires_grad for x in inputs])):
+        key = arguments.key(), memory.layouts(inputs), memory.device, target, tune, needs
+        return *memo.recall(key, _prepare_recording, arguments, inputs, needs, target, tune), memory
+    return None, prepared(arguments, memory, inputs, target, tune), memory
 
 
 def apply(arguments: Arguments, inputs: Tensors, target: str | None, tune: bool) -> Tensors:
@@ -105,12 +134,21 @@ def apply(arguments: Arguments, inputs: Tensors, target: str | None, tune: bool)
         with untraced():
             request = arguments.request(inputs)
         return call_operator(request, inputs, target, tune)
-    memory = memory_on(inputs[0].device)
-    if torch.is_grad_enabled() and True in (needs := tuple([x.requires_grad for x in inputs])):
-        key = arguments.key(), memory.layouts(inputs), memory.device, target, tune, needs
-        results: Tensors = memo.recall(key, _prepare_recording, arguments, inputs, needs, target, tune)(inputs)
-        return results
-    return prepared(arguments, memory, inputs, target, tune)(memory, inputs)
+    derivative, call, memory = _eager(arguments, inputs, target, tune)
+    results: Tensors = _record(derivative, partial(call, memory), *inputs) if derivative else call(memory, inputs)
+    return results
+
+
+def warm_apply(arguments: Arguments, x: Tensor, target: str | None, tune: bool) -> Callable[[Any], Tensors] | None:
+    """What `apply` comes to, in the present grad mode, for an ordinary tensor with the fingerprint of this one.
+
+    If a gradient is recorded it takes the tensor, and otherwise a tuple of it. It is None until the kernel is settled.
+    """
+    derivative, call, memory = _eager(arguments, (x,), target, tune)
+    forward: Callable[[Any], Tensors] | None = call.warm(memory, (x,))
+    if forward is None or not (torch.is_grad_enabled() and x.requires_grad):
+        return forward
+    return partial(_record, derivative, forward) if derivative else None
 
 
 def _autograd_kernel(

@@ -105,6 +105,9 @@ class Derivative:
 
     visible: int | None = None
     values: int | None = None
+    # Where `vjp` is one request on a gradient and the saved tensors: its warm calls by fingerprint, and what makes one.
+    warm_calls: dict[Any, Any] | None = None
+    warm_backward: Callable[[Tensors], Any]
 
     def __init__(self, request: Request, inputs: Tensors, needs: tuple[bool, ...], run: Run) -> None:
         self.forward, self._needs, self._run = request, needs, run
@@ -139,19 +142,19 @@ class PoolDerivative(Derivative):
         else:  # an outer torch.func transform has chosen what is saved, and may have wanted other gradients
             gradient = request.gradient._replace(needs=needs)
             request = request._replace(recomputes=gradient != request.gradient)
-        self._backward = _backward_request(request, gradient, inputs)
-        self._keeps_inputs = request.recomputes or saving_of(self._backward, dtypes).keeps_inputs
+        self.backward = _backward_request(request, gradient, inputs)
+        self._keeps_inputs = request.recomputes or saving_of(self.backward, dtypes).keeps_inputs
 
     def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
-        kept = results[self.values :]
-        return inputs if self._backward.recomputes else (*kept, *inputs) if self._keeps_inputs else kept
+        kept = () if self.backward.recomputes else results[self.values :]
+        return (*kept, *inputs) if self._keeps_inputs else tuple(kept)
 
     def vjp(self, saved: Tensors, gradients: Optionals) -> Optionals:
         given = with_zeros(gradients[: self.values])
-        return _placed(self._run(self._backward, [*given, *saved]), self._needs) if given else ()
+        return _placed(self._run(self.backward, [*given, *saved]), self._needs) if given else ()
 
     def jvp(self, saved: Tensors, tangents: Optionals) -> Optionals:
-        return _pool_tangents(self._run, self._backward, saved, self._keeps_inputs, tangents)
+        return _pool_tangents(self._run, self.backward, saved, self._keeps_inputs, tangents)
 
 
 def _pool_tangents(run: Run, backward: Request, saved: Tensors, has_inputs: bool, tangents: Optionals) -> Tensors:

@@ -5,6 +5,7 @@ torch.compile traces through all of this.
 
 from __future__ import annotations
 
+import marshal
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,20 +15,29 @@ from torch import Tensor
 from torch.fx import Proxy
 
 import graph_ops.frontends.pytorch.stored_operators  # noqa: F401  (registers them)
+from graph_ops import memo
 from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.frontends.checks import per_axis
 from graph_ops.frontends.layer_arguments import FractionalArguments, PoolArguments, UnpoolArguments, spatial_shape
 from graph_ops.frontends.pytorch import export
-from graph_ops.frontends.pytorch.autograd import apply, record_task
+from graph_ops.frontends.pytorch.autograd import apply, record_task, remember, warm_apply
 from graph_ops.frontends.pytorch.jit_sizes import is_tracing, untraced
 from graph_ops.frontends.pytorch.reducers import flattened, record
 from graph_ops.frontends.pytorch.taps import as_weights, can_read, constant_footprint, is_compiling, with_unit_peak
-from graph_ops.frontends.pytorch.tensors import memory_of, needs_gradients, refuse_gradients, refuse_transforms
+from graph_ops.frontends.pytorch.tensors import (
+    are_ordinary,
+    fingerprint,
+    memory_of,
+    needs_gradients,
+    refuse_gradients,
+    refuse_transforms,
+)
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.prepared import Arguments, prepared
 
 # `dispatch.for_torch()` returns this module, and these are the names that the other frontends call.
 __all__ = [
+    "Tensor",
     "as_weights",
     "can_read",
     "constant_footprint",
@@ -45,10 +55,15 @@ __all__ = [
     "run",
     "unpool",
     "untraced",
+    "warm_layer",
     "with_unit_peak",
 ]
 
 _HALVES = (torch.float16, torch.bfloat16)
+_PLAIN_TYPES = (int, float, bool, str, type(None))
+_MARSHAL_VERSION = 2  # later ones give other bytes where an object is shared
+_is_grad_enabled, _has_autocast = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
+_warm_layers = memo.table()
 
 
 def _in_fx(function: Callable[..., Any], arguments: Any, x: Proxy, *rest: Any) -> Any:
@@ -102,6 +117,34 @@ def _norm_by_tensor(arguments: PoolArguments, x: Tensor, target: str | None, tun
     mean = layer(arguments._replace(name="avg_pool", argument=None), x.pow(arguments.argument), None, target, tune)
     volume = math.prod(per_axis("kernel_size", arguments.size, arguments.rank))
     return (mean.sign() * mean.abs().relu() * volume).pow(1.0 / arguments.argument)
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) in (tuple, list) else type(value) in _PLAIN_TYPES
+
+
+def warm_layer(fields: tuple[Any, ...], x: Tensor, out: Any, target: str | None, tune: bool) -> Any:
+    """`layer`, given the fields of its arguments. A call that repeats an earlier one only allocates and launches."""
+    if out is not None or not are_ordinary(inputs := (x,)):
+        return layer(PoolArguments(*fields), x, out, target, tune)
+    is_recorded = x.requires_grad and _is_grad_enabled()
+    try:  # unlike a tuple, these bytes tell 2 from 2.0 and from True, and can stand for a list
+        key = marshal.dumps((fields, target, tune), _MARSHAL_VERSION), is_recorded, _has_autocast(), fingerprint(inputs)
+    except ValueError:
+        return layer(PoolArguments(*fields), x, out, target, tune)
+    if found := _warm_layers.get(key):
+        results = found[0](x if is_recorded else inputs)
+        return tuple(results) if found[1] else results[0]
+    result = layer(arguments := PoolArguments(*fields), x, out, target, tune)
+    may_convert = x.dtype in _HALVES and _has_autocast() and (arguments.rank == 3 or arguments.name == "lp_pool")
+    may_copy = arguments.rank != 2 and _gives_contiguous(arguments, x) and not x.is_contiguous()
+    if (
+        _is_plain((fields, target, tune))
+        and not (may_convert or may_copy)
+        and (call := warm_apply(arguments, x, target, tune))
+    ):
+        remember(_warm_layers, key, (call, arguments.indices))
+    return result
 
 
 def layer(arguments: PoolArguments, x: Tensor, out: Any, target: str | None, tune: bool) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,13 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.runtime.memory import Memory, Storage, TensorForm
 
 unpack_dual: Any = forward_ad.unpack_dual
+_is_dynamo_compiling, _is_tracing = torch.compiler.is_dynamo_compiling, torch._C._is_tracing
+_has_function_mode, _dispatch_modes = torch._C._is_torch_function_mode_enabled, torch._C._len_torch_dispatch_stack
+_has_transforms, _has_storage, _STRIDED = (
+    torch._C._are_functorch_transforms_active,
+    torch._C._has_storage,
+    torch.strided,
+)
 _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = {name: getattr(torch, name) for name in ALL}
 _FRESH_BYTES = 32 << 20  # from here on, malloc always maps new pages
@@ -28,16 +36,25 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctyp
 
 def are_ordinary(tensors: Sequence[Any]) -> bool:
     """Whether the tensors have plain memory, and nothing is tracing or intercepting what is done to them."""
-    c = torch._C
-    if torch.compiler.is_compiling() or c._is_tracing() or c._is_torch_function_mode_enabled():
+    if _is_dynamo_compiling() or torch.compiler._is_compiling_flag or _is_tracing() or _has_function_mode():
         return False
-    if c._len_torch_dispatch_stack() or c._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _dispatch_modes() or _has_transforms() or forward_ad._current_level >= 0:
         return False
     for x in tensors:
-        is_dense = type(x) in _PLAIN and (x.is_cpu or x.is_cuda) and x.layout is torch.strided and not x.is_nested
-        if not (is_dense and c._has_storage(x)):
+        is_dense = type(x) in _PLAIN and (x.is_cpu or x.is_cuda) and x.layout is _STRIDED and not x.is_nested
+        if not (is_dense and _has_storage(x)):
             return False
     return True
+
+
+def fingerprint(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """See `Memory.fingerprint`. Contiguous slices of one tensor share theirs."""
+    found: tuple[Any, ...] = ()
+    for x in tensors:
+        room, address = x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize, x.data_ptr()
+        room = -1 if room >= x.nbytes and x.is_contiguous() else max(room, 0)
+        found += x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), room, address and 8 + address % 8
+    return found
 
 
 def _in_huge_pages(new: Tensor) -> Tensor:
@@ -67,9 +84,14 @@ def _has_memory(tensor: Tensor) -> bool:
 
 class TorchMemory(Memory):
     array_type = Tensor
+    # These are PyTorch's own functions where possible, since a warm call has time for only a few of Python's.
+    fingerprint, address_of = staticmethod(fingerprint), staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
+    openmp_threads = staticmethod(torch.get_num_threads)
 
     def __init__(self, device: torch.device) -> None:
         self._device, self.device = device, device.index if device.type == "cuda" else None
+        if self.device is not None:
+            self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.device)  # type: ignore[method-assign]
 
     def storage(self, array: Tensor) -> Storage:
         _check_dense(array)
@@ -83,23 +105,6 @@ class TorchMemory(Memory):
     def layouts(self, arrays: Sequence[Tensor]) -> tuple[Any, ...]:
         return tuple([(x.shape, x.stride(), x.dtype) for x in arrays])
 
-    def fingerprint(self, arrays: Sequence[Tensor]) -> list[Any]:
-        return [
-            (
-                x.shape,
-                x.stride(),
-                x.dtype,
-                x.get_device(),
-                x.is_neg(),
-                x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize,
-                (address := x.data_ptr()) and 8 + address % 8,
-            )
-            for x in arrays
-        ]
-
-    def addresses(self, arrays: Sequence[Tensor]) -> list[int]:
-        return [*map(Tensor.data_ptr, arrays)]
-
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         return _in_huge_pages(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device))
 
@@ -107,6 +112,15 @@ class TorchMemory(Memory):
         return _in_huge_pages(
             torch.empty_strided(form.shape, form.strides, dtype=_DTYPES[form.dtype], device=self._device)
         )
+
+    def allocator(self, form: TensorForm) -> Callable[[], Tensor]:
+        dtype = _DTYPES[form.dtype]
+        if self.device is not None:
+            return functools.partial(torch.empty_strided, form.shape, form.strides, dtype=dtype, device=self._device)
+        if math.prod(form.shape) * dtype.itemsize >= _FRESH_BYTES:
+            return super().allocator(form)
+        # Inductor's own allocation parses no keywords, and takes half the time.
+        return functools.partial(torch._C._dynamo.guards._empty_strided_cpu, form.shape, form.strides, dtype)  # type: ignore[attr-defined]
 
     def broadcast(self, array: Tensor, form: TensorForm) -> Tensor:
         return self.allocate(form).copy_(array)
@@ -150,12 +164,6 @@ class TorchMemory(Memory):
 
     def mark_changed(self, array: Tensor) -> None:
         torch.autograd.graph.increment_version(array)
-
-    def openmp_threads(self) -> int:
-        return torch.get_num_threads()
-
-    def stream(self) -> int:
-        return int(torch._C._cuda_getCurrentRawStream(self._device.index))
 
     def workspace(self, size: int) -> tuple[Any, int]:
         workspace = torch.empty(size, dtype=torch.uint8, device=self._device)

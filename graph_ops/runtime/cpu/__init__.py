@@ -19,6 +19,9 @@ _OUT_OF_RANGE, _OUT_OF_MEMORY, _INTERRUPTED, _FLOAT_RANGE_EXCEEDED = 1, 2, 3, 4 
 OVERFLOW, UNDERFLOW = 0x08, 0x10  # the processor's floating-point status flags
 _CACHE_SIZES = 188, 191  # glibc's _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE, which Python does not name
 _first_process = os.getpid()
+# Runs a kernel, given the tensors' addresses and how many OpenMP threads to share, if any. Returns whether its
+# arithmetic raised a watched flag.
+Launch = Callable[[Sequence[int], int], bool]
 
 
 @functools.cache
@@ -48,11 +51,6 @@ def _dispatcher(openmp: bool) -> ctypes.CDLL:
     return gxx.load(gxx.built(gxx.own_source("runtime/cpu/cpu_kernel.h", "runtime/cpu/dispatch.cc"), flags))
 
 
-@functools.cache
-def _packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{count}q").pack
-
-
 class CpuKernel:
     @staticmethod
     def key(spec: Spec, variant: str) -> str:
@@ -76,21 +74,30 @@ class CpuKernel:
     def workspace_bytes(self, tensors: int, sizes: Sequence[int]) -> int:
         return int(self._workspace_bytes(struct.pack(f"{tensors + len(sizes)}q", *[0] * tensors, *sizes)))
 
-    def run(
-        self, addresses: Sequence[int], sizes: Sequence[int], threads: int, openmp: bool = False, watched_flags: int = 0
-    ) -> bool:
-        """Returns whether the kernel's arithmetic raised any of the `watched_flags`."""
-        if openmp and os.getpid() != _first_process:
-            threads = 1  # OpenMP's threads do not survive a fork
-        arguments = _packer(2 + len(addresses) + len(sizes))(watched_flags, threads, *addresses, *sizes)
-        dispatcher = _dispatcher(openmp and threads > 1)
-        status = dispatcher.dispatch(self.head + arguments)
-        if not status:
-            return False
-        if status == _INTERRUPTED:
-            ctypes.PYFUNCTYPE(None)(("raise_interruption", dispatcher))()
-        if status == _OUT_OF_MEMORY:
-            raise MemoryError("there is no memory for the kernel's workspace")
-        if status == _OUT_OF_RANGE:
-            raise faults.error_in(ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64))(("last_fault", dispatcher))())
-        return bool(status == _FLOAT_RANGE_EXCEEDED)
+    def prepare(
+        self, tensors: int, sizes: Sequence[int], threads: int, most_threads: int, watched_flags: int
+    ) -> Launch:
+        """The launch uses `threads` of our own, or up to `most_threads` of OpenMP's."""
+        head, tail = self.head + struct.pack("q", watched_flags), struct.pack(f"{len(sizes)}q", *sizes)
+        pack = struct.Struct(f"{len(head)}s{1 + tensors}q{len(tail)}s").pack
+
+        def launch(addresses: Sequence[int], openmp_threads: int) -> bool:
+            count = threads
+            if openmp_threads:  # OpenMP's threads do not survive a fork
+                count = min(openmp_threads, most_threads) if most_threads > 1 and os.getpid() == _first_process else 1
+            dispatcher = _dispatcher(count > 1 and openmp_threads > 0)
+            status = dispatcher.dispatch(pack(head, count, *addresses, tail))
+            return status != 0 and _exceeded_range(status, dispatcher)
+
+        return launch
+
+
+def _exceeded_range(status: int, dispatcher: ctypes.CDLL) -> bool:
+    """Raises for any other outcome."""
+    if status == _INTERRUPTED:
+        ctypes.PYFUNCTYPE(None)(("raise_interruption", dispatcher))()
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("there is no memory for the kernel's workspace")
+    if status == _OUT_OF_RANGE:
+        raise faults.error_in(ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64))(("last_fault", dispatcher))())
+    return status == _FLOAT_RANGE_EXCEEDED

@@ -45,8 +45,6 @@ def dense(memory: Memory, array: Any, threads: int) -> Any:
     if size > _LONGEST_GROUP or len(dimensions) == 1:
         dimensions.append((1, 0))
     copy = memory.empty(storage.shape, storage.dtype)
-    addresses, openmp = [storage.address, memory.storage(copy).address], memory.openmp_threads()
-    _kernel().run(
-        addresses, [storage.item_bytes, len(dimensions), *itertools.chain(*dimensions)], openmp or threads, bool(openmp)
-    )
+    sizes, openmp = [storage.item_bytes, len(dimensions), *itertools.chain(*dimensions)], memory.openmp_threads()
+    _kernel().prepare(2, sizes, threads, openmp, 0)([storage.address, memory.storage(copy).address], openmp)
     return copy

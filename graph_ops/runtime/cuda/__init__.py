@@ -7,14 +7,16 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from graph_ops import compiler
 from graph_ops.compiler import background
 from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
-from graph_ops.errors import ToolError, one_line
+from graph_ops.errors import ToolError
 from graph_ops.runtime import cache, faults
 from graph_ops.runtime.cuda import devices, gpu, nvrtc
-from graph_ops.runtime.cuda.grids import ALIGNMENT, grids_of
+from graph_ops.runtime.cuda.grids import ALIGNMENT, Grid, grids_of
 
 # Given a size in bytes, it returns an object that keeps that much device memory alive, and the memory's address.
 Allocate = Callable[[int], tuple[Any, int]]
@@ -43,43 +45,65 @@ class CudaKernel:
         return _PreparedLaunch(self.details, self._kernels, sizes, device).launch
 
 
+class _Parameters:
+    """The words that a call's launches take, and each launch's array of pointers to them, which the driver reads."""
+
+    def __init__(self, buffers: int, record: Sequence[int], grids: Sequence[Grid], carried_words: int) -> None:
+        words, tables = [*[0] * buffers, *record], []
+        for grid in grids:
+            # Carried words are one parameter, so only the first gets a pointer.
+            own = [n for n in range(len(grid.integers)) if n == 0 or n >= carried_words]
+            tables.append([*range(buffers + len(record)), *(len(words) + n for n in own)])
+            words += grid.integers
+        self.words = np.array([word % 2**64 for word in words], np.uint64)
+        self._tables = [self.words.ctypes.data + self.words.itemsize * np.array(table) for table in tables]
+        self.pointers = [table.ctypes.data for table in self._tables]
+
+
 class _PreparedLaunch:
     """A launch for fixed sizes. Only the addresses and the stream vary between calls."""
 
     def __init__(self, details: dict[str, Any], kernels: Sequence[Any], sizes: Sequence[int], device: int) -> None:
-        core, self._device, self._context = devices.core(), device, gpu.context_of(device)
-        self._launch, self._current_context = core.launch, devices.driver().cuCtxGetCurrent
-        self._faults = faults.on_device(device)
+        driver, self._device, self._context = devices.driver(), device, gpu.context_of(device)
+        self._launch, self._current_context = driver.cuLaunchKernel, driver.cuCtxGetCurrent
+        self._stream_of, self._faults = (
+            functools.lru_cache(gpu.REMEMBERED_STREAMS)(driver.CUstream),
+            faults.on_device(device),
+        )
         self._record = [self._faults.address()] if details["checks"] else []
+        self._carried_words = details["carried_words"]
 
         @functools.cache
-        def grids(is_aligned: bool) -> tuple[list[tuple[Any, Any, tuple[int, ...]]], list[int], bool]:
-            """The launches, the workspaces' bytes, and whether any is needed."""
-            found, workspaces = grids_of(details, sizes, is_aligned)
-            launches = [
-                (core.LaunchConfig(grid=blocks, block=threads), kernels[number], integers)
-                for number, blocks, threads, integers in found
-            ]
-            return launches, workspaces, any(workspaces)
+        def launches(is_aligned: bool) -> tuple[list[Grid], list[Any], list[int], list[_Parameters]]:
+            """The grids, their functions, the workspaces' bytes, and the parameter blocks that no thread is using."""
+            grids, workspaces = grids_of(details, sizes, is_aligned)
+            return grids, [gpu.function_of(kernels[g.number], device, g.shared_bytes) for g in grids], workspaces, []
 
-        self._grids = grids
+        self._launches = launches
 
     def launch(self, addresses: Sequence[int], stream: int, allocate: Allocate | None) -> None:
         """Workspaces come from the caller's allocator if it has one, because that works under graph capture."""
-        launches, workspaces, allocates = self._grids(not functools.reduce(operator.or_, addresses) % ALIGNMENT)
-        if (allocates and allocate is None) or int(self._current_context()[1]) != self._context:
+        grids, functions, workspaces, idle = self._launches(not functools.reduce(operator.or_, addresses) % ALIGNMENT)
+        if (allocate is None and any(workspaces)) or int(self._current_context()[1]) != self._context:
             with gpu.queue(self._device, stream) as queue:
                 return self.launch(addresses, stream, allocate or queue.workspace)
         if self._faults.record is not None:
             self._faults.check()
-        if allocates:
+        if workspaces:
             held = [allocate(size) if size and allocate else (None, 0) for size in workspaces]
-            workspaces = [address for _, address in held]
+            addresses = [*addresses, *(address for _, address in held)]
         try:
-            for config, kernel, integers in launches:
-                self._launch(gpu.stream_of(stream), config, kernel, *addresses, *workspaces, *self._record, *integers)
-        except Exception as error:  # cuda.core's errors have no public base class
-            raise ToolError(f"CUDA failed to launch a kernel on device {self._device}: {one_line(error)}") from error
+            parameters = idle.pop()
+        except IndexError:
+            parameters = _Parameters(len(addresses), self._record, grids, self._carried_words)
+        parameters.words[: len(addresses)], queue = addresses, self._stream_of(stream)
+        for grid, function, pointers in zip(grids, functions, parameters.pointers, strict=True):
+            (status,) = self._launch(
+                function, grid.blocks, 1, 1, grid.threads, 1, 1, grid.shared_bytes, queue, pointers, 0
+            )
+            if status:
+                raise ToolError(f"CUDA failed to launch a kernel on device {self._device}: {status.name}")
+        idle.append(parameters)
         return None
 
 

@@ -40,8 +40,8 @@ class BufferMemory(Memory):
     def fingerprint(self, arrays: Sequence[DeviceBuffer]) -> list[Any]:
         return [(type(array), array.shape, array.dtype) for array in arrays]
 
-    def addresses(self, arrays: Sequence[DeviceBuffer]) -> list[int]:
-        return [int(array.buffer.handle) for array in arrays]
+    def address_of(self, array: DeviceBuffer) -> int:
+        return int(array.buffer.handle)
 
     def empty(self, shape: Sequence[int], dtype: str) -> DeviceBuffer:
         size = math.prod(shape) * numpy_dtype(dtype).itemsize

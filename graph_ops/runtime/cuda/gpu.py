@@ -12,7 +12,7 @@ from graph_ops.errors import GraphOpsError, ToolError, one_line
 from graph_ops.runtime.cuda.devices import core, driver, driver_call
 
 LEGACY_STREAM = 0
-_REMEMBERED_STREAMS = 256
+REMEMBERED_STREAMS = 256
 _REPEATS_IN_A_GRAPH = 16
 
 
@@ -33,7 +33,15 @@ def load_kernels(cubin: bytes, names: Sequence[str]) -> list[Any]:
         return [module.get_kernel(name) for name in names]
 
 
-@functools.lru_cache(_REMEMBERED_STREAMS)
+def function_of(kernel: Any, device: int, shared_bytes: int) -> Any:
+    """The handle by which the driver launches a loaded kernel, once it may have this much dynamic shared memory."""
+    if shared_bytes:
+        attribute = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver_call("cuKernelSetAttribute", attribute, shared_bytes, kernel.handle, device)
+    return driver().CUfunction(int(kernel.handle))
+
+
+@functools.lru_cache(REMEMBERED_STREAMS)
 def stream_of(handle: int) -> Any:
     """Wraps a stream's handle. The wrapper stays valid for a later stream that gets the same handle."""
     return core().Stream.from_handle(handle) if handle else core().LEGACY_DEFAULT_STREAM

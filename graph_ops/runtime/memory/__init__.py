@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -67,12 +68,12 @@ class Memory:
         """The arrays' shapes, strides and types, as a key for the calls that were prepared for them."""
         return tuple(map(_layout, arrays))
 
-    def fingerprint(self, arrays: Sequence[Any]) -> list[Any]:
+    def fingerprint(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """A cheap summary. Two arrays share it only if their `storage` is the same, apart from an aligned address."""
         raise NotImplementedError
 
-    def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        """Only the gate calls this."""
+    def address_of(self, array: Any) -> int:
+        """Only for an array that the gate has admitted, or that was just made from its form."""
         raise NotImplementedError
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
@@ -83,6 +84,10 @@ class Memory:
         if not form.order:
             return self.empty(form.shape, form.dtype)
         return self.permuted(self.empty([form.shape[n] for n in form.order], form.dtype), inverse(form.order))
+
+    def allocator(self, form: TensorForm) -> Callable[[], Any]:
+        """`allocate`, for a form that is needed again and again."""
+        return functools.partial(self.allocate, form)
 
     def broadcast(self, array: Any, form: TensorForm) -> Any:
         """A new array of this form, filled from one that broadcasts to it."""

@@ -25,8 +25,8 @@ class CupyMemory(Memory):
     def fingerprint(self, arrays: Sequence[Any]) -> list[Any]:
         return [(type(x), x.shape, x.strides, x.dtype, x.device.id, x.data.ptr % 8) for x in arrays]
 
-    def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        return [array.data.ptr for array in arrays]
+    def address_of(self, array: Any) -> int:
+        return int(array.data.ptr)
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return self._cupy.empty(shape, numpy_dtype(dtype))

@@ -89,4 +89,4 @@ class Gate:
                 self._misplaced = fingerprint
                 return None
             self._admitted = fingerprint
-        return memory.addresses(arrays)
+        return [*map(memory.address_of, arrays)]

@@ -42,8 +42,8 @@ class _HostMemory(Memory):
     def fingerprint(self, arrays: Sequence[Any]) -> list[Any]:
         return [*map(_fingerprint, arrays)]
 
-    def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        return [_read_pointer(id(array) + _DATA_OFFSET).value for array in arrays]
+    def address_of(self, array: Array) -> int:
+        return _read_pointer(id(array) + _DATA_OFFSET).value
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return np.empty(shape, numpy_dtype(dtype))

@@ -42,7 +42,7 @@ class Traffic:
 def _simulate() -> Any:
     source = "#define SIMULATOR_ITSELF\n" + gxx.own_source(_HEADER, "runtime/simulator/simulator.cc")
     function = gxx.load(gxx.built(source)).simulate
-    function.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_int] * 4, ctypes.c_bool, ctypes.c_void_p, ctypes.c_char_p]
+    function.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_int] * 5, ctypes.c_bool, ctypes.c_void_p, ctypes.c_char_p]
     return function
 
 
@@ -62,14 +62,18 @@ def run_launch(
     buffers: Sequence[tuple[int, int, int]],
     blocks: range,
     threads: int,
+    shared_bytes: int,
     reverse: bool = False,
     counts: Array | None = None,
 ) -> None:
     """Each buffer is an address, a size in bytes, and the address of its written-byte marks, or 0 if read-only."""
-    values, table = np.array(arguments, np.int64), np.array(buffers, np.int64)
+    values = np.array(arguments, np.int64)
+    table = np.array(
+        [*buffers, (values.ctypes.data, values.nbytes, 0)], np.int64
+    )  # a kernel reads carried arrays there
     message = ctypes.create_string_buffer(256)
     entry, simulate = _entry_point(source, number), _simulate()
-    launch = (blocks.start, blocks.stop, threads, reverse, None if counts is None else counts.ctypes.data)
+    launch = (blocks.start, blocks.stop, threads, shared_bytes, reverse, None if counts is None else counts.ctypes.data)
     with _running:
         simulate(entry, values.ctypes.data, table.ctypes.data, len(table), *launch, message)
     if message.value:
@@ -111,10 +115,10 @@ class SimulatedKernel:
         arrays = [*inputs, *writable]
         bounds = [byte_bounds(array) if array.size else (array.ctypes.data,) * 2 for array in arrays]
         buffers = [(low, high - low, mark) for (low, high), mark in zip(bounds, marks, strict=True)]
-        for number, blocks, threads, integers in grids:
+        for number, blocks, threads, integers, shared_bytes in grids:
             arguments = [*(array.ctypes.data for array in arrays), *integers]
             wanted = range(max(blocks - (last_blocks or blocks), 0), blocks)
-            run_launch(self._source, number, arguments, buffers, wanted, threads, reverse, counts)
+            run_launch(self._source, number, arguments, buffers, wanted, threads, shared_bytes, reverse, counts)
         if record[0]:
             raise faults.error_in(record.tolist())
         return written[: len(outputs)]

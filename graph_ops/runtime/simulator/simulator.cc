@@ -21,7 +21,7 @@ struct Traffic { int64_t sectors_read, sectors_stored, bytes_stored, shared_cost
 
 namespace {
 
-constexpr int warp_size = 32, sector_bytes = 32, max_shared = 48 << 10, guard_bytes = 1 << 10, stack_bytes = 128 << 10;
+constexpr int warp_size = 32, sector_bytes = 32, max_static = 48 << 10, max_shared = 227 << 10, guard_bytes = 1 << 10, stack_bytes = 128 << 10;
 enum State { runnable, at_barrier, at_shuffle, finished };
 
 struct Fiber {
@@ -41,7 +41,7 @@ std::map<int, char*> shared_arrays;
 constexpr size_t most_shared_arrays = 256;  // a card has no such limit, but here each array lies between guard zones
 alignas(128) char shared_memory[max_shared + (most_shared_arrays + 1) * guard_bytes];
 uint8_t shared_written[sizeof shared_memory];
-int64_t shared_used;
+int64_t static_bytes, launch_bytes;  // of shared memory: what the block has declared so far, and what its launch asked for
 std::vector<Fiber> fibers;
 std::vector<char> stacks;
 void* scheduler;
@@ -103,10 +103,11 @@ void check_access(const void* address, int bytes, bool writes, int line) {
   fail(writes ? "out-of-bounds write" : "out-of-bounds read", line);
 }
 
-void* shared_array(int64_t bytes, int line) {
+void* shared_array(int64_t bytes, int64_t launch_offset, int line) {
   char*& array = shared_arrays[line];
   if (!array) {
-    if ((shared_used += bytes) > max_shared || shared_arrays.size() > most_shared_arrays) fail("too much shared memory", line);
+    const bool fits = launch_offset < 0 ? (static_bytes += bytes) <= max_static : launch_offset + bytes <= launch_bytes;
+    if (!fits || static_bytes + launch_bytes > max_shared || shared_arrays.size() > most_shared_arrays) fail("too much shared memory", line);
     const int64_t end = buffers.size() > global_buffers ? buffers.back().start + buffers.back().bytes - shared_memory : 0;
     const int64_t offset = (end + guard_bytes) / 128 * 128;
     array = shared_memory + offset;
@@ -131,16 +132,18 @@ bool release() {
   for (int first = 0; first < threads; first += warp_size) {
     if (!all_wait(first, warp_size, at_shuffle)) continue;
     uint64_t values[warp_size];
-    for (int lane = 0; lane < warp_size; ++lane) values[lane] = fibers[first + lane].value;
+    uint32_t votes = 0;
+    for (int lane = 0; lane < warp_size; ++lane) values[lane] = fibers[first + lane].value, votes |= (values[lane] != 0) << lane;
     for (int lane = 0; lane < warp_size; ++lane) {
       Fiber& fiber = fibers[first + lane];
-      fiber.value = values[(lane ^ fiber.lanes) % warp_size], fiber.state = runnable, woke = true;
+      fiber.value = fiber.lanes == ballot ? votes : values[(lane ^ fiber.lanes) % warp_size], fiber.state = runnable, woke = true;
     }
   }
   if (woke) return true;
   if (traffic) settle_shared_counts();
   if (all_wait(0, threads, at_barrier)) {
-    for (Fiber& fiber : fibers) fiber.state = runnable;
+    const bool any = std::any_of(fibers.begin(), fibers.end(), [](Fiber& fiber) { return fiber.value; });
+    for (Fiber& fiber : fibers) fiber.state = runnable, fiber.value = any;
     return true;
   }
   for (simulator.thread = 0; simulator.thread < threads && !*fault; ++simulator.thread)
@@ -151,7 +154,7 @@ bool release() {
 
 void run_block(bool reversed) {
   const int threads = fibers.size();
-  buffers.resize(global_buffers), shared_arrays.clear(), shared_used = 0;
+  buffers.resize(global_buffers), shared_arrays.clear(), static_bytes = 0;
   for (int thread = 0; thread < threads; ++thread) {
     void** top = (void**)(stacks.data() + (thread + 1L) * stack_bytes);
     top[-2] = (void*)fiber_main;  // where switch_stack returns to, above its six registers
@@ -173,13 +176,18 @@ void run_block(bool reversed) {
 
 // Runs blocks `first_block` to `blocks - 1`. `message` is left empty unless there is a fault.
 extern "C" void simulate(decltype(kernel) entry, const int64_t* values, const Buffer* given, int count, int first_block,
-                         int blocks, int threads, bool reversed, Traffic* counts, char* message) {
-  kernel = entry, arguments = values, traffic = counts, fault = message, *fault = 0;
+                         int blocks, int threads, int shared_bytes, bool reversed, Traffic* counts, char* message) {
+  launch_bytes = shared_bytes, kernel = entry, arguments = values, traffic = counts, fault = message, *fault = 0;
   buffers.assign(given, given + count), global_buffers = count;
   fibers.assign(threads, {}), stacks.resize((size_t)threads * stack_bytes);
   sectors_read.clear(), sectors_stored.clear(), warp_words.clear();
   simulator.access = check_access, simulator.shared = shared_array;
-  simulator.barrier = [](int line) { suspend(at_barrier, line); };
+  simulator.barrier = [](bool holds, int line) {
+    Fiber& fiber = fibers[simulator.thread];
+    fiber.value = holds;
+    suspend(at_barrier, line);
+    return fiber.value != 0;
+  };
   simulator.shuffle = [](uint64_t value, int lanes, int line) {
     Fiber& fiber = fibers[simulator.thread];
     fiber.value = value, fiber.lanes = lanes;
