@@ -10,8 +10,8 @@ from graph_ops._schedules.shared.networks import network_for, sorter
 from graph_ops.bench.filters import FilterWorkload
 from graph_ops.bench.ranks import RankWorkload
 from graph_ops.bench.workloads import filter_workloads
+from graph_ops.definitions.gpu_problems import for_a_gpu
 from graph_ops.definitions.problems import problem_of
-from graph_ops.definitions.repairs import at_full_range
 from graph_ops.frontends import dispatch
 
 FRAME, VOLUME = (2160, 3840), (128, 512, 512)
@@ -23,7 +23,7 @@ class _Modelled:
             self.call(np.broadcast_to(np.zeros((), self.dtype), self.shape))()
         arguments, arrays = run.call_args.args[:2]
         given = [array.shape for array in arrays], [array.dtype.name for array in arrays]
-        return [at_full_range(problem_of(arguments.request(arrays), *given))]
+        return [for_a_gpu(problem_of(arguments.request(arrays), *given))]
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ CARD = cost.model_of(ARCHITECTURE)
 LANES_PER_MICROSECOND = CARD.multiprocessors * 4 * cost.WARP * CARD.megahertz
 SAMPLED_BLOCKS = 24
 BETWEEN_LAUNCHES = 1.0  # microseconds
-# The data decides how long this variant's loops run, so the model counts its spills but gives it no time.
-DATA_DEPENDENT = "ranked tile"
+# The data decides how long these variants' loops run, so they get no time here. `kernel_counts.py` gives them data.
+DATA_DEPENDENT = "ranked tile|histograms|a group of threads"
 
 
 def needed_bytes(problem):
@@ -74,11 +74,11 @@ def local_bytes(log):
     return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)))
 
 
-def average_block(kernel, report, arguments, blocks, threads):
+def average_block(kernel, report, arguments, blocks, threads, dynamic_bytes=0):
     sample = np.random.default_rng(0).choice(blocks, min(blocks, SAMPLED_BLOCKS), replace=False)
     counts, shared = step_through(kernel, arguments, sample, threads), re.search(r"(\d+) bytes smem", report)
     totals = counts.instructions, counts.passes, (counts.sectors_read + counts.sectors_stored) * cost.SECTOR_BYTES
-    resources = threads, int(report.split()[0]), int(shared[1]) if shared else 0
+    resources = threads, int(report.split()[0]), int(shared[1]) if shared else dynamic_bytes
     return cost.Block(*resources, *(total / len(sample) for total in totals), counts.dependent_loads)
 
 
@@ -89,13 +89,13 @@ def model(problem, any_size=False, rule=None, candidate=0):
     kernels, reports = disassemble(cubin), dict(re.findall(r"(?s)entry function '(\w+)'.*?Used ([^\n]*)", log))
     (grids, workspaces), needed = grids_of(details, sizes), needed_bytes(problem)
     known = math.prod(problem.output_shapes[0]), local_bytes(log), needed / CARD.memory_bandwidth
-    if any(DATA_DEPENDENT in label for label in details["labels"]):
+    if any(re.match(DATA_DEPENDENT, label) for label in details["labels"]):
         return Modelled([], *known, None, None)
     buffers = len(problem.input_shapes) + len(problem.output_shapes) + len(workspaces) + bool(details["checks"])
     addresses, launches = [(number + 1) << 36 for number in range(buffers)], []
-    for number, blocks, threads, integers in grids:
+    for number, blocks, threads, integers, shared in grids:
         block = average_block(
-            kernels[name := f"pool_{number}"], reports[name], [*addresses, *integers], blocks, threads
+            kernels[name := f"pool_{number}"], reports[name], [*addresses, *integers], blocks, threads, shared
         )
         launches.append((details["labels"][number], blocks, block))
     # A workspace is written and read back. Launches share those bytes in proportion to what they move.

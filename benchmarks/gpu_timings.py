@@ -32,22 +32,23 @@ def rows_of(table):
         return list(csv.DictReader(file))
 
 
-def launches_of(call):
-    """The source and the grid of each launch that a call would make on a GPU, in a program that uses one size."""
+def plans_of(call, noted=lambda plan: plan):
+    """The plans that a call would run on a GPU, in a program that uses one size, or what is `noted` of each."""
     found = []
-
-    def record(self, addresses):
-        kernel, sizes = self.next_call()
-        found.extend((kernel._source, grid) for grid in grids_of(kernel.details, sizes)[0])
-
     with (
-        mock.patch.object(plan.Plan, "run_on_host_memory", record),
+        mock.patch.object(plan.Plan, "run_on_host_memory", lambda self, addresses: found.append(noted(self))),
         mock.patch.object(kernels, "_is_cached", lambda spec, target: False),
     ):
         memo.forget()
         call(target="cuda-sim")
     memo.forget()
     return found
+
+
+def launches_of(call):
+    """The source and the grid of each launch."""
+    calls = plans_of(call, plan.Plan.next_call)
+    return [(kernel._source, grid) for kernel, sizes in calls for grid in grids_of(kernel.details, sizes)[0]]
 
 
 def cubin_of(source):
@@ -72,7 +73,7 @@ def todays_digest(row):
 
 
 def main():
-    tables = sorted(path.stem for path in FOLDER.glob("*.csv"))
+    tables = sorted(path.stem for path in FOLDER.glob("*.csv") if "digest" in rows_of(path.stem)[0])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=tables, help=f"any of {', '.join(tables)}; by default, all")
     parser.add_argument("--only", default="", help="the rows whose names hold this")

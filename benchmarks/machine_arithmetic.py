@@ -1,4 +1,4 @@
-"""The sm_90 instructions that addresses and loop counts are made with, on every lane at once.
+"""The sm_90 instructions that addresses, loop counts and keys are made with, on every lane at once.
 
 Each takes its flags and source operands, and gives its results in the order that the listing names them.
 """
@@ -10,6 +10,7 @@ import numpy as np
 
 UNKNOWN = -1
 WORD = 0xFFFFFFFF
+TABLES, TABLE_BITS = 1 << 35, 24  # where a kernel's constant tables are taken to lie, and the bits of an offset in one
 _COMPARISONS = {name: getattr(operator, name.lower()) for name in ("LT", "LE", "GT", "GE", "EQ", "NE")}
 _JOINS = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 
@@ -25,6 +26,7 @@ class Operands:
     def following(text):
         """The upper half of a 64-bit operand."""
         if text.endswith("]"):
+            text = re.sub(r"U?RZ", "0x0", text)
             return re.sub(r"(0x\w+)\]$", lambda found: f"{int(found[1], 16) + 4:#x}]", text)
         return re.sub(r"\d+$", lambda found: str(int(found[0]) + 1), text)
 
@@ -33,10 +35,17 @@ class Operands:
             inner = self.value(text[1:])
             changed = {"!": 1 - inner, "-": -inner & WORD, "~": ~inner & WORD}[text[0]]
             return np.where(inner == UNKNOWN, UNKNOWN, changed)
-        if constant := re.fullmatch(r"c\[0x0\]\[(0x\w+)\]", text):
-            found = self._constants[int(constant[1], 16) // 4]
+        if text in self._registers:
+            return np.broadcast_to(np.int64(self._registers[text]), self._lanes)
+        if constant := re.fullmatch(r"c\[0x([04])\]\[(0x\w+|U?RZ)\]", text):
+            word = 0 if constant[2].endswith("Z") else int(constant[2], 16) // 4
+            found = (
+                self._constants[word]
+                if constant[1] == "0"
+                else (TABLES + (word // 2 << TABLE_BITS)) >> word % 2 * 32 & WORD
+            )
         else:
-            found = int(text, 16) if text.startswith("0x") else self._registers.get(text, UNKNOWN)
+            found = int(text, 16) if text.startswith("0x") else 0 if re.fullmatch(r"U?[RP]\d+", text) else UNKNOWN
         return np.broadcast_to(np.int64(found), self._lanes)
 
     def __call__(self, text):
@@ -44,6 +53,16 @@ class Operands:
         found = self.value(text)
         self._met_unknown = self._met_unknown | (found == UNKNOWN)
         return found
+
+    def number(self, text, is_double=False):
+        """A floating-point source."""
+        if text[0] == "-":
+            return -self.number(text[1:], is_double)
+        if text[0] == "|":
+            return abs(self.number(text.strip("|"), is_double))
+        if text[0] in "+0123456789":
+            return np.full(self._lanes, float(text.replace("QNAN", "NAN")))
+        return self.pair(text).view(np.float64) if is_double else _as_float(self(text))
 
     def pair(self, text):
         return self(text) | self(self.following(text)) << 32
@@ -156,16 +175,70 @@ def _as_float(bits):
 
 def _to_float(read, flags, source):
     exact = read.pair(source) if {"U64", "S64"} & set(flags) else _typed(read(source), () if "S32" in flags else flags)
+    if "F64" in flags:
+        return _words(exact, True)
     nearest = exact.astype(np.float32)
     return (nearest.view(np.uint32) + (("RP" in flags) & (nearest < exact)),)
 
 
 def _to_integer(read, flags, source):
-    whole = np.nan_to_num(_as_float(read(source)).astype(np.float64))
-    if "U64" in flags:
+    whole = np.nan_to_num(read.number(source, "F64" in flags).astype(np.float64))
+    if {"U64", "S64"} & set(flags):
         whole = np.clip(whole, 0, 2.0**64 - 2048).astype(np.uint64).astype(np.int64)
         return whole, whole >> 32
     return (np.clip(whole, 0, WORD).astype(np.int64),)
+
+
+def _words(number, is_double):
+    bits = np.float64(number).view(np.int64) if is_double else np.float32(number).view(np.uint32)
+    return (bits, bits >> 32) if is_double else (bits,)
+
+
+def _on_floats(function, is_double):
+    return lambda read, flags, *sources: _words(function(*(read.number(s, is_double) for s in sources)), is_double)
+
+
+def _compare_floats(read, flags, a, b, other, is_double=False):
+    a, b, name = read.number(a, is_double), read.number(b, is_double), flags[0]
+    is_unordered = np.isnan(a) | np.isnan(b)
+    holds = (
+        _COMPARISONS[name[:2]](a, b) & ~is_unordered if name[:2] in _COMPARISONS else ~is_unordered & (name == "NUM")
+    )
+    holds = holds | is_unordered & (name == "NAN" or name.endswith("U"))
+    join = next(_JOINS[flag] for flag in flags if flag in _JOINS)
+    return join(holds, read(other) == 1), join(~holds, read(other) == 1)
+
+
+def _select_float(read, flags, a, b, condition):
+    a, b = (read(text) if text[0] in "RUc" else _words(read.number(text), False)[0] for text in (a, b))
+    return (np.where(read(condition) == 1, a, b),)
+
+
+def _round(read, flags, source):
+    function = (
+        np.floor if "FLOOR" in flags else np.ceil if "CEIL" in flags else np.trunc if "TRUNC" in flags else np.rint
+    )
+    return _words(function(read.number(source, "F64" in flags)), "F64" in flags)
+
+
+def _widen_half(read, flags, zero, source):
+    name, _, half = source.partition(".")
+    return _words((read(name) >> 16 * half.startswith("H1")).astype(np.uint16).view(np.float16), False)
+
+
+def _dot_product(read, flags, a, b, total):
+    a, b, bits = read(a), read(b), 8 if "4A" in flags else 16
+    return (sum((a >> bits * n & (1 << bits) - 1) * (b >> 8 * n & 255) for n in range(32 // bits)) + read(total),)
+
+
+def _highest_bit(read, flags, source):
+    place = np.frexp(read(source).astype(np.float64))[1] - 1
+    return (np.where(place < 0, WORD, 31 - place if "SH" in flags else place),)
+
+
+def _shuffle(read, flags, source, lanes, _):
+    own, lanes = np.arange(len(read(source))), read(lanes)
+    return 1, read(source)[own ^ lanes if "BFLY" in flags else own - lanes * (own % 32 >= lanes)]
 
 
 def _move(read, flags, source, *_):
@@ -204,6 +277,22 @@ ARITHMETIC = {
     "PRMT": _permute_bytes,
     "F2I": _to_integer,
     "MUFU": lambda read, flags, a: ((1 / _as_float(read(a))).view(np.uint32),) if "RCP" in flags else (),
+    **{
+        f"{kind}{name}": _on_floats(function, kind == "D")
+        for kind in "FD"
+        for name, function in (("ADD", operator.add), ("MUL", operator.mul), ("FMA", lambda a, b, c: a * b + c))
+    },
+    "FSETP": _compare_floats,
+    "DSETP": lambda *given: _compare_floats(*given, is_double=True),
+    "FSEL": _select_float,
+    "FRND": _round,
+    "HADD2": lambda read, flags, *sources: _widen_half(read, flags, *sources) if "F32" in flags else (),
+    "IDP": _dot_product,
+    "POPC": lambda read, flags, a: (np.bitwise_count(read(a)),),
+    "FLO": _highest_bit,
+    "BREV": lambda read, flags, a: (sum((read(a) >> bit & 1) << 31 - bit for bit in range(32)),),
+    "BMSK": lambda read, flags, first, count: ((1 << read(count)) - 1 << read(first),),
+    "SHFL": _shuffle,
     "HFMA2": _half_constants,
     "P2R": _predicates_to_register,
     "FCHK": lambda read, flags, a, b: (0,),  # a division's operands are ordinary numbers
