@@ -14,6 +14,6 @@ def main(arguments: Namespace) -> int:
         print(f"removed {len(cache.entries())} kernels")
         cache.clear()
     entries = cache.entries()
-    used, limit = (tqdm.format_sizeof(n, "B", 1024) for n in (sum(s.st_size for _, s in entries), cache.limit_bytes()))
+    used, limit = (tqdm.format_sizeof(n, "B", 1024) for n in (sum(e.size for e in entries), cache.limit_bytes()))
     print(f"{cache.folder()}: {len(entries)} kernels, {used} of {limit}")
     return 0

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 from filelock import FileLock
@@ -115,13 +115,28 @@ def _write(key: str, entry: Entry) -> None:
         partial.unlink(missing_ok=True)
 
 
-def entries() -> list[tuple[Path, os.stat_result]]:
-    """Every entry's path and status, the most recently used first."""
+class Listed(NamedTuple):
+    """Holds no `Path` or `stat_result`, which would take a kilobyte for each of a full cache's many entries."""
+
+    last_used: int
+    size: int
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return folder() / self.name
+
+
+def entries() -> list[Listed]:
+    """Every entry, the most recently used first."""
     found = []
-    for path in folder().glob("*" + _SUFFIX):
-        with contextlib.suppress(FileNotFoundError):
-            found.append((path, path.stat()))
-    return sorted(found, key=lambda item: -item[1].st_mtime_ns)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder()) as files:
+        for file in files:
+            if file.name.endswith(_SUFFIX):
+                with contextlib.suppress(FileNotFoundError):
+                    status = file.stat()
+                    found.append(Listed(status.st_mtime_ns, status.st_size, file.name))
+    return sorted(found, reverse=True)
 
 
 def _shrink_to(limit: int, added: int) -> None:
@@ -131,10 +146,10 @@ def _shrink_to(limit: int, added: int) -> None:
     if _bytes_since_eviction < limit // 64:
         return
     _bytes_since_eviction = 0
-    for path, status in entries():
-        limit -= status.st_size
+    for entry in entries():
+        limit -= entry.size
         if limit < 0:
-            path.unlink(missing_ok=True)
+            entry.path.unlink(missing_ok=True)
 
 
 def clear() -> None:

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def test_a_process_killed_while_building_leaves_nothing_harmful():
 )
 def test_a_damaged_entry_is_rebuilt(damage):
     cache.get_or_build("key", lambda: ENTRY)
-    ((path, _),) = cache.entries()
+    (path,) = (entry.path for entry in cache.entries())
     path.write_bytes(damage(path.read_bytes()))
     assert cache.read("key") is None
     assert cache.get_or_build("key", lambda: ENTRY).binary == cache.read("key").binary == ENTRY.binary
@@ -56,7 +57,7 @@ def test_a_damaged_entry_is_rebuilt(damage):
 
 def test_an_entry_under_another_name_is_not_served():
     cache.get_or_build("one", lambda: ENTRY)
-    ((path, _),) = cache.entries()
+    (path,) = (entry.path for entry in cache.entries())
     path.rename(path.with_stem("two"))
     assert cache.read("two") is None
 
@@ -110,7 +111,19 @@ def test_the_least_recently_used_entries_go_first(monkeypatch):
         os.utime(cache.folder() / f"{key}.kernel", (age, age))
     cache.read("a")
     cache.get_or_build("d", lambda: ENTRY)
-    assert sorted(path.stem for path, _ in cache.entries()) == ["a", "c", "d"]
+    assert sorted(entry.path.stem for entry in cache.entries()) == ["a", "c", "d"]
+
+
+def test_listing_a_full_cache_takes_little_memory():
+    cache.get_or_build("a", lambda: ENTRY)
+    for number in range(2000):
+        (cache.folder() / f"{number:064}.kernel").touch()
+    tracemalloc.start()
+    listed = cache.entries()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(listed) == 2001
+    assert peak < 400 * len(listed)
 
 
 def test_a_new_batch_size_never_compiles(fresh_kernels):
