@@ -32,9 +32,18 @@ class lazy_property(Generic[Result]):
 
 
 def table() -> dict[Any, Any]:
-    """A dict that `forget` clears. The caller must bound its size."""
+    """A dict that `forget` clears. Fill it with `remember`."""
     _clearers.append((found := dict[Any, Any]()).clear)
     return found
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Result) -> Result:
+    """Stores the value unless it is None. A full cache starts afresh."""
+    if value is not None:
+        if len(cache) >= CAPACITY:
+            cache.clear()
+        cache[key] = value
+    return value
 
 
 def forget() -> None:
@@ -48,8 +57,4 @@ def recall(key: Any, prepare: Callable[..., Result], *arguments: Any) -> Result:
         found: Result | None = _by_key.get(key)
     except TypeError:
         return prepare(*arguments)  # an unhashable argument is never valid, and the checks will name it
-    if found is None:
-        if len(_by_key) >= CAPACITY:
-            _by_key.clear()
-        found = _by_key[key] = prepare(*arguments)
-    return found
+    return remember(_by_key, key, prepare(*arguments)) if found is None else found

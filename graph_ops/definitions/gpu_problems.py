@@ -27,3 +27,13 @@ def for_a_gpu(problem: Problem) -> Problem:
         if len(visits) == len(spec.axes) and math.prod(visits) > max(_MOST_GATHERED_WINDOWS, 2 * max(visits)):
             return replace(problem, spec=replace(spec, routes_by_axis=True))
     return _reporting_failures(with_repairs_marked(problem))
+
+
+def with_planar_results(problem: Problem) -> Problem:
+    """Stores a channels-last pool's results row-major. Threads then write a few sectors, and not one whole line."""
+    spec, rank = problem.spec, len(problem.order)
+    if not (
+        isinstance(spec, PoolSpec) and problem.order == (0, *range(2, rank), 1) and problem.output_shapes[0][-1] > 1
+    ):
+        return problem
+    return replace(problem, spec=replace(spec, stores_planar=True))

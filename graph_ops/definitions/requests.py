@@ -84,6 +84,7 @@ class Request(NamedTuple):
     # For each parameter, or for none if there are no weights: the window's dimensions that its own lie along, or None
     # if it has a value for each plane and channel instead of each tap.
     weight_axes: tuple[tuple[int, ...] | None, ...] = ()
+    prefers_planar: bool = False  # a GPU then gives row-major results for a channels-last input
 
     @property
     def is_backward(self) -> bool:

@@ -156,6 +156,7 @@ class PoolSpec(WindowSpec):
     min_count: MinCount | None = None  # the value of the reducer's "min_count" leaf
     reports_failure: bool = False  # a failure flag goes to the fault record, as a bad index does, and is not stored
     carries_weights: bool = False  # a launch carries the weights by value, so they are not among its tensors
+    stores_planar: bool = False  # in the results, the channels come before the pooled axes
 
     def map_axes(self, change: Resize) -> Self:
         resized = super().map_axes(change)

@@ -101,11 +101,12 @@ class PoolArguments(NamedTuple):
     taps: TapArguments | None = None
     mode: str = ""  # if given, the padding is a border in this mode
     options: StatisticOptions = NO_OPTIONS
+    prefers_planar: bool = False
 
     def key(self) -> tuple[Any, ...]:
         size, stride, padding, dilation, argument = self.size, self.stride, self.padding, self.dilation, self.argument
         return (
-            self.name, self.rank, self.adaptive, self.taps, self.mode, self.options,
+            self.name, self.rank, self.adaptive, self.taps, self.mode, self.options, self.prefers_planar,
             not self.channels_last, not self.ceil_mode, not self.indices, not self.count_include_pad,
             size if type(size) is int else exact(size),
             stride if stride is None or type(stride) is int else exact(stride),
@@ -143,7 +144,9 @@ class PoolArguments(NamedTuple):
             axes = [axis._replace(begin=0, end=0, border=(axis.begin, axis.end), mode=self.mode) for axis in axes]
         window, dimensions = layer_window(axes, last), [number + (not last) for number in range(rank)]
         window = self.taps.with_footprint(window, dimensions) if self.taps else window
-        request = Request(window, reduction, len(arrays) - inputs, _memory_order(x, rank, last))
+        request = Request(
+            window, reduction, len(arrays) - inputs, _memory_order(x, rank, last), prefers_planar=self.prefers_planar
+        )
         return self.taps.with_weights(request, dimensions, dtype_name(x)) if self.taps else request
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import hashlib
 import json
 import math
@@ -130,12 +131,10 @@ class Listed(NamedTuple):
 def entries() -> list[Listed]:
     """Every entry, the most recently used first."""
     found = []
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder()) as files:
-        for file in files:
-            if file.name.endswith(_SUFFIX):
-                with contextlib.suppress(FileNotFoundError):
-                    status = file.stat()
-                    found.append(Listed(status.st_mtime_ns, status.st_size, file.name))
+    for name in glob.iglob("*" + _SUFFIX, root_dir=(root := folder())):
+        with contextlib.suppress(FileNotFoundError):  # another process has evicted it
+            status = os.stat(os.path.join(root, name))
+            found.append(Listed(status.st_mtime_ns, status.st_size, name))
     return sorted(found, reverse=True)
 
 

@@ -53,12 +53,8 @@ def warm_call(plan: Plan, memory: Memory, inputs: Sequence[Any]) -> WarmCall | N
         return None
     if not Gate(forms[: len(inputs)]).addresses(memory, inputs):
         return None
-    allocators, threads, stream, workspace = (
-        [*map(memory.allocator, plan.results)],
-        memory.openmp_threads,
-        memory.stream,
-        memory.workspace,
-    )
+    allocators = [*map(memory.allocator, plan.results)]
+    threads, stream, workspace = memory.openmp_threads, memory.stream, memory.workspace
 
     def on_cpu(inputs: Sequence[Any]) -> list[Any]:
         outputs = [*map(operator.call, allocators)]
@@ -85,6 +81,8 @@ def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequen
     """Finishes a call whose first attempt had this `status`: by copies, in pieces, or by repairing overflows."""
     if (problem := plan.problem).repeated:
         plan = plan.for_problem(problem := without_broadcasts(problem))
+    if isinstance(problem.spec, PoolSpec) and problem.spec.stores_planar:  # the copies below have the kernel's order
+        problem = replace(problem, spec=replace(problem.spec, stores_planar=False))
     if problem.failure:  # the gate has not checked the arrays yet, because the flags' array was missing
         for array, form in zip((*inputs, *outputs), plan.gate.forms, strict=False):
             check_array(memory, array, form)

@@ -12,6 +12,7 @@ import numpy as np
 from graph_ops import memo
 from graph_ops.definitions.broadcasts import with_broadcasts
 from graph_ops.definitions.dtypes import dtype_name
+from graph_ops.definitions.gpu_problems import with_planar_results
 from graph_ops.definitions.gradients.backward import backward_of
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.requests import Request
@@ -95,6 +96,8 @@ class PreparedCall:
         repeated = [(), *(_repeated(memory, array) for array in arrays[1 : self._arrays])]
         window = run_time_window(request, shapes, dtypes, problem) if target.name == "cpu" else None
         problem = with_broadcasts(problem, repeated)
+        if request.prefers_planar and target.name != "cpu":
+            problem = with_planar_results(problem)
         if window is None or is_compiled_in(window, problem.spec, target):
             self.plan = shared_plan(problem, target, False, is_worker)
         else:

@@ -1,4 +1,4 @@
-"""`tune=True`: times a rule's candidates on the first call's own data, and caches the winner."""
+"""`tune=True`: times a rule's candidates on the first call's own data, and caches the winner with every timing."""
 
 from __future__ import annotations
 
@@ -40,8 +40,15 @@ class TunedKernel:
                     queue.time(lambda own: launch(addresses, own, lambda _: next(again))) for _ in range(_TIMINGS)
                 )
 
-        first, *others = self.candidates()
-        return min([first, *others], key=seconds) if others else first
+        entries = self.candidates()
+        if len(entries) == 1:
+            return entries[0]
+        times = [*map(seconds, entries)]
+        timings = [
+            {"kernels": own.details["chosen"], "seconds": time} for own, time in zip(entries, times, strict=True)
+        ]
+        winner = entries[times.index(min(times))]
+        return cache.Entry(winner.binary, winner.details | {"timings": timings})
 
     def prepare(self, sizes: Sequence[int], device: int) -> Launch:
         """Returns the launch, which tunes on its first call. Sizes within a factor of two share a winner."""

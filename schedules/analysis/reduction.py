@@ -6,7 +6,7 @@ import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from hidet.ir import expr
@@ -45,6 +45,7 @@ class WindowReduction:
     element: State  # in terms of the sources, the plane and the taps
     stores: tuple[Store, ...]  # in terms of the total (`monoid.left`), the plane and the coordinates
     stencil: Stencil | None = None
+    plane_class: Literal["small", "usual", "large"] = "usual"  # what a cost model should assume of run-time sizes
 
     @property
     def features(self) -> list[Feature]:

@@ -24,7 +24,7 @@ _MOST_VISITS = 16  # if each element lies in more windows, reducing one axis at 
 
 
 def _estimate(reduction: WindowReduction, shape: ThreadShare) -> Estimate:
-    axes, traits = nominal(reduction.axes), traits_of(reduction)
+    axes, traits = nominal(reduction), traits_of(reduction)
     sharing, values, is_static = (
         WindowSplit(axes, reduction),
         shape.planes * shape.channels,

@@ -66,7 +66,7 @@ def grown(counts: Sequence[int], merit: Callable[[list[int]], float], doubles: b
 
 def tile_estimate(reduction: WindowReduction, outputs: float, block: Block) -> Estimate:
     """For blocks that each give this many `outputs`."""
-    blocks = product(axis.out for axis in nominal(reduction.axes)) / outputs
+    blocks = product(axis.out for axis in nominal(reduction)) / outputs
     return Estimate(block, blocks, plane_bytes([reduction]), 0)
 
 

@@ -78,6 +78,10 @@ template <class T> HELPER void write_memory(T* to, T value, bool wanted) {
 HELPER void raise_to(int64_t* to, int64_t value) { atomicMax((long long*)to, (long long)value); }
 HELPER void raise_to(int32_t* to, int32_t value) { atomicMax(to, value); }
 HELPER void add_to(uint32_t* to, uint32_t value) { atomicAdd(to, value); }
+// One instruction each, for normal numbers. The logarithm of one near 1 is within 2^-22, and the power within 2 ulp.
+HELPER float rough_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+HELPER float rough_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+static __device__ __noinline__ float library_pow(float x, float y) { return powf(x, y); }
 HELPER void barrier() { __syncthreads(); }
 HELPER bool any_in_block(bool holds) { return __syncthreads_or(holds); }  // it is a barrier too
 // The lanes in which the value has the sign that it has here. From C++, the compiler takes twice the instructions. A test

@@ -31,7 +31,7 @@ def extents_along(length: int, unit: int, is_last: bool) -> list[int]:
 
 def whole_boxes(reduction: WindowReduction) -> Iterator[BoxShape]:
     """The candidate boxes that reduce every axis in one pass."""
-    axes, last = nominal(reduction.axes), len(reduction.axes) - 1
+    axes, last = nominal(reduction), len(reduction.axes) - 1
     units = [pattern_of(axis, reduction.monoid).unit for axis in axes]
     order = tuple(dict.fromkeys([*reduction.pass_order(), last]))
     for extents in itertools.product(*(extents_along(a.out, units[n], n == last) for n, a in enumerate(axes))):
@@ -69,7 +69,7 @@ def candidates(siblings: Sequence[WindowReduction]) -> Iterator[Candidate]:
         cost = BoxCost(shape, input_side(reduction, shape.load_run()), output_side(reduction, store_run_of(shape)))
         if not cost.is_modest:
             continue
-        boxes = [ceil_div(axis.out, n) for axis, n in zip(nominal(reduction.axes), shape.extents, strict=True)]
+        boxes = [ceil_div(axis.out, n) for axis, n in zip(nominal(reduction), shape.extents, strict=True)]
         passes, stored = cost.passes(boxes), cost.bytes_stored(boxes)
         for threads in THREAD_COUNTS:
             warps, read = threads // WARP, _block_bytes(shape, boxes, threads)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from hidet.ir.type import DataType
 
 from ..analysis.reduction import WindowReduction
-from ..ir.builder import is_half
+from ..ir.builder import Condition, is_half
 from ..ir.integers import product
 from ..ir.selection import Selection
 from ..shared.networks import sorter
@@ -21,9 +22,9 @@ from .patterns import TapPattern, first_origin
 from .runs import per_access, pieces
 from .traits import traits_of
 
-# The outputs per axis to assume, by rank, where sizes are given at run time. They are small and odd, so that no tile is
-# chosen just because it divides them.
-_NOMINAL_OUTPUTS = {1: 1001, 2: 47, 3: 31}
+# The outputs per axis to assume, by the planes' class and rank, where sizes are given at run time. They are odd, so
+# that no tile is chosen just because it divides them.
+_NOMINAL_OUTPUTS = {"small": {1: 101, 2: 19, 3: 11}, "usual": {1: 1001, 2: 47, 3: 31}, "large": {2: 509, 3: 127}}
 _MOST_REGISTERS = 180  # of the 255 registers that a thread may have
 _MOST_STATEMENTS = 1000  # keeps the build near a second
 _BASE_REGISTERS = 14
@@ -31,16 +32,25 @@ _BORDER_REGISTERS = 48  # for the elements of a border, which are loaded one by 
 _ARITHMETIC_PER_LOAD_BATCH = 400  # after this much arithmetic, ptxas delays some loads, which adds a stall
 
 
-def nominal(axes: Sequence[Axis]) -> list[Axis]:
+def nominal(reduction: WindowReduction) -> list[Axis]:
     """The axes, with typical sizes in place of those that are given at run time."""
-    out = _NOMINAL_OUTPUTS.get(len(spatial(axes)), 11)
+    out = _NOMINAL_OUTPUTS[reduction.plane_class].get(len(spatial(reduction.axes)), 11)
+    return [axis if axis.is_static else axis.typical(out) for axis in reduction.axes]
 
-    return [axis if axis.is_static else axis.typical(out) for axis in axes]
+
+def other_plane_classes(reduction: WindowReduction) -> Iterator[tuple[Literal["small", "large"], Condition]]:
+    """Each with the condition that a call's planes are nearer to its nominal size than to the usual one."""
+    axes = spatial(reduction.axes)
+    outputs, usual = product(axis.out for axis in axes), _NOMINAL_OUTPUTS["usual"].get(len(axes), 0)
+    for name in ("small", "large"):
+        if own := _NOMINAL_OUTPUTS[name].get(len(axes)):
+            between = round((own * usual) ** (len(axes) / 2))
+            yield name, outputs < between if own < usual else outputs > between
 
 
 def plane_bytes(reductions: Sequence[WindowReduction]) -> float:
     """The bytes of one plane that must cross the memory bus."""
-    first, axes = reductions[0], nominal(reductions[0].axes)
+    first, axes = reductions[0], nominal(reductions[0])
     read = product(min(axis.size, axis.out * (axis.max_taps() or 1)) for axis in axes[:-1]) * axes[-1].size
     stored = sum(store.tensor.dtype.nbytes for reduction in reductions for store in reduction.stores)
     return float(read * sum(t.dtype.nbytes for t in first.sources.values()) + product(a.out for a in axes) * stored)
@@ -48,7 +58,7 @@ def plane_bytes(reductions: Sequence[WindowReduction]) -> float:
 
 def bytes_read(reduction: WindowReduction, lines: Sequence[TapPattern], extents: Sequence[float]) -> float:
     """The bytes that an average block reads, in whole sectors, if each computes a tile of these extents."""
-    axes, rows = nominal(reduction.axes), list[float]()
+    axes, rows = nominal(reduction), list[float]()
     for axis, line, extent in zip(axes, lines, extents, strict=True):
         tiles, sample = max(axis.out / extent, 1), min(math.ceil(extent), 32)
         wanted = len(line.reads(sample)) + (extent - sample) * min(line.advance, line.kernel) / line.period
@@ -79,12 +89,12 @@ class Side:
 
 def input_side(reduction: WindowReduction, run: int, is_shared: bool = False) -> Side:
     dtypes = [tensor.dtype for tensor in reduction.sources.values()]
-    return Side(dtypes, [axis.size for axis in nominal(reduction.axes)], run, is_shared)
+    return Side(dtypes, [axis.size for axis in nominal(reduction)], run, is_shared)
 
 
 def output_side(reduction: WindowReduction, run: int, is_shared: bool = False) -> Side:
     dtypes = [store.tensor.dtype for store in reduction.stores]
-    return Side(dtypes, [axis.out for axis in nominal(reduction.axes)], run, is_shared)
+    return Side(dtypes, [axis.out for axis in nominal(reduction)], run, is_shared)
 
 
 class BoxCost:

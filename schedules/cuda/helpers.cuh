@@ -44,7 +44,10 @@ HELPER float divide_by_count(float total, float count) {
 }
 
 template <uint64_t Usual, class E> HELPER E divide_to_even(E total, E count) {
-  return count == Usual ? divide_by_constant<Usual, E>(total) : divide_by_variable(total, count);
+  if (count == Usual) return divide_by_constant<Usual, E>(total);
+  // Below this total, the float nearest to the quotient lies on the same side of each half as the quotient does.
+  if (sizeof(E) > 4 || Usual > 1 << 18 || (uint32_t)total >= 1u << 22) return divide_by_variable(total, count);
+  return (E)(bit_cast<uint32_t>(divide_by_count(total, count) + 8388608.0f) & 0x7fffff);
 }
 
 // `reciprocal` is (2^64 - 1) / divisor, rounded down. Exact for any dividend below 2^32 - 1.
@@ -181,7 +184,22 @@ HELPER double multiply_add(double a, double b, double c) { return fma(a, b, c); 
   HELPER float math_##name(float x) { return name##f(x); } \
   HELPER double math_##name(double x) { return name(x); }
 #define FOR_PAIRS_OF_FLOATS(name)                                      \
-  HELPER float math_##name(float x, float y) { return name##f(x, y); } \
+  template <class = void> HELPER float math_##name(float x, float y) { return name##f(x, y); } \
   HELPER double math_##name(double x, double y) { return name(x, y); }
 MATH_FUNCTIONS(FOR_BOTH_FLOATS, FOR_PAIRS_OF_FLOATS)
+// It overrides the library's, which takes four times the instructions. The error is within 2 |y| + 3 units in the last
+// place, since y multiplies only the error in the logarithm of a fraction near 1.
+HELPER float math_pow(float x, float y) {
+  constexpr float rounder = 12582912.0f;  // adding it leaves a whole number in the low bits
+  const int32_t size = bit_cast<int32_t>(fabsf(x)), exponent = (size - 0x3f3504f3) >> 23;
+  const float logarithm = rough_log2(bit_cast<float>(size - exponent * (1 << 23)));
+  const float whole = bit_cast<float>(bit_cast<int32_t>(rounder) + exponent) - rounder;
+  const float rounded = fmaf(y, whole, rounder), scale = rounded - rounder;
+  const float fraction = rough_exp2(fmaf(y, logarithm, fmaf(y, whole, -scale)));
+  const uint32_t y_bits = bit_cast<uint32_t>(y + rounder), result = bit_cast<uint32_t>(fraction) + (bit_cast<uint32_t>(rounded) << 23);
+  const bool is_normal = (uint32_t)(size - 0x800000) < 0x7f000000u, is_whole = (y + rounder) - rounder == y;
+  const bool is_usual = x == 0 ? y > 0 : is_normal && fabsf(scale) < 120 && (x > 0 || is_whole);
+  if (!(is_usual && fabsf(y) <= 8)) return library_pow(x, y);
+  return bit_cast<float>((x == 0 ? 0 : result) | (bit_cast<uint32_t>(x) & (is_whole ? y_bits << 31 : 0)));
+}
 #define CHECKPOINT(work)  // a running kernel cannot be interrupted

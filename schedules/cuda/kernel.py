@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
@@ -127,11 +128,18 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to run a stage. `build` fills in a kernel."""
+    """One way to run a stage. Its label and its estimate are plain data, and `build` fills in a kernel."""
 
     label: str
-    build: Callable[[LaunchSequence], None]
+    build: Callable[[LaunchSequence], None] = field(compare=False, repr=False)
     estimate: Estimate | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        """For JSON. Tuning stores it beside its timing, from which the model can be fitted again."""
+        if not (estimate := self.estimate):
+            return {"label": self.label}
+        counts = asdict(estimate.block) | {"blocks": estimate.blocks, "memory_bytes": estimate.memory_bytes}
+        return {"label": self.label} | {name: float(count) for name, count in counts.items()}
 
 
 @dataclass(frozen=True)
@@ -143,6 +151,7 @@ class Offer:
     reduction: WindowReduction | None = None  # its size chooses among candidates that have estimates
     has_variants: bool = True  # if not, one candidate serves every size, because each takes long to build
     rivals: Sequence[Candidate] = ()  # the best of other rules that give the same bits, for tuning to time
+    by_planes: Sequence[tuple[Condition, Offer]] = ()  # these serve instead where the planes' sizes meet a condition
 
 
 @contextmanager

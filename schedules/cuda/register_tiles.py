@@ -6,17 +6,22 @@ tile (`tiled`). All combine in the same order, so the cost model may choose free
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.windows import reductions_of
 from ..ir.integers import product
 from ..ir.stage import Stage, require
 from . import direct, staged, tiled
 from .cost import GpuModel
-from .kernel import PLAIN_ORDER, Offer
+from .estimates import other_plane_classes
+from .kernel import PLAIN_ORDER, Candidate, Offer
 from .patterns import pattern_of
 
 LONGEST_KERNEL = 128
 _MOST_AXES = 4
+_SHORTEST_LONG_WINDOW = 16
 _MOST_KEYS = 100  # in registers of 32 bits
 _MOST_STENCIL_TAPS = 125
 
@@ -26,6 +31,11 @@ def _has_few_channels(reduction: WindowReduction) -> bool:
     *pooled, channels = reduction.axes
     is_few = reduction.has_channels_in_rows and channels.size < 8 and channels.size % 4 != 0
     return is_few and pooled[-1].slides and pooled[-1].stride == 1 and not reduction.is_routed_by_index
+
+
+def _candidates(siblings: Sequence[WindowReduction]) -> list[Candidate]:
+    found = [*direct.candidates(siblings), *staged.candidates(siblings)]
+    return found if Feature.SELECTION in siblings[0].features else [*found, *tiled.candidates(siblings)]
 
 
 def register_tiles(stage: Stage, card: GpuModel) -> Offer:
@@ -44,7 +54,14 @@ def register_tiles(stage: Stage, card: GpuModel) -> Offer:
         require(product(axis.kernel for axis in axes) <= _MOST_STENCIL_TAPS, "the stencil is too large to unroll")
     lines = [pattern_of(axis, first.monoid) for axis in axes]
     require(max(max(line.kernel, line.period) for line in lines) <= LONGEST_KERNEL, "an axis is too long to unroll")
-    candidates = [*direct.candidates(siblings), *staged.candidates(siblings)]
-    candidates += tiled.candidates(siblings) if Feature.SELECTION not in first.features else ()
+    candidates = _candidates(siblings)
     require(candidates, "no box fits in registers, and no tile in shared memory without reading its input many times")
-    return Offer(PLAIN_ORDER, candidates, first)
+    by_planes = []
+    # A long window takes a tile, and one of the wrong size is mostly halo or mostly empty.
+    is_long = product(line.kernel for line in lines[: len(first.axes)]) >= _SHORTEST_LONG_WINDOW
+    if is_long and not first.features and not any(axis.is_static or not axis.slides for axis in first.axes):
+        for name, condition in other_plane_classes(first):
+            sized = [replace(sibling, plane_class=name) for sibling in siblings]
+            if own := _candidates(sized):
+                by_planes.append((condition, Offer(PLAIN_ORDER, own, sized[0], has_variants=False)))
+    return Offer(PLAIN_ORDER, candidates, first, by_planes=by_planes)

@@ -79,8 +79,8 @@ class CudaSource:
     """Kernels that are launched in order. Each takes the tensors, the workspaces, and some integers of its own.
 
     If any of them can report an error, all take the address of a fault record after the workspaces. Arrays that are
-    passed by value come next, as one parameter. A variant that does
-    not apply to a call gets zero blocks. A `candidate` above 0 builds an alternative, for tuning to time.
+    passed by value come next, as one parameter. A variant that does not apply to a call gets zero blocks. A `candidate`
+    above 0 builds an alternative, for tuning to time.
     """
 
     def __init__(self, program: StagedTask, architecture: str, only: str | None = None, candidate: int = 0) -> None:
@@ -90,7 +90,8 @@ class CudaSource:
         )
         self._choices = [VariantChoice(step.kernel, card) for step in self.schedule.steps]
         variants = [variant for choice in self._choices for variant in choice.variants(candidate)]
-        self._labels = [variant.label for variant in variants for _ in variant.kernel.launches]
+        self._chosen = [variant.candidate.as_data() for variant in variants]
+        self._labels = [variant.candidate.label for variant in variants for _ in variant.kernel.launches]
         self._launches = [
             replace(launch, blocks=choose(variant.condition, launch.blocks, 0))
             for variant in variants
@@ -125,6 +126,7 @@ class CudaSource:
             "order": [choice.order for choice in self._choices],
             "labels": self._labels,
             "candidates": 1 + max((len(choice.alternatives) for choice in self._choices), default=0),
+            "chosen": self._chosen,
             "threads": [launch.threads for launch in self._launches],
             "shared_bytes": [launch.dynamic_bytes for launch in self._launches],
             "carried_words": self._carried_words,

@@ -11,28 +11,27 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from hidet.ir import dtypes, expr
+from hidet.ir import dtypes
+from hidet.ir.type import DataType
 
 from ..analysis.reduction import Feature
 from ..analysis.windows import only_reduction
 from ..ir.builder import all_of, negated, stored_type
-from ..ir.expressions import Expr, State
-from ..ir.integers import Int, ceil_div, least, product, replaced, round_up
+from ..ir.expressions import State
+from ..ir.integers import Int, ceil_div, product, replaced
 from ..ir.stage import Stage, require
 from ..shared.access import store_state
 from ..shared.streaming import LONGEST_FLOAT32_CHAIN
 from .block_tile import BlockTile, grown, spans_of, tile_axes, tile_estimate, useful_outputs
 from .cost import SECTOR_BYTES, WARP, Block, GpuModel
-from .kernel import IS_ALIGNED, PLAIN_ORDER, Candidate, Estimate, LaunchSequence, Offer, shared_out
+from .kernel import IS_ALIGNED, PLAIN_ORDER, Candidate, Estimate, LaunchSequence, Offer
 from .repairs import Attempts, Repairs
-from .runs import element_of, load_run, per_access, pointer_into, store_run
+from .runs import per_access, pointer_into, store_run
+from .tap_loop import LONGEST_CHUNK, VECTOR, Chunk, TapLines, TapLoop, vector_reader
 from .traits import traits_of, words_of
 
-_VECTOR = 4
 _RUNS = (4, 12, 20)  # odd numbers of vectors, so that neighbouring threads' loads fall in different banks
 _THREADS = (32, 64, 128, 256)
-_LONGEST_CHUNK = 32  # taps that are unrolled; a footprint's bits for them fill a word
 _MOST_EMITTED = 900
 _MOST_HELD_WORDS = 80
 _FEWEST_TAPS = 9
@@ -41,7 +40,7 @@ _LOAD_INSTRUCTIONS = 6
 
 def _longest_run(repairs: Repairs) -> int:
     words = words_of(repairs.plain.monoid.types)
-    return max(run for run in _RUNS if run == _VECTOR or 2 * run * words <= _MOST_HELD_WORDS)
+    return max(run for run in _RUNS if run == VECTOR or 2 * run * words <= _MOST_HELD_WORDS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +65,7 @@ class _Layout:
     def pitches(self) -> list[int]:
         """The axis `along` is innermost in shared memory, and a line is an odd number of vectors."""
         lines = replaced(self.spans, self.along, 1)
-        length = (ceil_div(self.spans[self.along], _VECTOR) | 1) * _VECTOR
+        length = (ceil_div(self.spans[self.along], VECTOR) | 1) * VECTOR
         return [1 if n == self.along else length * product(lines[n + 1 :]) for n in range(len(lines))]
 
     @property
@@ -74,43 +73,37 @@ class _Layout:
         return self.spans[0] * self.pitches[0]
 
     @functools.cached_property
-    def kernels(self) -> list[int]:
-        return [axis.kernel for axis in tile_axes(self.repairs.plain)]
+    def lines(self) -> TapLines:
+        """Their chunks do not depend on the layout, since the blocks of taps are whole chunks."""
+        plain, kernels = self.repairs.plain, [axis.kernel for axis in tile_axes(self.repairs.plain)]
+        assert plain.stencil
+        unrolled = _MOST_EMITTED // (_longest_run(self.repairs) * traits_of(plain).tap_instructions())
+        chunk = min(max(unrolled // VECTOR, 1) * VECTOR, LONGEST_CHUNK, kernels[self.along])
+        return TapLines(kernels, self.along, chunk, next(iter(plain.stencil.weighings), None), plain.stencil.footprint)
 
     @property
-    def rows(self) -> int:
-        """How many lines of taps a window has."""
-        return int(product(self.kernels)) // self.kernels[self.along]
-
-    @property
-    def weights_length(self) -> int:
-        return self.rows * int(round_up(self.kernels[self.along], _VECTOR))
+    def weight_types(self) -> list[DataType]:
+        return [variable.type for variable in self.lines.weighing.weights] if self.lines.weighing else []
 
     @property
     def shared_bytes(self) -> int:
-        plain = self.repairs.plain
-        assert plain.stencil
-        weights = sum(variable.type.nbytes for weighing in plain.stencil.weighings for variable in weighing.weights)
-        return int(self.length * sum(dtype.nbytes for dtype in plain.element_types) + self.weights_length * weights)
-
-    @property
-    def chunk(self) -> int:
-        """It does not depend on the layout, since the blocks of taps are whole chunks."""
-        unrolled = _MOST_EMITTED // (_longest_run(self.repairs) * traits_of(self.repairs.plain).tap_instructions())
-        return min(max(unrolled // _VECTOR, 1) * _VECTOR, _LONGEST_CHUNK, self.kernels[self.along])
+        elements, weights = (
+            sum(t.nbytes for t in own) for own in (self.repairs.plain.element_types, self.weight_types)
+        )
+        return int(self.length * elements + self.lines.stored_weights * weights)
 
     def estimate(self, card: GpuModel) -> Estimate:
         plain, axes = self.repairs.plain, tile_axes(self.repairs.plain)
         entering, _, finishing = traits_of(plain).instructions
-        taps, steps = product(self.kernels), self.rows * ceil_div(self.kernels[self.along], self.chunk)
+        taps, steps, chunk = product(self.lines.kernels), self.lines.chunks, self.lines.chunk
         words, slots = words_of(plain.element_types), card.float64_slots if dtypes.float64 in plain.monoid.types else 1
-        read = (self.run * axes[self.along].stride + self.chunk * axes[self.along].dilation) * words
+        read = (self.run * axes[self.along].stride + chunk * axes[self.along].dilation) * words
         loaded, outputs = product(self.spans) / self.threads, useful_outputs(axes, self.extents)
         instructions = taps * self.run * traits_of(plain).tap_instructions() * slots + steps * (
-            (read + self.chunk) / _VECTOR + 8
+            (read + chunk) / VECTOR + 8
         )
         instructions += loaded * (_LOAD_INSTRUCTIONS + entering + words) + self.run * (finishing + 4) + 80
-        transactions = steps * (read + self.chunk / _VECTOR) + loaded * (1 + words) + self.run * 4
+        transactions = steps * (read + chunk / VECTOR) + loaded * (1 + words) + self.run * 4
         line = self.spans[-1] * plain.element_bytes
         moved = (product(self.spans) + outputs) * plain.element_bytes * (1 + SECTOR_BYTES / line)
         warps, registers = (
@@ -126,29 +119,15 @@ class _Layout:
 class _StencilTile:
     def __init__(self, layout: _Layout, card: GpuModel, kernel: LaunchSequence) -> None:
         plain = layout.repairs.plain
-        assert plain.stencil
-        self._layout, self._stencil = layout, plain.stencil
+        self._layout = layout
         self._tile = tile = BlockTile(kernel, plain, layout.extents, layout.spans, layout.estimate(card).block, card)
-        self._builder, self._attempts = builder, _ = tile.builder, Attempts(tile.builder, layout.repairs)
-        self._weighing = next(iter(plain.stencil.weighings), None)
+        self._builder = builder = tile.builder
+        self._attempts = Attempts(builder, layout.repairs)
         self._arrays = [builder.array("tile", dtype, layout.length, shared=True) for dtype in plain.element_types]
-        variables = self._weighing.weights if self._weighing else ()
-        self._weights = [builder.array("weights", v.type, layout.weights_length, shared=True) for v in variables]
+        weights = [builder.array("weights", t, layout.lines.stored_weights, shared=True) for t in layout.weight_types]
+        self._taps = TapLoop(tile, layout.lines, weights)
         counts = tile.coordinates(tile.thread, layout.counts)
         self._local = replaced(counts, layout.along, builder.let("at", counts[layout.along] * layout.run))
-        self._outer_kernels = replaced(layout.kernels, layout.along, 1)
-
-    def _store_weights(self) -> None:
-        layout, tile, builder = self._layout, self._tile, self._builder
-        if self._weighing:
-            with shared_out(builder, tile.thread, layout.threads, layout.weights_length) as job:
-                row, tap = builder.split("at", job, [layout.rows, layout.weights_length // layout.rows])
-                numbers = builder.split("number", row, self._outer_kernels)
-                numbers = replaced(numbers, layout.along, least(tap, layout.kernels[layout.along] - 1))
-                numbered = dict(zip(self._stencil.numbers, numbers[1:], strict=True))
-                store_state(
-                    builder, self._weights, job, tile.access.weights(self._weighing, numbered, 0, [0] * len(numbered))
-                )
 
     def _store_elements(self) -> None:
         layout, builder = self._layout, self._builder
@@ -167,94 +146,24 @@ class _StencilTile:
     def _offset(self, local: Sequence[Int]) -> Int:
         return sum(at * pitch for at, pitch in zip(local, self._layout.pitches, strict=True))
 
-    def _reader(self, arrays: Sequence[Expr], offset: Int, wanted: Sequence[int]) -> Callable[[int], State]:
-        """Gives the states at the `wanted` distances, and loads each vector when it is first needed."""
-        builder = self._builder
-        starts = [pointer_into(builder, array, offset) for array in arrays]
-        loaded = functools.cache(lambda start, first, length: load_run(builder, start, first, length, True))
-
-        @functools.cache
-        def state(at: int) -> State:
-            found = []
-            for start in starts:
-                length = per_access(stored_type(start), _VECTOR)
-                while at // length * length + length > max(wanted) + 1 and length > 1:  # the rest may be unwritten
-                    length //= 2
-                run = loaded(start, at // length * length, length)
-                found.append(element_of(builder, run, stored_type(start), at % length))
-            return tuple(found)
-
-        return state
-
-    def _add_chunk(self, totals: Sequence[State], row: Int, line: Int, first: Int, count: int) -> None:
-        """Adds `count` taps of a row, from the one at `first`."""
-        layout, builder, access, axis = (
-            self._layout,
-            self._builder,
-            self._tile.access,
-            self._tile.axes[self._layout.along],
-        )
-        places = [[n * axis.stride + tap * axis.dilation for n in range(layout.run)] for tap in range(count)]
-        values = self._reader(self._arrays, line + first * axis.dilation, [*itertools.chain(*places)])
-        weights = self._reader(
-            self._weights, row * (layout.weights_length // layout.rows) + first, range(round_up(count, _VECTOR))
-        )
-        bits = None
-        if self._stencil.footprint is not None:
-            chunks = ceil_div(axis.kernel, layout.chunk)
-            bits = builder.var("bits", dtypes.uint32, self._footprint[row * chunks + first // layout.chunk])
-        for tap, own in enumerate(places):
-            states, weight = [*map(values, own)], weights(tap)
-            with builder.when(bits is None or (bits >> tap) & 1 != 0):
-                for total, state in zip(totals, states, strict=True):
-                    if self._weighing:
-                        access.assign(total, self._weighing.accumulated(access, total, state, weight))
-                    else:
-                        access.update(total, state)
-
     def _totals(self) -> list[State]:
         layout, builder, access, axes = self._layout, self._builder, self._tile.access, self._tile.axes
-        if self._stencil.footprint is not None:
-            lines = self._stencil.footprint.reshape(layout.rows, -1)
-            parts = (
-                line[first : first + layout.chunk] for line in lines for first in range(0, len(line), layout.chunk)
-            )
-            words = [sum(1 << tap for tap in np.flatnonzero(part).tolist()) for part in parts]
-            self._footprint = builder.table("footprint", words, dtypes.uint32)
-        partials = totals = [access.accumulator() for _ in range(layout.run)]
-        if is_blocked := _is_blocked(layout.repairs):
-            partials, steps = (
-                [access.accumulator() for _ in totals],
-                builder.var("steps", dtypes.int32, expr.convert(0)),
-            )
+        axis, weighing = axes[layout.along], layout.lines.weighing
+        corner = builder.let("corner", self._offset([at * a.stride for at, a in zip(self._local, axes, strict=True)]))
 
-        def flush() -> None:
-            for total, partial in zip(totals, partials, strict=True):
-                access.update(total, partial)
-                builder.assign_state(partial, access.identity())
+        def add(totals: Sequence[State], chunk: Chunk) -> None:
+            places = {tap: [n * axis.stride + tap * axis.dilation for n in range(layout.run)] for tap in chunk.taps}
+            values = vector_reader(builder, self._arrays, corner + self._offset(chunk.first), places[max(places)][-1])
+            for tap, own in places.items():
+                states, weights = [*map(values, own)], chunk.weights(tap)
+                with builder.when(chunk.taps[tap]):
+                    for total, state in zip(totals, states, strict=True):
+                        if weighing:
+                            access.assign(total, weighing.accumulated(access, total, state, weights))
+                        else:
+                            access.update(total, state)
 
-        corner = builder.let(
-            "corner", self._offset([at * axis.stride for at, axis in zip(self._local, axes, strict=True)])
-        )
-        chunks, rest = divmod(layout.kernels[layout.along], layout.chunk)
-        with builder.loop("row", layout.rows, unroll=1) as row:
-            found = iter(builder.split("number", row, [n for n in self._outer_kernels if n > 1] or [1]))
-            taps = [
-                next(found) * axis.dilation if n > 1 else 0 for n, axis in zip(self._outer_kernels, axes, strict=True)
-            ]
-            line = builder.let("line", corner + self._offset(taps))
-            with builder.loop("chunk", chunks, unroll=1) as chunk:
-                self._add_chunk(partials, row, line, chunk * layout.chunk, layout.chunk)
-                if is_blocked:
-                    builder.assign(steps, steps + 1)
-                    with builder.when(steps == max(LONGEST_FLOAT32_CHAIN // (layout.chunk + rest), 1)):
-                        builder.assign(steps, expr.convert(0))
-                        flush()
-            if rest:
-                self._add_chunk(partials, row, line, chunks * layout.chunk, rest)
-        if is_blocked:
-            flush()
-        return totals
+        return self._taps.totals(access, layout.run, add, _is_blocked(layout.repairs))
 
     def _write(self, totals: Sequence[State]) -> None:
         layout, builder, tile, plain = self._layout, self._builder, self._tile, self._layout.repairs.plain
@@ -267,7 +176,7 @@ class _StencilTile:
         )
         is_whole = all_of(
             layout.along == len(tile.axes) - 1 and traits_of(plain).stores_densely,
-            plain.outs[-1] % _VECTOR == 0,
+            plain.outs[-1] % VECTOR == 0,
             IS_ALIGNED,
             self._attempts.number == 0,
         )
@@ -278,7 +187,7 @@ class _StencilTile:
             for part, (output, offset) in enumerate(
                 zip(tile.access.outputs, tile.access.output_offsets(plane, first), strict=True)
             ):
-                start, length = pointer_into(builder, output, offset), per_access(stored_type(output), _VECTOR)
+                start, length = pointer_into(builder, output, offset), per_access(stored_type(output), VECTOR)
                 for at in range(0, layout.run, length):
                     values = [result[part] for result in results[at : at + length]]
                     store_run(builder, start, at, values, wanted=outputs[at][1])
@@ -288,7 +197,6 @@ class _StencilTile:
                     self._attempts.write(plane, coords, total)
 
     def run(self) -> None:
-        self._store_weights()
         with self._attempts.loop():
             self._store_elements()
             self._builder.do("barrier")

@@ -55,7 +55,7 @@ def _structures(reduction: WindowReduction) -> list[_Orders]:
 
 def _tiles(siblings: Sequence[WindowReduction]) -> list[tuple[int, tuple[int, ...], float]]:
     """For each tile size, the planes and extents that waste least, and the bytes that such a block reads."""
-    axes = nominal(siblings[0].axes)
+    axes = nominal(siblings[0])
     every = [[pattern_of(axis, sibling.monoid) for axis in sibling.axes] for sibling in siblings]
     widest = max(range(len(siblings)), key=lambda number: product(line.span(1) for line in every[number]))
 
@@ -104,7 +104,7 @@ class _PassChain:
     """The passes of one sibling, for one way of assigning the axes to passes."""
 
     def __init__(self, reduction: WindowReduction, orders: _Orders) -> None:
-        self.reduction, self.orders, self.axes = reduction, orders, nominal(reduction.axes)
+        self.reduction, self.orders, self.axes = reduction, orders, nominal(reduction)
         self.last = len(self.axes) - 1
         self.last_line = pattern_of(reduction.axes[-1], reduction.monoid)
         # The passes before the one that reduces the last axis start their rows at an aligned column.
@@ -204,7 +204,7 @@ def _block(tiling: BlockTiling, choices: Sequence[_PlannedPass], read: float) ->
 
 
 def candidates(siblings: Sequence[WindowReduction]) -> Iterator[Candidate]:
-    axes, memory_bytes, tiles = nominal(siblings[0].axes), plane_bytes(siblings), _tiles(siblings)
+    axes, memory_bytes, tiles = nominal(siblings[0]), plane_bytes(siblings), _tiles(siblings)
     structures = [_structures(sibling) for sibling in siblings]
     offered = []
     for number in range(max(map(len, structures))):

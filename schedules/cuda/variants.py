@@ -34,7 +34,7 @@ _COMPARING_SHARE, _USUAL_SHARE = 0.85, 0.2
 
 @dataclass(frozen=True)
 class Variant:
-    label: str
+    candidate: Candidate
     kernel: LaunchSequence
     condition: Condition
 
@@ -78,7 +78,7 @@ def _batch_sizes(offer: Offer) -> cost.Number:
     assert offer.reduction and offer.candidates[0].estimate
     if isinstance(offer.reduction.planes, int):
         return np.array([max(offer.reduction.planes, 1)])
-    outputs = product(axis.out for axis in nominal(offer.reduction.axes))
+    outputs = product(axis.out for axis in nominal(offer.reduction))
     fewest = max(min(_FEWEST_OUTPUTS / outputs, _FEWEST_BYTES / offer.candidates[0].estimate.memory_bytes), 1)
     return np.ceil(fewest * 2.0 ** np.arange(_DOUBLINGS))
 
@@ -112,11 +112,12 @@ class VariantChoice:
         if offer.reduction and len(offer.candidates) > 1:
             self._rank(offer, card)
         self.alternatives += offer.rivals
+        self._by_planes = [(condition, VariantChoice(own, card).steps[0][1]) for condition, own in offer.by_planes]
 
     def _rank(self, offer: Offer, card: cost.GpuModel) -> None:
         assert self._reduction
         candidates, planes = offer.candidates, _batch_sizes(offer)
-        outputs = product(axis.out for axis in nominal(self._reduction.axes))
+        outputs = product(axis.out for axis in nominal(self._reduction))
         scores = np.array(
             [
                 _scores(card, each, planes) if offer.has_variants else _times(card, offer, each, planes)
@@ -138,13 +139,17 @@ class VariantChoice:
         if alternative and self.alternatives:
             steps = [(0, self.alternatives[min(alternative, len(self.alternatives)) - 1])]
         outputs: Int = self._reduction.planes * product(self._reduction.outs) if self._reduction else 0
-        variants = []
+        by_planes, variants = self._by_planes * (not alternative), []
+        is_usual, chosen = all_of(*(negated(condition) for condition, _ in by_planes)), list(by_planes)
         for (start, candidate), stop in zip(steps, [*(start for start, _ in steps[1:]), 0], strict=True):
+            chosen.append((all_of(is_usual, not start or outputs >= start, not stop or outputs < stop), candidate))
+        for condition, candidate in chosen:
             candidate.build(kernel := LaunchSequence(conservative=False))
-            condition = all_of(not start or outputs >= start, not stop or outputs < stop, *kernel.assumptions)
-            variants.append(Variant(candidate.label, kernel, condition))
+            variants.append(Variant(candidate, kernel, all_of(condition, *kernel.assumptions)))
         if any(variant.kernel.assumptions for variant in variants):
             self._conservative.build(kernel := LaunchSequence(conservative=True))
             rest = all_of(*(negated(variant.condition) for variant in variants))
-            variants.append(Variant(f"{self._conservative.label}, conservative", kernel, rest))
+            variants.append(
+                Variant(replace(self._conservative, label=f"{self._conservative.label}, conservative"), kernel, rest)
+            )
         return variants

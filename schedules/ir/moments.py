@@ -16,7 +16,7 @@ class Moments(Monoid):
 
     The state starts with the number of taps and a pivot for each input. Then come the sums of each input's distance
     from its pivot, and for each of the `pairs` of inputs the sum of the products of their distances. An element's
-    pivots are its values, and its number is 0 or 1.
+    pivots are its values, and its number is 0 or 1. A tap's weight multiplies all of these but the pivots.
     """
 
     pairs: tuple[tuple[int, int], ...] = ()
@@ -28,5 +28,5 @@ class Moments(Monoid):
 
     @property
     def parts(self) -> int:
-        """Any further parts serve only to extend the range."""
+        """Any further parts serve only to extend the range, or to choose among the taps for a pivot."""
         return 1 + 2 * self.inputs + len(self.pairs)

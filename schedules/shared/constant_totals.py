@@ -15,10 +15,12 @@ from ..analysis.stencils import stored_type_of
 from ..analysis.windows import only_reduction
 from ..ir.expressions import Expr, dependencies, rewrite, uses
 from ..ir.integers import Int, ceil_div, flatten, least, most
-from ..ir.stage import Stage, Store, Tensor, require, with_values, workspace
+from ..ir.stage import Stage, Store, Tensor, require, with_values
 from ..ir.views import ViewAxis
 from ..window import Axis, Sliding
 from .rules import Split
+
+TABLE = "constant_totals"  # the name of such a workspace; its offset is a sum with one term for each axis
 
 
 def _constant_parts(reduction: WindowReduction) -> list[int]:
@@ -65,7 +67,7 @@ def constant_totals(stage: Stage, target: object) -> Split:
     def tabulate(node: Expr, _: object) -> Expr | None:
         if not (made_from[node] and made_from[node] <= totals) or _is_condition(node):
             return None
-        table = workspace(stored_type_of(node), outs)
+        table = Tensor(TABLE, stored_type_of(node), outs, "workspace")
         stores.append(Store.at(table, reduction.coords, node))
         return table.at_checked_offset(flatten(places, outs))
 

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import user_reducers
 from forcing import force_cuda_rule
 from graph_ops._schedules.shared import selecting
 from helpers import CUDA_TARGET, ROOT
@@ -59,7 +60,15 @@ def expected(x, how, size=None, footprint=None, weights=None, mode="shrink", ste
     counts = taps(np.ones(x.shape, bool), "constant" if mode == "shrink" else "edge") & ~(np.isnan(values) & skipna)
     is_nan, values = (np.isnan(values) & counts).any(axis=-1), np.where(counts, values, np.nan)
     weights = 1 if weights is None else weights.ravel()
+
+    def variance():
+        shifted, total = values - np.nanmin(values, -1, keepdims=True), (counts * weights).sum(-1)
+        mean = np.nansum(shifted * weights, -1) / total
+        return np.nansum((shifted - mean[..., None]) ** 2 * weights, -1) / total
+
     statistic = {
+        "var": variance,
+        "std": lambda: np.sqrt(variance()),
         "sum": lambda: np.nansum(values * weights, -1),
         "mean": lambda: np.nansum(values * weights, -1) / (counts * weights).sum(-1),
         "mode": lambda: stats.mode(values, -1, nan_policy="omit").mode,
@@ -123,6 +132,12 @@ CASES = [
     ("moments", ((9000,), "float32"), "std", {"size": (1001,), "mode": "reflect"}),
     ("moments", ((500, 40), "float64", 0.6), "var", {"size": (100,), "skipna": True}),
     ("moments", ((14, 20, 40), "uint8"), "std", {"size": (3, 4, 5), "mode": "constant"}),
+    ("moments", ((70, 130), "float32", 0.3), "var", {"weights": (bell(13), bell(21)), "skipna": True}),
+    ("moments", ((70, 90, 3), "uint8"), "std", {"footprint": disk(9), "mode": "wrap"}),
+    ("moments", ((50, 90), "float32", 0.0005), "std", {"footprint": disk(27), "step": 2}),
+    ("moments", ((14, 20, 40), "float32"), "std", {"footprint": disk(5, 3), "mode": "reflect"}),
+    ("moments", ((900, 20), "float64"), "var", {"weights": bell(61), "mode": "constant"}),
+    ("moments", ((60, 70), "float32"), "var", {"weights": np.outer(bell(7), bell(15)) + 0.1}),
 ]
 
 
@@ -158,14 +173,22 @@ def test_a_sum_that_overflows_on_the_way_is_repaired_and_its_neighbours_keep_the
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["mirror", "shrink"])
-@pytest.mark.parametrize("size", [(7, 7), (31, 31), (600,)])
-def test_float32_moments_keep_their_accuracy(size, mode, rolled):
-    plain = noise((70, 80) if size[1:] else (5600,), "float32") / 100
+@pytest.mark.parametrize(
+    "window",
+    [
+        *({"size": size} for size in ((7, 7), (31, 31), (600,))),
+        {"footprint": disk(15)},
+        {"weights": (bell(5) ** 3, bell(33) ** 3)},
+        {"weights": (bell(9) * 1e-9, bell(9) ** 12)},
+    ],
+)
+def test_float32_moments_keep_their_accuracy(window, mode, rolled):
+    plain = noise((5600,) if window.get("size") == (600,) else (70, 80), "float32") / 100
     spikes, flat = np.where(abs(plain) > 0.995, 1e4, plain), np.where(plain > 0.99, 1e4, np.float32(0.1))
     scales = np.where(np.arange(plain.size).reshape(plain.shape) < plain.size // 2, 1e-30, 1e30)
     for x in (plain + 1e4, spikes, flat, np.full_like(plain, 0.1), plain * scales):
-        found = rolled("moments", x := x.astype(np.float32), "std", size=size, mode=mode)
-        np.testing.assert_allclose(found, expected(x, "std", size, mode=mode), rtol=1e-5, atol=1e-16 * abs(x).min())
+        found = rolled("moments", x := x.astype(np.float32), "std", **window, mode=mode)
+        np.testing.assert_allclose(found, expected(x, "std", **window, mode=mode), rtol=1e-5, atol=1e-16 * abs(x).min())
 
 
 @pytest.mark.slow
@@ -235,6 +258,7 @@ def test_windows_share_only_sorted_rows_or_columns(rule, monkeypatch):
         ("(125000, 64) float32 quantile box 240 {axes: (0,), mode: wrap, step: 2, q: 0.9}", "histograms"),
         ("mode disk 15 of uint8 2160x3840", "histograms"),
         ("std box 31 of float32 4320x7680", "moments"),
+        ("std gaussian 33 of float32 4320x7680", "moments"),
         ("median blocks (32, 32) of float32[4320, 7680]", "shared_windows"),
     ],
 )
@@ -263,3 +287,49 @@ def test_a_wide_maximums_gradient_is_gathered_one_axis_at_a_time(shape, window, 
         y = pool(x.requires_grad_(), *window)
         gradients.append(torch.autograd.grad(y, x, torch.from_numpy(noise(y.shape, "float32", labels=9))))
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("are_shuffled", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "window", "is_channels_last"),
+    [((2, 20, 60, 70), (2, 2, 0), True), ((1, 3, 130, 141), (3, 2, 1), True), ((2, 1, 190, 200), (3, 2, 1), False)],
+)
+def test_unpooling_a_plane_of_many_tiles(shape, window, is_channels_last, are_shuffled):
+    x = torch.from_numpy(noise(shape, "float32"))
+    values, indices = torch.nn.functional.max_pool2d(x, *window, return_indices=True)
+    values, generator = values + torch.arange(values.shape[-1]), torch.Generator().manual_seed(0)
+    indices = torch.randint(x[0, 0].numel(), indices.shape, generator=generator) if are_shuffled else indices
+    wanted = np.zeros((*shape[:2], x[0, 0].numel()), np.float32)
+    np.put_along_axis(wanted, indices.flatten(2).numpy(), values.flatten(2).numpy(), 2)  # the last one wins
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
+    given = [each.contiguous(memory_format=layout) for each in (values, indices)]
+    found = graph_ops.max_unpool2d(*given, *window, output_size=shape[2:], target=CUDA_TARGET)
+    np.testing.assert_array_equal(found.flatten(2), wanted)
+    given[1][-1, -1, -1, -1] = x[0, 0].numel()
+    with pytest.raises(graph_ops.GraphOpsError, match="indices holds"):
+        graph_ops.max_unpool2d(*given, *window, output_size=shape[2:], target=CUDA_TARGET)
+
+
+@pytest.mark.slow
+def test_a_power_keeps_its_accuracy_and_its_special_values():
+    class Power(user_reducers.Sums):
+        def map(self, x, y):
+            return x**y
+
+    random = np.random.default_rng(0)
+    special = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, 8.0, -8.0, 9.0, 1e-42, 3e38, np.inf, -np.inf, np.nan]
+    x = np.float32([*special, *random.choice([-1, 1], 200) * 2 ** random.uniform(-126, 127, 200), *random.random(200)])
+    x, y = np.meshgrid(x, np.float32([*special, *random.uniform(-9, 9, 40)]))
+    found = graph_ops.rolling((x, y), Power(), 1, target=CUDA_TARGET)
+    with np.errstate(all="ignore"):
+        wanted = (np.float64(x) ** y).astype(np.float32)
+    np.testing.assert_allclose(found, wanted, rtol=4e-7, atol=2e-45)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16"])
+def test_an_integer_mean_at_an_edge_rounds_half_to_even(dtype, rolled):
+    x = np.random.default_rng(0).integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (40, 90), dtype, endpoint=True)
+    found = rolled("strips", x, "mean", footprint=disk(15), dtype=dtype)
+    np.testing.assert_array_equal(found, np.rint(expected(x, "mean", footprint=disk(15))))

@@ -266,6 +266,8 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
         shape = [leading[0], len(values), leading[1], *outs]
         outputs = [grid("result", shape, [plane[0], part, plane[1], *coords], joined, dtypes[0])]
     else:
+        if spec.stores_planar:
+            outs, coords = [outs[-1], *outs[:-1]], [coords[-1], *coords[:-1]]
         outputs = [
             grid("result", [*leading, *outs], [*plane, *coords], v, d) for v, d in zip(values, dtypes, strict=True)
         ]

@@ -101,11 +101,11 @@ class _WeightedMean(Reducer):
 
 
 class _MomentState(NamedTuple):
-    rank: Scalar  # says which of two pivots to keep: the number of taps or, with weights, the pivot's own weight
+    weight: Scalar  # without weights, the number of taps
     pivots: list[list[Scalar]]  # for each input; a pivot is the sum of its parts
-    weight: Scalar
     firsts: Sequence[Scalar]  # for each input
     seconds: Sequence[Scalar]  # for each pair of inputs
+    pivot_weight: Sequence[Scalar]  # only with weights, where it says which of two pivots to keep
     squared_weights: Sequence[Scalar]  # their sum, if the divisor needs it
 
 
@@ -175,45 +175,43 @@ class _SecondMoments(Reducer):
         if not self.is_weighted:
             return one, *itertools.chain(*pivots), *distances, *products
         sums = [weight * each for each in (one, *distances, *products)]
-        return sums[0], *itertools.chain(*pivots), *sums, *[weight * sums[0]] * self._sums_squared_weights
+        return sums[0], *itertools.chain(*pivots), *sums[1:], sums[0], *[weight * sums[0]] * self._sums_squared_weights
 
     def _split(self, state: Any) -> _MomentState:
         parts = iter(state)
-        rank = next(parts)
+        weight = next(parts)
         pivots = [[*itertools.islice(parts, 1 + (dtype in _LONG_INTEGERS))] for dtype in self.input_dtypes]
-        weight = next(parts) if self.is_weighted else rank
-        firsts = [next(parts) for _ in pivots]
-        return _MomentState(rank, pivots, weight, firsts, [next(parts) for _ in _PAIRS[self.name]], [*parts])
+        counts = len(pivots), len(_PAIRS[self.name]), self.is_weighted, self._sums_squared_weights
+        return _MomentState(weight, pivots, *([*itertools.islice(parts, count)] for count in counts))
 
     def combine(self, earlier: Any, later: Any) -> Any:
         """One state's sums are moved to the other's pivot. Without weights, the earlier pivot is kept."""
+        kept, other = first, second = self._split(earlier), self._split(later)
         if self.is_weighted:
-            swaps = abs(earlier[0]) < abs(later[0])
+            swaps = abs(first.pivot_weight[0]) < abs(second.pivot_weight[0])
             pairs = [(where(swaps, b, a), where(swaps, a, b)) for a, b in zip(earlier, later, strict=True)]
             kept, other = map(self._split, zip(*pairs, strict=True))
-            rank, pivots = kept.rank, kept.pivots
+            pivots = kept.pivots
         else:
-            kept, other = self._split(earlier), self._split(later)
-            rank, both = kept.rank + other.rank, zip(kept.pivots, other.pivots, strict=True)
-            pivots = [[where(kept.rank > 0, *pair) for pair in zip(*each, strict=True)] for each in both]
+            both = zip(kept.pivots, other.pivots, strict=True)
+            pivots = [[where(kept.weight > 0, *pair) for pair in zip(*each, strict=True)] for each in both]
         gaps = [
             functools.reduce(operator.add, map(operator.sub, old, new))
             for old, new in zip(other.pivots, pivots, strict=True)
         ]
         if not self.is_weighted:  # with weights, an empty state's gap is multiplied by its weight of 0
-            gaps = [where(other.rank > 0, gap, 0) for gap in gaps]
+            gaps = [where(other.weight > 0, gap, 0) for gap in gaps]
         moved = [first + other.weight * gap for first, gap in zip(other.firsts, gaps, strict=True)]
         changes = (
             gaps[a] * (other.firsts[a] + moved[a]) if a == b else gaps[a] * other.firsts[b] + gaps[b] * moved[a]
             for a, b in _PAIRS[self.name]
         )
-        first, second = self._split(earlier), self._split(later)  # these sums do not depend on which pivot is kept
         return (
-            rank,
+            first.weight + second.weight,
             *itertools.chain(*pivots),
-            *[first.weight + second.weight] * self.is_weighted,
             *map(operator.add, kept.firsts, moved),
             *map(operator.add, first.seconds, map(operator.add, second.seconds, changes)),
+            *kept.pivot_weight,
             *map(operator.add, first.squared_weights, second.squared_weights),
         )
 
@@ -325,8 +323,13 @@ def second_moments(setting: Setting) -> TypedValue:
     reducer = _SecondMoments(wide, name, setting.dtypes, bool(reduction.weights), reduction.ddof)
     typed = setting.in_floats(reducer, wide, reducer.parts, reducer.homogeneity)
     found = replace(typed.reducer, scaled=reducer.scaled)
-    if not (reduction.weights or setting.has_surrogates or {*setting.dtypes} & {*_LONG_INTEGERS}):
+    needs_more = reduction.weights and (reduction.ddof or reduction.has_extreme_weights)  # than the layout's sums
+    if not (needs_more or setting.has_surrogates or {*setting.dtypes} & {*_LONG_INTEGERS}):
+        count = weight = traced(Term("total"))
+        if reduction.weights:  # where the weights add up to 0 the result is NaN, as it is by default with no taps
+            is_default = reduction.min_count == 1 and reduction.fill is None and not reduction.is_masked
+            count = where(weight != 0, cast(1, wide), 0) if is_default and setting.result_dtype in FLOATS else None
         layout = MomentLayout(tuple(_PAIRS[name]), setting.float_accumulator)
-        return typed._replace(reducer=replace(found, moments=layout), count=traced(Term("total")))
+        return typed._replace(reducer=replace(found, moments=layout), count=count)
     has_slopes = reduction.weights or any(dtype in FLOATS for dtype in setting.dtypes)
     return typed._replace(reducer=reducer.with_surrogates(found) if setting.has_surrogates and has_slopes else found)

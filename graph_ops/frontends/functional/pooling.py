@@ -37,11 +37,12 @@ def named(function: Function, name: str) -> Function:
 
 def _layer(fields: tuple[Any, ...], x: Any, out: Any, target: str | None, tune: bool) -> Any:
     """`fields` are those of a `PoolArguments`, which a warm call on a tensor has no need to make."""
-    if (frontend := dispatch.torch_frontend) is not None and type(x) is frontend.Tensor:
-        return frontend.warm_layer(fields, x, out, target, tune)
-    if type(x) is not np.ndarray and is_torch(x):
-        return dispatch.for_torch().warm_layer(fields, x, out, target, tune)
-    return dispatch.run(PoolArguments(*fields), (x,), out, target, tune)
+    frontend = dispatch.torch_frontend
+    if frontend is None or type(x) is not frontend.Tensor:  # a warm call has no time for the next line's functions
+        frontend = dispatch.for_torch() if type(x) is not np.ndarray and is_torch(x) else None
+    if frontend is None:
+        return dispatch.run(PoolArguments(*fields), (x,), out, target, tune)
+    return frontend.warm_layer(fields, x, out, target, tune)
 
 
 def _extreme_pool(kind: str, rank: int) -> Callable[..., Any]:

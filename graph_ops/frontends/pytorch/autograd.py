@@ -40,12 +40,10 @@ class Pooling(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, derivative: Derivative, forward: Callable[[Tensors], Tensors], *inputs: Tensor) -> Any:
         results = forward(inputs)
-        # These two are what `set_materialize_grads` and `save_for_backward` set.
-        ctx.derivative, ctx.materialize_grads, ctx.to_save = (
-            derivative,
-            False,
-            (saved := derivative.saved(inputs, results)),
-        )
+        ctx.derivative = derivative
+        # Setting these two costs less than calling `set_materialize_grads` and `save_for_backward`.
+        ctx.materialize_grads = False
+        ctx.to_save = saved = derivative.saved(inputs, results)
         visible = tuple(results[: derivative.visible])
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(*saved)
@@ -63,7 +61,7 @@ class Pooling(_SingleLevelFunction):
                 return None, None, *call(tensors)
         found = derivative.vjp(saved, gradients) if any(gradient is not None for gradient in gradients) else ()
         if key is not None:
-            remember(derivative.warm_calls, key, derivative.warm_backward(tensors))
+            memo.remember(derivative.warm_calls, key, derivative.warm_backward(tensors))
         return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))
 
     @staticmethod
@@ -98,13 +96,6 @@ def _derivative(
     return PoolDerivative(
         request, inputs, needs, run, is_eager and inputs[0].is_cpu and target in (None, "auto", "cpu")
     )
-
-
-def remember(warm_calls: dict[Any, Any], key: Any, call: Any) -> None:
-    if call:
-        if len(warm_calls) >= memo.CAPACITY:
-            warm_calls.clear()
-        warm_calls[key] = call
 
 
 def _prepare_recording(

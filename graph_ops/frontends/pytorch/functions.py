@@ -20,7 +20,7 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.frontends.checks import per_axis
 from graph_ops.frontends.layer_arguments import FractionalArguments, PoolArguments, UnpoolArguments, spatial_shape
 from graph_ops.frontends.pytorch import export
-from graph_ops.frontends.pytorch.autograd import apply, record_task, remember, warm_apply
+from graph_ops.frontends.pytorch.autograd import apply, record_task, warm_apply
 from graph_ops.frontends.pytorch.jit_sizes import is_tracing, untraced
 from graph_ops.frontends.pytorch.reducers import flattened, record
 from graph_ops.frontends.pytorch.taps import as_weights, can_read, constant_footprint, is_compiling, with_unit_peak
@@ -96,12 +96,21 @@ def run_alone(arguments: Arguments, x: Tensor, out: Any, target: str | None, tun
     return single_or_tuple(run(arguments, (x, *others), as_outputs(out), target, tune))
 
 
-def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:
-    """PyTorch's own operators run in float32 in these cases, so ours return the same type."""
+def _is_widened(x: Tensor, on_cpu: bool, on_cuda: bool) -> bool:
+    """Under autocast PyTorch's own operators run in float32 in these cases, so ours return the same type."""
     if x.dtype not in _HALVES:
-        return x
+        return False
     widens = on_cpu if x.device.type == "cpu" else on_cuda and x.device.type == "cuda"
-    return x.float() if widens and torch.is_autocast_enabled(x.device.type) else x
+    return widens and torch.is_autocast_enabled(x.device.type)
+
+
+def _autocast(x: Tensor, on_cpu: bool, on_cuda: bool) -> Tensor:
+    return x.float() if _is_widened(x, on_cpu, on_cuda) else x
+
+
+def _layer_is_widened(arguments: PoolArguments, x: Tensor) -> bool:
+    on_cpu = arguments.rank == 3 and (arguments.adaptive or not arguments.indices)
+    return _is_widened(x, on_cpu, on_cuda=arguments.name == "lp_pool")
 
 
 def _gives_contiguous(arguments: PoolArguments, x: Tensor) -> bool:
@@ -136,14 +145,10 @@ def warm_layer(fields: tuple[Any, ...], x: Tensor, out: Any, target: str | None,
         results = found[0](x if is_recorded else inputs)
         return tuple(results) if found[1] else results[0]
     result = layer(arguments := PoolArguments(*fields), x, out, target, tune)
-    may_convert = x.dtype in _HALVES and _has_autocast() and (arguments.rank == 3 or arguments.name == "lp_pool")
-    may_copy = arguments.rank != 2 and _gives_contiguous(arguments, x) and not x.is_contiguous()
-    if (
-        _is_plain((fields, target, tune))
-        and not (may_convert or may_copy)
-        and (call := warm_apply(arguments, x, target, tune))
-    ):
-        remember(_warm_layers, key, (call, arguments.indices))
+    is_copied = _gives_contiguous(arguments, x) and not x.is_contiguous()
+    if _is_plain((fields, target, tune)) and not (is_copied or _layer_is_widened(arguments, x)):
+        call = warm_apply(arguments, x, target, tune)
+        memo.remember(_warm_layers, key, call and (call, arguments.indices))
     return result
 
 
@@ -153,12 +158,14 @@ def layer(arguments: PoolArguments, x: Tensor, out: Any, target: str | None, tun
         return _in_fx(layer, arguments, x, out, target, tune)
     if out is not None:
         return run_alone(arguments, x, out, target, tune)
-    is_norm = arguments.name == "lp_pool"
-    if is_norm and isinstance(arguments.argument, Tensor):
+    if arguments.name == "lp_pool" and isinstance(arguments.argument, Tensor):
         return _norm_by_tensor(arguments, x, target, tune)
-    x = _autocast(x, arguments.rank == 3 and (arguments.adaptive or not arguments.indices), on_cuda=is_norm)
+    x = x.float() if _layer_is_widened(arguments, x) else x
+    gives_contiguous = _gives_contiguous(arguments, x)
+    if gives_contiguous and are_ordinary((x,)) and not needs_gradients([x]):  # our operator's layouts are fixed
+        arguments = arguments._replace(prefers_planar=not x.is_contiguous())
     results = run(arguments, (x,), None, target, tune)
-    if arguments.rank != 2 and _gives_contiguous(arguments, x):
+    if gives_contiguous:
         results = [y.contiguous() for y in results]
     return tuple(results) if arguments.indices else results[0]
 

@@ -32,6 +32,8 @@ def forms_of(problem: Problem) -> list[TensorForm]:
         order = problem.order if len(shape) == len(problem.order) else ()  # a parameter has fewer dimensions
         if order:
             shape, strides = (tuple(own[place] for place in inverse(order)) for own in (shape, strides))
+        if number >= inputs and isinstance(spec, PoolSpec) and spec.stores_planar:
+            strides = _strides(shape)
         name = "out" if number >= inputs else f"input {number}" if number else "the input"
         forms.append(TensorForm(name, shape, strides, dtype, number >= inputs, order))
     return forms

@@ -45,6 +45,9 @@ template <class T> HELPER void raise_to(T* to, T value SITE) {
   write_memory(to, value, read_memory(to, line) < value, line);
 }
 HELPER void add_to(uint32_t* to, uint32_t value SITE) { write_memory(to, read_memory(to, line) + value, true, line); }
+HELPER float rough_log2(float x) { return log2f(x); }
+HELPER float rough_exp2(float x) { return exp2f(x); }
+HELPER float library_pow(float x, float y) { return powf(x, y); }
 HELPER bool any_in_block(bool holds SITE) { return simulator->barrier(holds, line); }
 HELPER void barrier(int line = __builtin_LINE()) { any_in_block(false, line); }
 HELPER uint32_t lanes_where(bool holds SITE) { return simulator->shuffle(holds, ballot, line); }

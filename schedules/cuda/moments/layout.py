@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...analysis.reduction import WindowReduction
-from ...ir.integers import ceil_div, product, round_up
+from ...ir.integers import ceil_div, product, replaced, round_up
 from ...ir.moments import Moments
+from ...ir.stencil import Weighing
 from ...window import Axis
 from ..block_tile import grown, spans_of, tile_axes, tile_estimate, useful_outputs
 from ..cost import SECTOR_BYTES, WARP, Block, GpuModel
 from ..kernel import Estimate
+from ..tap_loop import VECTOR, TapLines
 
 # A pivot that is the mean of one in this many of a window's taps is at most the root of this many deviations from the
 # window's mean. Rounding errors grow by that factor.
@@ -33,6 +35,24 @@ class Scan:
     axis: Axis
     group: int
     groups: int
+    lines: TapLines | None = None  # of a stencil, whose outputs each have their own pivot and visit every tap
+
+    @staticmethod
+    def of_stencil(reduction: WindowReduction, words: int) -> list[Scan]:
+        """Separable weights take a pass for each axis, and any other stencil takes one."""
+        stencil, axes = reduction.stencil, tile_axes(reduction)
+        assert stencil
+        kernels = [axis.kernel for axis in axes]
+        pooled = [number for number, kernel in enumerate(kernels) if kernel > 1]
+        outputs = min(max(_HELD_WORDS // (2 * words), 3) | 1, _USUAL_JOB)
+
+        def scan(number: int, kernels: Sequence[int], weighing: Weighing | None) -> Scan:
+            chunk = kernels[number] if kernels[number] <= _USUAL_JOB + 2 else 2 * VECTOR
+            return Scan(number, axes[number], 1, outputs, TapLines(kernels, number, chunk, weighing, stencil.footprint))
+
+        if stencil.is_separable:
+            return [scan(n, replaced([1] * len(axes), n, kernels[n]), stencil.along(n - 1)) for n in pooled]
+        return [scan(pooled[-1], kernels, next(iter(stencil.weighings), None))]
 
     @staticmethod
     def along(number: int, axis: Axis, words: int, has_gaps: bool) -> Scan:
@@ -55,7 +75,7 @@ class Scan:
     def blocks_in_core(self) -> int:
         """How many whole blocks of a long core are summed only once, for all the groups."""
         count = self.axis.kernel // self.block - 1
-        return count if count >= _FEWEST_BLOCKS and self.groups == 1 else 0
+        return count if count >= _FEWEST_BLOCKS and self.groups == 1 and not self.lines else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,13 +93,20 @@ class MomentsLayout:
         return tile_axes(self.reduction)
 
     @property
+    def shares_pivots(self) -> bool:
+        """Whether a group's outputs have the same pivots and the same count."""
+        return not (self.has_gaps or self.reduction.stencil)
+
+    @property
     def sums(self) -> int:
-        """The values that a pass keeps for each output. Without gaps, a group shares its pivots and its count."""
-        return self.moments.parts if self.has_gaps else self.moments.inputs + len(self.moments.pairs)
+        """The values that a pass keeps for each output."""
+        return self.moments.inputs + len(self.moments.pairs) if self.shares_pivots else self.moments.parts
 
     @functools.cached_property
     def scans(self) -> list[Scan]:
         words = self.sums * self.moments.precision.nbytes // 4
+        if self.reduction.stencil:
+            return Scan.of_stencil(self.reduction, words)
         return [Scan.along(n, axis, words, self.has_gaps) for n, axis in enumerate(self.axes) if axis.kernel > 1]
 
     @functools.cached_property
@@ -118,7 +145,7 @@ class MomentsLayout:
 
     @property
     def stages_input(self) -> bool:
-        return bool(product(self.spans[self.scans[0].number + 1 :]) < _SHORTEST_LINE)
+        return bool(self.reduction.stencil or product(self.spans[self.scans[0].number + 1 :]) < _SHORTEST_LINE)
 
     @property
     def stages_output(self) -> bool:
@@ -132,7 +159,7 @@ class MomentsLayout:
             shape = self.shape(passes)
             length = round_up(shape[0] * self.pitches(shape, scan)[0], 4)
             if passes:
-                pivots = 0 if self.has_gaps else round_up(product(shape) // self.scans[passes - 1].group, 4)
+                pivots = round_up(product(shape) // self.scans[passes - 1].group, 4) * self.shares_pivots
                 values = length * self.sums + pivots * self.moments.inputs
             else:
                 values = length * (self.moments.inputs + self.has_gaps) * self.stages_input
@@ -141,8 +168,19 @@ class MomentsLayout:
         results = sum(round_up(product(self.extents) * s.tensor.dtype.nbytes, 16) for s in self.reduction.stores)
         return int(max(*phases, results * self.stages_output, 16))
 
+    @property
+    def weights_bytes(self) -> int:
+        return sum(scan.lines.stored_weights for scan in self.scans if scan.lines) * int(self.moments.precision.nbytes)
+
     def _job_instructions(self, passes: int, scan: Scan, slots: int) -> float:
         inputs, pairs = self.moments.inputs, len(self.moments.pairs)
+        if lines := scan.lines:
+            each: float = 3 * inputs + 3 * pairs + 1 if passes else 2 * (inputs + pairs + self.has_gaps)
+            taps = product(lines.kernels) if lines.footprint is None else int(lines.footprint.sum())
+            busy = round_up(product(self.jobs(scan)), WARP) / self.threads
+            return float(busy) * float(
+                taps * scan.outputs * each * slots + lines.chunks * (lines.chunk + scan.outputs) * (3 + passes) + 150
+            )
         each = (
             (3 * inputs + 2 * pairs if passes else 2 * inputs + pairs) * slots + 4 * self.has_gaps + self.sums * 0.7 + 1
         )
@@ -156,6 +194,8 @@ class MomentsLayout:
     def registers(self) -> float:
         """A job's totals, and the taps that the first pass loads at once."""
         first, words = self.scans[0], int(self.moments.precision.nbytes) / 4
+        if first.lines:
+            return 32 + words * 2 * first.outputs * self.sums
         loaded = min(first.axis.span(first.outputs), 2 * first.block + 3 * CONDITION) * (
             self.moments.inputs + self.has_gaps
         )
@@ -170,7 +210,9 @@ class MomentsLayout:
         moved *= 1 + SECTOR_BYTES / self.reduction.element_bytes / self.spans[-1]
         counts = instructions * self.threads / WARP, instructions * self.threads / WARP / 6, moved, 2
         return tile_estimate(
-            self.reduction, outputs, Block(self.threads, min(self.registers, 255), self.shared_bytes, *counts)
+            self.reduction,
+            outputs,
+            Block(self.threads, min(self.registers, 255), self.shared_bytes + self.weights_bytes, *counts),
         )
 
 
@@ -181,7 +223,9 @@ def layout_for(
 
     def merit(counts: list[int]) -> float:
         layout = MomentsLayout(reduction, moments, has_gaps, threads, tuple(counts))
-        if any(product(layout.jobs(scan)) > threads for scan in layout.scans) or layout.shared_bytes > most_bytes:
+        if any(product(layout.jobs(scan)) > threads for scan in layout.scans):
+            return 0
+        if layout.shared_bytes + layout.weights_bytes > most_bytes:
             return 0
         outputs = useful_outputs(layout.axes, layout.extents)
         loaded = product(layout.spans) * (1 + SECTOR_BYTES / reduction.element_bytes / layout.spans[-1])
@@ -189,4 +233,5 @@ def layout_for(
 
     counts = grown([1] * (len(reduction.axes) + 1), merit)
     layout = MomentsLayout(reduction, moments, has_gaps, threads, tuple(counts))
-    return layout if merit(counts) and min(_SPARE_REGISTERS * layout.registers, 255) * threads <= 1 << 16 else None
+    spare = 1.1 if reduction.stencil else _SPARE_REGISTERS  # a loop that is not unrolled takes what it is estimated to
+    return layout if merit(counts) and min(spare * layout.registers, 255) * threads <= 1 << 16 else None

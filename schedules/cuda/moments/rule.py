@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from hidet.ir import dtypes, expr
 
 from ...analysis.guards import literal
-from ...analysis.reduction import WindowReduction
+from ...analysis.reduction import Feature, WindowReduction
 from ...analysis.windows import only_reduction
 from ...ir.builder import Condition, all_of, choose, stored_type
 from ...ir.expressions import Expr, State, call, called, rewrite, uses
 from ...ir.integers import Int, flatten, product, replaced
 from ...ir.moments import Moments
 from ...ir.stage import Declined, Stage, require, with_values
-from ...shared.access import Access, load_state, store_state
+from ...shared.access import load_state, store, store_state
+from ...shared.general import stored_values
 from ..block_tile import BlockTile
 from ..cost import GpuModel
 from ..kernel import SHARED_BYTES, Candidate, LaunchSequence, Offer
@@ -32,6 +33,7 @@ _MOST_AXES = 3
 # give one, or 0. Two elements differ by at least a unit in the last place of the smaller.
 _SAFE_SQUARES = {4: (-100, 120), 8: (-900, 1000)}
 _SAFE_ELEMENTS = {4: (-26, 48), 8: (-390, 480)}
+_SAFE_WEIGHTED_ELEMENTS, _SAFE_WEIGHTS = {4: (-20, 40), 8: (-360, 460)}, (-50, 30)
 
 
 def _plain(reduction: WindowReduction, moments: Moments) -> WindowReduction:
@@ -69,6 +71,7 @@ class _MomentsTile:
         )
         self._builder, self._arena = self._tile.builder, Arena(self._tile, layout.shared_bytes)
         self._scanning = Scanning(layout, self._tile, self._arena)
+        self._has_totals = self._scanning.has_totals(layout.scans[-1])
 
     def _store(self, local: Sequence[Int], results: State) -> None:
         access, ((plane, *coords), is_real) = self._tile.access, self._tile.output(local)
@@ -83,8 +86,9 @@ class _MomentsTile:
         if layout.stages_output:
             self._arena.clear()
             arrays = [self._arena.array(stored_type(output), product(layout.extents)) for output in tile.access.outputs]
-            for local, own in zip(places, results, strict=True):
-                store_state(builder, arrays, flatten(local, layout.extents), own)
+            with builder.when(self._has_totals):
+                for local, own in zip(places, results, strict=True):
+                    store_state(builder, arrays, flatten(local, layout.extents), own)
             builder.do("barrier")
             with tile.sweep(layout.extents) as swept:
                 for local, own in [
@@ -92,8 +96,9 @@ class _MomentsTile:
                 ]:
                     self._store(local, own)
         else:
-            for local, own in zip(places, results, strict=True):
-                self._store(local, own)
+            with builder.when(self._has_totals):
+                for local, own in zip(places, results, strict=True):
+                    self._store(local, own)
 
     def _suspects(self, totals: Sequence[Sums]) -> Expr:
         """A bit for each output whose sums may have overflowed or underflowed. Most are only 0 or NaN."""
@@ -106,53 +111,46 @@ class _MomentsTile:
             )
         return bits
 
-    def _has_extreme_element(self) -> Expr:
+    def _has_extreme_value(self) -> Expr:
+        """Whether the tile has an element or a weight that could take a sum out of range."""
         builder, moments = self._builder, self._layout.moments
-        found, (low, high) = (
-            builder.var("is_extreme", dtypes.boolean, expr.convert(False)),
-            _SAFE_ELEMENTS[moments.precision.nbytes],
-        )
+        found = builder.var("is_extreme", dtypes.boolean, expr.convert(False))
+        weighted = [self._scanning.stencils[s.number] for s in self._layout.scans if s.lines and s.lines.weighing]
+        safe = (_SAFE_WEIGHTED_ELEMENTS if weighted else _SAFE_ELEMENTS)[moments.precision.nbytes]
+
+        def note(value: Expr, exponents: Iterable[float]) -> None:
+            size = builder.var("size", value.type, call("absolute", value))
+            tiny, huge = (expr.Constant(2.0**exponent, size.type) for exponent in exponents)
+            builder.assign(found, expr.LogicalOr(found, expr.LogicalOr(all_of(size > 0, size < tiny), size > huge)))
 
         def look(read: Callable[..., Iterator[State]]) -> None:
             with self._tile.sweep(self._layout.spans) as places:
                 for element in read(places):
                     for value in element[1 : 1 + moments.inputs]:
-                        size = builder.var("size", moments.precision, call("absolute", value))
-                        tiny, huge = (expr.Constant(2.0**exponent, size.type) for exponent in (low, high))
-                        builder.assign(
-                            found, expr.LogicalOr(found, expr.LogicalOr(all_of(size > 0, size < tiny), size > huge))
-                        )
+                        note(builder.var("x", moments.precision, value), safe)
 
         self._tile.both_ways(look)
+        for own in weighted:
+            for _, weights in own.taps.each_weight():
+                note(weights[0], (exponent / len(weighted) for exponent in _SAFE_WEIGHTS))
         return self._tile.any(found)
 
     def _recompute(self, plane: Int, coords: Sequence[Int]) -> None:
-        access = Access(self._builder, self._whole)
-
-        def total(taps: list[Int]) -> State:
-            if len(taps) == len(coords):
-                return access.read(plane, taps)
-            first, count = (self._builder.let("reach", n) for n in access.axes[len(taps)].reach(coords[len(taps)]))
-            return access.fold(
-                count,
-                lambda n: total([*taps, self._builder.let("tap", first + n)]),
-                access.axes[len(taps)].kernel,
-                unroll=1,
-            )
-
-        access.write(plane, coords, total([]))
+        for output, offset, value in stored_values(self._builder, self._whole.as_stage(), [plane, *coords]):
+            store(self._builder, output, offset, value)
 
     def run(self) -> None:
         builder, tile, scan = self._builder, self._tile, self._layout.scans[-1]
         places, totals = self._scanning.run()
-        may_leave_range = any(tensor.dtype.is_float() for tensor in self._whole.sources.values())
+        stencil, sources = self._whole.stencil, self._whole.sources.values()
+        may_leave_range = (stencil and stencil.weighings) or any(tensor.dtype.is_float() for tensor in sources)
         suspects = self._suspects(totals) if may_leave_range else None
         self._write(places, totals)
         if suspects is None:
             return
         with (
-            builder.when(tile.any(suspects != 0)),
-            builder.when(self._has_extreme_element()),
+            builder.when(tile.any(all_of(suspects != 0, self._has_totals))),
+            builder.when(self._has_extreme_value()),
             builder.loop("output", scan.outputs, unroll=1) as number,
         ):
             (plane, *coords), is_real = tile.output(replaced(places[0], scan.number, places[0][scan.number] + number))
@@ -188,17 +186,19 @@ def _build(
 
 
 def moments(stage: Stage, card: GpuModel) -> Offer:
-    reduction = only_reduction(stage)
+    reduction = only_reduction(stage, Feature.STENCIL)
     if not isinstance(monoid := reduction.monoid, Moments):
         raise Declined("it does not take moments about a pivot")
     axes = reduction.axes
     require(
         all(tensor.role == "input" for tensor in reduction.sources.values()), "it joins the totals of another stage"
     )
-    require(all(axis.is_regular and axis.dilation == 1 for axis in axes), "the window is not a box that slides")
+    require(all(axis.is_regular and axis.dilation == 1 for axis in axes), "the window does not slide, or is dilated")
     require(any(axis.overlap for axis in axes), "the windows do not overlap")
     require(all(axis.stride <= axis.kernel for axis in axes), "the windows skip elements")
     require(sum(axis.kernel > 1 for axis in axes) <= _MOST_AXES, "there are too many axes")
+    weighings = reduction.stencil.weighings if reduction.stencil else ()
+    require(all(weighing.is_linear for weighing in weighings), "the weights do more than scale the sums")
     plain = _plain(reduction, monoid)
     padded = _layouts(plain, monoid, True, card)
     require(padded, "no tile fits in shared memory")

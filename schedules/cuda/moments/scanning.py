@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType, PointerType
 
+from ...ir.builder import Condition
 from ...ir.expressions import Expr, State
 from ...ir.integers import Int, flatten, product, replaced, round_up
 from ..block_tile import BlockTile
 from ..kernel import shared_out, split
 from ..runs import addressed, element_of, load_run, store_run
 from .layout import CONDITION, MomentsLayout, Scan
-from .sums import Arithmetic, Sums
-
-Read = Callable[[Sequence[Sequence[Int]]], list[Sums]]  # the sums at some local positions
+from .stencils import StencilPass
+from .sums import Arithmetic, Read, Sums
 
 
 class Arena:
@@ -67,6 +67,11 @@ class Scanning:
     def __init__(self, layout: MomentsLayout, tile: BlockTile, arena: Arena) -> None:
         self._layout, self._tile, self._arena, self._builder = layout, tile, arena, tile.builder
         self.arithmetic = Arithmetic(tile.builder, layout.moments, layout.has_gaps)
+        self.stencils = {s.number: StencilPass(layout, s, tile, self.arithmetic) for s in layout.scans if s.lines}
+
+    def has_totals(self, scan: Scan) -> Condition:
+        """Spare threads repeat the last job, unless it is a stencil's, which takes long."""
+        return not scan.lines or self._tile.thread < product(self._layout.jobs(scan))
 
     def _table(self, count: int, length: int) -> _Table:
         return _Table(self._tile, self._arena, self._layout.moments.precision, count, length)
@@ -99,22 +104,25 @@ class Scanning:
             layout.pitches(shape, layout.scans[passes]),
             replaced(shape, scan.number, shape[scan.number] // scan.group),
         )
-        totals = [arithmetic.centred(own) if layout.has_gaps else own for own in totals]
+        totals = [arithmetic.centred(own) if layout.has_gaps and not scan.lines else own for own in totals]
         self._arena.clear()
         sums = self._table(layout.sums, shape[0] * pitches[0])
-        pivots = self._table(inputs * (not layout.has_gaps), product(grouped))
-        for number, total in enumerate(totals):
-            local = replaced(job, scan.number, job[scan.number] * scan.outputs + number)
-            sums.put(_offset(local, pitches), arithmetic.as_state(total)[-layout.sums :])
-            if number % scan.group == 0:
-                group = replaced(job, scan.number, job[scan.number] * scan.groups + number // scan.group)
-                pivots.put(flatten(group, grouped), total.pivots)
+        pivots = self._table(inputs * layout.shares_pivots, product(grouped))
+        with self._builder.when(self.has_totals(scan)):
+            for number, total in enumerate(totals):
+                local = replaced(job, scan.number, job[scan.number] * scan.outputs + number)
+                sums.put(_offset(local, pitches), arithmetic.as_state(total)[-layout.sums :])
+                if number % scan.group == 0:
+                    group = replaced(job, scan.number, job[scan.number] * scan.groups + number // scan.group)
+                    pivots.put(flatten(group, grouped), total.pivots)
         self._builder.do("barrier")
 
         def item(local: Sequence[Int]) -> Sums:
             group = flatten(replaced(local, scan.number, local[scan.number] // scan.group), grouped)
             values = sums.get(_offset(local, pitches))
-            return arithmetic.of_state(values if layout.has_gaps else (totals[0].count, *pivots.get(group), *values))
+            return arithmetic.of_state(
+                (totals[0].count, *pivots.get(group), *values) if layout.shares_pivots else values
+            )
 
         return lambda places: [*map(item, places)]
 
@@ -199,11 +207,11 @@ class Scanning:
         return totals
 
     def run(self) -> tuple[list[list[Int]], list[Sums]]:
-        """The local positions of the thread's outputs, and their totals. Spare threads repeat the last job."""
+        """The local positions of the thread's outputs, and their totals."""
         layout, read = self._layout, self._input()
         for passes, scan in enumerate(layout.scans, 1):
-            job = self._tile.coordinates(self._tile.thread, layout.jobs(scan))
-            totals = self._scanned(scan, job, read)
+            job, stencil = self._tile.coordinates(self._tile.thread, layout.jobs(scan)), self.stencils.get(scan.number)
+            totals = stencil.totals(job, read, self.has_totals(scan)) if stencil else self._scanned(scan, job, read)
             if passes < len(layout.scans):
                 read = self._kept(passes, job, totals)
         return [replaced(job, scan.number, job[scan.number] * scan.outputs + n) for n in range(scan.outputs)], totals

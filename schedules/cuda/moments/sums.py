@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hidet.ir import expr
 
 from ...ir.builder import Builder
 from ...ir.expressions import Expr, State, call
+from ...ir.integers import Int
 from ...ir.moments import Moments
 
 
@@ -18,6 +19,9 @@ class Sums(NamedTuple):
     pivots: State
     firsts: State = ()  # these two are empty for a single tap, where they are 0
     seconds: State = ()
+
+
+Read = Callable[[Sequence[Sequence[Int]]], list[Sums]]  # the sums at some local positions
 
 
 class Arithmetic:
@@ -36,6 +40,31 @@ class Arithmetic:
 
     def _added(self, a: State, b: State) -> State:
         return tuple(self._let(expr.Add(*pair)) for pair in zip(a, b, strict=True)) if a else b
+
+    def _share(self, count: Any) -> Expr:
+        """Its reciprocal, or 0 where no tap counts."""
+        if isinstance(count, int):
+            return self._number(1 / count)
+        return self._let(expr.IfThenElse(count != 0, expr.Div(self._number(1), count), self._number(0)))
+
+    def mean_shifts(self, sums: Sums) -> State:
+        """From each pivot to its input's mean."""
+        share = self._share(sums.count)
+        return tuple(self._fused(share, first, None) for first in sums.firsts)
+
+    def mean_pivots(self, parts: Sequence[Sums]) -> State:
+        """About the mean of these taps, and exactly their value if they are equal."""
+        return self.total([Sums(part.count, part.pivots) for part in parts]).pivots
+
+    def with_tap(self, sums: State, tap: Sums, pivots: State, weight: Expr | None = None) -> State:
+        """The count, firsts and seconds about these pivots, with one more tap."""
+        seconds = 1 + self._moments.inputs
+        if weight is None:
+            moved = self.moved(tap, pivots, sums[seconds:])
+            return *self._added(sums[:seconds], (self._number(moved.count), *moved.firsts)), *moved.seconds
+        moved = self.moved(tap, pivots)
+        values = moved.count, *moved.firsts, *moved.seconds
+        return tuple(self._fused(value, weight, total) for value, total in zip(values, sums, strict=True))
 
     def of_element(self, element: State) -> Sums:
         count, *pivots = (
@@ -78,10 +107,7 @@ class Arithmetic:
         """The same taps about their mean, as nearly as a float holds it."""
         if not sums.firsts:
             return sums
-        if isinstance(sums.count, int):
-            share = self._number(1 / sums.count)
-        else:
-            share = self._let(expr.Div(self._number(1), call("maximum", sums.count, self._number(1))))
+        share = self._share(sums.count)
         return self.moved(sums, tuple(self._fused(share, *pair) for pair in zip(sums.firsts, sums.pivots, strict=True)))
 
     def filled(self, sums: Sums) -> Sums:

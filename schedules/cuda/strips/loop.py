@@ -15,12 +15,13 @@ from dataclasses import replace
 
 from hidet.ir import dtypes, expr
 
-from ...ir.builder import Condition, all_of, c_type, choose, negated, stored_type, within
+from ...ir.builder import Condition, all_of, c_type, carrier, choose, negated, stored_type, within
 from ...ir.expressions import Expr, State, call, index_at, reads, substitute, uses
-from ...ir.integers import Int, ceil_div, least, product, unflatten
+from ...ir.integers import Int, ceil_div, least, most, product, unflatten
 from ...ir.stage import with_values
 from ...ir.stencil import Weighing
 from ...shared.access import Access, load
+from ...shared.constant_totals import TABLE
 from ...shared.streaming import input_of
 from ..kernel import IS_ALIGNED, LaunchSequence, largest_index, split
 from ..repairs import Attempts
@@ -244,8 +245,34 @@ class _Writer:
             builder.let("height", least(place.height, reduction.outs[plan.streamed] - top)) for top in place.tops
         ]
         loaded = {read: value for read in reads(reduction.results) if (value := self._hoisted(read)) is not None}
-        stores = with_values(reduction.stores, substitute(reduction.results, loaded))
-        self._access = Access(builder, replace(reduction, stores=stores))
+        self._tabled = [read for read in reads(reduction.results) if read.base.name == TABLE and read not in loaded]
+        self._offsets = [builder.var("table_row", dtypes.int64, expr.convert(-1)) for _ in place.tops]
+        self._totals = [
+            [
+                {read: builder.var("total", carrier(read.base.dtype)) for read in self._tabled}
+                for _ in range(self._columns)
+            ]
+            for _ in place.tops
+        ]
+
+        def access(totals: dict[Expr, Expr]) -> Access:
+            stores = with_values(reduction.stores, substitute(reduction.results, loaded | totals))
+            return Access(builder, replace(reduction, stores=stores))
+
+        self._accesses = [[*map(access, own)] for own in self._totals]
+
+    def _load_totals(self, strip: int, coords: Sequence[Sequence[Int]]) -> None:
+        """Rows that meet no edge share their constant totals, so those stay in registers."""
+        if not self._tabled:
+            return
+        builder, reduction, table = self._builder, self._plan.reduction, self._tabled[0]
+        places = (dict(zip(reduction.coords, own, strict=True)) for own in coords)
+        offsets = [index_at(table.indices[0], own) for own in places]
+        with builder.when((offset := builder.let("offset", offsets[0])) != self._offsets[strip]):
+            builder.assign(self._offsets[strip], offset)
+            for totals, at in zip(self._totals[strip], offsets, strict=True):
+                for read, total in totals.items():
+                    builder.assign(total, load(builder, read.base.pointer, most(least(at, table.base.length - 1), 0)))
 
     def _hoisted(self, read: Expr) -> Expr | None:
         """Loads what every output reads, such as a total weight, only once."""
@@ -263,7 +290,7 @@ class _Writer:
 
     def write(self, row: Row, number: Int) -> None:
         """`number` counts the strip's output rows, and is negative while the slots are filling."""
-        builder, place, access = self._builder, self._place, self._access
+        builder, place, access = self._builder, self._place, self._attempts.access
         for strip, (top, height) in enumerate(zip(place.tops, self._heights, strict=True)):
             is_real = builder.var("is_real", dtypes.boolean, within(number, height))
             coords = [place.coords(place.outer, top + number, self._first + n) for n in range(self._columns)]
@@ -271,7 +298,9 @@ class _Writer:
             outputs = [*zip(coords, totals, strict=True)]
             self._attempts.watch(place.plane, outputs, is_real)
             if self._may_be_whole is not False:
-                results = [access.results(place.plane, *output, True) for output in outputs]
+                self._load_totals(strip, coords)
+                pairs = zip(self._accesses[strip], outputs, strict=True)
+                results = [own.results(place.plane, *output, True) for own, output in pairs]
                 offset = builder.let("offset", access.output_offsets(0, coords[0])[0])
                 start = place.plane * product(self._plan.reduction.outs)
                 for part, output in enumerate(access.outputs):
