@@ -198,8 +198,8 @@ HELPER float math_pow(float x, float y) {
   const float fraction = rough_exp2(fmaf(y, logarithm, fmaf(y, whole, -scale)));
   const uint32_t y_bits = bit_cast<uint32_t>(y + rounder), result = bit_cast<uint32_t>(fraction) + (bit_cast<uint32_t>(rounded) << 23);
   const bool is_normal = (uint32_t)(size - 0x800000) < 0x7f000000u, is_whole = (y + rounder) - rounder == y;
-  const bool is_usual = x == 0 ? y > 0 : is_normal && fabsf(scale) < 120 && (x > 0 || is_whole);
-  if (!(is_usual && fabsf(y) <= 8)) return library_pow(x, y);
+  const bool is_usual = (is_normal & (fabsf(scale) < 120) & ((x > 0) | is_whole)) | ((x == 0) & (y > 0));  // no branches
+  if (!(is_usual & (fabsf(y) <= 8))) return library_pow(x, y);
   return bit_cast<float>((x == 0 ? 0 : result) | (bit_cast<uint32_t>(x) & (is_whole ? y_bits << 31 : 0)));
 }
 #define CHECKPOINT(work)  // a running kernel cannot be interrupted

@@ -48,7 +48,7 @@ def force(monkeypatch):
             options = [candidate for candidate in self.offered if re.search(pattern, candidate.label)]
             chosen = options[np.random.default_rng(seed).integers(len(options))]
             chosen.build(kernel := variants.LaunchSequence(conservative))
-            return [variants.Variant(chosen.label, kernel, True)]
+            return [variants.Variant(chosen, kernel, True)]
 
         monkeypatch.setattr(
             variants.VariantChoice,

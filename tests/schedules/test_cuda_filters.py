@@ -19,6 +19,7 @@ import graph_ops
 from graph_ops import compiler, memo
 from graph_ops.definitions.problems import problem_of
 from graph_ops.frontends.arrays.arguments import ArrayArguments
+from graph_ops.runtime import kernels
 from graph_ops.runtime.cuda.nvrtc import compile_cubin
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -333,3 +334,15 @@ def test_an_integer_mean_at_an_edge_rounds_half_to_even(dtype, rolled):
     x = np.random.default_rng(0).integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (40, 90), dtype, endpoint=True)
     found = rolled("strips", x, "mean", footprint=disk(15), dtype=dtype)
     np.testing.assert_array_equal(found, np.rint(expected(x, "mean", footprint=disk(15))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_cropped", [False, True])
+def test_a_channels_last_volumes_mean_is_stored_planar(is_cropped, monkeypatch):
+    x = torch.from_numpy(noise((2, 9, 12, 17, 8), "float32")).movedim(-1, 1)[..., is_cropped:]
+    specs, usual = [], kernels.kernel_for
+    monkeypatch.setattr(kernels, "kernel_for", lambda spec, target: specs.append(spec) or usual(spec, target))
+    memo.forget()
+    found = graph_ops.avg_pool3d(x, 3, 2, 1, target=CUDA_TARGET)
+    torch.testing.assert_close(found, torch.nn.functional.avg_pool3d(x, 3, 2, 1), check_stride=True, atol=1e-4, rtol=0)
+    assert [spec.stores_planar for spec in specs] == [not is_cropped]

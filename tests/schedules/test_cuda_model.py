@@ -76,6 +76,13 @@ def test_filters_reach_a_tiled_rule_and_do_not_spill(call):
         assert details["rules"] in (["register_tiles"], ["strips"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "kernel"), [((16, 1, 1080, 1920), (15, 15)), ((327, 256, 20, 20), (9, 9))])
+def test_a_long_window_of_run_time_size_has_a_tile_for_its_planes(shape, kernel):
+    found = cuda_traffic.model(Layer("", "max", shape, kernel, 1, kernel[0] // 2).problems()[0], any_size=True)
+    assert found.whole < 2 * found.memory
+
+
 def test_the_gradient_of_unpooling_issues_little():
     problem = indexed_problem("take", (112, 112), [(4, 64, 224, 224)], ["float32", "int64"])
     assert "issue" not in cuda_traffic.model(problem, any_size=True).misses()
