@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from unittest import mock
 
 import numpy as np
-from graph_ops._schedules.shared.networks import network_for, sorter
+from graph_ops._schedules.algorithms.networks import network_for, sorter
 
 from graph_ops.bench.filters import FilterWorkload
 from graph_ops.bench.ranks import RankWorkload

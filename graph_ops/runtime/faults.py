@@ -15,7 +15,7 @@ from graph_ops.errors import ArgumentError
 from graph_ops.runtime.cuda import gpu
 from graph_ops.runtime.cuda.devices import driver, driver_call
 
-Record = ctypes.c_int64 * 2  # `FaultRecord` in schedules/shared/scalars.h
+Record = ctypes.c_int64 * 2  # `FaultRecord` in schedules/shared/include/scalars.h
 _SIZE_BITS = 41
 _messages: dict[int, str] = {}
 

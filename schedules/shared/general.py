@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from hidet.ir import dtypes, expr
 
+from ..algorithms.searching import searched
 from ..analysis.domains import with_taps
 from ..analysis.ranges import Ranges
 from ..analysis.stages import ranges_of
@@ -20,7 +21,6 @@ from ..ir.selection import Selection
 from ..ir.stage import Stage
 from ..nodes import is_fold, select, window_parts, with_tap_arithmetic
 from .access import Scalars, load_element
-from .searching import searched
 
 
 @functools.lru_cache(1 << 16)

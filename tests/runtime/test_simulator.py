@@ -12,7 +12,9 @@ SIZE = 64
 
 
 def kernel_of(*statements):
-    headers = "".join((ROOT / "schedules" / name).read_text() for name in ("shared/scalars.h", "cuda/helpers.cuh"))
+    headers = "".join(
+        (ROOT / "schedules" / name).read_text() for name in ("shared/include/scalars.h", "cuda/include/helpers.cuh")
+    )
     body = "\n".join(["const int t = thread_index();", "SHARED_ARRAY(float, s, 128);", *statements])
     details = {
         "checks": [],

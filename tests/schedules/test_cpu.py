@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from graph_ops._schedules.cpu import small_planes
+from graph_ops._schedules.cpu.rules import small_planes
 from helpers import assert_same, awkward_array, random_array, run_kernel
 from layers import LAYERS, Layer
 from sanitiser import run_sanitised

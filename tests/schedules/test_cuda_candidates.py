@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cuda_layers import Layer
-from graph_ops._schedules.cuda import variants
+from graph_ops._schedules.cuda.search import variants
 from helpers import assert_same, awkward_array, random_array, run_kernel
 
 from graph_ops import compiler

@@ -10,7 +10,7 @@ import pytest
 import torch
 import user_reducers
 from forcing import force_cuda_rule
-from graph_ops._schedules.shared import selecting
+from graph_ops._schedules.algorithms import selecting
 from helpers import CUDA_TARGET, ROOT
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import stats

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from graph_ops._schedules.shared.networks import network_for, sorter
+from graph_ops._schedules.algorithms.networks import network_for, sorter
 
 
 def assert_selects(lengths, ranks):

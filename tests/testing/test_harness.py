@@ -1,6 +1,6 @@
 import onnx
 import pytest
-from graph_ops._schedules.cpu import inner_axis  # imports hidet, so the compiler runs here and meets the faults
+from graph_ops._schedules.cpu.passes import inner_axis  # imports hidet, so the compiler runs here and meets the faults
 from helpers import assert_same
 from onnx import numpy_helper
 

@@ -1,0 +1,85 @@
+"""Fills a buffer with the elements of some columns of a row, together with their padding and border."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from hidet.ir import dtypes
+
+from ...analysis.reduction import WindowReduction
+from ...ir.builder import Condition, all_of, choose, negated
+from ...ir.expressions import Expr, State, uses
+from ...ir.integers import Int, ceil_div, least, most
+from ...ir.views import ViewAxis
+from ..vectors.lanes import Lanes, Row
+from ..vectors.row_formulas import Range
+from ..vectors.transfer import Reader
+
+RowOpener = Callable[[bool], Row]  # it is told whether the row will be asked only for vectors that are wholly stored
+
+
+class RowLoader:
+    """The buffer starts at the first of the `columns`, which may reach beyond the input.
+
+    Where a border repeats elements that are in the buffer anyway, it is copied from there by a table of their places.
+    """
+
+    def __init__(self, lanes: Lanes, reduction: WindowReduction, columns: Range, are_new: Condition) -> None:
+        self._lanes, self._builder, self._origin, self._span = lanes, lanes.builder, columns.start, columns.length
+        let, size = self._builder.let, reduction.sizes[-1]
+        view = reduction.view[-1] if reduction.view else ViewAxis(size, 1)
+        self._low, self._high = self._in_buffer(0, size)
+        low, high = self._in_buffer(view.begin, view.begin + view.size) if view.mode else (self._low, self._high)
+        inputs = Range(let("start", self._origin + self._low), let("reads", self._high - self._low), columns.bound)
+        self.reader, self._sources, is_long = Reader(lanes, reduction, inputs, are_new), None, high - low >= lanes.count
+        self._copied: Int = 0
+        outer, self._left = (self._low, self._high), 0
+        if view.mode not in ("", "constant") and not uses(reduction.element, reduction.taps[-1:]):
+            reach = most(low - self._low, self._high - high) + view.group
+            is_local = high - low >= (view.size if view.mode == "wrap" else least(reach, view.size))
+            self._left = let("left", choose(is_local := all_of(is_local, is_long), low - self._low, 0))
+            self._copied = let("copied", choose(is_local, self._left + self._high - high, 0))
+            outer = choose(is_local, low, self._low), choose(is_local, high, self._high)
+            self._sources = lanes.kernel.allocate("border", dtypes.int32, columns.bound or 0)
+            with self._builder.when(are_new), self._builder.loop("border", self._copied) as number:
+                position = self._origin + self._border_place(number)
+                self._builder.assign(self._sources[number], view.index(position) + view.begin - self._origin)
+        # Vectors from the first of these to the second need care, as do those from the third to the last.
+        ends = outer[0], choose(is_long, low, outer[1]), choose(is_long, high, outer[1]), outer[1]
+        self._ends = [let("edge", end) for end in ends]
+
+    def _in_buffer(self, start: Int, stop: Int) -> tuple[Int, Int]:
+        low = self._builder.let("low", least(most(start - self._origin, 0), self._span))
+        return low, self._builder.let("high", most(least(stop - self._origin, self._span), low))
+
+    def _border_place(self, number: Int) -> Int:
+        return choose(number < self._left, self._low + number, self._high - self._copied + number)
+
+    def _fill(self, buffers: Sequence[Expr], low: Int, high: Int, state: State) -> None:
+        with self._builder.loop("vector", ceil_div(high - low, self._lanes.count)) as vector:
+            self._lanes.store_state(buffers, low + vector * self._lanes.count, state)
+
+    def load(self, buffers: Sequence[Expr], is_real: Condition, open_row: RowOpener, padding: State) -> None:
+        """It may write up to a vector past the span."""
+        builder, lanes, count, (first, low, high, last) = self._builder, self._lanes, self._lanes.count, self._ends
+        with builder.when(is_real):
+            self._fill(buffers, 0, self._low, padding)
+            with builder.loop("side", 2) as side:
+                start, stop = (builder.let("edge", choose(side == 0, *ends)) for ends in ((first, high), (low, last)))
+                with builder.when(start < stop):
+                    row = open_row(False)
+                    with builder.loop("vector", ceil_div(stop - start, count)) as vector:
+                        at = builder.let("at", start + vector * count)
+                        lanes.store_state(buffers, at, row(self._origin + at, True))
+            # The last vector overlaps the one before, so that nothing past the row is read.
+            row, stop = open_row(True), builder.let("last", high - count)
+            with builder.loop("vector", ceil_div(high - low, count)) as vector:
+                at = builder.let("at", least(low + vector * count, stop))
+                lanes.store_state(buffers, at, row(self._origin + at, False))
+            self._fill(buffers, self._high, most(self._span, self._high + 1), padding)
+            if self._sources is not None:
+                with builder.loop("border", self._copied) as number:
+                    for buffer in buffers:
+                        builder.assign(buffer[self._border_place(number)], buffer[self._sources[number]])
+        with builder.when(negated(is_real)):
+            self._fill(buffers, 0, self._span, padding)

@@ -1,0 +1,1 @@
+"""Emits arithmetic, loads and stores on vectors."""

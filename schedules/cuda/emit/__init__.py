@@ -1,0 +1,1 @@
+"""Emits the parts of kernels that several rules share."""

@@ -1,0 +1,1 @@
+"""The CUDA rules. Each offers candidates for a stage, or declines."""

@@ -1,0 +1,1 @@
+"""Lists a window's tilings, estimates their counts, and ranks them."""
