@@ -12,7 +12,7 @@ import numpy as np
 from .ir.integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
 __all__ = [
-    "SHORT_ROW",
+    "LONGEST_SHARED_SUM", "SHORT_ROW",
     "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Moving",
     "Sized", "Sliding", "Whole",
     "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "power_of_two_from", "product", "sliding",
@@ -20,6 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 SHORT_ROW = 8  # several rows this long fit in one vector
+LONGEST_SHARED_SUM = 256  # up to this length, a series is summed in the same order at a fixed length as at any
 _ALWAYS_PADDED_EXTENT = 64  # up to this extent, visiting the padding costs less than skipping it
 
 
@@ -142,6 +143,10 @@ class Axis(Sized):
     def span(self, outputs: Int) -> Int:
         """A bound on the positions, from the origin, that this many consecutive outputs read. None if there is none."""
         raise NotImplementedError
+
+    def most_span(self, outputs: int | None) -> int | None:
+        """The same as a number that is known when compiling."""
+        return None if outputs is None else self.span(outputs)
 
     def count(self, index: Int, padding: bool) -> Int:
         """This axis's factor in an average's divisor; never below 1."""
@@ -296,6 +301,9 @@ class Moving(Axis):
 
     def span(self, outputs: Int) -> Int:
         return outputs + self.halo
+
+    def most_span(self, outputs: int | None) -> int | None:
+        return outputs and outputs + (self.most_taps - 1) * self.dilation
 
     def reach(self, index: Int) -> tuple[Int, Int]:
         skipped, stop = (

@@ -74,17 +74,18 @@ def _extend(folding: Folding, line: Line, total: State | None, tap: Int, backwar
 def scan_block(
     folding: Folding,
     sweep: Sweep,
-    size: int,
+    size: Int,
     outputs: Int,
     unroll: int = 0,
     middle: Middle | None = None,
     steps: int = 1,
+    bound: int | None = None,
 ) -> None:
     """Emits loops for the windows that start at the first `outputs` taps of a block of `size` taps.
 
-    Each call of `sweep` takes `steps` taps.
+    Each call of `sweep` takes `steps` taps. A size that is known only at run time has a `bound`.
     """
-    builder, wide = folding.builder, folding.for_run_of(size)
+    builder, wide = folding.builder, folding.for_run_of(bound or size)
     total, far = wide.accumulator(), size + (middle.taps if middle else 0)
 
     def restart(line: Line, slots: Slots, start: State) -> None:

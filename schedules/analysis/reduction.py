@@ -100,6 +100,20 @@ class WindowReduction:
         return next((tensor.view for tensor in self.sources.values() if tensor.view), ())
 
     @property
+    def stored_view(self) -> tuple[ViewAxis, ...]:
+        """The view, or one that describes dense sources."""
+        sizes = [self.planes, *self.sizes]
+        return self.view or tuple(ViewAxis(size, product(sizes[number + 1 :])) for number, size in enumerate(sizes))
+
+    def merges_channels(self, most: int) -> bool:
+        """Whether up to this many channels can join the last pooled axis as one row, so that no lane is idle."""
+        weighings = self.stencil.weighings if self.stencil else ()
+        if not self.has_channels_in_rows or self.sizes[-1] > most or self.is_routed_by_index:
+            return False
+        repeats = self.axes[-2].is_periodic or self.axes[-2].has_run_time_length
+        return repeats and not any(weighing.depends_on(self.taps[-1]) for weighing in weighings)
+
+    @property
     def has_channels_in_rows(self) -> bool:
         """Whether the last pooled axis and a fixed number of channels lie in memory as one row."""
         last = self.axes[-1]

@@ -29,7 +29,7 @@ class CpuFunction:
         self.buffers: dict[int, int] = {}  # each one's offset in scratch, and its bytes
         self.items: Int = 0
         self.workspaces: list[Tensor] = []
-        self.passes: list[str] = []  # kernels with the same passes give the same bits
+        self.order: list[str] = []  # names how each axis's taps are combined; kernels that agree give the same bits
 
     def allocate(self, hint: str, dtype: DataType, length: int) -> Expr:
         buffer = pointer(hint, dtype)

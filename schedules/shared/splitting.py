@@ -40,8 +40,11 @@ def one_window_at_a_time(stage: Stage, target: object) -> Split:
     raise Declined("no reduction is a window")
 
 
-def _shrinkage(axis: Axis) -> float:
-    return float(axis.size / axis.out) if axis.is_static else axis.stride if axis.is_periodic else MOST_VISITS
+def _shrinkage(axis: Axis, is_exact: bool) -> float:
+    """Where the order of the axes can change a result, it must not depend on the sizes."""
+    return (
+        float(axis.size / axis.out) if axis.is_static and is_exact else axis.stride if axis.is_periodic else MOST_VISITS
+    )
 
 
 def axis_by_axis(stage: Stage, target: object) -> Split:
@@ -52,7 +55,11 @@ def axis_by_axis(stage: Stage, target: object) -> Split:
     require(len(spatial(axes)) > 1, "there is one axis")
     pooled = [index for index in reduction.pass_order() if not axes[index].is_identity]
     if len(pooled) > 1:
-        chosen = max(pooled, key=lambda index: _shrinkage(axes[index])) if reduction.monoid.commutative else pooled[0]
+        chosen = (
+            max(pooled, key=lambda index: _shrinkage(axes[index], reduction.monoid.is_exact))
+            if reduction.monoid.commutative
+            else pooled[0]
+        )
     elif reduction.view and len(only_reduction(reduction.as_stage(), Feature.STENCIL, Feature.MOVING).axes) == len(
         axes
     ):

@@ -1,45 +1,19 @@
-"""Windows along the contiguous axis in a logarithmic number of steps.
-
-As a row streams through registers, totals of 2 taps are combined into totals of 4, then of 8, and so on.
-"""
+"""Doubling along the contiguous axis. A fixed window's runs stream through registers; any other's lie in a buffer."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from hidet.ir import expr
+from hidet.ir import dtypes, expr
 
-from ...ir.expressions import State
+from ...algorithms.doubling import doubled, steps_of
+from ...ir.expressions import Expr, State
 from ...ir.integers import Int, ceil_div, least, power_of_two_from
-from ...ir.monoid import Monoid
 from ...window import Axis
-from ..vectors.lanes import Lanes
+from ..vectors.lanes import Lanes, Row
 
+_RADIX = 4
 _MOST_VECTORS_IN_REGISTERS = 2  # a longer delay goes through a ring buffer in scratch
-
-
-class Doubling(NamedTuple):
-    """Makes a total of `length` taps from two shorter ones. They overlap only if the reducer is idempotent."""
-
-    length: int
-    earlier: int
-    later: int
-
-
-def steps_of(kernel: int, monoid: Monoid) -> list[Doubling]:
-    """The steps that build a window of `kernel` taps from powers of two, so that long delays are whole vectors."""
-    steps, run, rest = [], 1, 0
-    may_overlap = monoid.idempotent and monoid.commutative
-    while True:
-        if kernel & run and not may_overlap:
-            steps += [Doubling(rest + run, rest, run)] * (rest > 0)
-            rest += run
-        if 2 * run > kernel:
-            return steps + [Doubling(kernel, run, run)] * (may_overlap and run < kernel)
-        steps.append(Doubling(2 * run, run, run))
-        run *= 2
 
 
 class _Delay:
@@ -94,19 +68,45 @@ def streamed(lanes: Lanes, axis: Axis, first: Int, taps: Callable[[Int], State])
     return windows
 
 
-def of_columns(lanes: Lanes, axis: Axis, read: Callable[[int], State]) -> Iterator[State]:
-    """The windows of a short row that has one vector for each column.
+def lengthen_runs(
+    lanes: Lanes, buffers: Sequence[Expr], ends: tuple[Int, Int], length: Int, apart: Int, count: int
+) -> None:
+    """Combines `count` runs that lie `apart` from the first of the `ends`, and stores the total from the second."""
 
-    They combine in the same order as in `streamed`.
+    def longer(at: Int) -> State:
+        return doubled(lanes, [lanes.load_state(buffers, ends[0] + at + n * apart) for n in range(count)])
+
+    lanes.fill(length, buffers, ends[1], longer)
+
+
+def in_a_buffer(lanes: Lanes, axis: Axis, runs: Sequence[Expr], partial: Sequence[Expr], outputs: Int) -> Row:
+    """The windows of run-time length over the elements in `runs`, in the same order as `streamed` combines them.
+
+    Each pass makes the runs four times as long. Unless they may overlap, a window takes as many of each length as the
+    digits of its own length say, and keeps their total in `partial`.
     """
-    steps, padding = {step.length: step for step in steps_of(axis.kernel, lanes.monoid)}, lanes.identity()
+    builder, taps, pitch = lanes.builder, lanes.builder.let("taps", axis.full_taps), axis.dilation
+    run, done = (builder.var(hint, dtypes.int64, expr.convert(n)) for hint, n in (("run", 1), ("done", 0)))
 
-    @functools.cache
-    def run(length: int, column: int) -> State:
-        if length == 1:
-            return read(column) if 0 <= column < axis.size else padding
-        _, earlier, later = steps[length]
-        parts = run(earlier, column), run(later, column + (length - later) * axis.dilation)
-        return padding if all(part is padding for part in parts) else lanes.combine(*parts)
+    def with_runs(at: Int, count: Int, bits: Sequence[int]) -> State:
+        total = lanes.accumulator()
+        with builder.when(done > 0):
+            lanes.assign(total, lanes.load_state(partial, at))
+        for bit in bits:
+            with builder.when(count & bit != 0):
+                starts = (done + ((count & bit - 1) + n) * run for n in range(bit))
+                lanes.update(total, doubled(lanes, [lanes.load_state(runs, at + start * pitch) for start in starts]))
+        return total
 
-    return (run(axis.kernel, axis.origin(output)) for output in range(axis.out))
+    with builder.while_(run * (2 * _RADIX if partial else _RADIX) <= taps - done - (not partial)):
+        if partial:
+            with builder.when((digit := builder.let("digit", (taps - done) // run % _RADIX)) > 0):
+                lanes.fill(outputs, partial, 0, lambda at: with_runs(at, digit, (1, 2)))
+            builder.assign(done, done + digit * run)
+        lengthen_runs(lanes, runs, (0, 0), outputs + (taps - run * _RADIX) * pitch, run * pitch, _RADIX)
+        builder.assign(run, run * _RADIX)
+    if partial:
+        count = builder.let("count", (taps - done) // run)
+        return lambda at, _: with_runs(at, count, (1, 2, 4))
+    starts = [builder.let("start", least(number * run, taps - run) * pitch) for number in range(_RADIX)]
+    return lambda at, _: lanes.combine_all([lanes.load_state(runs, at + start) for start in starts])

@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 from hidet.ir import expr
 
+from ...algorithms.doubling import of_columns, steps_of
 from ...ir.builder import all_of, negated
 from ...ir.expressions import Expr, State, call
 from ...ir.integers import Int, ceil_div, least
 from ...ir.monoid import Monoid
 from ...shared.splitting import has_many_visits
-from ...window import Axis
+from ...window import LONGEST_SHARED_SUM, Axis
 from ..tiles.buffer import Buffer
-from ..tiles.tile import Rows, Tile
+from ..tiles.row_loader import RowLoader
+from ..tiles.tile import Rows, Tile, taps_of
 from ..vectors.lanes import Lanes, Row
 from ..vectors.row_formulas import SLACK_VECTORS
 from . import doubling
 
-SHIFTS = "shifts"  # the name of a pass that combines shifted vectors
 _LONGEST_DEINTERLEAVED_STRIDE = 4  # up to this stride, load whole vectors and keep every s-th lane with a shuffle
 _LONGEST_PICKED_STRIDE = 16  # up to this stride, compute the window at every position, and shuffle out the wanted ones
 _FARTHEST_STEP = 1024  # the largest stride, in elements, for which shuffles are used
@@ -71,7 +72,7 @@ def _costs(axis: Axis, monoid: Monoid) -> tuple[float, float]:
     by_taps = axis.kernel * (
         min(axis.stride, 2) if is_deinterleaved(axis) else min(axis.stride, _LONGEST_PICKED_STRIDE)
     )
-    steps = len(doubling.steps_of(axis.kernel, monoid)) + (axis.stride > 1)
+    steps = len(steps_of(axis.kernel, monoid)) + (axis.stride > 1)
     return by_taps, (steps * _STEP_COST + 1) * axis.stride
 
 
@@ -92,10 +93,16 @@ def doubles(axis: Axis, monoid: Monoid, lanes: int = 0) -> bool:
     return by_doubling < by_taps or axis.kernel > _MOST_TAPS
 
 
+def order_of(axis: Axis, monoid: Monoid) -> str:
+    """That of `shuffled`, `in_registers` and `of_run_time_length`."""
+    return "doubling" if axis.has_run_time_length or axis.kernel == 2 or doubles(axis, monoid) else "shifts"
+
+
 def is_better_scanned(axis: Axis, monoid: Monoid) -> bool:
     """Whether the `long_axis` rule would be faster, given that this is the only axis."""
     is_plain = axis.stride == axis.dilation == 1 and has_many_visits(axis)
-    return is_plain and len(doubling.steps_of(axis.kernel, monoid)) > _STEPS_OF_A_SCAN
+    is_plain = is_plain and (monoid.is_exact or axis.kernel > LONGEST_SHARED_SUM)
+    return is_plain and len(steps_of(axis.kernel, monoid)) > _STEPS_OF_A_SCAN
 
 
 def _padded(tile: Tile, taps: Row) -> Callable[[Int], State]:
@@ -214,13 +221,35 @@ def shuffled(tile: Tile, source: Rows) -> Rows:
     return Rows(row, loads, overruns)
 
 
+def of_run_time_length(tile: Tile, source: Rows) -> Rows:
+    axis, lanes, outputs = tile.axes[-1], tile.lanes, tile.outputs[-1]
+    taps = taps_of(axis, outputs)
+    loader, length = RowLoader(tile, source, taps), (taps.bound or 0) + 3 * lanes.count
+    runs, partial = (lanes.allocate_state("runs", length) for _ in range(2))
+
+    def row(coords: Sequence[Int]) -> Row:
+        loader.load(runs, True, functools.partial(loader.open, coords), lanes.identity())
+        totals = doubling.in_a_buffer(lanes, axis, runs, [] if lanes.monoid.idempotent else partial, outputs.length)
+        following = [[*coords, taps.start + outputs.length]] * bool(source.view)
+        prefetch = tile.input.prefetcher(following, lanes.count)
+
+        def read(column: Int, may_overrun: bool) -> State:
+            prefetch(column - outputs.start)
+            return totals(column - outputs.start, False)
+
+        return read
+
+    tile.reduced(len(tile.axes) - 1)
+    return Rows(row)
+
+
 def in_registers(lanes: Lanes, axis: Axis, read: Callable[[int], State]) -> Iterator[State]:
     """The windows of a short row that has one vector for each column.
 
     They combine in the same order as in `shuffled`.
     """
     if doubles(axis, lanes.monoid):
-        return doubling.of_columns(lanes, axis, read)
+        return of_columns(lanes, axis, read)
     padding = lanes.identity()
     column = functools.cache(lambda at: read(at) if 0 <= at < axis.size else padding)
     origins = map(axis.origin, range(axis.out))

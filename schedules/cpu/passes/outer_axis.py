@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from ...algorithms.scan import Line, Slots, scan_block, scan_in_registers
 from ...ir.builder import Condition, all_of, within
 from ...ir.expressions import Expr, State
-from ...ir.integers import Int, ceil_div, least, most, replaced
+from ...ir.integers import Int, ceil_div, is_exactly, least, most, replaced
 from ...ir.monoid import LONGEST_FLOAT32_RUN
 from ...ir.stage import require
 from ...shared.splitting import has_many_visits
@@ -37,18 +37,28 @@ _MOST_LOADS = 64  # the most loads that one vector of an unbuffered pass may tak
 _LONGEST_GLOBAL_RUN = 4 * LONGEST_FLOAT32_RUN
 
 
-def scan_length(axis: Axis) -> int:
+def note_order(tile: Tile, axis: Axis, method: str) -> None:
+    """Names how the kernel combines this axis's taps. One tap has no order."""
+    if axis.taps_at_any_size() != 1:
+        tile.lanes.kernel.order.append(f"{method} of stride {axis.stride}")
+
+
+def scan_length(axis: Axis) -> Int:
     """The number of outputs in one block of the axis's scan, or 1 if it is not scanned.
 
     A dilated axis interleaves `dilation` independent scans.
     """
     if not axis.is_regular:
-        return 1
+        return axis.full_taps if axis.has_run_time_length else 1
     if axis.stride > 1:
         is_worth_it = axis.stride <= _LONGEST_SCANNED_STRIDE and axis.kernel > _MOST_SWEPT_VISITS * axis.stride
         return int(ceil_div(axis.kernel, axis.stride)) if is_worth_it and axis.dilation == 1 else 1
     shortest = MIN_SCANNED_KERNEL if axis.dilation == 1 else MAX_UNROLLED_TAPS + 1
     return axis.kernel * axis.dilation if axis.kernel >= shortest else 1
+
+
+def is_scanned(axis: Axis) -> bool:
+    return not is_exactly(scan_length(axis), 1)
 
 
 def is_unrolled(axis: Axis) -> bool:
@@ -58,7 +68,7 @@ def is_unrolled(axis: Axis) -> bool:
 
 def buffers(loads: int, axis: Axis) -> bool:
     """Whether to keep input rows in scratch, because they cost this many `loads` and several windows read each one."""
-    taps = 2 if scan_length(axis) > 1 else axis.max_taps() or 0
+    taps = 2 if is_scanned(axis) else axis.max_taps() or 0
     return bool(
         loads > 1 and axis.reuses_inputs and (loads * taps > _MAX_INLINED_LOADS or loads > _MAX_INLINED_LOADS // 2)
     )
@@ -93,7 +103,7 @@ def unrolled(tile: Tile, index: int, source: Rows) -> Rows:
     def row(coords: Sequence[Int]) -> Row:
         taps = []
         for number, (at, real) in enumerate(_unrolled_taps(tile, index, coords[index + 1])):
-            with tile.rereading(axis.slides and number < axis.kernel - axis.stride):
+            with tile.input.opening(prefetches=not axis.slides or number >= axis.kernel - axis.stride):
                 taps.append((source.row(replaced(coords, index + 1, at)), real))
 
         def read(column: Int, may_overrun: bool) -> State:
@@ -147,6 +157,10 @@ def _by_strides(lanes: Lanes, axis: Axis, rows: Line) -> Line:
     return Line(lambda tap: True, read) if axis.stride > 1 else rows
 
 
+def _most_steps(axis: Axis) -> int:
+    return int(ceil_div(axis.taps_at_any_size(), axis.stride))
+
+
 class _BufferedPass:
     """A pass that leaves its result in scratch. Its methods take the `coords` of a row, and move along the axis."""
 
@@ -156,7 +170,7 @@ class _BufferedPass:
         self.lanes, self.builder, self.outputs = tile.lanes, tile.builder, tile.outputs[index + 1]
 
     def input_row(self, coords: Sequence[Int], position: Int, rereads: bool = False) -> Row:
-        with self.tile.rereading(rereads):
+        with self.tile.input.opening(prefetches=not rereads):
             return self.source.row(replaced(coords, self.index + 1, position))
 
     def result_offset(self, coords: Sequence[Int], output: Int) -> Int:
@@ -187,8 +201,8 @@ class _BufferedPass:
 
     def scan_rows(self, coords: Sequence[Int], axis: Axis, first: Int, running: Sequence[Expr]) -> None:
         """Scans one block of windows. Each step reads whole rows, so memory is read in order."""
-        lanes, builder, parts, size = self.lanes, self.builder, self.buffer.parts, ceil_div(axis.kernel, axis.stride)
-        wide = lanes.for_run_of(size)
+        lanes, builder, parts, size = self.lanes, self.builder, self.buffer.parts, ceil_div(axis.full_taps, axis.stride)
+        wide = lanes.for_run_of(_most_steps(axis))
         origin, left = self.builder.let("origin", axis.origin(first)), self.outputs.start + self.outputs.length - first
 
         def sweep(total: State, step: Callable[[Line, Slots], None]) -> None:
@@ -215,7 +229,8 @@ class _BufferedPass:
             self.buffer.each_vector(column, self.source.overruns)
 
         steps = ceil_div(_ROWS_PER_SWEEP, axis.stride * self.source.loads) if lanes.unrolled else 1
-        scan_block(lanes, sweep, size, builder.let("outputs", least(ceil_div(left, axis.dilation), size)), steps=steps)
+        outputs = builder.let("outputs", least(ceil_div(left, axis.dilation), size))
+        scan_block(lanes, sweep, size, outputs, steps=steps, bound=_most_steps(axis))
 
     def scan_columns(self, coords: Sequence[Int], axis: Axis, first: Int) -> None:
         """Scans one block of windows in registers, one vector of columns at a time."""
@@ -242,55 +257,55 @@ class _BufferedPass:
 
 def swept(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
     """For many taps: adds a few whole rows at a time into a buffered row. A long float32 sum is added up in blocks."""
-    axis, lanes, builder, own = tile.axes[index], tile.lanes, tile.builder, _BufferedPass(tile, index, source, gap)
-    parts, length = own.buffer.parts, _LONGEST_GLOBAL_RUN if axis.is_global else LONGEST_FLOAT32_RUN
+    axis, lanes, builder, sweeps = tile.axes[index], tile.lanes, tile.builder, _BufferedPass(tile, index, source, gap)
+    parts, length = sweeps.buffer.parts, _LONGEST_GLOBAL_RUN if axis.is_global else LONGEST_FLOAT32_RUN
     wide = lanes if (axis.max_taps() or math.inf) <= length else lanes.for_run_of(None)
     with tile.each_row() as coords:
         first, taps = (builder.let("reach", value) for value in axis.reach(coords[index + 1]))
-        start = own.buffer.offset(coords)
+        start = sweeps.buffer.offset(coords)
         if wide is lanes:
-            own.sum_rows(coords, start, first, taps)
+            sweeps.sum_rows(coords, start, first, taps)
         else:
-            totals = wide.allocate_state("totals", own.buffer.pitch)
-            own.assign_row(wide, totals, 0, lambda at: wide.identity())
+            totals = wide.allocate_state("totals", sweeps.buffer.most_pitch)
+            sweeps.assign_row(wide, totals, 0, lambda at: wide.identity())
             with builder.blocks(taps, length) as (done, rows):
-                own.sum_rows(coords, start, first + done * axis.step, rows)
-                own.assign_row(
+                sweeps.sum_rows(coords, start, first + done * axis.step, rows)
+                sweeps.assign_row(
                     wide,
                     totals,
                     0,
                     lambda at: wide.combine(wide.load_state(totals, at), lanes.load_state(parts, start + at)),
                 )
-            own.assign_row(lanes, parts, start, lambda at: lanes.converted(wide.load_state(totals, at)))
-    return own.buffer.as_rows()
+            sweeps.assign_row(lanes, parts, start, lambda at: lanes.converted(wide.load_state(totals, at)))
+    return sweeps.buffer.as_rows()
 
 
 def scanned(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
-    axis, builder, own = tile.axes[index], tile.builder, _BufferedPass(tile, index, source, gap)
-    length = scan_length(axis)
-    running = tile.lanes.for_run_of(length // axis.dilation).allocate_state("running", own.buffer.pitch)
+    axis, builder, sweeps = tile.axes[index], tile.builder, _BufferedPass(tile, index, source, gap)
+    length = builder.let("block", scan_length(axis))
+    running = tile.lanes.for_run_of(_most_steps(axis)).allocate_state("running", sweeps.buffer.most_pitch)
     with (
         tile.each_row(skip_axis=index) as coords,
-        builder.loop("block", ceil_div(own.outputs.length, length)) as block,
+        builder.loop("block", ceil_div(sweeps.outputs.length, length)) as block,
         builder.loop(
-            "phase", least(own.outputs.length - block * length, axis.dilation) if axis.dilation > 1 else 1
+            "phase", least(sweeps.outputs.length - block * length, axis.dilation) if axis.dilation > 1 else 1
         ) as phase,
     ):
-        own.scan_rows(coords, axis, builder.let("first", own.outputs.start + block * length + phase), running)
-    return own.buffer.as_rows()
+        sweeps.scan_rows(coords, axis, builder.let("first", sweeps.outputs.start + block * length + phase), running)
+    return sweeps.buffer.as_rows()
 
 
 def scanned_in_registers(tile: Tile, index: int, source: Rows, gap: int) -> Rows:
-    axis, builder, own = tile.axes[index], tile.builder, _BufferedPass(tile, index, source, gap)
-    outputs, size = own.outputs, axis.kernel
+    axis, builder, sweeps = tile.axes[index], tile.builder, _BufferedPass(tile, index, source, gap)
+    outputs, size = sweeps.outputs, axis.kernel
     with tile.each_row(skip_axis=index) as coords:
         if tile.lanes.unrolled and isinstance(outputs.start, int) and outputs.length <= _MAX_UNROLLED_ROWS:
             for first in range(0, outputs.length, size):  # unrolled, so that it is known which rows are padding
-                own.scan_columns(coords, axis, first)
+                sweeps.scan_columns(coords, axis, first)
         else:
             with builder.loop("block", ceil_div(outputs.length, size)) as block:
-                own.scan_columns(coords, axis, builder.let("first", outputs.start + block * size))
-    return own.buffer.as_rows()
+                sweeps.scan_columns(coords, axis, builder.let("first", outputs.start + block * size))
+    return sweeps.buffer.as_rows()
 
 
 def best_pass(tile: Tile, index: int, rows: Rows, gap: int, aligned: bool) -> Rows:
@@ -305,13 +320,15 @@ def best_pass(tile: Tile, index: int, rows: Rows, gap: int, aligned: bool) -> Ro
     if buffers(rows.loads, axis) or is_bulky:
         rows = buffered(tile, rows)
     bounded = all(span.bound is not None for at, span in enumerate(tile.ranges) if at != index + 1)
-    if bounded and scan_length(axis) > 1 and (aligned or lanes.monoid.idempotent):
-        lanes.kernel.passes.append("scan")
-        in_registers = lanes.unrolled and axis.stride == 1 and 2 * scan_length(axis) - 1 <= _MOST_STREAMS
-        in_registers &= scan_length(axis) * len(lanes.monoid.types) < lanes.kernel.processor.registers
+    if bounded and is_scanned(axis) and (aligned or lanes.monoid.idempotent):
+        note_order(tile, axis, "scan")
+        in_registers = (
+            lanes.unrolled and axis.slides and axis.stride == 1 and 2 * scan_length(axis) <= _MOST_STREAMS + 1
+        )
+        in_registers = in_registers and scan_length(axis) * len(lanes.monoid.types) < lanes.kernel.processor.registers
         return (scanned_in_registers if in_registers else scanned)(tile, index, rows, gap)
     require(not has_many_visits(axis), VISITS_EVERY_TAP)
-    lanes.kernel.passes.append(FOLD)
+    note_order(tile, axis, FOLD)
     if is_unrolled(axis) and rows.loads * (axis.max_taps() or 0) <= _MOST_LOADS:
         return unrolled(tile, index, rows)
     require(bounded or rows.loads < _MOST_LOADS, "loops of unknown length would nest too deeply")

@@ -1,4 +1,4 @@
-"""Work items that walk down a strip of rows, with each row buffered in L1 together with its halo and padding.
+"""What the passes that walk down a strip of rows share. Each row is buffered in L1 together with its halo and padding.
 
 The loops that read those buffers then need no bounds checks, and see neither borders nor strides.
 """
@@ -6,23 +6,24 @@ The loops that read those buffers then need no bounds checks, and see neither bo
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from hidet.ir import dtypes
 
 from ...algorithms.streaming import StreamPlan, input_of
 from ...analysis.reduction import WindowReduction
-from ...ir.builder import Condition, all_of, choose, within
+from ...instruction_sets import Processor
+from ...ir.builder import Builder, Condition, all_of, choose, within
 from ...ir.expressions import Expr, State, call
-from ...ir.integers import Int, ceil_div, least, product, round_up
-from ...ir.stage import require
-from ..kernel import CACHE_LINE, CpuFunction
+from ...ir.integers import Int, ceil_div, product, round_up
+from ..kernel import CpuFunction
+from ..tiles.loop import Chain, Tiling, even_extent, in_tiles
 from ..tiles.row_loader import RowLoader
-from ..vectors.lanes import Lanes, Row
+from ..tiles.tile import Pass, PushedRows, Rows, Tile
+from ..vectors.lanes import Lanes, Row, RowWriter
 from ..vectors.row_formulas import Range
-from ..vectors.transfer import Writer
+from .doubling import lengthen_runs
 
 _SHARE_OF_L1 = 0.8  # the rest is left to the rows that stream through
 _HALOS_IN_A_ROW = 2  # a strip is at least this many halos wide, even if it then outgrows L1
@@ -32,134 +33,143 @@ _WIDEST_MERGED_HALO = 1 << 12
 _LONGEST_SHUFFLED_STRIDE = 4
 _UNROLLED_ROWS = 33
 _MANY_CHANNELS = 64
-_MOST_SCRATCH_BYTES = 12 << 20
 
 
-def merges_channels(reduction: WindowReduction) -> bool:
-    """Whether to take the columns and their channels as one long row."""
-    if not reduction.has_channels_in_rows or not reduction.axes[-2].is_periodic:
-        return False
-    if reduction.axes[-2].stride > 1 and reduction.sizes[-1] >= _MANY_CHANNELS:
-        return False  # they fill the lanes by themselves, and splitting a merged row into phases would only copy it
-    weighings = reduction.stencil.weighings if reduction.stencil else ()
-    is_per_channel = any(weighing.depends_on(reduction.taps[-1]) for weighing in weighings)
-    return not is_per_channel and reduction.sizes[-1] * reduction.axes[-2].extent <= _WIDEST_MERGED_HALO
+def stream_plan(reduction: WindowReduction, most_slots: int, combines: bool = True) -> StreamPlan:
+    """Many channels under a stride fill the lanes alone, and splitting a merged row into phases would only copy it."""
+    columns = reduction.axes[max(len(reduction.axes) - 2, 0)]
+    most = min(_WIDEST_MERGED_HALO // columns.extent, _MANY_CHANNELS - 1 if columns.stride > 1 else _WIDEST_MERGED_HALO)
+    return StreamPlan(reduction, reduction.merges_channels(most), most_slots, combines)
 
 
-def _even_part(total: Int, longest: int, multiple: int) -> int:
-    """The length of equal parts of a known total, or else the longest."""
-    longest = round_up(longest, multiple)
-    return int(round_up(ceil_div(total, ceil_div(total, longest)), multiple) if isinstance(total, int) else longest)
+class StripPass(Pass):
+    """`input_rows` are buffered at once, and a step finishes `output_rows`, in blocks of `copies` vectors of `lanes`.
+
+    A buffered row is a strip's width and a halo, for each phase of the stride and each level of tables.
+    """
+
+    def __init__(self, plan: StreamPlan, lanes: int, input_rows: int, output_rows: int, copies: int = 1) -> None:
+        super().__init__(plan.reduction.axes, plan.monoid)
+        self.plan, self.lanes, self.output_rows, self.input_types = plan, lanes, output_rows, plan.buffered.types
+        self.block, self.output_phases = copies * lanes, len(plan.column_taps)
+        self.stride = plan.columns.stride if plan.columns.slides else 1
+        self.tables = input_rows * len(plan.input_phases) * (plan.levels + 1)
+        self.kept_rows = output_rows * self.output_phases * (self.output_phases > 1)
+
+    def kernel(self, processor: Processor, other_bytes: int) -> CpuFunction:
+        """The pass also keeps `other_bytes` in L1 for each column."""
+        plan, axis, group = self.plan, self.plan.columns, self.plan.group
+        other_bytes += (self.tables + self.stride - 1) * plan.buffered.state_bytes
+        fitting = int(processor.l1 * _SHARE_OF_L1) // (other_bytes + self.kept_rows * plan.monoid.state_bytes)
+        widest = max(fitting - plan.halo * group // 2, _HALOS_IN_A_ROW * plan.halo * group, 2 * self.block)
+        multiple = 1 if group > 1 else self.lanes
+        columns = even_extent(
+            ceil_div(axis.out, self.output_phases), round_up(ceil_div(widest, group), multiple), multiple
+        )
+        extents, streamed = [*[1] * len(self.axes), columns * self.output_phases * group], list[int]()
+        if plan.streamed is not None:
+            streamed = [1 + plan.streamed]
+            extents[1 + plan.streamed] = even_extent(
+                plan.stream.out, max(_HALOS_IN_A_STRIP * plan.pending, _FEWEST_ROWS)
+            )
+        # Outer coordinates change fastest, so that the rows which neighbouring tiles share are still in L2.
+        inner, outer = [*streamed, len(self.axes)], [1 + number for number in plan.outer]
+        order = [0, *inner, *outer] if plan.pending or product(plan.outer_kernels) > 1 else [0, *outer, *inner]
+        chain = Chain.of(plan.reduction, self, self.lanes, plan.loaded)
+        return in_tiles([chain], Tiling(extents, columns * group, order), processor)
+
+    def width(self, outputs: Range) -> int:
+        """A gradient's first and last positions share their sources with the neighbouring strips."""
+        columns = ceil_div(outputs.bound, self.plan.group * self.output_phases) + (not self.plan.columns.slides)
+        return int(round_up(columns * self.plan.group, self.block))
+
+    def place(self, outputs: Range) -> tuple[Int, Int, Int]:
+        """The first column read, how many columns each phase has, and how many outputs lie before the first."""
+        axis, start, length = self.plan.columns, outputs.start // self.plan.group, outputs.length // self.plan.group
+        if axis.slides:
+            return axis.origin(start), length, 0
+        skipped = (start + axis.begin) % axis.stride
+        return (start + axis.begin) // axis.stride - self.plan.halo, ceil_div(length + skipped, axis.stride), skipped
+
+    def columns_read(self, builder: Builder, outputs: Range) -> Range:
+        (first, count, _), halo, group = self.place(outputs), self.plan.halo, self.plan.group
+        span = builder.let("span", (count + halo) * self.stride * group)
+        return Range(builder.let("origin", first * group), span, (self.width(outputs) + halo * group) * self.stride)
+
+    def run(self, tile: Tile, source: Rows) -> PushedRows:
+        def push(open_row: Callable[[Sequence[Int]], RowWriter]) -> None:
+            strips = RowStrips(self, tile, source, open_row)
+            tile.reduced(*range(len(self.axes)))
+            with tile.each_row(skip_axis=self.plan.streamed) as coords:
+                strips.plane, strips.outer = coords[0], [coords[1 + number] for number in self.plan.outer]
+                self.walk(strips)
+
+        streamed, outs = self.plan.streamed, self.plan.reduction.outs
+        return PushedRows(push, None if streamed is None else self.output_rows * product(outs[streamed + 1 :]))
+
+    def walk(self, strips: RowStrips) -> None:
+        """Emits the walk down one strip."""
+        raise NotImplementedError
 
 
 class RowStrips:
-    """`counts` are how many input rows are buffered, and how many rows of totals wait to be written.
+    """A tile's buffers, with the loads into them and the writes of finished rows."""
 
-    A buffered row is `width` elements and a halo, for each phase of the stride and each level of tables. The caller
-    computes `copies` vectors at a time, and keeps `other_bytes` in L1 for each column.
-    """
+    plane: Int
+    outer: list[Int]  # the outputs' coordinates on the axes that are not streamed
 
     def __init__(
-        self, kernel: CpuFunction, plan: StreamPlan, lanes: int, counts: tuple[int, int], copies: int, other_bytes: int
+        self, shape: StripPass, tile: Tile, source: Rows, open_row: Callable[[Sequence[Int]], RowWriter]
     ) -> None:
-        self.kernel, self.builder, self.plan, self._counts = kernel, kernel.builder, plan, counts
-        self.lanes, self._elements = (Lanes(kernel, monoid, lanes) for monoid in (plan.monoid, plan.buffered))
-        axis, group, self._block = plan.columns, plan.group, copies * lanes
-        self._phases, self._output_phases = plan.input_phases, len(plan.column_taps)
-        self._stride = axis.stride if axis.slides else 1
-        tables = counts[0] * len(self._phases) * (plan.levels + 1)
-        totals = counts[1] * self._output_phases * (self._output_phases > 1)
-        column_bytes = (tables + self._stride - 1) * plan.buffered.state_bytes + totals * plan.monoid.state_bytes
-        fitting = int(kernel.processor.l1 * _SHARE_OF_L1) // (column_bytes + other_bytes)
-        widest = max(fitting - plan.halo * group // 2, _HALOS_IN_A_ROW * plan.halo * group, 2 * self._block)
-        # A gradient's first and last positions share their sources with the neighbouring strips.
-        extra = 0 if axis.slides else 1
-        columns = axis.out if axis.slides else ceil_div(axis.out, axis.stride)
-        self._columns = _even_part(columns, ceil_div(widest, group), 1 if group > 1 else lanes)
-        self.width = round_up((self._columns + extra) * group, self._block)
-        spare = max(group, lanes) + lanes  # loops run on to the end of a vector, or of a group
-        self.pitch = _odd_lines(self.width + plan.halo * group + spare, lanes)
-        self._unsplit, self._longest_span = tables * self.pitch, (self.width + plan.halo * group) * self._stride
-        unsplit_length = (self._longest_span + self._stride * spare) * (self._stride > 1)
+        self.plan = plan = shape.plan
+        self.tile, self.builder, self.lanes, self._shape, self._open_row = (
+            tile,
+            tile.builder,
+            tile.lanes,
+            shape,
+            open_row,
+        )
+        self._elements = Lanes(tile.lanes.kernel, plan.buffered, shape.lanes)
+        self._phases, self._output_phases, self._stride = plan.input_phases, shape.output_phases, shape.stride
+        self.outputs, self.rows = (
+            tile.outputs[-1],
+            Range(0, 1, 1) if plan.streamed is None else tile.outputs[1 + plan.streamed],
+        )
+        let, group, self.width = self.builder.let, plan.group, shape.width(self.outputs)
+        self._read, (_, count, self._skipped) = (
+            shape.columns_read(self.builder, self.outputs),
+            shape.place(self.outputs),
+        )
+        self._count = let("columns", count)
+        self.length = let("length", (self._count + plan.halo) * group)  # of a buffered row, in each phase
+        self.blocks = let("blocks", ceil_div(self._count * group, shape.block))
+        spare = max(group, shape.lanes) + shape.lanes  # loops run on to the end of a vector, or of a group
+        self.pitch, self._total_pitch = (
+            _odd_lines(self.width + plan.halo * group + spare, shape.lanes),
+            self.width + spare,
+        )
+        self._unsplit = shape.tables * self.pitch
+        unsplit_length = ((self._read.bound or 0) + self._stride * spare) * (self._stride > 1)
         self.buffers = self._elements.allocate_state("rows", self._unsplit + unsplit_length)
-        self._total_pitch = self.width + spare
-        self._totals = self.lanes.allocate_state("totals", (totals + extra * self._output_phases) * self._total_pitch)
-        require(kernel.scratch_bytes <= _MOST_SCRATCH_BYTES, "a strip needs too much scratch memory")
+        kept_rows = shape.kept_rows + self._output_phases * (not plan.columns.slides)
+        self._totals = self.lanes.allocate_state("totals", kept_rows * self._total_pitch)
+        self._loader = RowLoader(tile, source, self._read, self._elements)
 
     def table_start(self, row: Int, phase: int, level: int) -> Int:
         return ((row * len(self._phases) + self._phases.index(phase)) * (self.plan.levels + 1) + level) * self.pitch
 
-    @contextmanager
-    def each_strip(self) -> Iterator[tuple[list[Int], Condition]]:
-        """Yields the item's plane and first outputs, and whether its columns differ from the last item's."""
-        plan, builder, reduction, axis = self.plan, self.builder, self.plan.reduction, self.plan.columns
-        height = _even_part(plan.stream.out, max(_HALOS_IN_A_STRIP * plan.pending, _FEWEST_ROWS), 1)
-        outputs = self._columns * self._output_phases
-        # Outer coordinates change fastest, so that the rows which neighbouring items share are still in L2.
-        counts = [reduction.planes, ceil_div(plan.stream.out, height), ceil_div(axis.out, outputs)]
-        counts += [reduction.outs[number] for number in plan.outer]
-        order = (
-            [0, 1, 2, *range(3, len(counts))]
-            if plan.pending or product(plan.outer_kernels) > 1
-            else [0, *range(3, len(counts)), 1, 2]
-        )
-        prepared = builder.var("prepared", dtypes.int64, -1)
-        with self.kernel.each_item(product(counts), self.width) as item:
-            found = builder.split("item", item, [builder.let("items", counts[n]) for n in order])
-            self._plane, strip, tile, *self._outer = (found[order.index(n)] for n in range(len(counts)))
-            self._has_new_columns = builder.var("new_columns", dtypes.boolean, prepared != tile)
-            builder.assign(prepared, tile)
-            self.rows = self._range(strip, height, plan.stream.out)
-            self._place_columns(self._range(tile, outputs, axis.out))
-            yield [*self._coords(self._outer, self.rows.start), self._outputs.start], self._has_new_columns
-
-    def _range(self, part: Int, length: int, total: Int) -> Range:
-        if isinstance(total, int) and total <= length:
-            return Range(0, total, total)
-        start = self.builder.let("start", part * length)
-        return Range(start, self.builder.let("length", least(total - start, length)), length)
-
-    def _place_columns(self, outputs: Range) -> None:
-        plan, let, axis, group = self.plan, self.builder.let, self.plan.columns, self.plan.group
-        if axis.slides:
-            first, count, self._skipped = axis.origin(outputs.start), outputs.length, 0
-        else:
-            first, self._skipped = (
-                (outputs.start + axis.begin) // axis.stride - plan.halo,
-                (outputs.start + axis.begin) % axis.stride,
-            )
-            count = ceil_div(outputs.length + self._skipped, axis.stride)
-        self._outputs = Range(
-            let("start", outputs.start * group), let("length", outputs.length * group), (outputs.bound or 0) * group
-        )
-        self._count, self._origin = let("columns", count), let("origin", first * group)
-        self.length = let("length", (count + plan.halo) * group)  # of a buffered row, in each phase
-        self.blocks = let("blocks", ceil_div(count * group, self._block))
-        self._loader = RowLoader(
-            self._elements,
-            plan.loaded,
-            Range(self._origin, let("span", (count + plan.halo) * self._stride * group), self._longest_span),
-            self._has_new_columns,
-        )
-        ahead = None if plan.streamed is None else self._counts[1] * product(plan.reduction.outs[plan.streamed + 1 :])
-        lanes = Lanes(self.kernel, plan.reduction.monoid, self.lanes.count)
-        self._writer = Writer(lanes, plan.reduction, self._outputs, self._has_new_columns, ahead=ahead)
-
-    def _coords(self, outer: Sequence[Int], streamed: Int) -> list[Int]:
+    def coords(self, outer: Sequence[Int], streamed: Int) -> list[Int]:
         coords = list(outer)
         if self.plan.streamed is not None:
             coords.insert(self.plan.streamed, streamed)
-        return [self._plane, *coords]
+        return [self.plane, *coords]
 
     def _input_row(self, position: Int, numbers: Sequence[Int]) -> tuple[list[Int], Condition]:
         """The row at this position of the streamed axis and these taps of the outer ones, and whether it is real."""
         plan, axes = self.plan, self.plan.reduction.axes
-        taps = [input_of(axes[n], *pair) for n, *pair in zip(plan.outer, self._outer, numbers, strict=True)]
+        taps = [input_of(axes[n], *pair) for n, *pair in zip(plan.outer, self.outer, numbers, strict=True)]
         is_real = all_of(plan.streamed is None or within(position, plan.stream.size), *(real for _, real in taps))
-        return self._coords([at for at, _ in taps], position), is_real
-
-    def _open(self, coords: Sequence[Int], is_interior: bool) -> Row:
-        return self._loader.reader.row([self.builder.let("at", at) for at in coords], 0, is_interior)
+        return self.coords([at for at, _ in taps], position), is_real
 
     def _landing(self, row: Int) -> list[Expr]:
         """Where to load a row. A strided one is split into its phases from there."""
@@ -169,7 +179,7 @@ class RowStrips:
     def load_row(self, row: Int, position: Int, numbers: Sequence[Int]) -> None:
         coords, is_real = self._input_row(position, numbers)
         padding = self._elements.converted(self.plan.padding)
-        self._loader.load(self._landing(row), is_real, partial(self._open, coords), padding)
+        self._loader.load(self._landing(row), is_real, partial(self._loader.open, coords), padding)
 
     def load_combined(
         self, row: Int, position: Int, add: Callable[[State | None, State, list[Int], Int], State]
@@ -181,7 +191,7 @@ class RowStrips:
         def open_tap(numbers: list[Int], is_interior: bool) -> Row:
             coords, is_real = self._input_row(position, numbers)
             is_real = is_real if isinstance(is_real, bool) else builder.var("is_real", dtypes.boolean, is_real)
-            read = self._open(coords, is_interior)
+            read = self._loader.open(coords, is_interior)
 
             def or_padding(column: Int, may_overrun: bool) -> State:
                 element = builder.copy_state("element", padding)
@@ -195,7 +205,7 @@ class RowStrips:
             total = lanes.accumulator()
             with builder.loop("tap", product(kernels)) as tap:
                 numbers = builder.split("number", tap, kernels)
-                lanes.assign(total, add(total, element(numbers), numbers, column - self._origin))
+                lanes.assign(total, add(total, element(numbers), numbers, column - self._read.start))
             return total
 
         def open_row(is_interior: bool) -> Row:
@@ -208,42 +218,33 @@ class RowStrips:
             def combined(column: Int, may_overrun: bool) -> State:
                 total = lanes.identity()
                 for read, numbers in rows:
-                    total = add(total, read(column, may_overrun), numbers, column - self._origin)
+                    total = add(total, read(column, may_overrun), numbers, column - self._read.start)
                 return total
 
             return combined
 
         if not self.plan.stencil.pads_with_identity:
-            total_padding = in_a_loop(lambda numbers: padding, self._origin)
+            total_padding = in_a_loop(lambda numbers: padding, self._read.start)
         else:
             total_padding = padding
         self._loader.load(self._landing(row), True, open_row, total_padding)
 
     def prefetcher(self, position: Int, rows: int) -> Callable[[Int], None]:
         """Returns a function of a column, which prefetches it in these rows of the input."""
-        plan, reduction, builder = self.plan, self.plan.reduction, self.builder
-        coords, _ = self._input_row(position, [kernel - 1 for kernel in plan.outer_kernels])
-        sizes, view = [reduction.planes, *reduction.sizes], reduction.view
-        pitches = [place.pitch for place in view] or [product(sizes[number + 1 :]) for number in range(len(sizes))]
-        begins = [place.begin for place in view] or [0] * len(sizes)
-        offset = sum(
-            (at - begin) * pitch for at, begin, pitch in zip([*coords, self._origin], begins, pitches, strict=True)
-        )
-        pitch = self._longest_span if plan.streamed is None else pitches[plan.streamed + 1]
-        starts = [builder.let("ahead", offset + (number + (plan.streamed is None)) * pitch) for number in range(rows)]
-
-        def prefetch(column: Int) -> None:
-            for tensor, start in itertools.product(reduction.sources.values(), starts):
-                for ahead in range(0, self._block * self._stride * tensor.dtype.nbytes, CACHE_LINE):
-                    builder.do(
-                        "prefetch", tensor.pointer, (start + column * self._stride) * tensor.dtype.nbytes + ahead
-                    )
-
-        return prefetch if self._stride <= _LONGEST_SHUFFLED_STRIDE else lambda column: None
+        last_taps, skips = [kernel - 1 for kernel in self.plan.outer_kernels], self.plan.streamed is None
+        firsts = [
+            [*self._input_row(position + n, last_taps)[0], self._read.start + skips * (n + 1) * (self._read.bound or 0)]
+            for n in range(rows * (self._stride <= _LONGEST_SHUFFLED_STRIDE))
+        ]
+        prefetch = self.tile.input.prefetcher(firsts, self._shape.block * self._stride)
+        return lambda column: prefetch(column * self._stride)
 
     def _copy_groups(self, parts: Sequence[Expr], to: tuple[Int, int], source: tuple[Int, int], groups: Int) -> None:
         """Each end is a start and a pitch. A group is copied in whole vectors, and the next overwrites the excess."""
-        lanes, builder = self.lanes if self.plan.group > 1 else Lanes(self.kernel, self.plan.monoid, 1), self.builder
+        lanes, builder = (
+            self.lanes if self.plan.group > 1 else Lanes(self.lanes.kernel, self.plan.monoid, 1),
+            self.builder,
+        )
         with (
             builder.loop("group", groups) as group,
             builder.loop("vector", ceil_div(self.plan.group, lanes.count)) as vector,
@@ -266,7 +267,7 @@ class RowStrips:
             for phase in self._phases:
                 lanes.store_state(self.buffers, self.table_start(row, phase, 0) + at, lanes.strided(loaded, phase))
 
-    def make_tables(self, lanes: Lanes, row: Int) -> None:
+    def make_tables(self, row: Int) -> None:
         """Splits a row that has just been loaded into its phases, and doubles its runs of taps."""
         plan, builder = self.plan, self.builder
         if self._stride > 1:
@@ -278,10 +279,7 @@ class RowStrips:
                     plan.tap_step * plan.group << level,
                 )
                 length = (self._count + plan.halo) * plan.group - (2 * apart - plan.tap_step * plan.group)
-                with builder.loop("vector", ceil_div(length, lanes.count)) as vector:
-                    at = builder.let("at", start + vector * lanes.count)
-                    halves = (lanes.load_state(self.buffers, at + shift) for shift in (0, apart))
-                    lanes.store_state(self.buffers, at + self.pitch, lanes.combine(*halves))
+                lengthen_runs(self.lanes, self.buffers, (start, start + self.pitch), length, apart, 2)
 
     def _is_own(self, output: Int) -> Condition:
         return within(output - self.rows.start, self.rows.length)
@@ -291,7 +289,7 @@ class RowStrips:
 
         With several phases it only keeps them, for `write_phases`.
         """
-        builder, columns, count = self.builder, self._outputs, self.lanes.count
+        builder, columns, count = self.builder, self.outputs, self.lanes.count
 
         def keep(row: int, phase: int, column: Int, total: State) -> None:
             self.lanes.store_state(
@@ -300,9 +298,9 @@ class RowStrips:
 
         if self._output_phases > 1:
             return keep
-        outputs = [builder.let("output", first + row) for row in range(self._counts[1])]
+        outputs = [builder.let("output", first + row) for row in range(self._shape.output_rows)]
         lengths = [builder.let("length", choose(self._is_own(output), columns.length, 0)) for output in outputs]
-        writers = [self._writer.row(self._coords(self._outer, output)) for output in outputs]
+        writers = [self._open_row(self.coords(self.outer, output)) for output in outputs]
 
         def write(row: int, phase: int, column: Int, total: State) -> None:
             with builder.when(call("is_usual", column + count <= lengths[row])):
@@ -315,7 +313,7 @@ class RowStrips:
     def _interleaved(self, start: Int) -> Int:
         """Merges the phases of a row of totals. Returns where the first output's total then lies."""
         lanes, phases, group = self.lanes, self._output_phases, self.plan.group
-        merged = self._counts[1] * phases * self._total_pitch
+        merged = self._shape.output_rows * phases * self._total_pitch
         if group == 1 and phases <= _LONGEST_SHUFFLED_STRIDE:
             with self.builder.loop("vector", ceil_div(self._count, lanes.count)) as vector:
                 at = self.builder.let("at", vector * lanes.count)
@@ -330,9 +328,9 @@ class RowStrips:
 
     def write_phases(self, first: Int) -> None:
         """Interleaves and finishes the rows of totals that were kept."""
-        builder, columns = self.builder, self._outputs
+        builder, columns = self.builder, self.outputs
         with (
-            builder.loop("row", self._counts[1] * (self._output_phases > 1)) as row,
+            builder.loop("row", self._shape.output_rows * (self._output_phases > 1)) as row,
             builder.when(self._is_own(first + row)),
         ):
             start = builder.let(
@@ -342,7 +340,8 @@ class RowStrips:
             def totals(column: Int, may_overrun: bool) -> State:
                 return self.lanes.load_state(self._totals, start + column)
 
-            self._writer.write_row(self._coords(self._outer, first + row), totals, columns.start, columns.length)
+            write = self._open_row(self.coords(self.outer, first + row))
+            self.lanes.copy_row(totals, write, columns.start, columns.length)
 
 
 def _odd_lines(length: int, lanes: int) -> int:

@@ -1,4 +1,4 @@
-"""The CPU rule for the order statistics of small windows: a selection network, with an output in each vector lane.
+"""The pass for the order statistics of small windows: a selection network, with an output in each vector lane.
 
 A column that several windows share is sorted once. Short ones stay in registers, and the others go through buffers.
 """
@@ -14,7 +14,7 @@ from hidet.ir import expr
 
 from ...algorithms.networks import sorter
 from ...algorithms.selecting import Column, Selector, is_always_usual, is_padded, operations_of, selection_of
-from ...algorithms.streaming import ColumnTap, StreamPlan
+from ...algorithms.streaming import ColumnTap
 from ...analysis.guards import literal
 from ...analysis.reduction import WindowReduction
 from ...instruction_sets import Processor
@@ -23,8 +23,8 @@ from ...ir.integers import Int, ceil_div, least, product
 from ...ir.selection import Selection
 from ...ir.stage import Stage, require
 from ..kernel import CpuFunction
-from ..vectors.lanes import Lanes, lane_bytes
-from .row_strips import RowStrips, merges_channels
+from ..tiles.loop import full_lanes, pass_rule
+from .row_strips import RowStrips, StripPass, stream_plan
 
 _MOST_TAPS = 169
 _MOST_STATEMENTS = 4200
@@ -36,11 +36,11 @@ _ROWS_OF_A_STEP = 8  # a step loads its rows' halo again, so it takes several
 _Rows = tuple[tuple[int, int], ...]  # a column's taps, each by its number on the streamed axis and on the outer ones
 
 
-class _Networks:
+class NetworkPass(StripPass):
     def __init__(self, reduction: WindowReduction, selection: Selection, processor: Processor) -> None:
         self.is_always_usual, self._selection = is_always_usual(reduction), selection
         self._has_tallies = is_padded(reduction) or literal(reduction.element[0]) != 1
-        self.plan = plan = StreamPlan(reduction, merges_channels(reduction), _MOST_TAPS, combines=False)
+        plan = stream_plan(reduction, _MOST_TAPS, combines=False)
         plan.load_only([0, 1] if self._has_tallies else [1])
         taps = ((tap, np.argwhere(plan.footprint[:, :, tap.number].T)) for tap in plan.column_taps[0])
         self.columns: list[tuple[ColumnTap, _Rows]] = [
@@ -49,9 +49,11 @@ class _Networks:
         uses = Counter((tap.phase, rows) for tap, rows in self.columns)
         self._shared = [(phase, rows) for (phase, rows), count in uses.items() if count > 1 and len(rows) > 1]
         self.sorting = sum(sorter(len(rows)).operations for _, rows in uses)
-        self.count = processor.vector_bytes // lane_bytes(selection)
-        self.kernel = CpuFunction(processor)
-        is_narrow = max(tap.offset for tap, _ in self.columns) * plan.group < self.count
+        self._step_rows = 1 if plan.streamed is None else _ROWS_OF_A_STEP
+        super().__init__(
+            plan, full_lanes(reduction, processor), plan.stream.span(self._step_rows) * plan.rows_of_a_tap, 1
+        )
+        is_narrow = max(tap.offset for tap, _ in self.columns) * plan.group < self.lanes
         is_short = all(len(rows) <= _TALLEST_IN_REGISTERS for _, rows in uses)
         self._in_registers = (
             self._shared.pop() if is_narrow and is_short and len(uses) == len(self._shared) == 1 else None
@@ -84,10 +86,10 @@ class _Networks:
 
     def _buffered_columns(self, first: Int) -> Callable[[Int], list[Column]]:
         """Sorts the shared columns of a whole row. Returns a function that gives the columns of a vector of windows."""
-        strips, builder = self._strips, self.kernel.builder
+        strips, builder = self._strips, self._lanes.builder
         for (phase, rows), (tallies, sorted_keys) in self._sorted.items():
-            with builder.loop("vector", ceil_div(strips.length, self.count)) as vector:
-                keys, tally = self._sort(rows, phase, first, at := builder.let("at", vector * self.count))
+            with builder.loop("vector", ceil_div(strips.length, self.lanes)) as vector:
+                keys, tally = self._sort(rows, phase, first, at := builder.let("at", vector * self.lanes))
                 for rank, key in enumerate(keys):
                     builder.do("store", sorted_keys + (at + rank * strips.pitch), key)
                 if self._has_tallies:
@@ -96,7 +98,7 @@ class _Networks:
 
     def _slid_columns(self, phase: int, rows: _Rows, first: Int) -> Callable[[Int], list[Column]]:
         """The same for consecutive vectors, by sliding along two vectors of sorted columns."""
-        builder = self.kernel.builder
+        builder = self._lanes.builder
 
         def sorted_at(at: Int) -> State:
             keys, tally = self._sort(rows, phase, first, at)
@@ -105,7 +107,7 @@ class _Networks:
         held = builder.copy_state("column", sorted_at(0))
 
         def columns(at: Int) -> list[Column]:
-            low, high = builder.copy_state("low", held), sorted_at(at + self.count)
+            low, high = builder.copy_state("low", held), sorted_at(at + self.lanes)
             builder.assign_state(held, high)
             slid = (self._lanes.slid(low, high, tap.offset * self.plan.group) for tap, _ in self.columns)
             return [Column(len(rows), own.__getitem__, own[-1] if self._has_tallies else high[-1]) for own in slid]
@@ -113,21 +115,22 @@ class _Networks:
         return columns
 
     def _output_row(self, first: Int, output: Int, ahead: Int) -> None:
-        strips, builder, held = self._strips, self.kernel.builder, self._in_registers
+        strips, builder, held = self._strips, self._lanes.builder, self._in_registers
         columns = self._slid_columns(*held, first) if held else self._buffered_columns(first)
         prefetch, write = strips.prefetcher(ahead, self.plan.stream.stride), strips.finisher(output)
         with builder.loop("vector", strips.blocks) as vector:
-            prefetch(at := builder.let("at", vector * self.count))
+            prefetch(at := builder.let("at", vector * self.lanes))
             self._selector.select(columns(at), self.is_always_usual, functools.partial(write, 0, 0, at))
 
-    def build(self) -> CpuFunction:
-        plan, kernel, builder, (tally, key, *_) = self.plan, self.kernel, self.kernel.builder, self._selection.types
-        outputs, stream = 1 if plan.streamed is None else _ROWS_OF_A_STEP, plan.stream
-        sorted_bytes = sum(len(rows) * key.nbytes + tally.nbytes for _, rows in self._shared)
-        self._strips = strips = RowStrips(
-            kernel, plan, self.count, (stream.span(outputs) * plan.rows_of_a_tap, 1), 1, sorted_bytes
-        )
-        self._lanes = lanes = Lanes(kernel, self._selection, self.count)
+    @property
+    def sorted_bytes(self) -> int:
+        tally, key, *_ = self._selection.types
+        return sum(len(rows) * key.nbytes + tally.nbytes for _, rows in self._shared)
+
+    def walk(self, strips: RowStrips) -> None:
+        self._strips, self._lanes = strips, strips.lanes
+        plan, lanes, builder, kernel = self.plan, strips.lanes, strips.builder, strips.lanes.kernel
+        outputs, stream, (tally, key, *_) = self._step_rows, plan.stream, self._selection.types
         self._selector = Selector(lanes, self._selection, lambda mask: call("is_zero", expr.BitwiseNot(mask)))
         self._sorted = {
             own: (
@@ -136,7 +139,7 @@ class _Networks:
             )
             for own in self._shared
         }
-        with strips.each_strip(), builder.loop("step", ceil_div(strips.rows.length, outputs)) as step:
+        with builder.loop("step", ceil_div(strips.rows.length, outputs)) as step:
             start = builder.let("start", strips.rows.start + step * outputs)
             rows, origin = (
                 builder.let("rows", least(strips.rows.length - step * outputs, outputs)),
@@ -146,21 +149,21 @@ class _Networks:
             with builder.loop("row", stream.span(rows)) as row, builder.loop("tap", plan.rows_of_a_tap) as tap:
                 numbers = builder.split("number", tap, plan.outer_kernels) if plan.outer else []
                 strips.load_row(row * plan.rows_of_a_tap + tap, origin + row, numbers)
-                strips.make_tables(lanes, row * plan.rows_of_a_tap + tap)
+                strips.make_tables(row * plan.rows_of_a_tap + tap)
             with builder.loop("row", rows) as row:
                 first = builder.let("first", row * (stream.stride * plan.rows_of_a_tap))
                 self._output_row(first, start + row, origin + stream.span(outputs) + row * stream.stride)
-        kernel.passes = ["a selection"]  # every method gives the same result
-        return kernel
+        kernel.order = ["a selection"]  # every method gives the same result
 
 
+@pass_rule(40)
 def selection_network(stage: Stage, processor: Processor) -> CpuFunction:
     reduction, selection = selection_of(stage)
     is_small = (
         product(axis.kernel for axis in reduction.axes) <= 4 * _MOST_TAPS and reduction.footprint().sum() <= _MOST_TAPS
     )
     require(is_small, "the window is too large for a network")
-    networks = _Networks(reduction, selection, processor)
+    networks = NetworkPass(reduction, selection, processor)
     usual, emitted = operations_of(
         selection, tuple(len(rows) for _, rows in networks.columns), networks.is_always_usual
     )
@@ -171,9 +174,9 @@ def selection_network(stage: Stage, processor: Processor) -> CpuFunction:
         and reduction.stencil is None
         and networks.plan.streamed is not None
     )
-    cycles = (usual + networks.sorting) / networks.count
+    cycles = (usual + networks.sorting) / networks.lanes
     require(
         cycles <= (_HISTOGRAM_CYCLES if has_histograms else _RANKED_CYCLES) * (1 if selection.ranks else 2),
         "a sliding selection costs less",
     )
-    return networks.build()
+    return networks.kernel(processor, networks.sorted_bytes)

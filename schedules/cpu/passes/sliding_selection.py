@@ -1,10 +1,11 @@
-"""The CPU rules for the order statistics of large windows, whose methods are in `selections.h`.
+"""The passes for the order statistics of large windows, whose methods are in `selections.h`.
 
-A work item loads a block of the input with its halo, and then slides a window along each row of the block's outputs.
+Each loads a tile's keys with their halo, and then slides a window along each row of the tile's outputs.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,18 +17,19 @@ from ...algorithms.selecting import selection_of
 from ...algorithms.sliding import changes_of, runs_of
 from ...analysis.reduction import Feature, WindowReduction
 from ...instruction_sets import Processor
-from ...ir.builder import all_of, c_type, within
-from ...ir.expressions import Expr, State, call
+from ...ir.builder import Builder, Condition, all_of, c_type, within
+from ...ir.expressions import Expr, call
 from ...ir.integers import Int, ceil_div, flatten, least, product
 from ...ir.monoid import Folding
 from ...ir.selection import Selection
 from ...ir.stage import Stage, require
-from ...window import Axis, Sliding
+from ...window import Axis, Sliding, spatial
 from ..kernel import CpuFunction
+from ..tiles.loop import Chain, Tiling, even_extent, full_lanes, in_tiles, pass_rule
 from ..tiles.row_loader import RowLoader
-from ..vectors.lanes import Lanes, lane_bytes
+from ..tiles.tile import Pass, Rows, Tile
+from ..vectors.lanes import Lanes, Row
 from ..vectors.row_formulas import Range
-from ..vectors.transfer import Writer
 
 _MERGED_CHANNELS, _CHANNEL_BYTES = 16, 64  # more channels than the first are taken a cache line at a time
 _HALOS_IN_A_BLOCK = 3  # a larger block spends less on its halo, but its window's ranks lie further apart
@@ -42,44 +44,92 @@ def _longest(axis: Axis) -> Axis:
     return Sliding(axis.size, axis.out, axis.max_taps() or 1) if axis.has_run_time_length else axis
 
 
-class _Blocks:
-    """`extents` are a block's outputs along each pooled axis. Its `group` of channels lies innermost."""
+class SlidingPass(Pass):
+    """`extents` are a tile's outputs along each pooled axis. Its `group` of channels lies innermost."""
 
-    def __init__(
-        self, reduction: WindowReduction, selection: Selection, processor: Processor, extents: list[int]
-    ) -> None:
-        self.kernel = kernel = CpuFunction(processor)
-        self.builder, self.selection, last = kernel.builder, selection, reduction.axes[-1]
-        self.axes = reduction.axes[: len(extents)]
-        self._is_merged = reduction.has_channels_in_rows and last.size <= _MERGED_CHANNELS
+    def __init__(self, reduction: WindowReduction, selection: Selection, extents: Sequence[int]) -> None:
+        self.selection, self.pooled, last = selection, reduction.axes[: len(extents)], reduction.axes[-1]
+        is_merged = reduction.merges_channels(_MERGED_CHANNELS)
+        self._has_channel_rows, self.unmerged = last.is_channels and not is_merged, reduction
         self.group: int = (
-            1 if not last.is_channels else last.size if self._is_merged else _CHANNEL_BYTES // selection.types[1].nbytes
+            last.size if is_merged else _CHANNEL_BYTES // selection.types[1].nbytes if last.is_channels else 1
         )
-        self._reduction = reduction.with_channels_in_rows() if self._is_merged else reduction
-        self._has_channel_rows = last.is_channels and not self._is_merged
-        self.extents, self.spans = extents, [int(_longest(a).span(n)) for a, n in zip(self.axes, extents, strict=True)]
-        require(
-            product(self.spans) * self.group <= _MOST_ELEMENTS, "the window is too large for a block in scratch memory"
+        self._reduction = reduction.with_channels_in_rows() if is_merged else reduction
+        super().__init__(self._reduction.axes, selection)
+        self.input_types = selection.types[:2]
+        self.extents = [even_extent(axis.out, n) for axis, n in zip(self.pooled, extents, strict=True)]
+        self.spans = [int(_longest(axis).span(n)) for axis, n in zip(self.pooled, self.extents, strict=True)]
+        require(product(self.spans) * self.group <= _MOST_ELEMENTS, "the window is too large for scratch memory")
+
+    def in_tiles(self, processor: Processor) -> CpuFunction:
+        *outer, last = self.extents
+        extents = [1, *outer, last, self.group] if self._has_channel_rows else [1, *outer, last * self.group]
+        chain = Chain.of(
+            self._reduction, self, full_lanes(self._reduction, processor), self._reduction.with_parts([0, 1])
         )
-        count = processor.vector_bytes // lane_bytes(selection)
-        self._lanes, self._taps = Lanes(kernel, selection, count), Lanes(kernel, selection.only([0, 1]), count)
-        spare = 2 * count + self.group  # a row is loaded and read in whole vectors
-        self.tallies, self.keys = self._taps.allocate_state("block", product(self.spans) * self.group + spare)
-        self._results = self._lanes.allocate_state("selected", product(extents) * self.group + spare)
-        self.types = f"{c_type(selection.types[1])}, {c_type(selection.types[0])}, {len(selection.ranks)}"
-        taps = int(reduction.footprint().sum()) if reduction.stencil else product(_longest(a).kernel for a in self.axes)
-        self._ranks = kernel.allocate("ranks", dtypes.int32, (taps + 1) * len(selection.ranks))
-        with self.builder.loop("total", least(taps, product(a.full_taps for a in self.axes)) + 1) as total:
-            ranks = selection.ranks_at(
-                Folding(self.builder, selection), self.builder.var("total", selection.types[0], total)
+        size = product(self.spans) * self.group
+        return in_tiles([chain], Tiling(extents, size, most_scratch_bytes=math.inf), processor)
+
+    def columns_read(self, builder: Builder, outputs: Range) -> Range:
+        if self._has_channel_rows:
+            return outputs
+        axis, group = self.pooled[-1], self.group
+        start, length = axis.origin(outputs.start // group) * group, axis.span(outputs.length // group) * group
+        return Range(builder.let("origin", start), builder.let("span", length), self.spans[-1] * group)
+
+    def select(self, lengths: Sequence[Int], spans: Sequence[Int], channels: Int) -> None:
+        """Emits the selection in a tile with these numbers of outputs, of inputs and of channels."""
+        raise NotImplementedError
+
+    def run(self, tile: Tile, source: Rows) -> Rows:
+        self.kernel, self.builder = kernel, builder = tile.lanes.kernel, tile.builder
+        lanes, group, outer = tile.lanes, self.group, len(self.axes) - 1
+        taps, spare = Lanes(kernel, self.selection.only([0, 1]), lanes.count), 2 * lanes.count + group
+        self.tallies, self.keys = taps.allocate_state("block", product(self.spans) * group + spare)
+        self._results = lanes.allocate_state("selected", product(self.extents) * group + spare)
+        self._tabulate_ranks(tile.new_columns)
+        kernel.order = ["a selection"]
+        outputs, columns = tile.outputs[1:-1], tile.outputs[-1]
+        lengths = [span.length for span in outputs] + [builder.let("length", columns.length // group)] * (
+            outer < len(self.pooled)
+        )
+        spans = [builder.let("span", axis.span(length)) for axis, length in zip(self.pooled, lengths, strict=True)]
+        loader = RowLoader(tile, source, self.columns_read(builder, columns), taps)
+        with self.each_row(spans[:outer]) as row:
+            places = zip(self.pooled, outputs, row, strict=False)
+            coords = [builder.let("at", axis.origin(span.start) + at) for axis, span, at in places]
+            is_real = all_of(*(within(at, axis.size) for at, axis in zip(coords, self.pooled, strict=False)))
+            offset = flatten([*row, 0][: len(self.pooled)], self.spans) * group
+            buffers = [builder.offset_pointer("row", part, offset) for part in (self.tallies, self.keys)]
+            loader.load(buffers, is_real, partial(loader.open, [tile.outputs[0].start, *coords]), taps.identity())
+        self.select(lengths, spans, columns.length if self._has_channel_rows else group)
+
+        def selected_row(coords: Sequence[Int]) -> Row:
+            local = [at - span.start for at, span in zip(coords[1:], outputs, strict=True)]
+            offset = builder.let(
+                "selected", flatten([*local, 0][: len(self.pooled)], self.extents) * group - columns.start
             )
+            return lambda column, _: lanes.load_state(self._results, offset + column)
+
+        return Rows(selected_row)
+
+    def _tabulate_ranks(self, is_stale: Condition) -> None:
+        builder, selection, whole = self.builder, self.selection, self.unmerged
+        taps = int(whole.footprint().sum()) if whole.stencil else product(_longest(a).kernel for a in self.pooled)
+        self._ranks = self.kernel.allocate("ranks", dtypes.int32, (taps + 1) * len(selection.ranks))
+        with (
+            builder.when(is_stale),
+            builder.loop("total", least(taps, product(a.full_taps for a in self.pooled)) + 1) as total,
+        ):
+            ranks = selection.ranks_at(Folding(builder, selection), builder.var("total", selection.types[0], total))
             for part, rank in enumerate(ranks):
-                self.builder.assign(self._ranks[total * len(ranks) + part], rank)
-        kernel.passes = ["a selection"]
+                builder.assign(self._ranks[total * len(ranks) + part], rank)
 
     def structure(self, name: str, size: int, most_bytes: int) -> Callable[..., None]:
         """Places one of the header's structures in scratch memory. Returns a function that calls a method of it."""
-        kind, memory = f"{name}<{self.types}, {size}>", self.kernel.allocate("state", dtypes.uint8, most_bytes)
+        tally, key = map(c_type, self.selection.types[:2])
+        kind = f"{name}<{key}, {tally}, {len(self.selection.ranks)}, {size}>"
+        memory = self.kernel.allocate("state", dtypes.uint8, most_bytes)
         self.builder.add_text(f"static_assert(sizeof({kind}) <= {most_bytes});")
         self.builder.add_text(f"auto& sliding = *({kind}*){{}};", memory)
         return lambda method, *args: self.builder.do(f"sliding.{method}", *args)
@@ -96,97 +146,91 @@ class _Blocks:
         with self.builder.loop("row", product(lengths)) as row:
             yield self.builder.split("at", row, lengths) if lengths else []
 
-    def _row_range(self, starts: Sequence[Int], lengths: Sequence[Int], bound: int, channels: Range) -> Range:
-        if self._has_channel_rows:
-            return channels
-        return Range(
-            self.builder.let("start", starts[-1] * self.group),
-            self.builder.let("length", lengths[-1] * self.group),
-            bound * self.group,
+
+class RankedPass(SlidingPass):
+    """Ranks a tile's values once, and slides a set of flags over those ranks."""
+
+    def _listed(self, pitches: Sequence[int]) -> Expr:
+        """The window's `WindowTaps`, in constant tables."""
+        footprint, last = self.unmerged.footprint().reshape([axis.kernel for axis in self.pooled]), self.pooled[-1]
+        distances = [axis.dilation * pitch for axis, pitch in zip(self.pooled, pitches, strict=True)]
+        runs = runs_of(footprint, distances)
+        changes = changes_of(footprint, distances, last.stride) if self.extents[-1] > 1 else np.zeros((0, 2), int)
+        tables = (
+            self.builder.table(hint, [*rows.flat] or [0]) for hint, rows in (("runs", runs), ("changes", changes))
         )
+        return call("window_taps", next(tables), len(runs), last.dilation, next(tables), len(changes), last.stride)
 
-    @contextmanager
-    def each_block(self) -> Iterator[tuple[list[Int], list[Int], Int]]:
-        """Loads a block, and yields its numbers of outputs, of inputs and of channels. Then it writes the results."""
-        builder, reduction, let, group = self.builder, self._reduction, self.builder.let, self.group
-        channels = reduction.sizes[-1] if self._has_channel_rows else group
-        counts = [
-            reduction.planes,
-            *(ceil_div(a.out, n) for a, n in zip(self.axes, self.extents, strict=True)),
-            ceil_div(channels, group),
-        ]
-        with self.kernel.each_item(product(counts), product(self.spans) * group) as item:
-            plane, *numbers, channel_block = builder.split("block", item, [let("blocks", count) for count in counts])
-            starts = [let("start", number * extent) for number, extent in zip(numbers, self.extents, strict=True)]
-            lengths = [
-                let("length", least(a.out - start, n))
-                for a, start, n in zip(self.axes, starts, self.extents, strict=True)
-            ]
-            origins = [let("origin", axis.origin(start)) for axis, start in zip(self.axes, starts, strict=True)]
-            spans = [let("span", axis.span(length)) for axis, length in zip(self.axes, lengths, strict=True)]
-            own = Range(
-                let("channel", channel_block * group),
-                let("channels", least(channels - channel_block * group, group)),
-                group,
-            )
-            outer = len(self.axes) - (not self._has_channel_rows)
-            loader = RowLoader(
-                self._taps, reduction.with_parts([0, 1]), self._row_range(origins, spans, self.spans[-1], own), True
-            )
-            with self.each_row(spans[:outer]) as row:
-                coords = [let("at", origin + at) for origin, at in zip(origins, row, strict=False)]
-                is_real = all_of(*(within(at, axis.size) for at, axis in zip(coords, self.axes, strict=False)))
-                offset = flatten([*row, 0][: len(self.axes)], self.spans) * group
-                buffers = [builder.offset_pointer("row", part, offset) for part in (self.tallies, self.keys)]
-                loader.load(buffers, is_real, partial(loader.reader.row, [plane, *coords], 0), self._taps.identity())
-            yield lengths, spans, own.length
-            columns = self._row_range(starts, lengths, self.extents[-1], own)
-            writer = Writer(self._lanes, reduction, columns, True)
-            with self.each_row(lengths[:outer]) as row:
-                offset = let("selected", flatten([*row, 0][: len(self.axes)], self.extents) * group - columns.start)
+    def _listed_at_run_time(self) -> Expr:
+        builder, (*outer, length) = self.builder, [axis.full_taps for axis in self.pooled]
+        most_rows = product(_longest(axis).kernel for axis in self.pooled[:-1])
+        runs, changes = (self.kernel.allocate(hint, dtypes.int32, 2 * most_rows) for hint in ("runs", "changes"))
+        with builder.loop("row", rows := builder.let("rows", product(outer))) as row:
+            start = builder.let("start", flatten([*(builder.split("tap", row, outer) if outer else []), 0], self.spans))
+            places = [runs[2 * row], runs[2 * row + 1], changes[2 * row], changes[2 * row + 1]]
+            builder.assign_state(places, (start, length, start, start + length))
+        return call("window_taps", runs, rows, 1, changes, rows, 1)
 
-                def totals(column: Int, may_overrun: bool) -> State:
-                    return self._lanes.load_state(self._results, offset + column)
-
-                coords = [start + at for start, at in zip(starts, row, strict=False)]
-                writer.write_row([plane, *coords], totals, columns.start, columns.length)
+    def select(self, lengths: Sequence[Int], spans: Sequence[Int], channels: Int) -> None:
+        builder, size, axes = self.builder, product(self.spans), [*map(_longest, self.pooled)]
+        pitches = [product(self.spans[number + 1 :]) for number in range(len(axes))]
+        taps = self._listed_at_run_time() if Feature.MOVING in self.unmerged.features else self._listed(pitches)
+        state = self.structure("RankedBlock", size, size * (36 + 16 * (not self.selection.ranks) + 1) + 512)
+        with builder.loop("channel", channels) as channel:
+            state("clear")
+            with self.each_row(spans[:-1]) as row:
+                at = builder.let("at", flatten([*row, 0], self.spans))
+                first = builder.let("first", at * self.group + channel)
+                state(f"add_row<{self.group}>", at, self.keys + first, self.tallies + first, spans[-1])
+            state("rank")
+            with self.each_row(lengths[:-1]) as row:
+                builder.checkpoint(lengths[-1] * product(axis.kernel for axis in axes[:-1]) + axes[-1].kernel)
+                origin = sum(at * axis.stride * pitch for at, axis, pitch in zip(row, axes, pitches, strict=False))
+                state("select", taps, origin, lengths[-1], self.selected(row, channel))
 
 
-def _pooled_axes(reduction: WindowReduction) -> int:
-    return len(reduction.axes) - reduction.axes[-1].is_channels
+class HistogramPass(SlidingPass):
+    """Perreault and Hébert's method: a histogram for each column, which slides down the rows."""
+
+    def select(self, lengths: Sequence[Int], spans: Sequence[Int], channels: Int) -> None:
+        builder, width, (*outer, down, across) = self.builder, self.spans[-1], self.pooled
+        state = self.structure("ColumnHistograms", width, 32 * 17 * (width + 2))
+
+        def change_rows(first: Int, count: Int, sign: int) -> None:
+            with self.each_row([*(axis.full_taps for axis in outer), count]) as (*taps, row):
+                at = [*(tap * axis.dilation for tap, axis in zip(taps, outer, strict=True)), first + row, 0]
+                offset = builder.let("first", flatten(at, self.spans) * self.group + channel)
+                state(f"change_row<{self.group}, {sign}>", self.keys + offset, self.tallies + offset, spans[-1])
+
+        with builder.loop("channel", channels) as channel:
+            state("clear")
+            change_rows(0, down.overlap, 1)
+            with builder.loop("row", lengths[-2]) as row:
+                builder.checkpoint(width * 16)
+                change_rows(row * down.stride + down.overlap, down.stride, 1)
+                state("select", across.full_taps, lengths[-1], self.selected([*[0] * len(outer), row], channel))
+                change_rows(row * down.stride, down.stride, -1)
 
 
-def _evenly(reduction: WindowReduction, extents: Sequence[int]) -> list[int]:
-    pairs = zip(reduction.axes, extents, strict=False)
-    return [int(ceil_div(axis.out, ceil_div(axis.out, n))) if axis.is_static else n for axis, n in pairs]
+@pass_rule(50)
+def column_histograms(stage: Stage, processor: Processor) -> CpuFunction:
+    reduction, selection = selection_of(stage, Feature.MOVING)
+    axes = [*map(_longest, spatial(reduction.axes))]
+    require(selection.types[1].nbytes == 1 and selection.ranks, "it is not a rank of 8-bit values")
+    require(reduction.stencil is None and len(axes) > 1, "the window is not a box of several axes")
+    *outer, down, across = axes
+    require(across.stride == across.dilation == down.dilation == 1 and down.overlap, "the window is strided or dilated")
+    require(product(axis.kernel for axis in axes) <= _MOST_HISTOGRAM_TAPS, "a bin could overflow")
+    require(across.kernel > 2, "the window is narrow")
+    height = max(_HISTOGRAM_HEIGHT, 4 * down.overlap) // down.stride + 1
+    extents = [*[1] * len(outer), height, max(_HISTOGRAM_WIDTH, 3 * across.overlap)]
+    return HistogramPass(reduction, selection, extents).in_tiles(processor)
 
 
-def _listed(reduction: WindowReduction, blocks: _Blocks, pitches: Sequence[int]) -> Expr:
-    """The window's `WindowTaps`, in constant tables."""
-    footprint, last = reduction.footprint().reshape([axis.kernel for axis in blocks.axes]), blocks.axes[-1]
-    distances = [axis.dilation * pitch for axis, pitch in zip(blocks.axes, pitches, strict=True)]
-    runs = runs_of(footprint, distances)
-    changes = changes_of(footprint, distances, last.stride) if blocks.extents[-1] > 1 else np.zeros((0, 2), int)
-    tables = (blocks.builder.table(hint, [*rows.flat] or [0]) for hint, rows in (("runs", runs), ("changes", changes)))
-    return call("window_taps", next(tables), len(runs), last.dilation, next(tables), len(changes), last.stride)
-
-
-def _listed_at_run_time(reduction: WindowReduction, blocks: _Blocks, pitches: Sequence[int]) -> Expr:
-    builder, (*outer, length) = blocks.builder, [axis.full_taps for axis in blocks.axes]
-    most_rows = product(_longest(axis).kernel for axis in blocks.axes[:-1])
-    runs, changes = (blocks.kernel.allocate(hint, dtypes.int32, 2 * most_rows) for hint in ("runs", "changes"))
-    with builder.loop("row", rows := builder.let("rows", product(outer))) as row:
-        start = builder.let("start", flatten([*(builder.split("tap", row, outer) if outer else []), 0], blocks.spans))
-        builder.assign_state(
-            [runs[2 * row], runs[2 * row + 1], changes[2 * row], changes[2 * row + 1]],
-            (start, length, start, start + length),
-        )
-    return call("window_taps", runs, rows, 1, changes, rows, 1)
-
-
+@pass_rule(60)
 def ranked_blocks(stage: Stage, processor: Processor) -> CpuFunction:
     reduction, selection = selection_of(stage, Feature.MOVING)
-    axes = [*map(_longest, reduction.axes[: _pooled_axes(reduction)])]
+    axes = [*map(_longest, spatial(reduction.axes))]
     extents = [max(ceil_div(_HALOS_IN_A_BLOCK * axis.overlap, axis.stride), 1) for axis in axes]
     while product(a.span(n) for a, n in zip(axes, extents, strict=True)) > _USUAL_ELEMENTS and any(
         n * a.stride > max(a.overlap, a.stride) for a, n in zip(axes, extents, strict=True)
@@ -194,55 +238,4 @@ def ranked_blocks(stage: Stage, processor: Processor) -> CpuFunction:
         extents = [max(n * 3 // 4, 1) for n in extents]
     inner = product(axis.span(n) for axis, n in zip(axes[:-1], extents, strict=False))
     extents[-1] = max(extents[-1], _FEWEST_OUTPUTS // (inner * axes[-1].stride))
-    blocks = _Blocks(reduction, selection, processor, _evenly(reduction, extents))
-    builder, size = blocks.builder, product(blocks.spans)
-    pitches = [product(blocks.spans[number + 1 :]) for number in range(len(axes))]
-    taps = (_listed_at_run_time if Feature.MOVING in reduction.features else _listed)(reduction, blocks, pitches)
-    state = blocks.structure("RankedBlock", size, size * (36 + 16 * (not selection.ranks) + 1) + 512)
-    with blocks.each_block() as (lengths, spans, channels), builder.loop("channel", channels) as channel:
-        state("clear")
-        with blocks.each_row(spans[:-1]) as row:
-            at = builder.let("at", flatten([*row, 0], blocks.spans))
-            first = builder.let("first", at * blocks.group + channel)
-            state(f"add_row<{blocks.group}>", at, blocks.keys + first, blocks.tallies + first, spans[-1])
-        state("rank")
-        with blocks.each_row(lengths[:-1]) as row:
-            builder.checkpoint(lengths[-1] * product(axis.kernel for axis in axes[:-1]) + axes[-1].kernel)
-            origin = sum(at * axis.stride * pitch for at, axis, pitch in zip(row, axes, pitches, strict=False))
-            state("select", taps, origin, lengths[-1], blocks.selected(row, channel))
-    return blocks.kernel
-
-
-def column_histograms(stage: Stage, processor: Processor) -> CpuFunction:
-    reduction, selection = selection_of(stage, Feature.MOVING)
-    own, axes = reduction.axes[: _pooled_axes(reduction)], [*map(_longest, reduction.axes[: _pooled_axes(reduction)])]
-    require(selection.types[1].nbytes == 1 and selection.ranks, "it is not a rank of 8-bit values")
-    require(reduction.stencil is None and len(axes) > 1, "the window is not a box of several axes")
-    *outer, down, across = axes
-    require(across.stride == across.dilation == down.dilation == 1 and down.overlap, "the window is strided or dilated")
-    require(product(axis.kernel for axis in axes) <= _MOST_HISTOGRAM_TAPS, "a bin could overflow")
-    require(across.kernel > 2, "the window is narrow")
-    extents = [
-        *[1] * len(outer),
-        max(_HISTOGRAM_HEIGHT, 4 * down.overlap) // down.stride + 1,
-        max(_HISTOGRAM_WIDTH, 3 * across.overlap),
-    ]
-    blocks = _Blocks(reduction, selection, processor, _evenly(reduction, extents))
-    builder, width = blocks.builder, blocks.spans[-1]
-    state = blocks.structure("ColumnHistograms", width, 32 * 17 * (width + 2))
-    with blocks.each_block() as (lengths, spans, channels), builder.loop("channel", channels) as channel:
-
-        def change_rows(first: Int, count: Int, sign: int) -> None:
-            with blocks.each_row([*(axis.full_taps for axis in own[:-2]), count]) as (*taps, row):
-                at = [*(tap * axis.dilation for tap, axis in zip(taps, outer, strict=True)), first + row, 0]
-                offset = builder.let("first", flatten(at, blocks.spans) * blocks.group + channel)
-                state(f"change_row<{blocks.group}, {sign}>", blocks.keys + offset, blocks.tallies + offset, spans[-1])
-
-        state("clear")
-        change_rows(0, own[-2].overlap, 1)
-        with builder.loop("row", lengths[-2]) as row:
-            builder.checkpoint(width * 16)
-            change_rows(row * down.stride + own[-2].overlap, down.stride, 1)
-            state("select", own[-1].full_taps, lengths[-1], blocks.selected([*[0] * len(outer), row], channel))
-            change_rows(row * down.stride, down.stride, -1)
-    return blocks.kernel
+    return RankedPass(reduction, selection, extents).in_tiles(processor)

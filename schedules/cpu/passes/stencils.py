@@ -1,8 +1,7 @@
-"""The CPU rule for footprints and weights. `algorithms/streaming.py` has the method; this gives it memory in L1."""
+"""The pass for footprints and weights. `algorithms/streaming.py` has the method; this gives it memory in L1."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from ...algorithms.chords import ChordEntry
@@ -10,17 +9,15 @@ from ...algorithms.streaming import StreamPlan, StreamStep
 from ...analysis.reduction import Feature
 from ...analysis.windows import only_reduction
 from ...instruction_sets import Processor
-from ...ir.builder import Condition
 from ...ir.expressions import Expr, State, uses
 from ...ir.integers import Int, ceil_div, product
-from ...ir.monoid import Monoid
 from ...ir.stage import Stage, require
 from ...ir.stencil import Weighing
 from ...shared.access import Scalars, load, store
 from ..kernel import CpuFunction
-from ..tiles.nan_speculation import NanSpeculation
-from ..vectors.lanes import Lanes, lane_bytes
-from .row_strips import RowStrips, merges_channels
+from ..tiles.loop import pass_rule
+from ..vectors.lanes import lane_bytes
+from .row_strips import RowStrips, StripPass, stream_plan
 
 _MOST_SLOTS = 320  # each slot is a few statements; a taller window loads its rows again instead
 _UNROLLED_STATEMENTS = 2800
@@ -56,19 +53,19 @@ class _WeightTables:
         self._strips, self._plan, self._tables = strips, strips.plan, dict[Expr, Expr]()
         for weighing in self._plan.stencil.weighings:
             length = product(self._plan.weight_shape(weighing)) * self._width(weighing)
-            self._tables |= {w: strips.kernel.allocate("weights", w.type, length) for w in weighing.weights}
+            self._tables |= {w: strips.lanes.kernel.allocate("weights", w.type, length) for w in weighing.weights}
 
     def _width(self, weighing: Weighing) -> int:
         return self._strips.width if weighing.depends_on(self._plan.reduction.taps[-1]) else 1
 
-    def fill(self, places: Sequence[Int], is_stale: Condition) -> None:
-        """`places` are the item's plane and its first output on each axis."""
-        builder, reduction = self._strips.builder, self._plan.reduction
+    def fill(self) -> None:
+        strips, builder, reduction = self._strips, self._strips.builder, self._plan.reduction
+        places = [*strips.coords(strips.outer, strips.rows.start), strips.outputs.start]
         for weighing in self._plan.stencil.weighings:
             shape, width = self._plan.weight_shape(weighing), self._width(weighing)
             numbers = [self._plan.stencil.numbers[axis] for axis in self._plan.weight_axes(weighing)]
             moves = uses(weighing.weights.values(), [reduction.plane, *reduction.taps[:-1]])
-            with builder.when(moves or is_stale), builder.loop("weight", product(shape) * width) as at:
+            with builder.when(moves or strips.tile.new_columns), builder.loop("weight", product(shape) * width) as at:
                 *taps, column = builder.split("number", at, [*shape, width])
                 indices = zip(
                     (*numbers, reduction.plane, *reduction.taps),
@@ -121,52 +118,45 @@ class _ColumnMemory:
 
 
 class _Stream:
-    def __init__(self, plan: StreamPlan, processor: Processor) -> None:
-        self.plan, self.blocking, self.kernel = plan, _Blocking(plan), CpuFunction(processor)
-        count = processor.vector_bytes // max(map(lane_bytes, (plan.monoid, plan.buffered)))
-        inputs, outputs = plan.step_rows(self.blocking.periods)
-        slot_bytes = plan.pending * len(plan.column_taps) * plan.monoid.state_bytes
-        self.strips = strips = RowStrips(
-            self.kernel, plan, count, (inputs * plan.rows_of_a_tap, outputs), self.blocking.copies, slot_bytes
-        )
-        self._slot_count = plan.pending * len(plan.column_taps) * strips.width
-        self.slots = strips.lanes.allocate_state("slots", self._slot_count)
+    def __init__(self, strips: RowStrips, blocking: _Blocking) -> None:
+        self.plan, self.blocking, self.strips, self.lanes = strips.plan, blocking, strips, strips.lanes
+        self._slot_rows = self.plan.pending * len(self.plan.column_taps)
+        self.slots = strips.lanes.allocate_state("slots", self._slot_rows * strips.width)
         self.weights = _WeightTables(strips)
 
-    def _added(self, lanes: Lanes, total: State | None, value: State, numbers: list[Int], column: Int) -> State:
+    def _added(self, total: State | None, value: State, numbers: list[Int], column: Int) -> State:
         """Adds an element at these taps of the outer axes, for a separable stencil."""
-        plan = self.plan
+        plan, lanes = self.plan, self.lanes
         weighed = [(own, n) for axis, n in zip(plan.outer, numbers, strict=True) if (own := plan.along(axis))]
         for place, (weighing, number) in enumerate(weighed, 1):
             weights = self.weights.at(weighing, number, column)
             value = weighing.accumulated(lanes, total if place == len(weighed) else None, value, weights)
         return lanes.combine(total, value) if total and not weighed else value
 
-    def _load_rows(self, lanes: Lanes, first: Int) -> None:
-        plan, strips, builder = self.plan, self.strips, self.kernel.builder
+    def _load_rows(self, first: Int) -> None:
+        plan, strips, builder = self.plan, self.strips, self.lanes.builder
         with (
             builder.loop("row", plan.step_rows(self.blocking.periods)[0]) as row,
             builder.loop("tap", plan.rows_of_a_tap) as tap,
         ):
             if plan.is_separable and product(plan.outer_kernels) > 1:
-                strips.load_combined(row, first + row, functools.partial(self._added, lanes))
+                strips.load_combined(row, first + row, self._added)
             else:
                 numbers = builder.split("number", tap, plan.outer_kernels) if plan.outer else []
                 strips.load_row(row * plan.rows_of_a_tap + tap, first + row, numbers)
-            strips.make_tables(lanes, row * plan.rows_of_a_tap + tap)
+            strips.make_tables(row * plan.rows_of_a_tap + tap)
 
-    def _strip(self, monoids: Sequence[Monoid]) -> None:
-        plan, strips, builder, blocking = self.plan, self.strips, self.kernel.builder, self.blocking
-        lanes = Lanes(
-            self.kernel, monoids[0] if plan.monoid is plan.reduction.monoid else plan.monoid, strips.lanes.count
-        )
+    def walk(self) -> None:
+        plan, strips, lanes, builder, blocking = self.plan, self.strips, self.lanes, self.lanes.builder, self.blocking
+        self.weights.fill()
         inputs, outputs = plan.step_rows(blocking.periods)
         first_input, first_output = (builder.let("first", at) for at in plan.stream_start(strips.rows.start))
-        with builder.loop("vector", self._slot_count // strips.width * strips.blocks * blocking.copies) as vector:
-            lanes.store_state(self.slots, vector * lanes.count, lanes.identity())
+        lanes.fill(
+            self._slot_rows * strips.blocks * blocking.copies * lanes.count, self.slots, 0, lambda _: lanes.identity()
+        )
         with builder.loop("step", ceil_div(strips.rows.start + strips.rows.length - first_output, outputs)) as step:
             builder.checkpoint(strips.blocks * (plan.stream.kernel + plan.columns.kernel) * inputs)
-            self._load_rows(lanes, builder.let("first", first_input + step * inputs))
+            self._load_rows(builder.let("first", first_input + step * inputs))
             prefetch = strips.prefetcher(first_input + (step + 1) * inputs, inputs)
             self.finish = strips.finisher(output := builder.let("first", first_output + step * outputs))
             with builder.loop("block", strips.blocks) as block:
@@ -178,17 +168,23 @@ class _Stream:
                     )
             strips.write_phases(output)
 
-    def build(self) -> CpuFunction:
-        is_widened = self.plan.monoid is not self.plan.reduction.monoid
-        speculation = NanSpeculation(self.kernel, [self.plan.reduction], is_allowed=not is_widened)
-        with self.strips.each_strip() as (places, has_new_columns):
-            self.weights.fill(places, has_new_columns)
-            speculation.run(self._strip)
-        self.kernel.passes = [f"streamed along {self.plan.streamed}, in groups of {self.plan.group}"]
-        return self.kernel
+
+class StencilPass(StripPass):
+    def __init__(self, plan: StreamPlan, processor: Processor) -> None:
+        self._blocking = blocking = _Blocking(plan)
+        lanes = processor.vector_bytes // max(map(lane_bytes, (plan.monoid, plan.buffered)))
+        inputs, outputs = plan.step_rows(blocking.periods)
+        super().__init__(plan, lanes, inputs * plan.rows_of_a_tap, outputs, blocking.copies)
+
+    def walk(self, strips: RowStrips) -> None:
+        strips.lanes.kernel.order.append(f"streamed along {self.plan.streamed}, in groups of {self.plan.group}")
+        _Stream(strips, self._blocking).walk()
 
 
+@pass_rule(30)
 def streamed_rows(stage: Stage, processor: Processor) -> CpuFunction:
     reduction = only_reduction(stage, Feature.STENCIL)
     require(reduction.stencil, "the taps are all alike")
-    return _Stream(StreamPlan(reduction, merges_channels(reduction), _MOST_SLOTS), processor).build()
+    plan = stream_plan(reduction, _MOST_SLOTS)
+    slot_bytes = plan.pending * len(plan.column_taps) * plan.monoid.state_bytes
+    return StencilPass(plan, processor).kernel(processor, slot_bytes)

@@ -70,5 +70,5 @@ def counted_windows(stage: Stage, processor: Processor) -> CpuFunction:
             builder.do("end_pass", search, *ranks[:1], *ranks[-1:])
         keys = [builder.var("key", key_type, call("found_key", search, n)) for n in range(len(selection.types) - 1)]
         access.write(plane, coords, (builder.var("total", tally_type, total), *keys))
-    kernel.passes = ["a selection"]
+    kernel.order = ["a selection"]
     return kernel

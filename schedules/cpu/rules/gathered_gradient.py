@@ -150,7 +150,7 @@ def gathered_gradient(stage: Stage, processor: Processor) -> CpuFunction:
     else:
         require(last.is_static, "the rows' length is known only at run time")
         require(last.stride <= _LONGEST_STRIDE and 2 * last.size >= count, "a row has few windows")
-    kernel.passes.append(IN_WINDOW_ORDER)
+    kernel.order.append(IN_WINDOW_ORDER)
     gather, rows = (
         _GradientGather(Lanes(kernel, reduction.monoid, count), reduction),
         [reduction.planes, *reduction.outs[:-1]],

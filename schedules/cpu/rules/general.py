@@ -141,7 +141,7 @@ def general(stage: Stage, processor: Processor) -> CpuFunction:
     _, number, stage = min(_options(_merged(stage), count), key=lambda option: option[0])
     builder, types = kernel.builder, [stored.tensor.dtype for stored in stage.stores]
     per_item = _REDUCTIONS_PER_ITEM if folds(stage.values) else _OUTPUTS_PER_ITEM
-    kernel.passes.append(f"general, in lanes along {'taps' if number < 0 else 'outputs'}")
+    kernel.order.append(f"general, in lanes along {'taps' if number < 0 else 'outputs'}")
 
     def lowering_at(coords: dict[Expr, Int]) -> VectorFolding:
         lowering = VectorFolding(builder, ranges_of(stage), coords, {})

@@ -50,7 +50,7 @@ def scatter(stage: Stage, processor: Processor) -> CpuFunction:
     """Sums that would round too often in the output's own type are made in a wider one."""
     route, kernel = scatter_of(stage), CpuFunction(processor)
     builder, channels, length, dtype = kernel.builder, route.channels, route.size * route.channels, _summed_as(route)
-    kernel.passes += [IN_WINDOW_ORDER] * (dtype == carrier(route.output.dtype))
+    kernel.order += [IN_WINDOW_ORDER] * (dtype == carrier(route.output.dtype))
     with kernel.each_of(route.planes, ceil_div(_ITEM_ELEMENTS, length)) as number:
         plane = builder.offset_pointer("plane", route.output.pointer, number * length)
         sums = plane if dtype == route.output.dtype else _sums(kernel, route, dtype, number)

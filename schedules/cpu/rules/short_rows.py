@@ -49,7 +49,7 @@ def _kernel(reduction: WindowReduction, size: int, count: int, processor: Proces
     kernel, out, (coord,) = CpuFunction(processor), reduction.outs[0], reduction.coords
     builder, lanes, rows = kernel.builder, Lanes(kernel, reduction.monoid, count), count // max(size, out)
     taps, types = _stored_taps(reduction, size), [store.tensor.dtype for store in reduction.stores]
-    kernel.passes.append("short rows")
+    kernel.order.append("short rows")
 
     def by_output(node: Expr) -> Expr:
         dtype = dtype_of(Scalars(Builder(), {coord: 0}, {})(node))

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ...analysis.reduction import WindowReduction
 from ...analysis.windows import reductions_of
@@ -23,6 +22,7 @@ from ..kernel import MOST_STATEMENTS, CpuFunction
 from ..passes import inner_axis, outer_axis
 from ..tiles.nan_speculation import NanSpeculation
 from ..tiles.tile import Rows, Tile
+from ..tiles.tile_input import TileInput
 from ..vectors.lanes import Lanes, lane_bytes
 from ..vectors.row_formulas import Range
 from ..vectors.transfer import Reader, Writer
@@ -48,7 +48,6 @@ class _Group:
         return self.lanes.allocate_state(hint, round_up(positions, self.lanes.count) * self.lanes.count)
 
     def _copy(self) -> None:
-        self.lanes.kernel.passes += [outer_axis.FOLD] * (len(self.reduction.axes) - 1) + [inner_axis.SHIFTS]
         with self.builder.loop("plane", self.count) as plane:
             at = [self.first + plane]
             self.writer.write_row(at, self.reader.row(at), 0, self.out)
@@ -84,7 +83,8 @@ class _Group:
         lanes, reduction = self.lanes, self.reduction
         axes = (*reduction.axes, Channels(lanes.count, lanes.count))
         ranges = [Range(0, length, length) for length in (1, *(axis.out for axis in axes))]
-        tile = Tile(lanes, replace(reduction, axes=axes), ranges, False)
+        inputs = [Range(0, length, length) for length in (1, *(axis.size for axis in axes))]
+        tile = Tile(lanes, axes, inputs, ranges, False, TileInput(lanes, reduction))
 
         def row(coords: Sequence[Int]) -> Callable[[Int, bool], State]:
             start = flatten(coords[1:], reduction.sizes) * lanes.count
@@ -93,7 +93,7 @@ class _Group:
         rows = Rows(row)
         for index in range(len(reduction.axes) - 1):
             rows = outer_axis.best_pass(tile, index, rows, 0, aligned)
-        lanes.kernel.passes.append(inner_axis.SHIFTS)
+        outer_axis.note_order(tile, reduction.axes[-1], inner_axis.order_of(reduction.axes[-1], lanes.monoid))
         return self._along(tile, rows)
 
     def _write(self, totals: Sequence[Expr]) -> None:
@@ -119,7 +119,11 @@ def _is_copy(reduction: WindowReduction) -> bool:
 def _build(siblings: Sequence[WindowReduction], count: int, processor: Processor) -> CpuFunction:
     kernel, planes = CpuFunction(processor, MOST_STATEMENTS), siblings[0].planes
     builder = kernel.builder
-    speculation, same, first_sibling = NanSpeculation(kernel, siblings), Interner(), siblings[0]
+    speculation, same, first_sibling = (
+        NanSpeculation(kernel, [(each.monoid, each.axes) for each in siblings]),
+        Interner(),
+        siblings[0],
+    )
 
     def compute(monoids: Sequence[Monoid], first: Int, here: Int, is_first: Condition) -> None:
         loaded: dict[tuple[object, ...], list[Expr]] = {}
@@ -135,7 +139,8 @@ def _build(siblings: Sequence[WindowReduction], count: int, processor: Processor
     with kernel.each_item(ceil_div(planes, count), len(siblings) * product(siblings[0].sizes)) as item:
         first = builder.let("first", item * count)
         here = builder.let("planes_here", least(planes - first, count))
-        speculation.run(functools.partial(compute, first=first, here=here, is_first=item == kernel.begin))
+        for monoids in speculation.attempts():
+            compute([*monoids], first, here, item == kernel.begin)
     return kernel
 
 

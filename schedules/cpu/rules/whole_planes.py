@@ -44,7 +44,7 @@ def whole_planes(stage: Stage, processor: Processor) -> CpuFunction:
         kernel.builder,
         Lanes(kernel, reduction.monoid, processor.vector_bytes // lane_bytes(reduction.monoid)),
     )
-    reader, writer = Reader(lanes, reduction), Writer(lanes, reduction, across_planes=True)
+    reader, writer = Reader(lanes, reduction), Writer(lanes, reduction, lanes_along=0)
     # A large plane is a work item of its own, so that even a few of them spread over the threads.
     group = least(1 + _SMALL_PLANE * lanes.count // most(size, 1), lanes.count)
     with kernel.each_item(ceil_div(reduction.planes, group), _CHAINS * group) as item:

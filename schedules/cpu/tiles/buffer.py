@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from hidet.ir.type import DataType
+
 from ...ir.builder import all_of
 from ...ir.expressions import State
 from ...ir.integers import Int, ceil_div, flatten, product, round_up
-from ..vectors.lanes import Row
+from ..vectors.lanes import Row, RowWriter
 from ..vectors.row_formulas import SLACK_VECTORS
-from .tile import Rows, Tile
+from .tile import PushedRows, Rows, Tile
 
 _MARGIN_VECTORS = 3  # some passes read before a row's start, by part of a vector and a group of channels
 
@@ -17,14 +19,16 @@ _MARGIN_VECTORS = 3  # some passes read before a row's start, by part of a vecto
 class Buffer:
     """Scratch for the tile's current ranges. Rows are vector-aligned, and padded with `gap` identity elements."""
 
-    def __init__(self, tile: Tile, gap: int = 0) -> None:
-        self.tile, self.lanes, self.gap = tile, tile.lanes, gap
+    def __init__(self, tile: Tile, gap: int = 0, types: Sequence[DataType] = ()) -> None:
+        self.tile, self.lanes, self.gap, count = tile, tile.lanes, gap, tile.lanes.count
         *self.rows, self.columns = tile.ranges
-        self.row_count = product(span.bound for span in self.rows)
-        self.pitch = round_up((self.columns.bound or 0) + gap, self.lanes.count)
-        self.lead = round_up(gap, self.lanes.count) + _MARGIN_VECTORS * self.lanes.count
-        self.slack = SLACK_VECTORS * self.lanes.count + gap  # lanes past a row's end are read, then discarded
-        self.parts = self.lanes.allocate_state("buffer", self.lead + self.row_count * self.pitch + self.slack)
+        *self._heights, width = (span.length if tile.capacity else span.bound or 0 for span in tile.ranges)
+        self.row_count, self.pitch = product(self._heights), tile.builder.let("pitch", round_up(width + gap, count))
+        self.most_pitch = round_up((self.columns.bound or 0) + gap, count)
+        self.lead = round_up(gap, count) + _MARGIN_VECTORS * count
+        slack = SLACK_VECTORS * count + gap  # lanes past a row's end are read, then discarded
+        length = self.lead + (tile.capacity or self.row_count * self.pitch) + slack
+        self.parts = [self.lanes.kernel.allocate("buffer", dtype, length) for dtype in types or self.lanes.monoid.types]
         with tile.builder.when(all_of(tile.new_columns, gap > 0)):
             self._fill_gaps()
 
@@ -41,7 +45,7 @@ class Buffer:
     def offset(self, coords: Sequence[Int]) -> Int:
         """The offset of a row's first column."""
         local = [coord - span.start for coord, span in zip(coords, self.rows, strict=True)]
-        row = flatten(local, [span.bound for span in self.rows])
+        row = flatten(local, self._heights)
         return self.tile.builder.let("buffered", self.lead + row * self.pitch)
 
     def each_vector(self, body: Callable[[Int, Callable[[Row], State]], None], overruns: bool = False) -> None:
@@ -62,6 +66,16 @@ class Buffer:
             self.each_vector(
                 lambda at, read: self.lanes.store_state(self.parts, start + at, read(row)), source.overruns
             )
+        return self.as_rows()
+
+    def filled(self, source: Rows | PushedRows) -> Rows:
+        """The same for rows that may be pushed. It leaves no gaps."""
+
+        def open_row(coords: Sequence[Int]) -> RowWriter:
+            start = self.offset(coords) - self.columns.start
+            return lambda column, state, left: self.lanes.store_state(self.parts, start + column, state, left)
+
+        self.tile.pushed(source).push(open_row)
         return self.as_rows()
 
     def as_rows(self) -> Rows:

@@ -6,15 +6,15 @@ it, and computed again with the exact form only if that flag is set.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hidet.ir import dtypes, expr
 
-from ...analysis.reduction import WindowReduction
 from ...ir.builder import negated
 from ...ir.expressions import call
 from ...ir.monoid import Monoid
+from ...window import Axis
 from ..kernel import CpuFunction
 
 _UNLESS_NAN = {"maximum": "maximum_unless_nan", "minimum": "minimum_unless_nan"}
@@ -32,23 +32,21 @@ def _assuming_no_nan(monoid: Monoid) -> Monoid | None:
 class NanSpeculation:
     """Create it before a kernel's loop over items. After one item has met a NaN, the rest use only the exact form."""
 
-    def __init__(self, kernel: CpuFunction, siblings: Sequence[WindowReduction], is_allowed: bool = True) -> None:
-        self._kernel, self._exact = kernel, [reduction.monoid for reduction in siblings]
-        short = [
-            _assuming_no_nan(r.monoid) if is_allowed and any(a.max_taps() != 1 for a in r.axes) else None
-            for r in siblings
-        ]
+    def __init__(self, kernel: CpuFunction, windows: Sequence[tuple[Monoid, Sequence[Axis]]]) -> None:
+        self._kernel, self._exact = kernel, [monoid for monoid, _ in windows]
+        short = [_assuming_no_nan(own) if any(a.max_taps() != 1 for a in axes) else None for own, axes in windows]
         self._short = [own or exact for own, exact in zip(short, self._exact, strict=True)]
         self._hopeful = kernel.builder.var("hopeful", dtypes.boolean, call("can_notice_nan")) if any(short) else False
 
-    def run(self, compute: Callable[[Sequence[Monoid]], None]) -> None:
+    def attempts(self) -> Iterator[Iterator[Monoid]]:
+        """Yields the windows' monoids for each form, inside the branch that computes it."""
         kernel, builder = self._kernel, self._kernel.builder
         in_use = kernel.scratch_bytes
         if self._hopeful is not False:
             with builder.when(self._hopeful):
-                compute(self._short)
+                yield iter(self._short)
                 builder.assign(self._hopeful, expr.LogicalNot(call("met_nan")))
         kernel.scratch_bytes = in_use  # both forms lay out their scratch alike, so they share its tables
-        kernel.passes.clear()
+        kernel.order.clear()
         with builder.when(negated(self._hopeful)):
-            compute(self._exact)
+            yield iter(self._exact)

@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 
 from hidet.ir import dtypes
 
-from ...analysis.reduction import WindowReduction
 from ...ir.builder import Condition, all_of, choose, negated
-from ...ir.expressions import Expr, State, uses
+from ...ir.expressions import Expr, State
 from ...ir.integers import Int, ceil_div, least, most
 from ...ir.views import ViewAxis
 from ..vectors.lanes import Lanes, Row
 from ..vectors.row_formulas import Range
-from ..vectors.transfer import Reader
+from .tile import Rows, Tile
 
 RowOpener = Callable[[bool], Row]  # it is told whether the row will be asked only for vectors that are wholly stored
 
@@ -24,17 +23,18 @@ class RowLoader:
     Where a border repeats elements that are in the buffer anyway, it is copied from there by a table of their places.
     """
 
-    def __init__(self, lanes: Lanes, reduction: WindowReduction, columns: Range, are_new: Condition) -> None:
-        self._lanes, self._builder, self._origin, self._span = lanes, lanes.builder, columns.start, columns.length
-        let, size = self._builder.let, reduction.sizes[-1]
-        view = reduction.view[-1] if reduction.view else ViewAxis(size, 1)
+    def __init__(self, tile: Tile, source: Rows, columns: Range, lanes: Lanes | None = None) -> None:
+        self._lanes = lanes = lanes or tile.lanes
+        self._tile, self._source, self._builder = tile, source, tile.builder
+        self._origin, self._span = columns.start, columns.length
+        let, size, are_new = self._builder.let, tile.axes[-1].size, tile.new_columns
+        view = source.view or ViewAxis(size, 1)
         self._low, self._high = self._in_buffer(0, size)
         low, high = self._in_buffer(view.begin, view.begin + view.size) if view.mode else (self._low, self._high)
-        inputs = Range(let("start", self._origin + self._low), let("reads", self._high - self._low), columns.bound)
-        self.reader, self._sources, is_long = Reader(lanes, reduction, inputs, are_new), None, high - low >= lanes.count
+        self._sources, is_long = None, high - low >= lanes.count
         self._copied: Int = 0
         outer, self._left = (self._low, self._high), 0
-        if view.mode not in ("", "constant") and not uses(reduction.element, reduction.taps[-1:]):
+        if view.mode not in ("", "constant") and source.repeats_border:
             reach = most(low - self._low, self._high - high) + view.group
             is_local = high - low >= (view.size if view.mode == "wrap" else least(reach, view.size))
             self._left = let("left", choose(is_local := all_of(is_local, is_long), low - self._low, 0))
@@ -44,9 +44,13 @@ class RowLoader:
             with self._builder.when(are_new), self._builder.loop("border", self._copied) as number:
                 position = self._origin + self._border_place(number)
                 self._builder.assign(self._sources[number], view.index(position) + view.begin - self._origin)
-        # Vectors from the first of these to the second need care, as do those from the third to the last.
-        ends = outer[0], choose(is_long, low, outer[1]), choose(is_long, high, outer[1]), outer[1]
-        self._ends = [let("edge", end) for end in ends]
+        # The vectors that may cross the left edge of what is stored, and those that may cross the right.
+        self._left_edge = let("edge", outer[0]), let("edge", choose(is_long, low, outer[1]))
+        self._right_edge = let("edge", choose(is_long, high, outer[1])), let("edge", outer[1])
+
+    def open(self, coords: Sequence[Int], is_interior: bool) -> Row:
+        with self._tile.input.opening(False, is_interior):
+            return self._source.row([self._builder.let("at", at) for at in coords])
 
     def _in_buffer(self, start: Int, stop: Int) -> tuple[Int, Int]:
         low = self._builder.let("low", least(most(start - self._origin, 0), self._span))
@@ -56,21 +60,19 @@ class RowLoader:
         return choose(number < self._left, self._low + number, self._high - self._copied + number)
 
     def _fill(self, buffers: Sequence[Expr], low: Int, high: Int, state: State) -> None:
-        with self._builder.loop("vector", ceil_div(high - low, self._lanes.count)) as vector:
-            self._lanes.store_state(buffers, low + vector * self._lanes.count, state)
+        self._lanes.fill(high - low, buffers, low, lambda _: state)
 
     def load(self, buffers: Sequence[Expr], is_real: Condition, open_row: RowOpener, padding: State) -> None:
         """It may write up to a vector past the span."""
-        builder, lanes, count, (first, low, high, last) = self._builder, self._lanes, self._lanes.count, self._ends
+        builder, lanes, count = self._builder, self._lanes, self._lanes.count
+        (first, low), (high, last) = self._left_edge, self._right_edge
         with builder.when(is_real):
             self._fill(buffers, 0, self._low, padding)
             with builder.loop("side", 2) as side:
                 start, stop = (builder.let("edge", choose(side == 0, *ends)) for ends in ((first, high), (low, last)))
                 with builder.when(start < stop):
                     row = open_row(False)
-                    with builder.loop("vector", ceil_div(stop - start, count)) as vector:
-                        at = builder.let("at", start + vector * count)
-                        lanes.store_state(buffers, at, row(self._origin + at, True))
+                    lanes.fill(stop - start, buffers, start, lambda at: row(self._origin + start + at, True))
             # The last vector overlaps the one before, so that nothing past the row is read.
             row, stop = open_row(True), builder.let("last", high - count)
             with builder.loop("vector", ceil_div(high - low, count)) as vector:

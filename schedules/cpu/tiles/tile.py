@@ -1,4 +1,4 @@
-"""One work item of the separable rule: the ranges that it covers, and how it reads its input and writes its output."""
+"""What a pass sees of one work item: the ranges that it reads and writes, and the rows that it takes and gives."""
 
 from __future__ import annotations
 
@@ -7,75 +7,85 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ...analysis.reduction import WindowReduction
-from ...ir.builder import Condition
-from ...ir.integers import Int, ceil_div, least, most, product, round_up
+from ...ir.builder import Builder, Condition
+from ...ir.integers import Int, ceil_div, least, most
+from ...ir.monoid import Monoid
+from ...ir.views import ViewAxis
 from ...window import Axis
-from ..vectors.lanes import Lanes, Row
+from ..vectors.lanes import Lanes, Row, RowWriter
 from ..vectors.row_formulas import Range
-from ..vectors.transfer import Reader, Writer, element_cost
+from .tile_input import TileInput
 
-PREFETCH_BYTES = 1024  # about what one core reads from memory while it waits for one line
-FARTHEST_PREFETCH_BYTES = 4096  # one page; a line that is fetched further ahead may leave L1 before it is read
 _MOST_UNROLLED_VECTORS = 40  # unrolling a larger plane gains little, and takes long to build
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The partly reduced values between two passes. `row` takes a row's coordinates, starting with the plane."""
+    """Rows that the next pass pulls. `row` takes a row's coordinates, starting with the plane."""
 
     row: Callable[[Sequence[Int]], Row]
     loads: int = 1  # how many loads one vector costs
     overruns: bool = False  # a row's last full vector may read past the tensor
     scratch: Any = None  # the Buffer that holds them, if they are not computed as they are read
+    view: ViewAxis | None = None  # that of the input's last axis, until a pass mixes columns
+    repeats_border: bool = False  # whether a column in that border equals the stored column that it stands for
 
 
+@dataclass(frozen=True)
+class PushedRows:
+    """Rows that come in the order that a pass chooses. `push` takes a function that opens a row for writing."""
+
+    push: Callable[[Callable[[Sequence[Int]], RowWriter]], None]
+    elements_ahead: Int | None = None  # from a row that is being written to the one to prefetch
+
+
+class Pass:
+    """Takes rows and gives rows. It has a window on each of the `axes`, and combines taps by the `monoid`."""
+
+    def __init__(self, axes: Sequence[Axis], monoid: Monoid) -> None:
+        self.axes, self.monoid = axes, monoid
+        self.input_types = monoid.types
+
+    def columns_read(self, builder: Builder, outputs: Range) -> Range:
+        """The columns that these outputs read, which may reach into the padding."""
+        return taps_of(self.axes[-1], outputs)
+
+    def run(self, tile: Tile, source: Rows) -> Rows | PushedRows:
+        """Emits the pass. It may ask `source` for any real row and column in `tile.inputs`."""
+        raise NotImplementedError
+
+
+def taps_of(axis: Axis, outputs: Range) -> Range:
+    return Range(axis.origin(outputs.start), axis.span(outputs.length), axis.most_span(outputs.bound))
+
+
+def real_part(builder: Builder, axis: Axis, taps: Range) -> Range:
+    """The positions in this range that are not padding."""
+    bound = min(taps.bound, axis.size) if axis.is_static and taps.bound is not None else taps.bound
+    start = builder.let("low", least(most(taps.start, 0), axis.size))
+    stop = axis.size if taps.length is None else least(taps.start + taps.length, axis.size)
+    return Range(start, builder.let("reads", most(stop - start, 0)), bound)
+
+
+@dataclass
 class Tile:
-    def __init__(
-        self, lanes: Lanes, reduction: WindowReduction, outputs: Sequence[Range], new_columns: Condition
-    ) -> None:
-        """`new_columns` is true if this tile covers other columns than the last, so its tables must be refilled."""
-        self.lanes, self.builder, self.reduction, self.axes = lanes, lanes.builder, reduction, reduction.axes
-        self.outputs, self.new_columns = list(outputs), new_columns
-        self._prefetches, self.has_passed = True, False
-        self.inputs = [outputs[0], *map(self._input_range, self.axes, outputs[1:])]
-        self.ranges = list(self.inputs)  # each pass turns one axis's range from inputs to outputs
+    """`inputs` and `outputs` have a range for the planes, and one for each axis."""
 
-    @contextmanager
-    def rereading(self, rereads: bool) -> Iterator[None]:
-        """If `rereads`, rows that are opened inside this context are already in cache, and are not prefetched."""
-        before, self._prefetches = self._prefetches, self._prefetches and not rereads
-        yield
-        self._prefetches = before
+    lanes: Lanes
+    axes: Sequence[Axis]
+    inputs: Sequence[Range]
+    outputs: Sequence[Range]
+    new_columns: Condition  # true if the last tile covered other columns, so that tables must be filled again
+    input: TileInput
+    capacity: int | None = None  # if the ranges' bounds are loose, the most elements that a buffer needs
 
-    def _prefetch_distance(self, element_bytes: int) -> int:
-        """How many elements ahead to prefetch.
+    def __post_init__(self) -> None:
+        self.builder, self.has_passed = self.lanes.builder, False
+        self.ranges = list(self.inputs)  # `reduced` turns one axis's range from inputs to outputs
 
-        It is whole strides of an outer axis, so it lands on a row that is read.
-        """
-        for index, axis in enumerate(self.axes[:-1]):
-            view = self.reduction.view
-            pitch = view[index + 1].pitch if view else product(inner.size for inner in self.axes[index + 1 :])
-            step = axis.stride * pitch
-            if isinstance(step, int) and 0 < step * element_bytes <= FARTHEST_PREFETCH_BYTES:
-                return int(round_up(PREFETCH_BYTES // element_bytes, step))
-            if isinstance(step, int) and axis.slides and min(axis.kernel, axis.stride) > 1:
-                return 0  # with several distant streams, our prefetches only get in the hardware's way
-        return PREFETCH_BYTES // element_bytes
-
-    def _input_range(self, axis: Axis, outputs: Range) -> Range:
-        bound = axis.span(outputs.bound)
-        if axis.is_channels:
-            return outputs
-        if axis.is_static and bound is not None:
-            bound = min(bound, axis.size)
-        start = self.builder.let("low", least(most(axis.origin(outputs.start), 0), axis.size))
-        span = axis.span(outputs.length)
-        stop = axis.size if span is None else least(axis.origin(outputs.start) + span, axis.size)
-        return Range(start, self.builder.let("reads", most(stop - start, 0)), bound)
-
-    def reduced(self, axis_index: int) -> None:
-        self.ranges[axis_index + 1], self.has_passed = self.outputs[axis_index + 1], True
+    def reduced(self, *axes: int) -> None:
+        for index in axes:
+            self.ranges[index + 1], self.has_passed = self.outputs[index + 1], True
 
     @property
     def fits_scratch(self) -> bool:
@@ -83,6 +93,7 @@ class Tile:
 
     @contextmanager
     def each_row(self, skip_axis: int | None = None) -> Iterator[list[Int]]:
+        """Loops over the current ranges of all but the last axis. The skipped one stays at its start."""
         with ExitStack() as loops:
 
             def row(span: Range, is_innermost: bool) -> Int:
@@ -103,13 +114,14 @@ class Tile:
         is_whole = isinstance(self.ranges[-2].start, int) and not self.axes[-1].is_channels
         return is_whole and rows * ceil_div(columns, self.lanes.count) <= _MOST_UNROLLED_VECTORS
 
-    def read_input(self) -> Rows:
-        reader = Reader(self.lanes, self.reduction, self.inputs[-1], self.new_columns)
-        ahead = self._prefetch_distance(self.reduction.element_bytes)
-        return Rows(lambda coords: reader.row(coords, ahead * self._prefetches), element_cost(self.reduction))
+    def pushed(self, rows: Rows | PushedRows) -> PushedRows:
+        """Rows that are pulled go in memory's order, each from left to right."""
+        if isinstance(rows, PushedRows):
+            return rows
 
-    def write_output(self, source: Rows) -> None:
-        columns = self.outputs[-1]
-        writer = Writer(self.lanes, self.reduction, columns, self.new_columns)
-        with self.each_row() as coords:
-            writer.write_row(coords, source.row(coords), columns.start, columns.length, source.overruns)
+        def push(open_row: Callable[[Sequence[Int]], RowWriter]) -> None:
+            columns = self.ranges[-1]
+            with self.each_row() as coords:
+                self.lanes.copy_row(rows.row(coords), open_row(coords), columns.start, columns.length, rows.overruns)
+
+        return PushedRows(push)

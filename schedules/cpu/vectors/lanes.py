@@ -19,6 +19,7 @@ SHUFFLE_GROUP_BYTES = 16  # x86 shuffles are cheapest within each 128 bits of a 
 _UNROLLED_VECTORS = 4
 
 Row = Callable[[Int, bool], State]  # (column, whether lanes may lie past the row) -> vector state
+RowWriter = Callable[[Int, State, Int | None], None]  # (column, vector state, how many lanes or None for all)
 
 
 def lane_bytes(monoid: Monoid) -> int:
@@ -131,6 +132,19 @@ class Lanes(Folding):
         left = self.builder.let("left", length - full * self.count)
         with self.builder.when(left > 0):
             body(full * self.count, left)
+
+    def copy_row(self, row: Row, write: RowWriter, start: Int, length: Int, overruns: bool = False) -> None:
+        def vector(offset: Int, left: Int | None) -> None:
+            column = self.builder.let("column", start + offset)
+            write(column, row(column, left is not None), left)
+
+        self.each_vector(length, vector, overruns)
+
+    def fill(self, length: Int, buffers: Sequence[Expr], start: Int, value: Callable[[Int], State]) -> None:
+        """Stores `value(offset)` at each offset from `start`, and may write up to a vector past the length."""
+        with self.builder.loop("vector", ceil_div(length, self.count)) as vector:
+            offset = self.builder.let("at", vector * self.count)
+            self.store_state(buffers, start + offset, value(offset))
 
     def shuffle(self, a: State, b: State, picks: Sequence[int]) -> State:
         if list(picks) == list(range(self.count)):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
@@ -20,7 +20,7 @@ from ...ir.expressions import Expr, Interner, State, dependencies, index_at, ind
 from ...ir.integers import Int, ceil_div
 from ...nodes import counted, window_parts
 from ...shared.access import Scalars
-from .lanes import Lanes
+from .lanes import Lanes, Row, RowWriter
 
 SLACK_VECTORS = 18  # how far a strided pass may read past the end of a row
 _LONG_ROW = 2048  # a work item holds one row this long, so a table for it would be read only once
@@ -33,6 +33,19 @@ class Range:
     start: Int
     length: Int
     bound: int | None  # a compile-time bound on the length
+
+
+ANY_COLUMNS = Range(0, None, None)
+
+
+class Formulas(NamedTuple):
+    """`values` of these `types`, in terms of the `row` variables, the `column` variable, and the vectors `inputs`."""
+
+    values: State
+    types: Sequence[DataType]
+    row: Sequence[Expr]
+    column: Expr
+    inputs: Sequence[Expr]
 
 
 def _with_narrow_indices(formulas: State, variables: Sequence[Expr]) -> State:
@@ -57,15 +70,15 @@ def _counts(node: Expr) -> dict[Expr, Any]:
 
 
 class RowFormulas:
-    """Evaluates `formulas`, which may use the `row` variables, the `column` variable, and the caller's `vectors`."""
+    """`new_columns` is true if the tables in scratch must be filled for these `columns`."""
 
     def __init__(
-        self, lanes: Lanes, formulas: State, row: Sequence[Expr], column: Expr, vectors: Sequence[Expr], columns: Range
+        self, lanes: Lanes, formulas: Formulas, columns: Range = ANY_COLUMNS, new_columns: Condition = False
     ) -> None:
+        values, self._types, row, column, self._inputs = formulas
         self.lanes, self.builder, self.column, self.columns = lanes, lanes.builder, column, columns
-        self.row_variables, self.formulas = row, _with_narrow_indices(formulas, [*row, column])
-        made_from = dependencies(self.formulas, [*row, column, *vectors])
-
+        self.row_variables, self.formulas = row, _with_narrow_indices(values, [*row, column])
+        made_from = dependencies(self.formulas, [*row, column, *self._inputs])
         is_read_once = columns.bound is None or (len(row) == 1 and columns.bound >= _LONG_ROW)
 
         def kind(node: Expr) -> str | None:
@@ -85,6 +98,7 @@ class RowFormulas:
 
         self._kinds = {node: kind(node) for node in walk(self.formulas, lambda node: kind(node) is None)}
         self._tables: dict[Expr, Expr] = {}
+        self._fill_tables(new_columns)
 
     def _all(self, kind: str) -> list[Expr]:
         return [node for node, own in self._kinds.items() if own == kind]
@@ -145,7 +159,7 @@ class RowFormulas:
                 builder.assign(value, *Evaluator(builder, lanes.count, columns).results(formula, [dtype]))
         return value
 
-    def fill_tables(self, when: Condition) -> None:
+    def _fill_tables(self, when: Condition) -> None:
         builder, lanes, columns = self.builder, self.lanes, self.columns
         for node in self._all("table"):
             dtype, length = self._type(node), (columns.bound or 0) + SLACK_VECTORS * lanes.count
@@ -154,12 +168,16 @@ class RowFormulas:
                 at = builder.let("at", vector * lanes.count)
                 builder.do("store", table + at, self._of_columns(node, columns.start + at))
 
-    def row(self, coords: Sequence[Int]) -> Callable[[Int, bool, Mapping[Expr, Expr], Sequence[DataType]], State]:
-        """Returns a function that evaluates the formulas in this row.
+    def reader(self, coords: Sequence[Int], inputs: Row) -> Row:
+        """The caller's `may_overrun` is about the inputs only, so any other tensor is always read with a check."""
+        values = self._in_row(coords)
+        return lambda column, may_overrun: values(column, True, inputs(column, may_overrun))
 
-        That function takes a column, whether a load there may run past its tensor, the caller's vectors, and the
-        results' types.
-        """
+    def writer(self, coords: Sequence[Int], write: RowWriter) -> RowWriter:
+        values = self._in_row(coords)
+        return lambda column, inputs, left: write(column, values(column, left is not None, inputs), left)
+
+    def _in_row(self, coords: Sequence[Int]) -> Callable[[Int, bool, State], State]:
         lanes, indices = self.lanes, dict(zip(self.row_variables, coords, strict=True))
         scalars = Scalars(self.builder, indices, {}, may_stray=True)
         known = {node: scalars(node) for node in self._all("row")}
@@ -171,13 +189,14 @@ class RowFormulas:
                 )
             return self._lane_by_lane(node, indices, column)
 
-        def at(column: Int, may_overrun: bool, vectors: Mapping[Expr, Expr], types: Sequence[DataType]) -> State:
-            values = known | dict(vectors) | {node: varying(node, column, may_overrun) for node in self._all("lanes")}
+        def at(column: Int, may_overrun: bool, inputs: State) -> State:
+            values = known | dict(zip(self._inputs, inputs, strict=True))
+            values |= {node: varying(node, column, may_overrun) for node in self._all("lanes")}
             values |= {node: self._of_columns(node, column) for node in self._all("edges")}
             for node in self._all("column"):
                 values[node] = lanes.counting_from(column, node.type if node is self.column else node.target_type)
             for node, table in self._tables.items():
                 values[node] = lanes.load(table, column - self.columns.start)
-            return Evaluator(self.builder, lanes.count, values).results(self.formulas, types)
+            return Evaluator(self.builder, lanes.count, values).results(self.formulas, self._types)
 
         return at

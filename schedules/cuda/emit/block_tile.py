@@ -23,7 +23,6 @@ from ..cost import Block, GpuModel
 from ..kernel import Estimate, LaunchSequence, largest_index, split
 from ..search.estimates import nominal, plane_bytes
 from .runs import addressed, element_of, load_run, pointer_into
-from .views import stored_views
 
 _BUSY = 0.8
 _BATCH = 8  # loads that a thread issues before it uses the first
@@ -97,7 +96,7 @@ class BlockTile:
         self.starts += [builder.let("start", n * extent) for n, extent in zip(numbers, extents[1:], strict=True)]
         pairs = zip(reduction.axes, self.starts[1:], strict=True)
         self._origins = [self.starts[0], *(builder.let("origin", axis.origin(start)) for axis, start in pairs)]
-        self._views = stored_views(reduction)
+        self._views = reduction.stored_view
         inside: list[Condition] = []
         for axis, place, origin, span in zip(self.axes, self._views, self._origins, spans, strict=True):
             if span > 1 or not axis.is_identity or place.mode:

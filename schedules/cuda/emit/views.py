@@ -86,11 +86,6 @@ def _dense(sizes: Sequence[Int]) -> tuple[ViewAxis, ...]:
     return tuple(ViewAxis(size, product(sizes[number + 1 :])) for number, size in enumerate(sizes))
 
 
-def stored_views(reduction: WindowReduction) -> tuple[ViewAxis, ...]:
-    """Where the sources' planes and axes lie, whether or not they are dense."""
-    return reduction.view or _dense([reduction.planes, *reduction.sizes])
-
-
 def view_loaders(builder: Builder, reduction: WindowReduction, plane: Int, fills: Sequence[Expr]) -> list[ViewLoader]:
     """A loader for each of the reduction's sources."""
     found = []

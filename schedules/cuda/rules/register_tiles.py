@@ -20,7 +20,7 @@ from ..search import direct, staged, tiled
 from ..search.estimates import other_plane_classes
 
 LONGEST_KERNEL = 128
-_MOST_AXES = 4
+_MOST_AXES, _FEW_CHANNELS = 4, 7
 _SHORTEST_LONG_WINDOW = 16
 _MOST_KEYS = 100  # in registers of 32 bits
 _MOST_STENCIL_TAPS = 125
@@ -28,9 +28,9 @@ _MOST_STENCIL_TAPS = 125
 
 def _has_few_channels(reduction: WindowReduction) -> bool:
     """Whether there are too few channels to fill a vector load, as in a colour image, and they can join the rows."""
-    *pooled, channels = reduction.axes
-    is_few = reduction.has_channels_in_rows and channels.size < 8 and channels.size % 4 != 0
-    return is_few and pooled[-1].slides and pooled[-1].stride == 1 and not reduction.is_routed_by_index
+    if not reduction.merges_channels(_FEW_CHANNELS):
+        return False
+    return bool(reduction.sizes[-1] % 4 and reduction.axes[-2].slides and reduction.axes[-2].stride == 1)
 
 
 def _candidates(siblings: Sequence[WindowReduction]) -> list[Candidate]:

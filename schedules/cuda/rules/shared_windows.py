@@ -24,7 +24,6 @@ from ...ir.views import is_stored, offset_in
 from ...shared.access import Access, Scalars, load_state, store_state
 from ..cost import WARP, GpuModel
 from ..emit.runs import element_of, load_run
-from ..emit.views import stored_views
 from ..kernel import PLAIN_ORDER, THREADS, Candidate, LaunchSequence, Offer, largest_index, split
 
 _KEYS_IN_A_THREAD = 32
@@ -66,7 +65,7 @@ class _ThreadGroup:
         ]
         rows = list(zip(reduction.axes, numbers, self._reaches, strict=True))
         taps = [builder.let("at", first + number * axis.step) for axis, number, (first, _) in rows]
-        is_real, views = all_of(*(number < count for _, number, (_, count) in rows)), stored_views(reduction)
+        is_real, views = all_of(*(number < count for _, number, (_, count) in rows)), reduction.stored_view
         offset = builder.let("offset", offset_in(views, [self._plane, *taps]), dtypes.int64)
         wanted = all_of(is_real, is_stored(views, [self._plane, *taps]))
         runs = {t.pointer: load_run(builder, t.pointer, offset, 1, wanted, t.fill) for t in reduction.sources.values()}

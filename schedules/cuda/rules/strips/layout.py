@@ -19,7 +19,6 @@ from ...emit.block_tile import tile_estimate
 from ...emit.repairs import Repairs
 from ...emit.runs import per_access, pieces, run_length
 from ...emit.traits import traits_of, words_of
-from ...emit.views import stored_views
 from ...kernel import Estimate
 from .elements import Elements
 from .passes import Pass
@@ -108,7 +107,7 @@ class StripLayout:
     def skew(self) -> int:
         """Where the pads are known only at run time, it is that of a centred window."""
         axis, group = self.plan.reduction.axes[-1], max(own.columns.dilation for own in self.plan.passes)
-        shift = axis.begin + stored_views(self.plan.reduction)[-1].begin
+        shift = axis.begin + self.plan.reduction.stored_view[-1].begin
         return -(shift if isinstance(shift, int) else axis.kernel // 2 * group) % run_length(self.columns)
 
     @functools.cached_property
@@ -216,7 +215,7 @@ class StripLayout:
         instructions: float = (
             _ROUND_INSTRUCTIONS + loaded * self.columns * entering + rows * columns * strips * (finishing + 1)
         )
-        views, transactions = stored_views(plan.reduction), 0.0
+        views, transactions = plan.reduction.stored_view, 0.0
         sides = (
             (plan.reduction.sources.values(), loaded, self.columns, views[-2].pitch),
             ([store.tensor for store in plan.reduction.stores], rows, columns, plan.reduction.outs[-1]),

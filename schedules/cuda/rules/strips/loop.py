@@ -26,7 +26,6 @@ from ....shared.constant_totals import TABLE
 from ...emit.repairs import Attempts
 from ...emit.runs import element_of, load_run, per_access, pointer_into, run_length, run_type, store_run
 from ...emit.traits import traits_of
-from ...emit.views import stored_views
 from ...kernel import IS_ALIGNED, LaunchSequence, largest_index, split
 from .elements import LoadedColumn
 from .layout import ColumnExchange, StripLayout
@@ -73,7 +72,7 @@ class _Loader:
     def __init__(self, layout: StripLayout, place: _Place) -> None:
         plan, reduction, builder = layout.plan, layout.plan.reduction, place.builder
         self._layout, self._place, self._builder = layout, place, builder
-        plane, *views = stored_views(reduction)
+        plane, *views = reduction.stored_view
         self._down, self._down_view, across, last = (
             reduction.axes[plan.streamed],
             views[plan.streamed],

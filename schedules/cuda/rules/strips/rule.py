@@ -34,9 +34,8 @@ _WIDEST_MERGED_HALO = 256
 
 
 def _merges_channels(reduction: WindowReduction) -> bool:
-    if not reduction.has_channels_in_rows or sum(axis.kernel > 1 for axis in reduction.axes[:-2]) == 0:
-        return False
-    return bool(reduction.axes[-1].size * reduction.axes[-2].extent <= _WIDEST_MERGED_HALO)
+    has_rows = any(axis.kernel > 1 for axis in reduction.axes[:-2])
+    return has_rows and reduction.merges_channels(_WIDEST_MERGED_HALO // reduction.axes[-2].extent)
 
 
 def _passes(reduction: WindowReduction, elements: Elements, streamed: int) -> list[Pass]:
