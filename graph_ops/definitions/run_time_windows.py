@@ -7,10 +7,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from graph_ops._schedules.window import Axis, Moving, power_of_two_from
-from graph_ops.definitions.dtypes import FLOATS
+from graph_ops._schedules.window import LONGEST_SHARED_SUM, Axis, Moving, power_of_two_from
 from graph_ops.definitions.problems import problem_of
-from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.requests import Request
 from graph_ops.definitions.specs import Branch, MinCount, PoolSpec, Problem, has_short_rows
 from graph_ops.definitions.terms import mentions
@@ -21,21 +19,22 @@ from graph_ops.errors import ArgumentError
 _VOLUMES = (64, 256, 2**15, 2**23)
 _LENGTHS = (32, 2**10, 2**15)  # a float32 sum down more rows than the first is made in float64
 _LARGEST_RANKED_VOLUME = 2**15
+_SUMMED_TAP_BY_TAP = (3, 4)
 
 
 class RunTimeWindow(NamedTuple):
     statistic: Hashable  # the same for every size of window
     size: tuple[int, ...]  # the window's, and then its `min_count`
     problem: Problem
-    is_exact: bool  # whether it gives the same bits as the kernel for this one size
 
 
 def _class_of(value: int, classes: Sequence[int]) -> int | None:
     return next((bound for bound in classes if value <= bound), None)
 
 
-def _is_exact(reducer: TracedReducer) -> bool:
-    return bool(reducer.ranks) or reducer.idempotent or not set(reducer.state_dtypes) & set(FLOATS)
+def _sums_alike(axes: Sequence[Axis]) -> bool:
+    """Whether a fixed kernel sums these windows in the same order as one that takes their lengths at run time."""
+    return axes[-1].kernel <= LONGEST_SHARED_SUM and not any(axis.kernel in _SUMMED_TAP_BY_TAP for axis in axes)
 
 
 def _moving(axis: Axis, is_ranked: bool, is_last: bool) -> Axis | None:
@@ -74,6 +73,7 @@ def run_time_window(
         branch.taps
         or branch.counted
         or not reducer.commutative
+        or not (reducer.is_exact or _sums_alike(branch.axes))
         or any(mentions(reducer.element, leaf) for leaf in ("position", "place"))
     ):
         return None
@@ -98,6 +98,8 @@ def run_time_window(
     (general,) = problem.spec.branches
     if problem.failure != fixed.failure or general.counted or not (axes := _moving_axes(general)):
         return None
+    if not reducer.is_exact and general.reducer.state_dtypes[0] != reducer.state_dtypes[0]:
+        return None
     spec = replace(problem.spec, branches=(replace(general, axes=axes),), min_count=min_count)
     statistic = reduction, tuple(dtypes), tuple(axis and axis.mode for axis in request.window.axes), is_global
-    return RunTimeWindow(statistic, (*size, fewest), replace(problem, spec=spec), _is_exact(reducer))
+    return RunTimeWindow(statistic, (*size, fewest), replace(problem, spec=spec))

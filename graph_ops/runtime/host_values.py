@@ -58,7 +58,7 @@ def carrying(plan: Plan, count: int, content: bytes) -> Plan:
 def _plan(content: bytes, dtype: str, device: int) -> Plan:
     words, count = tuple(np.frombuffer(content, np.int64).tolist()), len(content) // numpy_dtype(dtype).itemsize
     spec = ArgumentsSpec(len(content) // _WORD_BYTES)
-    return Plan(Problem(spec, words, (), ((count,),), (dtype,), ()), resolve_target(None, device), general=(spec, ()))
+    return Plan(Problem(spec, words, (), ((count,),), (dtype,), ()), resolve_target(None, device))
 
 
 def on_device(memory: Memory, values: Array, dtype: str) -> Any:

@@ -1,16 +1,22 @@
-"""Decides which kernel serves a size: one built for it, or the one that takes sizes at run time."""
+"""Decides which kernel serves a size: one built for it, or the one that takes sizes at run time.
+
+The choice depends on earlier calls and on the cache, and a result's bits must not. So the kernel for any size defines
+them, and another serves in its place only if the arithmetic is exact, or if it combines the taps in the same order.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from graph_ops import memo
+from graph_ops import compiler, memo
 from graph_ops.compiler import background
-from graph_ops.definitions.run_time_windows import RunTimeWindow
-from graph_ops.definitions.specs import IndexSpec, Spec, erase_sizes, has_short_rows, with_sizes
+from graph_ops.definitions.requests import Request
+from graph_ops.definitions.run_time_windows import RunTimeWindow, run_time_window
+from graph_ops.definitions.specs import IndexSpec, PoolSpec, Problem, Spec, erase_sizes, has_short_rows, with_sizes
+from graph_ops.definitions.windows import Shape
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cache, cpu
 from graph_ops.runtime.cuda import CudaKernel
@@ -29,6 +35,26 @@ def kernel_for(spec: Spec, target: Target) -> Any:
     if target.tune:
         return TunedKernel(spec, target)
     return kind(cache.get_or_build(kind.key(spec, target.variant), lambda: kind.build(spec, target.variant)))
+
+
+@memo.remembered
+def _details(spec: Spec, target: Target) -> dict[str, Any]:
+    """How the scheduler lowers a spec, without compiling it."""
+    language = "cpu" if target.name == "cpu" else "cuda"
+
+    def generated() -> cache.Entry:
+        details = compiler.generate(spec, language, target.variant)[1]
+        return cache.Entry(b"", {name: details[name] for name in ("order", "rules")})
+
+    return cache.get_or_build(cache.key_of("details", language, spec, target.variant), generated).details
+
+
+def _is_exact(spec: Spec) -> bool:
+    return isinstance(spec, PoolSpec) and all(branch.reducer.is_exact for branch in spec.branches)
+
+
+def _gives_the_same_bits(spec: Spec, general: Spec, target: Target) -> bool:
+    return spec == general or _is_exact(general) or kernel_for(spec, target).order == _details(general, target)["order"]
 
 
 def _gains_nothing(spec: Spec) -> bool:
@@ -57,15 +83,38 @@ def _first_window_sizes(statistic: Hashable) -> set[tuple[int, ...]]:
     return set()
 
 
-def is_compiled_in(window: RunTimeWindow, fixed: Spec, target: Target) -> bool:
-    """Whether this window gets a kernel of its own at once, as a statistic's first few sizes do.
-
-    Where the choice could change a result's last bits, it ignores the cache, so that a program repeats its results.
-    """
+def _is_compiled_in(window: RunTimeWindow, fixed: Spec, target: Target) -> bool:
+    """Whether this window gets a kernel of its own at once, as a statistic's first few sizes do."""
     sizes = _first_window_sizes(window.statistic)
     if len(sizes) < WINDOW_SIZES_COMPILED_IN:
         sizes.add(window.size)
-    return window.size in sizes or (window.is_exact and _is_cached(fixed, target))
+    if not (window.size in sizes or _is_cached(fixed, target)):
+        return False
+    if _is_exact(fixed):
+        return True
+    own, general = (_details(erase_sizes(spec)[0], target) for spec in (fixed, window.problem.spec))
+    return bool(own["order"] == general["order"])
+
+
+class Sizing(NamedTuple):
+    """What a caller asks of the choice."""
+
+    any_size: bool = False  # start on the kernel for any size
+    equivalent: Spec | None = None  # it computes the same, and is built when the size recurs
+    general: tuple[Spec, tuple[int, ...]] | None = None  # a model's own kernel for any size, and these sizes for it
+
+
+ANY_KERNEL = Sizing()
+
+
+def problem_to_run(
+    request: Request, shapes: Sequence[Shape], dtypes: Sequence[str], fixed: Problem, target: Target
+) -> tuple[Problem, Sizing]:
+    """On the CPU, a box's later sizes share a kernel that takes the window's size at run time."""
+    window = run_time_window(request, shapes, dtypes, fixed) if target.name == "cpu" else None
+    if window is None or _is_compiled_in(window, fixed.spec, target):
+        return fixed, ANY_KERNEL
+    return window.problem, Sizing(True, fixed.spec)
 
 
 def _specialises() -> bool:
@@ -78,7 +127,7 @@ def _specialises() -> bool:
 class SizedKernel:
     """A `general` kernel with its sizes. If they recur, a kernel for them alone is built in the background.
 
-    An `equivalent` spec is known to give the same bits, and is built instead.
+    An `equivalent` spec computes the same, and is built instead.
     """
 
     def __init__(
@@ -90,12 +139,9 @@ class SizedKernel:
 
     def _specialise(self) -> None:
         try:
-            general, sizes = self.current
-            specialised = kernel_for(self._equivalent or with_sizes(self._general, sizes), self._target)
-            # Keep the general kernel if the specialised one would sum in another order, so that results never change
-            # between calls.
-            if self._equivalent or specialised.order == general.order:
-                self.current = specialised, ()
+            spec = self._equivalent or with_sizes(self._general, self.current[1])
+            if _gives_the_same_bits(spec, self._general, self._target):
+                self.current = kernel_for(spec, self._target), ()
         finally:
             self.is_final = True
 
@@ -108,19 +154,28 @@ class SizedKernel:
         return self.current
 
 
-sized_kernel = memo.remembered(SizedKernel)
+_sized_kernel = memo.remembered(SizedKernel)
 
 
-@memo.remembered
-def kernel_for_a_call(spec: Spec, target: Target) -> SizedKernel:
+def _is_built_at_once(spec: Spec, erased: Spec, sizes: tuple[int, ...], target: Target) -> bool:
     """Most programs use only one size, so the first size that an operator meets gets a specialised kernel at once."""
     if has_short_rows(spec) and target.name == "cpu":
-        return sized_kernel(spec, (), target, True)
-    erased, sizes = erase_sizes(spec)
+        return True
     operator = _operator(erased, target)
     operator.first_sizes = operator.first_sizes or sizes
     is_first = sizes == operator.first_sizes and not _is_cached(erased, target)
-    if not (_gains_nothing(spec) or operator.is_general) and (is_first or _is_cached(spec, target)):
-        return sized_kernel(spec, (), target, True)
+    is_wanted = not (_gains_nothing(spec) or operator.is_general) and (is_first or _is_cached(spec, target))
+    if is_wanted and _gives_the_same_bits(spec, erased, target):
+        return True
     operator.is_general = True
-    return sized_kernel(erased, sizes, target, True)
+    return False
+
+
+@memo.remembered
+def sized_kernel(spec: Spec, target: Target, sizing: Sizing, is_worker: bool) -> SizedKernel:
+    """A worker runs one of many blocks side by side, so it takes the kernel for any size, and builds no other."""
+    erased, sizes = sizing.general or erase_sizes(spec)
+    is_free = not (sizing.any_size or sizing.general or is_worker)
+    if target.tune or (is_free and _is_built_at_once(spec, erased, sizes, target)):
+        return _sized_kernel(spec, (), target, True)
+    return _sized_kernel(erased, sizes, target, not is_worker, sizing.equivalent)

@@ -13,10 +13,10 @@ from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.gpu_problems import for_a_gpu
 from graph_ops.definitions.reducers.full_range import suffers_from_underflow
 from graph_ops.definitions.repairs import repairable_reducer
-from graph_ops.definitions.specs import Problem, Spec, erase_sizes
+from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cpu, cuda
-from graph_ops.runtime.kernels import SizedKernel, kernel_for_a_call, sized_kernel
+from graph_ops.runtime.kernels import ANY_KERNEL, SizedKernel, Sizing, sized_kernel
 from graph_ops.runtime.memory import Memory, raw_view
 from graph_ops.runtime.memory.gate import Gate, forms_of
 from graph_ops.runtime.targets import Target
@@ -46,25 +46,20 @@ _DONE = RunStatus.DONE
 
 
 class Plan:
-    """`general` is the spec of a kernel for any size, and the sizes to pass it. By default `kernel_for_a_call` chooses.
-
-    `is_worker` marks one of many calls that Dask runs side by side, so it gets one thread and no background builds.
-    """
+    """`is_worker` marks one of many calls that Dask runs side by side, so it gets one thread."""
 
     def __init__(
         self,
         problem: Problem,
         target: Target,
         threads: int | None = None,
-        general: tuple[Spec, tuple[int, ...]] | None = None,
+        sizing: Sizing = ANY_KERNEL,
         is_worker: bool = False,
-        equivalent: Spec | None = None,
     ) -> None:
-        self._equivalent = equivalent
+        self._sizing = sizing
         self.problem, self.target, self.is_worker, self._most_threads = problem, target, is_worker, threads
         self.gate = Gate(forms_of(problem))
         self.results = self.gate.forms[len(problem.input_shapes) :][: -1 if problem.failure else None]
-        self._general = (problem.spec, ()) if target.tune else general
         self._prepared: tuple[Any, Any] | None = None
         # A `cpu.Launch` or a `cuda.Launch`. Until `is_settled`, each call first asks which kernel to use.
         self.launch: Callable[..., Any] = self._launch_until_final
@@ -82,9 +77,7 @@ class Plan:
     @memo.lazy_property
     def kernel(self) -> SizedKernel:
         """The kernel is built on first use, after every check has passed."""
-        if self._general:
-            return sized_kernel(*self._general, self.target, not self.is_worker, self._equivalent)
-        return kernel_for_a_call(self.problem.spec, self.target)
+        return sized_kernel(self.problem.spec, self.target, self._sizing, self.is_worker)
 
     @memo.lazy_property
     def workspace_bytes(self) -> int:
@@ -151,21 +144,11 @@ class Plan:
 
     def for_problem(self, problem: Problem, any_size: bool = False) -> Plan:
         """A plan with the same settings, for a part of this problem or a variant of it."""
-        return shared_plan(problem, self.target, any_size, self.is_worker, self._most_threads)
+        return shared_plan(problem, self.target, Sizing(any_size), self.is_worker, self._most_threads)
 
 
 @memo.remembered
 def shared_plan(
-    problem: Problem,
-    target: Target,
-    any_size: bool = False,
-    is_worker: bool = False,
-    threads: int | None = None,
-    equivalent: Spec | None = None,
+    problem: Problem, target: Target, sizing: Sizing = ANY_KERNEL, is_worker: bool = False, threads: int | None = None
 ) -> Plan:
-    """A cached plan. With `any_size`, and always for a worker, it uses the kernel that takes its sizes as arguments."""
-    if target.name != "cpu":
-        problem = for_a_gpu(problem)
-    return Plan(
-        problem, target, threads, erase_sizes(problem.spec) if any_size or is_worker else None, is_worker, equivalent
-    )
+    return Plan(problem if target.name == "cpu" else for_a_gpu(problem), target, threads, sizing, is_worker)

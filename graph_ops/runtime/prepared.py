@@ -16,12 +16,11 @@ from graph_ops.definitions.gpu_problems import with_planar_results
 from graph_ops.definitions.gradients.backward import backward_of
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.run_time_windows import run_time_window
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.borders import folded
 from graph_ops.runtime.execution import WarmCall, execute, warm_call
 from graph_ops.runtime.host_values import can_carry, carried_bytes, carrying, on_device
-from graph_ops.runtime.kernels import is_compiled_in
+from graph_ops.runtime.kernels import problem_to_run
 from graph_ops.runtime.memory import Memory, TensorForm
 from graph_ops.runtime.memory.gate import forms_of
 from graph_ops.runtime.plan import SMALL_BYTES, shared_plan
@@ -94,17 +93,11 @@ class PreparedCall:
             backward_of(request, shapes[0], dtypes).forward if request.gradient else problem_of(request, shapes, dtypes)
         )
         repeated = [(), *(_repeated(memory, array) for array in arrays[1 : self._arrays])]
-        window = run_time_window(request, shapes, dtypes, problem) if target.name == "cpu" else None
-        problem = with_broadcasts(problem, repeated)
+        problem, sizing = problem_to_run(request, shapes, dtypes, with_broadcasts(problem, repeated), target)
+        problem = with_broadcasts(problem, repeated) if sizing.any_size else problem
         if request.prefers_planar and target.name != "cpu":
             problem = with_planar_results(problem)
-        if window is None or is_compiled_in(window, problem.spec, target):
-            self.plan = shared_plan(problem, target, False, is_worker)
-        else:
-            equivalent = problem.spec if window.is_exact else None
-            self.plan = shared_plan(
-                with_broadcasts(window.problem, repeated), target, True, is_worker, None, equivalent
-            )
+        self.plan = shared_plan(problem, target, sizing, is_worker)
         self._parameters = _ParameterForms(request, self.plan.gate.forms[self._arrays : len(shapes)])
 
     def __call__(self, memory: Memory, arrays: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:

@@ -13,7 +13,7 @@ from graph_ops.definitions.index_problems import check_rois, check_unpool_indice
 from graph_ops.definitions.windows import Shape
 from graph_ops.errors import ArgumentError, naming
 from graph_ops.graph.descriptors import Descriptor
-from graph_ops.runtime.kernels import kernel_for
+from graph_ops.runtime.kernels import Sizing, kernel_for
 from graph_ops.runtime.plan import Plan
 from graph_ops.runtime.targets import Target
 
@@ -31,7 +31,7 @@ class StepKernel:
 
     def _new_plan(self, shape: Shape, more: Shape) -> Plan:
         problem, sizes = self.descriptor.bind(shape, more)
-        return Plan(problem, self._target, self._threads, (self.descriptor.spec, sizes))
+        return Plan(problem, self._target, self._threads, Sizing(general=(self.descriptor.spec, sizes)))
 
     def checked_plan(self, inputs: Sequence[Any]) -> Plan:
         """Checks the inputs and returns their plan. Indices and boxes on a GPU are left for the kernel to check."""

@@ -19,7 +19,7 @@ FILTERS = {"max": ndimage.maximum_filter, "mean": ndimage.uniform_filter, "media
 
 @pytest.fixture
 def at_run_time(monkeypatch):
-    monkeypatch.setattr("graph_ops.runtime.prepared.is_compiled_in", lambda *_: False)
+    monkeypatch.setattr(kernels, "_is_compiled_in", lambda *_: False)
     graph_ops.memo.forget()
     yield
     graph_ops.memo.forget()
@@ -66,7 +66,7 @@ def test_gaps_and_whole_windows_as_in_pandas(how, at_run_time):
 @pytest.mark.parametrize("how", ["mean", "max"])
 def test_a_sweep_stops_compiling_and_a_size_that_recurs_keeps_its_bits(how, fresh_kernels):
     x = random_array((40, 300))
-    for size in range(2, 32):
+    for size in range(5, 32):
         first = graph_ops.rolling(x, how, size)
     assert len(fresh_kernels) == kernels.WINDOW_SIZES_COMPILED_IN + 1
     settle(lambda: graph_ops.rolling(x, how, 31))

@@ -8,7 +8,7 @@ import random
 from forcing import FILTER_RULES, force_cuda_rule
 
 from graph_ops.compiler import background
-from graph_ops.definitions.specs import erase_sizes, has_short_rows
+from graph_ops.definitions.specs import has_short_rows
 from graph_ops.frontends.arrays import arguments
 from graph_ops.runtime import execution, kernels, pieces, plan, prepared
 
@@ -31,18 +31,14 @@ def _noting(patch, owner, name, condition=lambda *arguments: True):
 
 
 def fixed_size(patch, seed):
-    patch.setattr(prepared, "is_compiled_in", lambda *_: True)
-    patch.setattr(plan, "kernel_for_a_call", lambda spec, target: kernels.SizedKernel(spec, (), target, False))
+    patch.setattr(kernels, "_is_compiled_in", lambda *_: True)
+    patch.setattr(kernels, "_is_built_at_once", lambda *_: True)
     return _noting(patch, kernels.SizedKernel, "next_call", lambda kernel: not kernel.current[1])
 
 
 def run_time_size(patch, seed):
-    def general(spec, target):
-        is_fixed = has_short_rows(spec) and target.name == "cpu"
-        return kernels.SizedKernel(*((spec, ()) if is_fixed else erase_sizes(spec)), target, True)
-
-    patch.setattr(prepared, "is_compiled_in", lambda *_: False)
-    patch.setattr(plan, "kernel_for_a_call", general)
+    patch.setattr(kernels, "_is_compiled_in", lambda *_: False)
+    patch.setattr(kernels, "_is_built_at_once", lambda spec, *rest: has_short_rows(spec) and rest[-1].name == "cpu")
     patch.setattr(kernels, "CALLS_BEFORE_SPECIALISING", 0)
     return _noting(patch, kernels.SizedKernel, "next_call", lambda kernel: kernel.current[1])
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from graph_ops.definitions.dtypes import limits
+from graph_ops.definitions.dtypes import FLOATS, limits
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.terms import Term, leaves, substituted, subterms, term
 from graph_ops.definitions.terms.tracing import terms_of, traced
@@ -122,6 +122,11 @@ class TracedReducer:
         combined = tuple(a + b for a, b in zip(leaves("earlier", count), leaves("later", count), strict=True))
         identity = (Term.constant(0),) * count
         return TracedReducer(identity, tuple(element), combined, tuple(results), (dtype,) * count, commutative=True)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the order of combining, within one that the reducer allows, cannot change a result."""
+        return bool(self.ranks) or self.idempotent or not set(self.state_dtypes) & set(FLOATS)
 
     @property
     def operators(self) -> tuple[str, ...]:
