@@ -68,6 +68,8 @@ def is_unrolled(axis: Axis) -> bool:
 
 def buffers(loads: int, axis: Axis) -> bool:
     """Whether to keep input rows in scratch, because they cost this many `loads` and several windows read each one."""
+    if axis.has_run_time_length:  # they would take twice the room of the scan's own rows
+        return False
     taps = 2 if is_scanned(axis) else axis.max_taps() or 0
     return bool(
         loads > 1 and axis.reuses_inputs and (loads * taps > _MAX_INLINED_LOADS or loads > _MAX_INLINED_LOADS // 2)
