@@ -40,6 +40,7 @@ __all__ = [
     "points_to",
     "repaired",
     "required_within",
+    "rounded_mean",
     "select",
     "size_symbol",
     "substitute",
@@ -151,6 +152,11 @@ def counted(node: Expr) -> Int | None:
 def points_to(index: Expr, position: Expr) -> Expr:
     """Tests `index == position`, and promises that the index points to some position inside its own window."""
     return call("points_to", index, position)
+
+
+def rounded_mean(value: Expr) -> Expr:
+    """Marks a whole window's mean of the input under positive weights. A result within one unit will do."""
+    return call("rounded_mean", value)
 
 
 def repaired(usual: Expr, exact: Expr, is_suspect: Expr) -> Expr:

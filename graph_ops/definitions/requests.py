@@ -39,6 +39,7 @@ class Reduction(NamedTuple):
     fill: float | None = None  # the result of a window with too few taps; by default NaN
     has_small_weights: bool = False  # their magnitudes add up to so little that a sum of 32-bit integers stays exact
     has_extreme_weights: bool = False  # some are too large or too small for float32 arithmetic
+    whole_weights: tuple[int, ...] = ()  # if all are whole: bounds on the sums of the positive and of the negative ones
 
     @property
     def inputs(self) -> int:

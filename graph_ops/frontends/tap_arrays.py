@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graph_ops import memo
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 from graph_ops.frontends import dispatch
@@ -19,6 +20,8 @@ _SCALE_FREE = ("mean", "var", "std")  # scaling the weights does not change thes
 _MODERATE_EXPONENT = 100  # a product of weights within 2 ** ±this is far from the ends of float32's range
 _SMALLEST_TAIL = 2.0**-120
 _SMALL_TOTAL = 2.0**12
+_WHOLE_SUMS = (0, 2**4, 2**7, 2**8, 2**15)
+_REMEMBERED_BYTES = 1 << 12
 
 
 def weights_like(x: Any, weights: Sequence[Any]) -> list[Any]:
@@ -63,6 +66,18 @@ def _with_unit_peak(weights: Any) -> Any:
     return np.ldexp(weights, 1 - np.frexp(abs(weights).max())[1])
 
 
+def _whole_sums(arrays: Sequence[Array]) -> tuple[int, ...]:
+    """Each bound is one of a few classes, so that other weights seldom need another kernel."""
+    positive, negative = 1.0, 0.0
+    for weights in (each.astype(np.float64) for each in arrays):
+        if not (weights.any() and (weights == np.floor(weights)).all()):
+            return ()
+        above, below = float(weights.clip(0).sum()), -float(weights.clip(None, 0).sum())
+        positive, negative = positive * above + negative * below, positive * below + negative * above
+    bounds = [next((bound for bound in _WHOLE_SUMS if total <= bound), None) for total in (positive, negative)]
+    return () if None in bounds else tuple(bound or 0 for bound in bounds)
+
+
 def _facts(arrays: Sequence[Array]) -> WeightFacts:
     are_positive, is_extreme, total, least = True, False, 1.0, 1.0
     for weights in arrays:
@@ -71,7 +86,7 @@ def _facts(arrays: Sequence[Array]) -> WeightFacts:
         is_extreme = is_extreme or abs(math.frexp(peak)[1]) > _MODERATE_EXPONENT / len(arrays)
         least *= lowest if lowest > 0 else float(sizes.min(initial=1, where=sizes > 0))
         are_positive, total = are_positive and lowest > 0 and peak < math.inf, total * peak * weights.size
-    return WeightFacts(are_positive, total <= _SMALL_TOTAL, is_extreme, least < _SMALLEST_TAIL)
+    return WeightFacts(are_positive, total <= _SMALL_TOTAL, is_extreme, least < _SMALLEST_TAIL, _whole_sums(arrays))
 
 
 def read_taps(
@@ -88,7 +103,20 @@ def read_taps(
         read = dispatch.for_torch().constant_footprint if is_torch(x) else read_footprint
         return TapArguments("footprint", *read(footprint)), []
     arrays = _weight_arrays(weights, x)
-    if isinstance(how, str) and how in _SCALE_FREE:
+    is_scale_free = isinstance(how, str) and how in _SCALE_FREE
+    if all(type(each) is np.ndarray and each.nbytes <= _REMEMBERED_BYTES for each in arrays):
+        return _remembered(tuple([(each.tobytes(), each.dtype, each.shape) for each in arrays]), is_scale_free)
+    return _examined(arrays, is_scale_free)
+
+
+@memo.remembered
+def _remembered(contents: tuple[tuple[bytes, Any, Any], ...], is_scale_free: bool) -> tuple[TapArguments, list[Any]]:
+    """Examining a few weights takes longer than filtering a small image."""
+    return _examined([np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in contents], is_scale_free)
+
+
+def _examined(arrays: list[Any], is_scale_free: bool) -> tuple[TapArguments, list[Any]]:
+    if is_scale_free:
         arrays = [*map(_with_unit_peak, arrays)]
     shape, on_host = tuple(length for each in arrays for length in each.shape), []
     for each in arrays:  # weights on a GPU are not looked at, since that would wait for it

@@ -37,6 +37,7 @@ class WeightFacts(NamedTuple):
     are_small: bool = False  # see `Reduction.has_small_weights`
     are_extreme: bool = False  # the largest is too large or too small for float32
     have_tiny_tails: bool = False  # the smallest is, which matters where the others are left out
+    whole_sums: tuple[int, ...] = ()  # see `Reduction.whole_weights`
 
 
 class TapArguments(NamedTuple):
@@ -77,6 +78,7 @@ class TapArguments(NamedTuple):
             weights=self.arrays,
             is_convex=facts.are_positive and name == "mean" and dtype not in FLOATS,
             has_small_weights=facts.are_small and name == "sum" and is_whole,
+            whole_weights=facts.whole_sums if name == "sum" and dtype not in FLOATS else (),
             has_extreme_weights=bool(name) and (facts.are_extreme or needs_tails),
         )
         return request._replace(reduction=reduction, weight_axes=(*[None] * (request.parameters - self.arrays), *axes))

@@ -17,7 +17,7 @@ _COMPARISONS = (expr.LessThan, expr.LessEqual, expr.Equal, expr.NotEqual)
 _DIVISIONS = {expr.Div: "divide", expr.Mod: "remainder_of"}
 _EXACT_FUNCTIONS = {"abs": "absolute", "most": "maximum", "least": "minimum"}
 _EXACT_FUNCTIONS |= {n: n for n in ("maximum", "minimum", "maximum_unless_nan", "minimum_unless_nan", "floor_divide")}
-_EXACT_FUNCTIONS["multiply_add"] = "multiply_add"
+_EXACT_FUNCTIONS |= {name: name for name in ("multiply_add", "multiply_q15")}
 FLOAT_FUNCTIONS = (
     "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "floor", "ceil", "round", "trunc", "sin",
     "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "pow", "atan2", "fmod",
@@ -66,7 +66,7 @@ class Evaluator:
         return self.values[node]
 
     def visit(self, node: Expr) -> Expr:
-        if called(node) == "unguarded":
+        if called(node) in ("unguarded", "rounded_mean"):
             return self(node.args[0])
         if called(node) == "repaired":
             return self(node.args[1])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from hidet.ir import expr
 from hidet.ir.type import data_type
 
-from graph_ops._schedules.nodes import Expr, call, cast, repaired
+from graph_ops._schedules.nodes import Expr, call, cast, repaired, rounded_mean
 from graph_ops.definitions.dtypes import FLOATS, stored_as, widened
 from graph_ops.definitions.terms import Term, number_of
 from graph_ops.definitions.terms.operators import OPERATORS
@@ -32,7 +32,12 @@ class Translation:
     """
 
     def __init__(self, leaves: Mapping[str, Sequence[Expr]], **functions: Callable[..., Expr]) -> None:
-        self._leaves, self._functions = leaves, {"repaired": repaired, **functions}
+        self._leaves = leaves
+        self._functions: dict[str, Callable[..., Expr]] = {
+            "repaired": repaired,
+            "rounded_mean": rounded_mean,
+            **functions,
+        }
         self._done: dict[Term, Expr] = {}
 
     def __call__(self, term: Term) -> Expr:

@@ -35,6 +35,12 @@ from graph_ops.definitions.terms.tracing import terms_of, traced
 _LONGEST_FLOAT32_VARIANCE = 64  # the relative error can grow to the number of taps times float32's
 _WHOLE_FROM = 2.0**52  # float64 rounds a number this large by up to half a unit
 _NO_FREEDOM = 2.0**-46  # a divisor below this share of the total weight is only the rounding error of 0
+_EXACT_RANGES = {
+    "int16": (-(2**15), 2**15 - 1),
+    "uint16": (0, 2**16 - 1),
+    "float32": (-(2**24), 2**24),
+    "int32": (-(2**31), 2**31 - 1),
+}
 _LOW_BITS = 2**32 - 1
 _PIVOT_OFFSETS = {"int64": 2.0**31, "uint64": 2.0**63 + 2.0**31}
 _LONG_INTEGERS = tuple(_PIVOT_OFFSETS)
@@ -290,9 +296,22 @@ def _with_surrogates(reducer: TracedReducer, sums: Sequence[tuple[Scalar, Scalar
     return replace(reducer, results=(term("with_gradient_of", reducer.results[0], surrogate),))
 
 
+def _exact_total(setting: Setting) -> TypedValue | None:
+    """Whole weights on integers, in the narrowest lanes that hold every partial sum. Float32 multiplies fastest."""
+    (positive, negative), (low, high) = setting.reduction.whole_weights, value_range(setting.dtype)
+    bounds = low * positive - high * negative, high * positive - low * negative
+    for wide, (least, most) in _EXACT_RANGES.items():
+        if least <= min(bounds[0], -negative) and max(bounds[1], positive) <= most:
+            reducer = TracedReducer.of(_WeightedTotal(wide, False, True, None), [wide], setting.result_dtype, True)
+            return TypedValue(reducer, wide, bounds, wide, is_whole=True)
+    return None
+
+
 def weighted_total(setting: Setting) -> TypedValue:
     """Float32 is enough for 16-bit integers: its error stays far below one unit of theirs."""
     reduction, dtype, result, taps, _ = setting
+    if reduction.whole_weights and (exact := _exact_total(setting)):
+        return exact
     is_narrow = all(numpy_dtype(each).itemsize <= 2 or each == "float32" for each in (dtype, result))
     is_mean, limit = reduction.name == "mean", None
     wide = "float32" if is_narrow and not reduction.has_extreme_weights else setting.float_accumulator

@@ -124,13 +124,19 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
     causes = [typed.overflow] * len(failures)
     if result not in FLOATS:
         causes.insert(0, "it is NaN")
+        own = "int32" if typed.is_whole and typed.dtype in FLOATS else typed.dtype
         converted = [
-            _as_integer(value, typed.dtype, typed.bounds or value_range(typed.dtype), result) for value in values
+            _as_integer(
+                value if own == typed.dtype else cast(value, own), own, typed.bounds or value_range(own), result
+            )
+            for value in values
         ]
         values, failures = (
             [value for value, _ in converted],
             [*failures, *(each for _, own in converted for each in own)],
         )
+        if reduction.is_convex and reduction.weights and tap_count.is_exact and not (skips or failures):
+            values = [traced(term("rounded_mean", *terms_of(value))) for value in values]
     if tap_count.has_run_time_min_count:
         has_too_few = count < traced(Term("min_count"))
     else:

@@ -237,3 +237,4 @@ class TypedValue(NamedTuple):
     weight_dtype: str = ""  # for a reducer that takes weights
     overflow: str = "an integer that it is computed from needs more than 64 bits"  # what that flag means
     count: Any = None  # the number of taps that count, as a traced value, if the reducer keeps it itself
+    is_whole: bool = False  # its values are whole numbers, even if their type is a float

@@ -50,6 +50,17 @@ template <class To, class From> HELPER To resized(From from) {
   RESIZE(2, 4, "wd", "dw") RESIZE(2, 8, "wq", "qw") RESIZE(4, 8, "dq", "qd")
   return to;
 }
+// AVX2 has no such instruction for narrowing. Each half gathers its low bytes, and a permutation joins the halves.
+template <class To, class From, int... Byte> HELPER To narrowed_by_shuffles(From from, Numbers<Byte...>) {
+  constexpr int wide = sizeof(Element<From>), narrow = sizeof(Element<To>), kept = 16 * narrow / wide;
+  const Vec<char, sizeof(From)> picks = {char(Byte % 16 < kept ? Byte % 16 / narrow * wide + Byte % narrow : -1)...};
+  asm("vpshufb %1, %0, %0" : "+x"(from) : "xm"(picks));
+  if constexpr (sizeof(From) == 32 && kept == 8) asm("vpermq $8, %0, %0" : "+x"(from));
+  else if constexpr (sizeof(From) == 32) asm("vpermd %0, %1, %0" : "+x"(from) : "x"(Vec<int, 8>{0, 4}));
+  To to;
+  asm("" : "=x"(to) : "0"(from));
+  return to;
+}
 template <class V> constexpr bool is_float = holds<V, float> || holds<V, double>;
 template <class To, class From> HELPER To convert(From from) {
   constexpr int widest = sizeof(To) > sizeof(From) ? sizeof(To) : sizeof(From), narrowest = sizeof(To) + sizeof(From) - widest;
@@ -57,6 +68,8 @@ template <class To, class From> HELPER To convert(From from) {
   if constexpr (Lanes<From>::count == 1) return (To)from;
   else if constexpr (fits && !is_float<From> && !is_float<To> && (POOL_VECTOR_BYTES == 64 || sizeof(To) == widest))
     return resized<To>(from);
+  else if constexpr (fits && !is_float<From> && !is_float<To>)
+    return narrowed_by_shuffles<To>(from, Numbers<__integer_pack(sizeof(From))...>{});
   else if constexpr (fits && is_float<From> && is_float<To>) {
     To to;
     if constexpr (holds<To, double>) asm("vcvtps2pd %1, %0" : "=v"(to) : "vm"(from));
@@ -166,6 +179,14 @@ template <class V> HELPER V multiply_add(V a, V b, V c) {
   else if constexpr (holds<V, float>) return __builtin_ia32_vfmaddps(a, b, c);
   else return __builtin_ia32_vfmaddpd(a, b, c);
 #endif
+}
+
+// a * b / 2^15, rounded to the nearest. The lanes are int16.
+template <class V> HELPER V multiply_q15(V a, V b) {
+  if constexpr (POOL_VECTOR_BYTES == 16 || sizeof(V) < 16)
+    return convert<V>((convert<Like<V, int32_t>>(a) * convert<Like<V, int32_t>>(b) + (1 << 14)) >> 15);
+  else asm("vpmulhrsw %2, %1, %0" : "=v"(a) : "%v"(a), "vm"(b));
+  return a;
 }
 
 #define LANEWISE(name)                                                                   \

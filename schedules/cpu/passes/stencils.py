@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...algorithms.chords import ChordEntry
 from ...algorithms.streaming import StreamPlan, StreamStep
-from ...analysis.reduction import Feature
+from ...analysis.reduction import Feature, WindowReduction
 from ...analysis.windows import only_reduction
 from ...instruction_sets import Processor
 from ...ir.expressions import Expr, State, uses
@@ -56,7 +56,10 @@ class _WeightTables:
             self._tables |= {w: strips.lanes.kernel.allocate("weights", w.type, length) for w in weighing.weights}
 
     def _width(self, weighing: Weighing) -> int:
-        return self._strips.width if weighing.depends_on(self._plan.reduction.taps[-1]) else 1
+        """A narrow weight is kept as a whole vector, since broadcasting one takes a shuffle."""
+        if weighing.depends_on(self._plan.reduction.taps[-1]):
+            return self._strips.width
+        return self._strips.lanes.count if any(weight.type.nbytes < 4 for weight in weighing.weights) else 1
 
     def fill(self) -> None:
         strips, builder, reduction = self._strips, self._strips.builder, self._plan.reduction
@@ -79,6 +82,7 @@ class _WeightTables:
     def at(self, weighing: Weighing, number: Int, column: Int) -> list[Expr]:
         lanes, width = self._strips.lanes, self._width(weighing)
         if width > 1:
+            column = column if weighing.depends_on(self._plan.reduction.taps[-1]) else 0
             return [lanes.load(self._tables[variable], number * width + column) for variable in weighing.weights]
         scalars = [load(lanes.builder, self._tables[variable], number) for variable in weighing.weights]
         return [lanes.evaluator().cast(value, value.type) for value in scalars]
@@ -181,10 +185,14 @@ class StencilPass(StripPass):
         _Stream(strips, self._blocking).walk()
 
 
+def in_strips(reduction: WindowReduction, processor: Processor) -> CpuFunction:
+    plan = stream_plan(reduction, _MOST_SLOTS)
+    slot_bytes = plan.pending * len(plan.column_taps) * plan.monoid.state_bytes
+    return StencilPass(plan, processor).kernel(processor, slot_bytes)
+
+
 @pass_rule(30)
 def streamed_rows(stage: Stage, processor: Processor) -> CpuFunction:
     reduction = only_reduction(stage, Feature.STENCIL)
     require(reduction.stencil, "the taps are all alike")
-    plan = stream_plan(reduction, _MOST_SLOTS)
-    slot_bytes = plan.pending * len(plan.column_taps) * plan.monoid.state_bytes
-    return StencilPass(plan, processor).kernel(processor, slot_bytes)
+    return in_strips(reduction, processor)
