@@ -26,6 +26,8 @@ _REMEMBERED_BYTES = 1 << 12
 
 def weights_like(x: Any, weights: Sequence[Any]) -> list[Any]:
     """The arrays of weights, in a kind that goes with the input's. Those in host memory stay there."""
+    if type(x) is np.ndarray:
+        return [as_numpy("weights", each) for each in weights]
     if is_torch(x):
         return [dispatch.for_torch().as_weights(each, x) for each in weights]
     if kind_of(x) == "hidet":
@@ -89,6 +91,10 @@ def _facts(arrays: Sequence[Array]) -> WeightFacts:
     return WeightFacts(are_positive, total <= _SMALL_TOTAL, is_extreme, least < _SMALLEST_TAIL, _whole_sums(arrays))
 
 
+def _holds_integers(x: Any) -> bool:
+    return not x.is_floating_point() if is_torch(x) else getattr(getattr(x, "dtype", None), "kind", "") in ("i", "u")
+
+
 def read_taps(
     size_name: str, size: Any, footprint: Any, weights: Any, x: Any, how: Any
 ) -> tuple[TapArguments, list[Any]]:
@@ -105,14 +111,31 @@ def read_taps(
     arrays = _weight_arrays(weights, x)
     is_scale_free = isinstance(how, str) and how in _SCALE_FREE
     if all(type(each) is np.ndarray and each.nbytes <= _REMEMBERED_BYTES for each in arrays):
-        return _remembered(tuple([(each.tobytes(), each.dtype, each.shape) for each in arrays]), is_scale_free)
+        is_exact = isinstance(how, str) and how == "sum" and _holds_integers(x)
+        return _remembered(
+            tuple([(each.tobytes(), each.dtype, each.shape) for each in arrays]), is_scale_free, is_exact
+        )
     return _examined(arrays, is_scale_free)
 
 
 @memo.remembered
-def _remembered(contents: tuple[tuple[bytes, Any, Any], ...], is_scale_free: bool) -> tuple[TapArguments, list[Any]]:
+def _remembered(
+    contents: tuple[tuple[bytes, Any, Any], ...], is_scale_free: bool, is_exact: bool
+) -> tuple[TapArguments, list[Any]]:
     """Examining a few weights takes longer than filtering a small image."""
-    return _examined([np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in contents], is_scale_free)
+    arrays = [np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in contents]
+    return _examined(_factored(*arrays) if is_exact and len(arrays) == 1 else arrays, is_scale_free)
+
+
+def _factored(weights: Array) -> list[Array]:
+    """Whole weights that are a column times a row, as Sobel's are, give the same sums of integers with fewer taps."""
+    if weights.ndim != 2 or min(weights.shape) == 1 or not _whole_sums([weights]):
+        return [weights]
+    whole = weights.astype(np.int64)
+    row = whole[abs(whole).sum(axis=1).argmax()]
+    row, place = row // np.gcd.reduce(row), abs(row).argmax()
+    column = whole[:, place] // row[place]
+    return [column, row] if (np.outer(column, row) == whole).all() else [weights]
 
 
 def _examined(arrays: list[Any], is_scale_free: bool) -> tuple[TapArguments, list[Any]]:

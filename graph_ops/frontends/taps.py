@@ -91,6 +91,8 @@ def _transposed(footprint: str, shape: tuple[int, ...], dimensions: tuple[int, .
 
 
 def as_numpy(name: str, value: Any) -> Array:
+    if type(value) is np.ndarray and dtype_name(value) in ALL:
+        return value
     if is_torch(value):
         value = value.detach().float().cpu() if dtype_name(value) == "bfloat16" else value.detach().cpu()
     try:

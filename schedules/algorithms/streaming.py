@@ -33,6 +33,7 @@ from .chords import Chord, ChordEntry, ChordPlan, cheapest_plans, chords_of
 
 LONGEST_FLOAT32_CHAIN = 160  # each addition can lose 6e-8 of the total
 _TAPS_IN_A_BLOCK = 96  # a longer row is summed a block at a time, for the same reason
+_FEW_ROWS = 3  # loading this many again for each output row costs less than carrying their slots
 _CHAINS = 12  # partial totals that are held in registers at once
 _MOST_UNROLLED_CHORDS = 700
 
@@ -103,6 +104,13 @@ class StreamPlan:
         pooled = [number for number, axis in enumerate(rows) if axis.kernel > 1]
         options = pooled[::-1] if monoid.commutative else pooled[:1]
         self.streamed = next((n for n in options if rows[n].reuses_inputs and rows[n].extent <= most_slots), None)
+        if (
+            stencil.weighings
+            and stencil.is_separable
+            and monoid.commutative
+            and product(a.kernel for a in rows) <= _FEW_ROWS
+        ):
+            self.streamed = None
         self.stream = Sliding(1, 1) if self.streamed is None else rows[self.streamed]
         self.outer = [number for number in range(len(rows)) if number != self.streamed]
         self.outer_kernels = [rows[number].kernel for number in self.outer]

@@ -134,10 +134,12 @@ def _pool_in_memory(
 
 
 def _is_in_memory(x: Any) -> bool:
-    return array_kinds.is_torch(x) or isinstance(x, np.ndarray) or array_kinds.is_cupy(x)
+    return isinstance(x, np.ndarray) or array_kinds.is_torch(x) or array_kinds.is_cupy(x)
 
 
 def _is_labelled(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return False
     return is_instance(x, "xarray", "DataArray") or is_instance(x, "xarray", "Dataset")
 
 

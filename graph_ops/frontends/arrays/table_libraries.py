@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graph_ops import memo
 from graph_ops.definitions.dtypes import ALL
 from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.frontends.array_kinds import is_instance
 
 
 class ColumnBlock(NamedTuple):
@@ -35,10 +36,14 @@ def by_type(dtypes: Sequence[Any]) -> dict[Any, list[int]]:
 
 
 class TableAdapter:
-    """A series or a frame of one library. `frame` is it as a frame."""
+    """A series or a frame of one library. `frame` is it as a frame, unless the library treats both alike."""
 
     frame: Any
     is_series: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.frame), 1 if self.is_series else self.frame.shape[1]
 
     def names(self) -> Sequence[Any]:
         return list(self.frame.columns)
@@ -61,55 +66,57 @@ class TableAdapter:
 class PandasTable(TableAdapter):
     def __init__(self, table: Any) -> None:
         self._pandas, self._is_array = sys.modules["pandas"], not hasattr(table, "iloc")
-        self.table = table = self._pandas.Series(table, copy=False) if self._is_array else table
-        self.is_series = table.ndim == 1
-        self.frame = table.to_frame(table.name) if self.is_series else table
+        self.frame = self._pandas.Series(table, copy=False) if self._is_array else table
+        self.is_series = self.frame.ndim == 1  # making a frame of it would take longer than pooling a short one
 
     def names(self) -> Sequence[Any]:
-        names: Sequence[Any] = self.frame.columns
+        names: Sequence[Any] = [self.frame.name] if self.is_series else self.frame.columns
         return names
 
+    def dtypes(self) -> Sequence[Any]:
+        return [self.frame.dtype] if self.is_series else list(self.frame.dtypes.tolist())
+
     def blocks(self, groups: Sequence[Sequence[int]] = ()) -> Iterator[ColumnBlock]:
-        dtypes = self.frame.dtypes.tolist()
+        dtypes = self.dtypes()
         for numbers in groups or by_type(dtypes).values():
             part, dtype = self.frame if len(numbers) == len(dtypes) else self.frame.iloc[:, numbers], dtypes[numbers[0]]
             stored = getattr(dtype, "numpy_dtype", dtype)
             if not isinstance(stored, np.dtype) or stored.name not in ALL:
-                raise _unusable(self.frame.columns[numbers[0]], dtype)
+                raise _unusable(self.names()[numbers[0]], dtype)
             if stored is dtype:
-                yield ColumnBlock(numbers, part.to_numpy().T, False)
+                yield ColumnBlock(numbers, self._as_rows(part.values), False)
             else:
                 filled = part.fillna(stored.type(0).item()).to_numpy(stored)
-                yield ColumnBlock(numbers, np.ma.MaskedArray(filled.T, part.isna().to_numpy().T))
+                yield ColumnBlock(numbers, np.ma.MaskedArray(*map(self._as_rows, (filled, part.isna().to_numpy()))))
 
-    def dtypes(self) -> Sequence[Any]:
-        return list(self.frame.dtypes.tolist())
+    def _as_rows(self, columns: Any) -> Any:
+        return columns[None] if self.is_series else columns.T
 
     def check_rows(self, other: TableAdapter, name: str) -> None:
         has_labels = isinstance(other, PandasTable) and not (self._is_array or other._is_array)
         if has_labels and not other.frame.index.equals(self.frame.index):
             raise ArgumentError(f"{name} does not have the input's index; align them first")
 
-    def _frame_of(self, block: ColumnBlock, index: Any) -> Any:
-        pandas, values, dtype = self._pandas, block.values, self.frame.dtypes.iloc[block.numbers[0]]
+    def _table_of(self, block: ColumnBlock, index: Any) -> Any:
+        pandas, values = self._pandas, block.values[0] if self.is_series else block.values.T
+        kind = functools.partial(pandas.Series, name=self.frame.name) if self.is_series else pandas.DataFrame
         if not block.is_nullable:
-            return pandas.DataFrame(
-                np.ma.filled(values, np.nan if values.dtype.kind == "f" else 0).T, index, copy=False
-            )
-        is_arrow = isinstance(dtype, pandas.ArrowDtype)
+            return kind(np.ma.filled(values, np.nan if values.dtype.kind == "f" else 0), index, copy=False)
+        is_arrow = isinstance(self.dtypes()[block.numbers[0]], pandas.ArrowDtype)
         nullable = f"{values.dtype}[pyarrow]" if is_arrow else pandas.array(np.empty(0, values.dtype)).dtype
-        return pandas.DataFrame(np.ma.getdata(values).T, index).astype(nullable).mask(np.ma.getmaskarray(values).T)
+        return kind(np.ma.getdata(values), index).astype(nullable).mask(np.ma.getmaskarray(values))
 
     def rebuilt(self, blocks: Sequence[ColumnBlock], rows: slice) -> Any:
-        index = self.frame.index[rows]
-        frames = [self._frame_of(block, index) for block in blocks] or [self.frame.iloc[rows]]
-        frame = frames[0]
-        if frames[1:]:
+        index = self.frame.index
+        index = index if rows == slice(0, len(index), 1) else index[rows]
+        result, *others = [self._table_of(block, index) for block in blocks] or [self.frame.iloc[rows]]
+        if others:
             order = np.argsort(np.concatenate([block.numbers for block in blocks]))
-            frame = self._pandas.concat(frames, axis=1, ignore_index=True).iloc[:, order]
-        frame.columns = self.frame.columns
-        result = frame.iloc[:, 0].rename(self.table.name) if self.is_series else frame
-        result.attrs = copy.deepcopy(self.table.attrs)
+            result = self._pandas.concat([result, *others], axis=1, ignore_index=True).iloc[:, order]
+        if not self.is_series:
+            result.columns = self.frame.columns
+        if self.frame.attrs:
+            result.attrs = copy.deepcopy(self.frame.attrs)
         return result.array if self._is_array else result
 
 
@@ -192,9 +199,19 @@ _KINDS = (
 )
 
 
+@memo.remembered
+def _adapter_for(kind: type) -> Any:
+    """A class's library was imported before the class could exist, so the answer never changes."""
+    known = (
+        (adapter, getattr(sys.modules.get(module), name, ())) for adapter, module, names in _KINDS for name in names
+    )
+    return next((adapter for adapter, base in known if issubclass(kind, base)), None)
+
+
 def is_table(x: object) -> bool:
-    return any(is_instance(x, module, name) for _, module, names in _KINDS for name in names)
+    return _adapter_for(x.__class__) is not None
 
 
 def table_of(x: object) -> TableAdapter:
-    return next(kind(x) for kind, module, names in _KINDS if any(is_instance(x, module, name) for name in names))
+    table: TableAdapter = _adapter_for(x.__class__)(x)
+    return table

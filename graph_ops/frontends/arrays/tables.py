@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graph_ops import memo
 from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, type_name
 from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
@@ -40,10 +41,7 @@ def _other_blocks(first: TableAdapter, groups: Sequence[Sequence[int]], name: st
             raise ArgumentError(f"{name} has the columns {list(table.names())}; it must have the input's")
         return [block.values for block in table.blocks(groups)]
     array = np.asanyarray(other)
-    return [
-        array.T[numbers] if array.ndim == 2 and array.shape[1] == first.frame.shape[1] else array.T
-        for numbers in groups
-    ]
+    return [array.T[numbers] if array.ndim == 2 and array.shape[1] == first.shape[1] else array.T for numbers in groups]
 
 
 def pool_table(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool: Callable[..., Any]) -> Any:
@@ -54,14 +52,14 @@ def pool_table(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool:
     if arguments.axes is not None and as_list(arguments.axes) not in ([0], ["index"], [-2 + table.is_series]):
         raise ArgumentError(f"axes is {arguments.axes!r}, but a table is pooled down its rows; pass its .to_numpy()")
     arguments = arguments._replace(axes=1, is_labelled=True)
-    frames = [own for own in map(table_of, filter(is_table, arrays)) if own.frame.shape[1] == table.frame.shape[1]]
+    frames = [table, *(own for own in map(table_of, filter(is_table, arrays[1:])) if own.shape[1] == table.shape[1])]
     groups = list(by_type([*zip(*(own.dtypes() for own in frames), strict=True)]).values())
     others = [_other_blocks(table, groups, *pair) for pair in zip(arguments.array_names[1:], arrays[1:], strict=True)]
-    axis, results = arguments.axis_windows(2)[1], []
+    axis, results = memo.recall(("rows", arguments.key()), arguments.axis_windows, 2)[1], []
     for block, *beside in zip(table.blocks(groups), *others, strict=True):
         with naming(f"column {table.names()[block.numbers[0]]!r}"):
             results.append([block._replace(values=own) for own in _pooled(arguments, block, beside, pool)])
-    rows = slice(0, max(axis.output_size(len(table.frame)), 0) * axis.stride, axis.stride)
+    rows = slice(0, max(axis.output_size(table.shape[0]), 0) * axis.stride, axis.stride)
     return single_or_tuple(
         [table.rebuilt(blocks, rows) for blocks in zip(*results, strict=True)] or [table.rebuilt([], rows)]
     )

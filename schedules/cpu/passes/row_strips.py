@@ -72,6 +72,8 @@ class StripPass(Pass):
             extents[1 + plan.streamed] = even_extent(
                 plan.stream.out, max(_HALOS_IN_A_STRIP * plan.pending, _FEWEST_ROWS)
             )
+        elif plan.outer and self.axes[-2].kernel > 1:
+            extents[-2] = even_extent(self.axes[-2].out, _FEWEST_ROWS // 2)
         # Outer coordinates change fastest, so that the rows which neighbouring tiles share are still in L2.
         inner, outer = [*streamed, len(self.axes)], [1 + number for number in plan.outer]
         order = [0, *inner, *outer] if plan.pending or product(plan.outer_kernels) > 1 else [0, *outer, *inner]
@@ -232,6 +234,8 @@ class RowStrips:
     def prefetcher(self, position: Int, rows: int) -> Callable[[Int], None]:
         """Returns a function of a column, which prefetches it in these rows of the input."""
         last_taps, skips = [kernel - 1 for kernel in self.plan.outer_kernels], self.plan.streamed is None
+        if skips and last_taps[-1:] > [0]:  # the next row of outputs adds the row after its last tap
+            last_taps[-1], skips = last_taps[-1] + 1, False
         firsts = [
             [*self._input_row(position + n, last_taps)[0], self._read.start + skips * (n + 1) * (self._read.bound or 0)]
             for n in range(rows * (self._stride <= _LONGEST_SHUFFLED_STRIDE))

@@ -51,6 +51,7 @@ class _WeightTables:
 
     def __init__(self, strips: RowStrips) -> None:
         self._strips, self._plan, self._tables = strips, strips.plan, dict[Expr, Expr]()
+        self._held: dict[tuple[Weighing, int], list[Expr]] = {}
         for weighing in self._plan.stencil.weighings:
             length = product(self._plan.weight_shape(weighing)) * self._width(weighing)
             self._tables |= {w: strips.lanes.kernel.allocate("weights", w.type, length) for w in weighing.weights}
@@ -79,7 +80,20 @@ class _WeightTables:
                 for variable, value in weighing.weights.items():
                     store(builder, self._tables[variable], at, scalars.results([value], [variable.type])[0])
 
+    def hold(self) -> None:
+        """A few weights stay in registers. The compiler cannot tell that no store changes their table."""
+        shapes = {own: product(self._plan.weight_shape(own)) for own in self._plan.stencil.weighings}
+        is_shared = not any(own.depends_on(self._plan.reduction.taps[-1]) for own in shapes)
+        if (
+            is_shared
+            and sum(n * len(own.weights) for own, n in shapes.items())
+            <= self._strips.lanes.kernel.processor.registers // 2
+        ):
+            self._held = {(own, n): self.at(own, n, 0) for own, count in shapes.items() for n in range(count)}
+
     def at(self, weighing: Weighing, number: Int, column: Int) -> list[Expr]:
+        if isinstance(number, int) and (weighing, number) in self._held:
+            return self._held[weighing, number]
         lanes, width = self._strips.lanes, self._width(weighing)
         if width > 1:
             column = column if weighing.depends_on(self._plan.reduction.taps[-1]) else 0
@@ -153,6 +167,7 @@ class _Stream:
     def walk(self) -> None:
         plan, strips, lanes, builder, blocking = self.plan, self.strips, self.lanes, self.lanes.builder, self.blocking
         self.weights.fill()
+        self.weights.hold()
         inputs, outputs = plan.step_rows(blocking.periods)
         first_input, first_output = (builder.let("first", at) for at in plan.stream_start(strips.rows.start))
         lanes.fill(

@@ -8,7 +8,7 @@ from hidet.ir import dtypes
 
 from ...ir.builder import Condition, all_of, choose, negated
 from ...ir.expressions import Expr, State
-from ...ir.integers import Int, ceil_div, least, most
+from ...ir.integers import Int, least, most, round_up
 from ...ir.views import ViewAxis
 from ..vectors.lanes import Lanes, Row
 from ..vectors.row_formulas import Range
@@ -73,11 +73,14 @@ class RowLoader:
                 with builder.when(start < stop):
                     row = open_row(False)
                     lanes.fill(stop - start, buffers, start, lambda at: row(self._origin + start + at, True))
-            # The last vector overlaps the one before, so that nothing past the row is read.
-            row, stop = open_row(True), builder.let("last", high - count)
-            with builder.loop("vector", ceil_div(high - low, count)) as vector:
-                at = builder.let("at", least(low + vector * count, stop))
+            # The first and the last vector overlap their neighbours, which are aligned and read nothing past the row.
+            row, aligned = open_row(True), builder.let("aligned", round_up(low, count))
+            with builder.loop("end", choose(low < high, 2, 0)) as end:
+                at = builder.let("at", choose(end == 0, low, high - count))
                 lanes.store_state(buffers, at, row(self._origin + at, False))
+            lanes.fill(
+                high // count * count - aligned, buffers, aligned, lambda at: row(self._origin + aligned + at, False)
+            )
             self._fill(buffers, self._high, most(self._span, self._high + 1), padding)
             if self._sources is not None:
                 with builder.loop("border", self._copied) as number:
