@@ -154,6 +154,11 @@ def points_to(index: Expr, position: Expr) -> Expr:
     return call("points_to", index, position)
 
 
+def usual(roots: Sequence[Expr]) -> State:
+    """The expressions without their repairs."""
+    return rewrite(roots, lambda node, again: again(node.args[0]) if called(node) == "repaired" else None)
+
+
 def rounded_mean(value: Expr) -> Expr:
     """Marks a whole window's mean of the input under positive weights. A result within one unit will do."""
     return call("rounded_mean", value)

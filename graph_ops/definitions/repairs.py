@@ -10,18 +10,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from graph_ops.definitions.reducers.full_range import rescalings, with_full_range, with_marked_repairs
+from graph_ops.definitions.reducers.full_range import (
+    Rescaling,
+    narrows_its_moments,
+    rescalings,
+    with_full_range,
+    with_marked_repairs,
+)
 from graph_ops.definitions.reducers.traced import Homogeneity, TracedReducer
 from graph_ops.definitions.specs import ChainRuleSpec, PoolSpec, Problem, Spec
 from graph_ops.definitions.terms import Term, term
 
+_SMALLEST_SAFE_SPREAD = 2.0**-50
 _ROUNDING = {"float32": 2.0**-18, "float64": 2.0**-48}  # two results this close are equally right
 
 
 def repairable_reducer(spec: Spec) -> TracedReducer | None:
-    """The spec's reducer, if it can be rerun on rescaled elements."""
+    """The spec's reducer, if it can be run again with more range."""
     reducer = spec.branches[0].reducer if isinstance(spec, PoolSpec | ChainRuleSpec) else None
-    return reducer if reducer and reducer.homogeneity else None
+    return reducer if reducer and (reducer.homogeneity or narrows_its_moments(reducer)) else None
 
 
 def at_full_range(problem: Problem) -> Problem:
@@ -34,7 +41,7 @@ def at_full_range(problem: Problem) -> Problem:
 def with_repairs_marked(problem: Problem) -> Problem:
     """The problem at full range. A pool's kernel is also told which of its arithmetic is seldom needed."""
     spec = problem.spec
-    if not isinstance(spec, PoolSpec) or not (reducer := repairable_reducer(spec)):
+    if not isinstance(spec, PoolSpec) or not (reducer := repairable_reducer(spec)) or not reducer.homogeneity:
         return at_full_range(problem)
     branch = replace(spec.branches[0], reducer=with_marked_repairs(reducer))
     return replace(problem, spec=replace(spec, branches=(branch,)))
@@ -43,6 +50,9 @@ def with_repairs_marked(problem: Problem) -> Problem:
 def _repairing(reducer: TracedReducer, new: Term) -> list[tuple[TracedReducer, Term]]:
     """Each reducer to run again, and the choice between its `new` result and the one that is there already."""
     old = Term("operand")
+    if narrows_its_moments(reducer):
+        overflowed, underflowed = Rescaling(1, None), Rescaling(1, _SMALLEST_SAFE_SPREAD)
+        return [(with_full_range(reducer), underflowed.better_of(overflowed.better_of(old, new), new))]
     if isinstance(reducer.homogeneity, Homogeneity):
         return [(rescaling.applied(reducer), rescaling.better_of(old, new)) for rescaling in rescalings(reducer)]
     was_right = term("lt", term("abs", old - new), term("abs", new) * Term.constant(_ROUNDING[reducer.state_dtypes[0]]))

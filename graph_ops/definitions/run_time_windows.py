@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from graph_ops._schedules.window import LONGEST_SHARED_SUM, Axis, Moving, power_of_two_from
 from graph_ops.definitions.problems import problem_of
+from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.requests import Request
 from graph_ops.definitions.specs import Branch, MinCount, PoolSpec, Problem, has_short_rows
 from graph_ops.definitions.terms import mentions
@@ -19,7 +20,7 @@ from graph_ops.errors import ArgumentError
 _VOLUMES = (64, 256, 2**15, 2**23)
 _LENGTHS = (32, 2**10, 2**15)  # a float32 sum down more rows than the first is made in float64
 _LARGEST_RANKED_VOLUME = 2**15
-_SUMMED_TAP_BY_TAP = (3, 4)
+_SUMMED_TAP_BY_TAP, _FEWEST_MOMENTS = (3, 4), 10
 
 
 class RunTimeWindow(NamedTuple):
@@ -32,8 +33,12 @@ def _class_of(value: int, classes: Sequence[int]) -> int | None:
     return next((bound for bound in classes if value <= bound), None)
 
 
-def _sums_alike(axes: Sequence[Axis]) -> bool:
+def _sums_alike(axes: Sequence[Axis], reducer: TracedReducer) -> bool:
     """Whether a fixed kernel sums these windows in the same order as one that takes their lengths at run time."""
+    if reducer.moments and (
+        math.prod(a.kernel for a in axes) < _FEWEST_MOMENTS or any(a.kernel > _LENGTHS[0] for a in axes[:-1])
+    ):
+        return False
     return axes[-1].kernel <= LONGEST_SHARED_SUM and not any(axis.kernel in _SUMMED_TAP_BY_TAP for axis in axes)
 
 
@@ -73,7 +78,7 @@ def run_time_window(
         branch.taps
         or branch.counted
         or not reducer.commutative
-        or not (reducer.is_exact or _sums_alike(branch.axes))
+        or not (reducer.is_exact or _sums_alike(branch.axes, reducer))
         or any(mentions(reducer.element, leaf) for leaf in ("position", "place"))
     ):
         return None

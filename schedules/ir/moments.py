@@ -21,6 +21,7 @@ class Moments(Monoid):
 
     pairs: tuple[tuple[int, int], ...] = ()
     precision: DataType = dtypes.float64  # what the sums need, if each pivot is near its taps' mean
+    is_repaired: bool = False  # whether the caller runs it again if a CPU's sums leave that precision's range
 
     @property
     def inputs(self) -> int:

@@ -58,7 +58,9 @@ def monoid_of(reducer: TracedReducer) -> Monoid:
         identity, combine, commutative=reducer.commutative, idempotent=reducer.idempotent, scaled=reducer.scaled
     )
     if layout := reducer.moments:
-        return Moments(**vars(monoid), pairs=layout.pairs, precision=data_type(layout.precision))
+        return Moments(
+            **vars(monoid), pairs=layout.pairs, precision=data_type(layout.precision), is_repaired=layout.is_repaired
+        )
     return monoid
 
 

@@ -52,9 +52,17 @@ class Rescaling:
         return term("where", is_better, rescaled, plain)
 
 
+def narrows_its_moments(reducer: TracedReducer) -> bool:
+    """Whether a CPU may take its sums in float32, although its state is float64."""
+    layout = reducer.moments
+    return bool(layout and layout.is_repaired and layout.precision != reducer.state_dtypes[0])
+
+
 def suffers_from_underflow(reducer: TracedReducer) -> bool:
     """Only a root or a quotient, as in a deviation, can turn a state that underflows into a result that should not."""
     found = reducer.homogeneity
+    if narrows_its_moments(reducer):
+        return True
     return found.result < found.state if isinstance(found, Homogeneity) else found is not None
 
 
@@ -156,6 +164,8 @@ def with_marked_repairs(reducer: TracedReducer) -> TracedReducer:
 
 def with_full_range(reducer: TracedReducer, marks: bool = False) -> TracedReducer:
     """The same statistic, with a state that cannot overflow unless the result does."""
+    if reducer.moments:
+        reducer = replace(reducer, moments=reducer.moments._replace(is_repaired=False))
     if reducer.homogeneity is None:
         return reducer
     joined = replace(reducer, homogeneity=None)

@@ -59,6 +59,7 @@ class MomentLayout(NamedTuple):
 
     pairs: tuple[tuple[int, int], ...]
     precision: str
+    is_repaired: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...analysis.reduction import WindowReduction
@@ -98,10 +99,13 @@ def tile_of(reduction: WindowReduction, lanes: int, processor: Processor) -> Box
         row_limit //= 2
 
 
-def run_time_tiling(reduction: WindowReduction, lanes: int) -> Tiling:
-    """For run-time lengths along the rows, down one outer axis, or both. A tile is whole blocks of the scan."""
-    (*outer, across), size = reduction.axes, reduction.monoid.state_bytes
-    pooled = [axis for axis in outer if axis.has_run_time_length]
+def block_tiling(axes: Sequence[Axis], size: int, lanes: int, fewest_rows: int = _RUN_TIME_ROWS) -> Tiling:
+    """For a window along the rows, down one outer axis, or both, whose lengths may be known only at run time.
+
+    A tile is a whole number of windows high. Each of its elements takes `size` bytes.
+    """
+    *outer, across = axes
+    pooled = [axis for axis in outer if not axis.is_identity]
     require(len(pooled) <= 1, "there are too many axes")
     most_halo = (across.most_span(1) or 1) - 1
     widest = round_up(max(_ROW_BYTES // size, _OUTPUTS_PER_SHARED_INPUT * most_halo), lanes)
@@ -109,11 +113,14 @@ def run_time_tiling(reduction: WindowReduction, lanes: int) -> Tiling:
     extents: list[Int] = [1] * (len(outer) + 1)
     bounds = list(extents)
     for down in pooled:
-        place, tallest = 1 + outer.index(down), (down.max_taps() or 1) + _RUN_TIME_ROWS
+        place, tallest = (
+            1 + [axis is down for axis in outer].index(True),
+            (down.taps_at_any_size() or 1) + _RUN_TIME_ROWS,
+        )
         require(
             (tallest - _RUN_TIME_ROWS) * most_halo <= _MOST_BUFFERED_TAPS * across.dilation, "no tile stays in cache"
         )
-        extents[place], bounds[place] = round_up(_RUN_TIME_ROWS, down.full_taps), tallest
+        extents[place], bounds[place] = round_up(fewest_rows, down.full_taps), tallest
         capacity = max(_SCAN_BYTES // size * 8, tallest * (most_halo * 5 // 4 + 4 * lanes))
         width = least(width, most(_SCAN_BYTES // size // extents[place], _OUTPUTS_PER_SHARED_INPUT * across.overlap))
         width = least(most(width, lanes), capacity // extents[place] - across.overlap - 2 * lanes)

@@ -19,7 +19,7 @@ from ..tiles.buffer import buffered
 from ..tiles.loop import Chain, Tiling, full_lanes, in_tiles, pass_rule
 from ..tiles.tile import Pass, Rows, Tile
 from . import inner_axis, outer_axis
-from .box_tiling import lane_count, largest_tile, run_time_tiling, tile_of
+from .box_tiling import block_tiling, lane_count, largest_tile, tile_of
 
 _FEW_VECTORS = 2  # with this many vectors of channels, a partly idle last one matters little
 _TALL_ROWS = 8  # a tile with this many rows amortises the set-up of its tables
@@ -83,7 +83,9 @@ def moving_windows(stage: Stage, processor: Processor) -> CpuFunction:
     require(all(a.has_run_time_length or a.is_identity for a in reduction.axes), "an axis has a fixed window")
     (reduction,) = _with_merged_channels([reduction], processor)
     chain = Chain.of(reduction, BoxPass(reduction, True), full_lanes(reduction, processor))
-    return in_tiles([chain], run_time_tiling(reduction, chain.lanes), processor, unrolled=True)
+    return in_tiles(
+        [chain], block_tiling(reduction.axes, reduction.monoid.state_bytes, chain.lanes), processor, unrolled=True
+    )
 
 
 @pass_rule(20)

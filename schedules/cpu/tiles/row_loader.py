@@ -29,7 +29,7 @@ class RowLoader:
         self._origin, self._span = columns.start, columns.length
         let, size, are_new = self._builder.let, tile.axes[-1].size, tile.new_columns
         view = source.view or ViewAxis(size, 1)
-        self._low, self._high = self._in_buffer(0, size)
+        self.real_columns = self._low, self._high = self._in_buffer(0, size)
         low, high = self._in_buffer(view.begin, view.begin + view.size) if view.mode else (self._low, self._high)
         self._sources, is_long = None, high - low >= lanes.count
         self._copied: Int = 0

@@ -16,16 +16,12 @@ from hidet.ir import dtypes, expr
 
 from ...analysis.reduction import WindowReduction
 from ...ir.builder import Builder, Condition, all_of, carrier, stored_type
-from ...ir.expressions import Expr, State, call, called, rewrite, substitute, uses, walk, without_casts
+from ...ir.expressions import Expr, State, call, called, substitute, uses, walk, without_casts
 from ...ir.integers import Int
 from ...ir.moments import Moments
 from ...ir.stage import with_values
+from ...nodes import usual
 from ...shared.access import Access, Scalars, load, store
-
-
-def usual(roots: Sequence[Expr]) -> State:
-    """The expressions without their repairs."""
-    return rewrite(roots, lambda node, again: again(node.args[0]) if called(node) == "repaired" else None)
 
 
 def _parts_behind(reduction: WindowReduction, roots: Sequence[Expr]) -> list[int]:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from hidet.ir import dtypes, expr
 
+from ....algorithms.moments import in_own_precision
 from ....analysis.guards import literal
 from ....analysis.reduction import Feature, WindowReduction
 from ....analysis.windows import only_reduction
 from ....ir.builder import Condition, all_of, choose, stored_type
-from ....ir.expressions import Expr, State, call, called, rewrite, uses
+from ....ir.expressions import Expr, State, call
 from ....ir.integers import Int, flatten, product, replaced
 from ....ir.moments import Moments
-from ....ir.stage import Declined, Stage, require, with_values
+from ....ir.stage import Declined, Stage, require
 from ....shared.access import load_state, store, store_state
 from ....shared.general import stored_values
 from ...cost import GpuModel
 from ...emit.block_tile import BlockTile
-from ...emit.repairs import usual
 from ...emit.runs import addressed, store_run
 from ...kernel import SHARED_BYTES, Candidate, LaunchSequence, Offer
 from .layout import MomentsLayout, layout_for
@@ -34,28 +33,6 @@ _MOST_AXES = 3
 _SAFE_SQUARES = {4: (-100, 120), 8: (-900, 1000)}
 _SAFE_ELEMENTS = {4: (-26, 48), 8: (-390, 480)}
 _SAFE_WEIGHTED_ELEMENTS, _SAFE_WEIGHTS = {4: (-20, 40), 8: (-360, 460)}, (-50, 30)
-
-
-def _plain(reduction: WindowReduction, moments: Moments) -> WindowReduction:
-    """In the moments' own precision and range. A division by the count becomes a product, since many share it."""
-
-    def is_of_count(node: Expr) -> bool:
-        return uses([node], moments.left[:1]) and not uses([node], moments.left[1:])
-
-    def narrowed(node: Expr, again: Callable[[Expr], Expr]) -> Expr | None:
-        if isinstance(node, expr.Cast) and node.target_type == dtypes.float64:
-            return expr.Cast(again(node.expr), moments.precision)
-        if called(node) == "maximum" and is_of_count(node):  # unlike the helper, this folds where the count is known
-            a, b = map(again, node.args)
-            return expr.IfThenElse(expr.LessThan(a, b), b, a)
-        if isinstance(node, expr.Div) and is_of_count(node.b):
-            return expr.Multiply(again(node.a), expr.Div(expr.convert(1), again(node.b)))
-        return None
-
-    results = rewrite(usual(reduction.results), narrowed)
-    require(not uses(results, moments.left[moments.parts :]), "a result needs the state at full range")
-    plain = reduction.with_parts(range(moments.parts))
-    return replace(plain, element=usual(plain.element), stores=with_values(reduction.stores, results))
 
 
 def _is_within(value: Expr, exponents: tuple[int, int]) -> Condition:
@@ -199,7 +176,7 @@ def moments(stage: Stage, card: GpuModel) -> Offer:
     require(sum(axis.kernel > 1 for axis in axes) <= _MOST_AXES, "there are too many axes")
     weighings = reduction.stencil.weighings if reduction.stencil else ()
     require(all(weighing.is_linear for weighing in weighings), "the weights do more than scale the sums")
-    plain = _plain(reduction, monoid)
+    plain = in_own_precision(reduction, monoid)
     padded = _layouts(plain, monoid, True, card)
     require(padded, "no tile fits in shared memory")
     has_gaps = literal(plain.element[0]) != 1 or _is_inside(reduction) is False
