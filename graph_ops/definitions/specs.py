@@ -130,7 +130,8 @@ class WindowSpec:
     branches: tuple[Branch, ...]
     borders: tuple[Border | None, ...] = ()  # of the sources, on each axis
     fills: tuple[Term, ...] = ()  # the first sources' values in a constant border; the others' is 0
-    pitches: tuple[Pitch | None, ...] = ()  # of the sources' planes and of each axis, where they are not dense
+    # Of the sources' planes and of each axis, where they are not dense. The last axis has one only if it is gathered.
+    pitches: tuple[Pitch | None, ...] = ()
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -157,6 +158,10 @@ class PoolSpec(WindowSpec):
     reports_failure: bool = False  # a failure flag goes to the fault record, as a bad index does, and is not stored
     carries_weights: bool = False  # a launch carries the weights by value, so they are not among its tensors
     stores_planar: bool = False  # in the results, the channels come before the pooled axes
+
+    @property
+    def each_pitch(self) -> tuple[Pitch | None, ...]:
+        return (*self.pitches, None)[: 1 + len(self.branches[0].axes)]
 
     def map_axes(self, change: Resize) -> Self:
         resized = super().map_axes(change)

@@ -35,6 +35,9 @@ def execute(plan: Plan, memory: Memory, inputs: Sequence[Any], out: Sequence[Any
     if status is not _DONE:
         if status is _WRONG_LAYOUT and plan.copies_views:  # `_complete` would do the same, at three times the cost
             status = plan.run(memory, [*map(memory.dense, inputs)], outputs)
+        elif status is _WRONG_LAYOUT and (view_plan := plan.view_plans.get(memory.layouts(inputs))):
+            arrays = zip(map(memory.bare, (*inputs, *outputs)), view_plan.gate.forms, strict=True)
+            status = view_plan.run(memory, [array.reshape(form.shape) for array, form in arrays])
         if status is not _DONE:
             _complete(plan, memory, inputs, outputs, status)
     return outputs
@@ -93,7 +96,7 @@ def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequen
         )
         plan = plan.for_problem(problem := replace(problem, order=()))
     needs_copies = status is RunStatus.WRONG_LAYOUT and (
-        not pieces.is_worth_reading_in_place(problem) or pieces.is_one_piece(memory, inputs[0])
+        not pieces.is_worth_reading_in_place(problem) or pieces.is_one_piece(plan, memory, inputs[0])
     )
     if needs_copies or (status is RunStatus.WORKSPACE_TOO_LARGE and not pieces.can_cut(problem)):
         status = _through_dense_copies(plan, memory, inputs, outputs)

@@ -1,6 +1,7 @@
 """Runs a pool whose arrays are not dense, or whose workspace would be too large.
 
-A view whose last axis is contiguous is read in place. Anything else is cut into pieces, each with its halo.
+A view is read in place if its last axis is contiguous, or if the CPU's tile loop can gather its rows. Anything
+else is cut into pieces, each with its halo.
 """
 
 from __future__ import annotations
@@ -9,8 +10,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
+from graph_ops import memo
 from graph_ops._schedules.window import Adaptive, Axis, Carried, Columns, ceil_div, spatial
 from graph_ops.definitions.dtypes import dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Border, BorderRun, Branch, Pitch, PoolSpec, Problem
@@ -24,6 +26,7 @@ from graph_ops.runtime.plan import MOST_WORKSPACE_BYTES, SMALL_BYTES, Plan, RunS
 _HOST_PIECE_BYTES, _DEVICE_PIECE_BYTES = 8 << 20, 128 << 20
 _OUTPUTS_PER_SHARED_INPUT = 4  # a piece is this many times as long as its halo, so that halos add a quarter at most
 _MOST_REPEATED_WORK = 16  # a window whose halos would cost more than this multiple gets a larger workspace instead
+_LONGEST_GATHERED, _FARTHEST_GATHERED_BYTES = 32, 32
 _SHORTEST_ROW = 64  # shorter rows would leave vector lanes idle
 
 
@@ -53,13 +56,31 @@ def is_worth_reading_in_place(problem: Problem) -> bool:
     return math.prod(problem.input_shapes[0]) * numpy_dtype(problem.input_dtypes[0]).itemsize >= SMALL_BYTES
 
 
-def is_one_piece(memory: Memory, array: Any) -> bool:
+def _can_gather(plan: Plan, memory: Memory, array: Any) -> bool:
+    """Whether the tile loop is likely to serve it, and can copy the array's rows by shuffles as it goes."""
+    assert isinstance(plan.problem.spec, PoolSpec)
+    axes = plan.problem.spec.branches[0].axes
+    pooled, has_channels = spatial(axes), axes[-1].is_channels
+    if (
+        plan.target.name != "cpu"
+        or len(pooled) < 2
+        or not all(a.is_regular and a.extent <= _LONGEST_GATHERED for a in pooled)
+    ):
+        return False
+    if has_channels and (not axes[-1].stays_fixed or axes[-1].size != array.shape[-1]):
+        return False
+    apart = [abs(step) * array.itemsize for step in _steps(memory, array)[-1 - has_channels :]]
+    return bool(min(apart) > 0 and max(apart) <= _FARTHEST_GATHERED_BYTES and pooled[-1].size >= _SHORTEST_ROW)
+
+
+def is_one_piece(plan: Plan, memory: Memory, array: Any) -> bool:
     """Whether it must be copied, and is small enough to be copied whole."""
     ((shape, _, _),), steps = memory.layouts([array]), _steps(memory, array)
     is_gathered = steps[-1] != 1 or (
         len(shape) > 1 and shape[-1] * array.itemsize < _SHORTEST_ROW and steps[-2] != shape[-1]
     )
-    return memory.device is None and is_gathered and math.prod(shape) * array.itemsize <= _HOST_PIECE_BYTES
+    is_small = math.prod(shape) * array.itemsize <= _HOST_PIECE_BYTES
+    return memory.device is None and is_gathered and is_small and not _can_gather(plan, memory, array)
 
 
 def _steps(memory: Memory, array: Any) -> list[float]:
@@ -194,7 +215,7 @@ class _Run:
         ]
         self.weights = inputs[first_weights:]
         self.outputs = [array.reshape(self.outs) for array in outputs]
-        self.status = RunStatus.DONE
+        self.status, self.in_one_launch = RunStatus.DONE, cast(Plan | None, None)
 
     def _cuts(self, starts: Sequence[int], extents: Sequence[int]) -> list[_Cut]:
         axes, borders = ([*[None] * len(self.planes), *own] for own in (self.axes, self.borders))
@@ -247,19 +268,19 @@ class _Run:
         has_short_rows = (
             not all(joined[-1:]) and first.shape[-1] * first.itemsize < _SHORTEST_ROW and memory.device is None
         )
-        if (
-            is_small
-            or has_short_rows
-            or steps[-1] != 1
-            or not all(_is_dense(memory, each) for each in (*self.operands, *self.outputs))
-        ):
+        is_gathered = has_short_rows or steps[-1] != 1
+        if is_small or (is_gathered and not _can_gather(self.plan, memory, first)):
+            return False
+        if not all(_is_dense(memory, each) for each in (*self.operands, *self.outputs)):
             return False
         pitches = [
             None if axis < 0 or joined[axis] else Pitch(int(steps[axis])) for axis in range(lead - 1, len(joined))
         ]
+        pitches += [Pitch(int(steps[-1]))] * is_gathered
         plan = self._plan(self._cuts([0] * len(self.outs), self.outs)[looped:], pitches)
         if plan.workspace_bytes > MOST_WORKSPACE_BYTES:
             return False
+        self.in_one_launch = None if looped or self.parameters else plan
         for at in itertools.product(*map(range, self.planes[:looped])):
             # The ellipsis keeps an array of no axes from becoming a scalar.
             inputs = [each[(*at, ...)] for each in (*self.sources, *self.operands)]
@@ -369,4 +390,5 @@ def run(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any
     pool = _Run(plan, memory, inputs, outputs)
     if plan.problem.failure or not pool.in_place():
         pool.in_pieces()
+    memo.remember(plan.view_plans, memory.layouts(inputs), pool.in_one_launch)
     return pool.status

@@ -64,6 +64,7 @@ class Plan:
         # A `cpu.Launch` or a `cuda.Launch`. Until `is_settled`, each call first asks which kernel to use.
         self.launch: Callable[..., Any] = self._launch_until_final
         self.is_settled = False
+        self.view_plans: dict[Any, Plan] = {}  # by the inputs' layouts: the plans that have read such views in place
         self._is_empty, self._is_on_cpu = problem.is_empty, target.name == "cpu"
         elements = sum(map(math.prod, (*problem.input_shapes, *problem.output_shapes)))
         first = self.gate.forms[0]

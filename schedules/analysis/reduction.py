@@ -117,7 +117,11 @@ class WindowReduction:
     def has_channels_in_rows(self) -> bool:
         """Whether the last pooled axis and a fixed number of channels lie in memory as one row."""
         last = self.axes[-1]
-        return last.is_channels and last.is_static and (not self.view or is_dense(*self.view[-2:]))
+        return (
+            last.is_channels
+            and last.is_static
+            and (not self.view or self.view[-1].is_gathered or is_dense(*self.view[-2:]))
+        )
 
     @functools.cached_property
     def is_routed_by_index(self) -> bool:
@@ -160,7 +164,9 @@ class WindowReduction:
         last = Interleaved(**scaled, group=channels.size) if axis.stride > 1 else type(axis)(**scaled)
         joined = self._with_last_axis(last, len(outer))
         sources = {
-            variable: t.viewed([self.planes, *joined.sizes], t.view and (*t.view[:-2], t.view[-2].joined(t.view[-1])))
+            variable: t.viewed(
+                [self.planes, *joined.sizes], t.view and (*t.view[:-2], t.view[-2].with_channels(t.view[-1]))
+            )
             for variable, t in self.sources.items()
         }
         return replace(joined, sources=sources)

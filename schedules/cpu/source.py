@@ -137,6 +137,7 @@ class CpuSource:
         )
         kernels = list(itertools.starmap(self._kernel, enumerate(self._kernels)))
         headers = [header_text("shared/include/scalars.h"), header_text("cpu/include/vectors.h")]
+        headers += [header_text("cpu/include/gather.h")] * any("RowGather" in kernel for kernel in kernels)
         if any(re.search(r"_key\(|key_of_code|selected_into", kernel) for kernel in kernels):
             headers += [header_text("shared/include/keys.h"), header_text("cpu/include/selections.h")]
             headers += [header_text("cpu/include/counting.h")] * any("needs_a_pass(" in kernel for kernel in kernels)

@@ -16,6 +16,9 @@ class ViewAxis:
 
     Positions outside those take their values as scipy.ndimage's `mode` says. If channels are merged into the dimension,
     each `group` of elements moves as one.
+
+    A last dimension that `is_gathered` may have any pitch. Merged with the one before it, it has runs of `members`
+    elements, which lie `run_pitch` apart.
     """
 
     size: Int
@@ -23,6 +26,9 @@ class ViewAxis:
     begin: Int = 0
     mode: str = ""
     group: int = 1
+    is_gathered: bool = False
+    members: int = 1
+    run_pitch: Int = None
 
     @property
     def template_arguments(self) -> str:
@@ -33,18 +39,31 @@ class ViewAxis:
             return position - self.begin
         return call(f"bordered<{self.template_arguments}>", position - self.begin, self.size)
 
+    def offset(self, position: Int) -> Int:
+        index = self.index(position)
+        return (
+            index * self.pitch
+            if self.members == 1
+            else index // self.members * self.run_pitch + index % self.members * self.pitch
+        )
+
     def holds(self, position: Int) -> Condition:
         """Whether this position is read from memory. If not, it has the tensor's fill value."""
         return within(position - self.begin, self.size) if self.mode == "constant" else True
 
     def joined(self, inner: ViewAxis) -> ViewAxis:
-        """Merges this dimension with the next, which must have no border and exactly fill this one's pitch."""
-        group = inner.size if self.mode else 1
-        return replace(self, size=self.size * inner.size, pitch=inner.pitch, begin=self.begin * inner.size, group=group)
+        """Merges this dimension with the next, which must have no border."""
+        group, size, begin = inner.size if self.mode else 1, self.size * inner.size, self.begin * inner.size
+        return replace(self, size=size, pitch=inner.pitch, begin=begin, group=group, is_gathered=inner.is_gathered)
+
+    def with_channels(self, channels: ViewAxis) -> ViewAxis:
+        """The same for a fixed number of channels, which need not fill this dimension's pitch if they are gathered."""
+        joined = self.joined(channels)
+        return replace(joined, members=channels.size, run_pitch=self.pitch) if channels.is_gathered else joined
 
 
 def offset_in(view: Sequence[ViewAxis], positions: Sequence[Int]) -> Int:
-    return sum(place.index(at) * place.pitch for place, at in zip(view, positions, strict=True))
+    return sum(place.offset(at) for place, at in zip(view, positions, strict=True))
 
 
 def is_stored(view: Sequence[ViewAxis], positions: Sequence[Int]) -> Condition:

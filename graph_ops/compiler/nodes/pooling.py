@@ -241,6 +241,7 @@ def source_inputs(spec: WindowSpec, planes: Sequence[Int], axes: Sequence[Axis])
     for size, border, given in reversed([*itertools.zip_longest(shape, (None, *spec.borders), spec.pitches)]):
         pitch = given.elements if given else view[0].size * view[0].pitch if view else 1
         view.insert(0, ViewAxis(border.size, pitch, border.begin, border.mode) if border else ViewAxis(size, pitch))
+    view[-1] = replace(view[-1], is_gathered=len(spec.pitches) == len(shape))
     fills = [*map(Translation({}), spec.fills), *[0] * len(types)]
     return [Tensor("source", dtype, shape, "input", view, fill) for dtype, fill in zip(types, fills, strict=False)]
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+from pathlib import Path
 from typing import Any
 
-from graph_ops import memo
+from graph_ops import _schedules, memo
 from graph_ops.runtime import cache
 from graph_ops.runtime.cpu import CpuKernel, gxx
 from graph_ops.runtime.memory import Memory, Storage
@@ -19,7 +20,9 @@ _LONG_RUN_BYTES = 256  # the array's own library copies contiguous runs this lon
 @memo.remembered
 def _kernel() -> CpuKernel:
     details = {"rules": ["strided_copy"], "order": "", "checks": [], "scratch_bytes": 0}
-    return CpuKernel(cache.Entry(gxx.built(gxx.own_source("runtime/cpu/strided_copy.cc")).binary, details))
+    header = (Path(_schedules.__path__[0]) / "cpu/include/gather.h").read_text()
+    source = "#include <stdint.h>\n#include <string.h>\n" + header + gxx.own_source("runtime/cpu/strided_copy.cc")
+    return CpuKernel(cache.Entry(gxx.built(source).binary, details))
 
 
 def _dimensions(storage: Storage) -> list[tuple[int, int]]:

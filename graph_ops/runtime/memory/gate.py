@@ -11,9 +11,9 @@ from graph_ops.runtime.memory import Memory, Storage, TensorForm, inverse
 
 
 def _strides(shape: Sequence[int], pitches: Sequence[Any] = ()) -> tuple[int, ...]:
-    """Row-major strides, except where a pitch is given. The `pitches` end at the last axis but one."""
+    """Row-major strides, except where a pitch is given. The `pitches` end at the last axis."""
     strides, inner = list[int](), 1
-    given = [*[None] * len(shape), *pitches, None]
+    given = [*[None] * len(shape), *pitches]
     for size, pitch in zip(reversed(shape), reversed(given), strict=False):
         strides.insert(0, pitch.elements if pitch else inner)
         inner = strides[0] * max(size, 1)
@@ -25,7 +25,7 @@ def forms_of(problem: Problem) -> list[TensorForm]:
     spec, forms, inputs = problem.spec, [], len(problem.input_shapes)
     shapes, dtypes = problem.input_shapes + problem.output_shapes, problem.input_dtypes + problem.output_dtypes
     for number, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
-        strides = _strides(shape, spec.pitches if isinstance(spec, PoolSpec) and number < len(spec.sources) else ())
+        strides = _strides(shape, spec.each_pitch if isinstance(spec, PoolSpec) and number < len(spec.sources) else ())
         if any(repeated := problem.repeated[number] if number < len(problem.repeated) else ()):
             stored = _strides([1 if flag else size for size, flag in zip(shape, repeated, strict=True)])
             strides = tuple(0 if flag else stride for stride, flag in zip(stored, repeated, strict=True))

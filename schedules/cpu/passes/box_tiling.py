@@ -87,6 +87,8 @@ def _tiling(reduction: WindowReduction, lanes: int, tile_bytes: int, row_limit: 
 def tile_of(reduction: WindowReduction, lanes: int, processor: Processor) -> BoxTile:
     """The widest tile that stays in cache."""
     tile_bytes, row_bytes = (processor.l1 // n for n in (_TILES_IN_L1, _ROWS_IN_L1))
+    if reduction.stored_view[-1].is_gathered:  # each tile copies its halo again, so it is taller, and lies in L2
+        tile_bytes = processor.l2 // (4 * _TILES_IN_L2)
     row_limit = row_bytes // reduction.monoid.state_bytes // (1 if reduction.axes[-1].is_static else 2)
     while True:
         tiling = _tiling(reduction, lanes, tile_bytes, row_limit, _OUTPUTS_PER_SHARED_INPUT)

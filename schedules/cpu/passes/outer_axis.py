@@ -327,7 +327,9 @@ def best_pass(tile: Tile, index: int, rows: Rows, gap: int, aligned: bool) -> Ro
         in_registers = (
             lanes.unrolled and axis.slides and axis.stride == 1 and 2 * scan_length(axis) <= _MOST_STREAMS + 1
         )
-        in_registers = in_registers and scan_length(axis) * len(lanes.monoid.types) < 2 * lanes.kernel.processor.registers
+        in_registers = (
+            in_registers and scan_length(axis) * len(lanes.monoid.types) < 2 * lanes.kernel.processor.registers
+        )
         return (scanned_in_registers if in_registers else scanned)(tile, index, rows, gap)
     require(not has_many_visits(axis), VISITS_EVERY_TAP)
     note_order(tile, axis, FOLD)

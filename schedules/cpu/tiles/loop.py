@@ -24,6 +24,7 @@ from ..vectors.row_formulas import Range
 from ..vectors.transfer import element_cost, element_formulas, result_formulas, stored_row
 from .buffer import Buffer
 from .elementwise import ElementwisePass
+from .gathering import gathered
 from .nan_speculation import NanSpeculation
 from .tile import Pass, PushedRows, Rows, Tile, real_part, taps_of
 from .tile_input import TileInput
@@ -108,8 +109,10 @@ def _run(chain: Chain, lanes: Sequence[Lanes], outputs: Sequence[Range], are_new
         ranges.insert(0, _inputs(lanes[0].builder, step, ranges[0]))
     rows: Rows | PushedRows = Rows(source.row, view=source.views[-1], repeats_border=True)
     tile = None
+    if source.views[-1].is_gathered and not tiling.capacity and all(span.bound is not None for span in ranges[0]):
+        rows = gathered(Tile(lanes[0], chain.first.axes, ranges[0], ranges[0], are_new, source), chain.first)
     for number, step in enumerate(chain.passes):
-        if tile and not isinstance(step, ElementwisePass) and not (isinstance(rows, Rows) and rows.view):
+        if tile and not isinstance(step, ElementwisePass) and number > 1:
             rows = Buffer(tile, types=step.input_types).filled(rows)  # a window reads each value several times
         tile = Tile(lanes[number], step.axes, ranges[number], ranges[number + 1], are_new, source, tiling.capacity)
         rows = step.run(tile, rows)  # type: ignore[arg-type]

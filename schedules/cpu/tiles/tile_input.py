@@ -50,6 +50,8 @@ class TileInput:
     def prefetcher(self, firsts: Sequence[Sequence[Int]], length: int) -> Callable[[Int], None]:
         """Returns a function that prefetches `length` columns, at a distance from each of these first elements."""
         builder, views = self._lanes.builder, self.views
+        if views[-1].is_gathered:
+            return lambda distance: None
         offsets = (sum((at - v.begin) * v.pitch for at, v in zip(first, views, strict=True)) for first in firsts)
         starts = [builder.let("ahead", offset) for offset in offsets]
 

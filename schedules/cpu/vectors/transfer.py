@@ -10,13 +10,13 @@ from hidet.ir import expr
 
 from ...analysis.ranges import slope
 from ...analysis.reduction import WindowReduction
-from ...ir.builder import choose, is_half, value_type
+from ...ir.builder import Builder, carrier, choose, is_half, value_type
 from ...ir.evaluator import FLOAT_FUNCTIONS
 from ...ir.expressions import Expr, State, call, called, dependencies, index_at
-from ...ir.integers import Int, is_exactly
+from ...ir.integers import Int, is_exactly, least
 from ...ir.stage import Tensor
 from ...ir.views import is_stored, offset_in
-from ...shared.access import store
+from ...shared.access import load_element, store
 from .lanes import Lanes, Row, RowWriter, lane_bytes
 from .row_formulas import Formulas, RowFormulas
 
@@ -49,6 +49,11 @@ def result_formulas(reduction: WindowReduction, lanes_along: int = -1) -> Formul
     return Formulas(tuple(values), types, row, column, reduction.monoid.left)
 
 
+def loaded_elements(builder: Builder, reduction: WindowReduction, place: Sequence[Int]) -> list[Expr]:
+    sizes = [reduction.planes, *reduction.sizes]
+    return [load_element(builder, each.viewed(sizes, reduction.view), place) for each in reduction.sources.values()]
+
+
 def loaded_row(
     lanes: Lanes, reduction: WindowReduction, coords: Sequence[Int], ahead: Int = 0, is_interior: bool = False
 ) -> Row:
@@ -57,6 +62,12 @@ def loaded_row(
     If it `is_interior`, it is asked only for vectors that are wholly stored, and skips the test for a border.
     """
     builder, (*outer, last) = lanes.builder, reduction.stored_view
+    if last.is_gathered:  # the tile loop copies such rows by shuffles instead
+        return lambda column, _: lanes.lane_by_lane(
+            [carrier(tensor.dtype) for tensor in reduction.sources.values()],
+            lanes.count,
+            lambda lane: loaded_elements(builder, reduction, [*coords, least(column + lane, reduction.sizes[-1] - 1)]),
+        )
     offset, is_real = builder.let("input", offset_in(outer, coords)), is_stored(outer, coords)
     if is_interior and is_real is True:
         offset, last = offset - last.begin, replace(last, mode="")
