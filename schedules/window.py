@@ -12,7 +12,7 @@ import numpy as np
 from .ir.integers import Int, ceil_div, flatten, is_exactly, least, most, power_of_two_from, product, unflatten
 
 __all__ = [
-    "LONGEST_SHARED_SUM", "SHORT_ROW",
+    "LONGEST_SHARED_SUM", "LONG_NEIGHBOUR", "SHORT_ROW",
     "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Moving",
     "Sized", "Sliding", "Whole",
     "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "power_of_two_from", "product", "sliding",
@@ -20,6 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 SHORT_ROW = 8  # several rows this long fit in one vector
+LONG_NEIGHBOUR = 64  # from this length on, the axis before a short row is worth a pass of its own
 LONGEST_SHARED_SUM = 256  # up to this length, a series is summed in the same order at a fixed length as at any
 _ALWAYS_PADDED_EXTENT = 64  # up to this extent, visiting the padding costs less than skipping it
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from graph_ops._schedules.window import SHORT_ROW, Axis, Int, Sized, stored_positions
+from graph_ops._schedules.window import LONG_NEIGHBOUR, SHORT_ROW, Axis, Int, Sized, stored_positions
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.terms import Term, mentions
 
@@ -231,15 +231,24 @@ class ArgumentsSpec:
 Spec: TypeAlias = PoolSpec | IndexSpec | ChainRuleSpec | CorrelationSpec | SourceSpec | ArgumentsSpec
 
 
+def _pooled_channels(spec: Spec) -> Axis | None:
+    """The last axis, if it is as short as a pixel's channels and follows a long one."""
+    if not isinstance(spec, PoolSpec) or any(spec.borders) or len(axes := spec.branches[0].axes) < 2:
+        return None
+    before, last = axes[-2:]
+    is_fixed = before.is_static and last.is_static
+    return last if is_fixed and max(last.size, last.out) <= SHORT_ROW and before.size >= LONG_NEIGHBOUR else None
+
+
 def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[Int, ...]]:
     """The spec of a kernel that takes its sizes as arguments, and the sizes to pass it.
 
-    A fixed number of channels stays compiled in, since it seldom varies between calls.
+    A fixed number of channels stays compiled in, pooled or not, since it seldom varies between calls.
     """
-    sizes: list[Int] = []
+    sizes, pooled_channels = list[Int](), _pooled_channels(spec)
 
     def erase(axis: Sized) -> Sized:
-        if axis.is_static and (only_symbolic or axis.stays_fixed):
+        if axis.is_static and (only_symbolic or axis.stays_fixed or axis == pooled_channels):
             return axis
         sizes.extend(axis.sizes())
         return axis.with_sizes([None] * len(axis.size_fields))

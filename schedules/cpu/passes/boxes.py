@@ -10,6 +10,7 @@ from ...analysis.reduction import Feature, WindowReduction
 from ...analysis.windows import only_reduction, reductions_of
 from ...instruction_sets import Processor
 from ...ir.builder import TooLongError, is_half
+from ...ir.expressions import uses
 from ...ir.integers import product
 from ...ir.stage import Declined, Stage, require
 from ...shared.splitting import has_many_visits
@@ -93,6 +94,7 @@ def separable(stage: Stage, processor: Processor) -> CpuFunction:
     siblings: Sequence[WindowReduction] = reductions_of(stage)
     if len(siblings) == len(siblings[0].axes) == 1:
         require(not inner_axis.is_better_scanned(siblings[0].axes[0], siblings[0].monoid), "a scan would cost less")
+    varies_by_channel = any(r.axes[-1].is_channels and uses(r.results, r.coords[-1:]) for r in siblings)
     siblings = _with_merged_channels(siblings, processor)
     chains = [Chain.of(r, BoxPass(r, len(siblings) == 1), lane_count(r, processor.vector_bytes)) for r in siblings]
     tiles = [tile_of(chain.first, chain.lanes, processor) for chain in chains]
@@ -102,7 +104,8 @@ def separable(stage: Stage, processor: Processor) -> CpuFunction:
     extents = max((tile.extents for tile in tiles), key=lambda extents: product(extents[1:]))
     # Tiles normally go in memory order, so that a new page is filled while the system's zeros are still in cache. But
     # short tiles would then spend their time rebuilding tables, so for those the column tile changes slowest.
-    sets_up_cheaply = inner_axis.is_shuffled(siblings[0].axes[-1]) or product(extents[:-1]) >= _TALL_ROWS
+    has_cheap_tables = inner_axis.is_shuffled(siblings[0].axes[-1]) and not varies_by_channel
+    sets_up_cheaply = has_cheap_tables or product(extents[:-1]) >= _TALL_ROWS
     order = () if sets_up_cheaply else (len(extents) - 1, *range(len(extents) - 1))
     tiling = Tiling(extents, max(tile.size * tile.extents[0] for tile in tiles) // processor.vector_bytes, order)
     # Converting a half-precision value takes a dozen instructions, so those kernels get half the statements. A pass

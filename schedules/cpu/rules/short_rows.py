@@ -20,12 +20,11 @@ from ...ir.stage import Stage, require
 from ...nodes import counted
 from ...shared.access import Scalars
 from ...shared.rules import Split
-from ...window import SHORT_ROW, Sliding, stored_positions
+from ...window import LONG_NEIGHBOUR, SHORT_ROW, Sliding, stored_positions
 from ..kernel import CpuFunction
 from ..vectors.lanes import SHUFFLE_GROUP_BYTES, Lanes, lane_bytes
 
 _MOST_TAPS = 16
-_LONG_NEIGHBOUR = 64  # from this length on, the axis before is worth a pass of its own
 _VECTORS_PER_ITEM = 2048
 
 
@@ -110,9 +109,8 @@ def short_rows(stage: Stage, processor: Processor) -> CpuFunction | Split:
     require(any(tensor.role == "input" for tensor in reduction.tensors), "it reads only totals of earlier stages")
     require(not uses(reduction.element, [reduction.plane, *reduction.taps]), "an element depends on its position")
     if others:
-        require(
-            others[-1].is_static and others[-1].size >= _LONG_NEIGHBOUR and not view, "the axis before it is short too"
-        )
+        is_long = not others[-1].is_static or others[-1].size >= LONG_NEIGHBOUR
+        require(is_long and not view, "the axis before it is short too")
         first, kept = reduction.keeping_totals([*(Sliding(a.size, a.size) for a in others), axis])
         return Split([first.as_stage(), reduction.over_totals(kept, [*others, Sliding(axis.out, axis.out)]).as_stage()])
     variables = [reduction.plane, *reduction.coords]
