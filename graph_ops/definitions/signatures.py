@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graph_ops.definitions.size_formulas import Formula, evaluate, sizes_in
+from graph_ops._schedules.size_formulas import Formula, evaluate, sizes_in
 from graph_ops.definitions.windows import MAX_ELEMENTS, check_size
 from graph_ops.errors import ArgumentError, ArgumentTypeError
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from graph_ops.definitions.size_formulas import Formula, Size, Statements, evaluate, formula_of
+from graph_ops._schedules.size_formulas import Formula, Size, Statements, evaluate, formula_of
 from graph_ops.definitions.specs import Problem, Spec, erase_sizes, with_sizes
 from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_ELEMENTS, MAX_RANK, Shape
 from graph_ops.errors import ArgumentError, naming

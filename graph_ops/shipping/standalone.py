@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from graph_ops import compiler
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
-from graph_ops.definitions.size_formulas import Statements
+from graph_ops._schedules.size_formulas import Statements
 from graph_ops.definitions.specs import Spec
 from graph_ops.runtime import cache
 from graph_ops.runtime.cpu import gxx

@@ -18,6 +18,7 @@ from ..ir.stage import StagedTask
 from ..shared import splitting
 from ..shared.constant_totals import constant_totals
 from ..shared.rules import Contest, Schedule
+from ..size_formulas import Statements
 from .cost import model_of
 from .emit.uniform import Hoisting
 from .kernel import IS_ALIGNED, Offer
@@ -35,12 +36,6 @@ from .rules.strips.rule import strips
 from .rules.unpool import claims
 from .search.variants import VariantChoice, judged
 
-_HOST_HELPERS = """\
-static inline int64_t host_least(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t host_most(int64_t a, int64_t b) { return a < b ? b : a; }
-static inline int64_t host_floor_divide(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
-static inline int64_t host_reciprocal_of(int64_t a) { return a ? UINT64_MAX / a : 0; }
-"""
 # The record is in pinned host memory. The launch is not waited for, so a later call returns what it reports.
 _FAULT_RECORD = """\
 static thread_local int64_t* fault;
@@ -155,10 +150,11 @@ class CudaSource:
         """Source with a C launch function that returns a cudaError_t, and that function's declaration."""
         printer, program = Printer(""), self._program
 
+        sizes = [*program.sizes, IS_ALIGNED]
+        formulas = Statements(lambda number: str(printer(sizes[number])))
+
         def on_host(value: Int) -> str:
-            return re.sub(
-                r"\b(least|most|floor_divide|reciprocal_of)\(", r"host_\1(", str(printer(expr.convert(value)))
-            )
+            return formulas(as_data(value, sizes))
 
         given = printer.c_parameters([*(tensor.pointer for tensor in program.tensors), *program.sizes])
         declaration = f"int {name}({given}, void* stream)"
@@ -166,7 +162,7 @@ class CudaSource:
         lines = ["cudaError_t status = cudaSuccess;", "const cudaStream_t queue = (cudaStream_t)stream;"]
         lines += [_FAULT_RECORD] * bool(self._checks)
         addresses = " | ".join(f"(uintptr_t){printer(tensor.pointer)}" for tensor in program.tensors)
-        lines.append(f"const bool {printer(IS_ALIGNED)} = ({addresses}) % 16 == 0;")
+        alignment = f"const bool {printer(IS_ALIGNED)} = ({addresses}) % 16 == 0;"
         for tensor, length in self._workspaces.items():
             buffer, size = printer(tensor.pointer), on_host(length)
             lines.append(f"{printer(tensor.pointer.type)} {buffer} = nullptr;")
@@ -185,5 +181,5 @@ class CudaSource:
             freeing = f"cudaError_t freed = cudaFreeAsync({buffer}, queue); status = status ? status : freed;"
             lines.append(f"if ({buffer}) {{ {freeing} }}")
         lines += [_FAULT_CHECK] * bool(self._checks)
-        body = "".join(f"  {line}\n" for line in [*lines, "return status;"])
-        return f'{self.library(name)}\n{_HOST_HELPERS}\nextern "C" {declaration} {{\n{body}}}\n', declaration
+        body = "".join(f"  {line}\n" for line in [alignment, *formulas.lines, *lines, "return status;"])
+        return f'{self.library(name)}\n\nextern "C" {declaration} {{\n{body}}}\n', declaration

@@ -19,7 +19,7 @@ from ..ir.expressions import Expr, Interner, called, children, index_var, reads,
 from ..ir.integers import flatten, is_exactly
 from ..ir.stage import Stage, StagedTask, Store, Tensor, with_values, workspace
 from ..nodes import cast, fold, is_fold, select
-from .slopes import has_slope, operand_gradients
+from .operands import has_slope, operand_gradients
 from .transposition import Loops, transposed
 
 

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from graph_ops._schedules.derivatives import RULES
 from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.reducers.full_range import with_full_range
 from graph_ops.definitions.reducers.indices import with_position
 from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
 from graph_ops.definitions.terms import ZERO, Term, leaves, number_of, substituted, subterms, term
-from graph_ops.definitions.terms.operators import OPERATORS
 from graph_ops.errors import ArgumentError
 
 # The other operators only pass a tangent on or drop it.
@@ -33,6 +33,13 @@ def zero_where_zero(factors: Sequence[Term], product: Term) -> Term:
     return term("where", is_zero, ZERO, product)
 
 
+def _build(name: str, *arguments: Term | float) -> Term:
+    if name == "sub" and isinstance(a := arguments[0], Term) and a.op == "constant" and arguments[1] == 1.0:
+        return Term.constant(number_of(a) - 1.0, a.dtype)  # a constant exponent lowers to products
+    terms = [Term.constant(each) if isinstance(each, float) else each for each in arguments]
+    return terms[0] * terms[1] if name == "mul" else term(name, *terms)
+
+
 def tangents(roots: Sequence[Term], seeds: Mapping[Term, Term | None], guards_zeros: bool = False) -> list[Term | None]:
     """The tangent of each root, given the `seeds` as the tangents of leaves."""
     found, nodes = dict(seeds), subterms(roots)
@@ -40,13 +47,13 @@ def tangents(roots: Sequence[Term], seeds: Mapping[Term, Term | None], guards_ze
     for node in (node for node in nodes if node not in found):
         # The maximum and the minimum of one pair must take different arguments in a tie, or one of them is lost.
         args = node.args[::-1] if node.op == "min" and node.args in maxima else node.args
-        is_differentiable = node.op in OPERATORS and node.dtype in ("", *FLOATS)
+        is_differentiable = node.op in RULES and node.dtype in ("", *FLOATS)
         shares = []
-        for rule, arg in zip(OPERATORS[node.op].tangents if is_differentiable else (), args, strict=False):
+        for rule, arg in zip(RULES[node.op] if is_differentiable else (), args, strict=False):
             if rule and (tangent := found[arg]):
-                shares.append(rule(tangent, node, *args))
+                shares.append(rule(_build, tangent, node, *args))
                 if guards_zeros and node.op in _SCALING:
-                    shares[-1] = zero_where_zero([tangent, rule(one("float32"), node, *args)], shares[-1])
+                    shares[-1] = zero_where_zero([tangent, rule(_build, one("float32"), node, *args)], shares[-1])
         found[node] = total_of(shares)
     return [found[root] for root in roots]
 

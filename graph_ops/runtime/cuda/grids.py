@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from graph_ops.definitions.size_formulas import evaluate
+from graph_ops._schedules.size_formulas import evaluate
 from graph_ops.errors import ArgumentError
 
 ALIGNMENT = 16

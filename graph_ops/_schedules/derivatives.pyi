@@ -1,0 +1,1 @@
+from schedules.derivatives import *  # noqa: F403

@@ -1,0 +1,1 @@
+from schedules.size_formulas import *  # noqa: F403
