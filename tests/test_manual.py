@@ -72,11 +72,15 @@ def test_the_call_that_the_architecture_follows():
 
 
 @pytest.mark.slow
-def test_adding_a_statistic_as_the_manual_says(tmp_path):
+def copy_source(destination):
     for folder in ("graph_ops", "schedules"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / folder, destination / folder, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def test_adding_a_statistic_as_the_manual_says(tmp_path):
+    copy_source(tmp_path)
     (name,) = re.findall(r"both in `(.*?)`", (ROOT / "docs/extending.md").read_text())
-    definition, row = snippets("docs/extending.md", "py")
+    definition, row, _ = snippets("docs/extending.md", "py")
     before = (tmp_path / name).read_text()
     after = re.sub(r"^STATISTICS.*\n", lambda table: f"{definition}\n\n{table[0]}{row}", before, flags=re.MULTILINE)
     (tmp_path / name).write_text(after)
@@ -91,3 +95,12 @@ for target in ("cpu", "cuda-sim"):
     torch.testing.assert_close(*(torch.autograd.grad(each.square().cos().sum(), x) for each in (y, expected)))
 torch.testing.assert_close(graph_ops.coarsen(torch.tensor([3e38, 3e38, 0, 0]), "rms", 2), torch.tensor([3e38, 0]))"""
     assert python("-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path)).stdout.startswith(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_adding_a_pass_as_the_manual_says(tmp_path):
+    copy_source(tmp_path)
+    (name,) = re.findall(r"this as `(.*?)`", (ROOT / "docs/extending.md").read_text())
+    (tmp_path / name).write_text(snippets("docs/extending.md", "py")[-1])
+    shutil.copy(ROOT / "tests/support/new_pass_check.py", tmp_path)
+    assert python("new_pass_check.py", cwd=tmp_path, PYTHONPATH=str(tmp_path)).stdout.startswith(str(tmp_path))

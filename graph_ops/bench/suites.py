@@ -193,7 +193,8 @@ def time_filter(workload: FilterWorkload, threads: int, rounds: int = timing.ROU
     calls, outputs = {OURS: ours, **others}, workload.samples(x, ours().shape)
     exact, is_rounded = workload.expected(x, outputs), workload.how in ("sum", "mean") or bool(np.isnan(x).any())
     scale = 1 if x.dtype.kind == "f" else np.iinfo(x.dtype).max
-    allowed = (1e-5 * scale + 0.5 * (x.dtype.kind != "f")) * is_rounded
+    units = 0 if x.dtype.kind == "f" else 1 if "weights" in workload.taps else 0.5
+    allowed = (1e-5 * scale + units) * is_rounded
 
     def checked(result: Any) -> list[Array]:
         return [np.asarray(result)[outputs].astype(np.float64)]

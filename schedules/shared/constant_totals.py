@@ -13,7 +13,7 @@ from hidet.ir import expr
 from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.stencils import stored_type_of
 from ..analysis.windows import only_reduction
-from ..ir.expressions import Expr, dependencies, rewrite, uses
+from ..ir.expressions import Expr, dependencies, reads, rewrite, uses
 from ..ir.integers import Int, ceil_div, flatten, least, most
 from ..ir.stage import Stage, Store, Tensor, require, with_values
 from ..ir.views import ViewAxis
@@ -79,11 +79,14 @@ def constant_totals(stage: Stage, target: object) -> Split:
     # A window is found from the tensor that it reads. This one is all border, so it need not be written first.
     small, sizes = reduction.with_parts(constant), [axis.size for axis in axes]
     view = [ViewAxis(1, 0), *(ViewAxis(0, 1, 0, "constant") for _ in sizes)]
+    # A border holds a number. So an element that reads a tensor, such as an axis's only weight, multiplies ones.
     filled = [
-        Tensor("constant", dtype, [1, *sizes], "workspace", view, value)
+        Tensor("constant", dtype, [1, *sizes], "workspace", view, 1 if reads([value]) else value)
         for dtype, value in zip(small.monoid.types, small.element, strict=True)
     ]
-    small = replace(small.over_totals(filled, axes), planes=1, stores=tuple(stores))
+    values, small = small.element, small.over_totals(filled, axes)
+    element = (expr.Multiply(x, value) if reads([value]) else x for x, value in zip(small.element, values, strict=True))
+    small = replace(small, element=tuple(element), planes=1, stores=tuple(stores))
     return Split([small.as_stage(), main.as_stage()])
 
 

@@ -155,3 +155,27 @@ def test_a_cropped_gigabyte_map_needs_under_32_megabytes(tmp_path):
     assert int(python("-c", MAPPED, tmp_path).stdout) < 32 << 20
     for path in tmp_path.iterdir():
         path.unlink()
+
+
+GATHERED = {
+    "dropped alpha": np.s_[..., :3],
+    "reversed channels": np.s_[..., 2::-1],
+    "mirrored": np.s_[:, ::-1],
+    "every other pixel": np.s_[::2, ::2],
+    "one channel": np.s_[..., 1],
+    "one channel, mirrored": np.s_[:, ::-1, 3],
+}
+
+
+@pytest.mark.parametrize("seed", seeds(len(GATHERED)))
+def test_strided_columns_and_channels_are_gathered_without_a_copy(seed, copies):
+    random, view = np.random.default_rng(seed), list(GATHERED.values())[seed % len(GATHERED)]
+    dtype = ("uint8", "float32", "float16", "int16", "uint8")[seed % 5]
+    whole = values(random, (12, int(random.integers(140, 200)), 4), dtype)
+    options = {"axes": (0, 1), "mode": MODES[(seed + seed // 6) % len(MODES)], "cval": 3}
+    window = [{"size": 3}, {"footprint": np.eye(3, dtype=bool)}, {"size": (2, 7)}][seed % 3]
+    how = ("max", "mean", "median", "mean")[seed % 4]
+    for x in (whole[view], whole[::-1].copy()[view]):  # the second call takes the plan that the first one found
+        actual = graph_ops.rolling(x, how, **window, **options)
+        assert not copies
+        assert_same(actual, graph_ops.rolling(x.copy(), how, **window, **options))

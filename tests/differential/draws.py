@@ -136,6 +136,8 @@ def _draw_stencil(call, draw, generator, axes, lengths):
         parts[0] *= (
             np.where(generator.random(shapes[0]) < 0.4, -1, 1) if call.how == "sum" else draw.choice((1, 1e-42, 1e30))
         )
+        if call.how == "sum" and generator.random() < 0.5:
+            parts = [np.rint(3 * part) for part in parts]  # whole weights are summed in integer lanes
         call.options["weights"] = parts[0] if kind == "weights" else tuple(parts)
         stencil = functools.reduce(np.multiply.outer, [part.astype(np.longdouble) for part in parts])
     else:

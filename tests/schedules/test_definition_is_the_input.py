@@ -64,6 +64,13 @@ def deviation():
     return problem_of(ArrayArguments(False, "std", 5, None, "wrap").request([x]), [x.shape], ["float32"]), [x]
 
 
+def blurred_bytes():
+    x = np.random.default_rng(0).integers(0, 128, (30, 40), np.uint8)
+    taps, _ = read_taps("size", None, None, np.full((1, 4), 0.25), x, None)
+    request = ArrayArguments(False, "mean", taps.shape, None, "nearest", taps=taps).request([x])
+    return problem_of(request, [x.shape], ["uint8"]), [x]
+
+
 def moving_mean():
     x = random_array((40, 50))
     request = ArrayArguments(False, "mean", 5, None, "shrink").request([x])
@@ -79,7 +86,8 @@ CASES = {
     **dict.fromkeys(["counted_windows", "shared_windows"], lambda: median(25, coarsens=True)),
     "constant_totals": disk_mean,
     **dict.fromkeys(["streamed_rows", "strips", "stencil_tiles"], disk_mean),
-    "moments": deviation,
+    **dict.fromkeys(["moments", "box_moments"], deviation),
+    "fixed_point": blurred_bytes,
     "whole_planes": lambda: pooling(LAYERS["global"]),
     "register_tiles": lambda: pooling(LAYERS["stride 2"]),
     "small_planes": lambda: pooling(LAYERS["planes in lanes"]),
@@ -120,6 +128,10 @@ def test_every_rule_follows_the_definition(target, rule, monkeypatch):
     before, _ = run_kernel(problem, inputs, target, rule)
     definition_of = nodes.definition_of
     monkeypatch.setattr(nodes, "definition_of", lambda spec: with_first_input_doubled(definition_of(spec)))
+    if rule == "fixed_point":  # it has lanes only for bytes, and the doubled elements are not bytes
+        with pytest.raises(ValueError, match="not a mean of bytes"):
+            run_kernel(problem, inputs, target, rule)
+        return
     after, _ = run_kernel(problem, inputs, target, rule)
     assert all(result.any() for result in before)
     assert_same(after, [2 * result for result in before])

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from hidet.ir.type import DataType
 
-from ...ir.builder import all_of
 from ...ir.expressions import State
 from ...ir.integers import Int, ceil_div, flatten, product, round_up
 from ..vectors.lanes import Row, RowWriter
@@ -29,8 +28,9 @@ class Buffer:
         slack = SLACK_VECTORS * count + gap  # lanes past a row's end are read, then discarded
         length = self.lead + (tile.capacity or self.row_count * self.pitch) + slack
         self.parts = [self.lanes.kernel.allocate("buffer", dtype, length) for dtype in types or self.lanes.monoid.types]
-        with tile.builder.when(all_of(tile.new_columns, gap > 0)):
-            self._fill_gaps()
+        if gap:
+            with tile.builder.when(tile.new_columns):
+                self._fill_gaps()
 
     def _fill_gaps(self) -> None:
         builder, lanes = self.tile.builder, self.lanes
