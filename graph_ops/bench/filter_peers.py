@@ -64,15 +64,15 @@ def _pytorch(torch: Any, workload: FilterWorkload, x: Array, threads: int) -> Ca
     functional, rank, kernels = torch.nn.functional, workload.rank, [_normalised(workload)]
     if workload.window == "gaussian":
         kernels = [
-            own.reshape(-1, *[1] * axis)[(None,) * (rank - 1 - axis)]
-            for axis, own in enumerate(workload.taps["weights"])
+            line.reshape(-1, *[1] * axis)[(None,) * (rank - 1 - axis)]
+            for axis, line in enumerate(workload.taps["weights"])
         ]
     weights = [torch.from_numpy(kernel.astype(np.float32))[None, None] for kernel in kernels]
 
     def convolved() -> Any:
         y = functional.pad(torch.from_numpy(x)[None, None], [workload.radius] * 2 * rank, "reflect")
-        for own in weights:
-            y = getattr(functional, f"conv{rank}d")(y, own)
+        for line in weights:
+            y = getattr(functional, f"conv{rank}d")(y, line)
         return y[0, 0].numpy()
 
     return convolved

@@ -33,7 +33,7 @@ class RankWorkload(FilterWorkload):
             photo = importlib.import_module("skimage.data").astronaut()
             photo = photo if len(self.shape) > self.rank else photo[..., 1]
             photo = photo[tuple(map(slice, self.shape))]
-            growth = [(0, size - own) for size, own in zip(self.shape, photo.shape, strict=True)]
+            growth = [(0, size - stored) for size, stored in zip(self.shape, photo.shape, strict=True)]
             x = np.pad(photo / 255, growth, "symmetric") + _SENSOR_NOISE * random.standard_normal(self.shape)
             return np.asarray(x.clip(0, 1) * (np.iinfo(self.dtype).max if "int" in self.dtype else 1), self.dtype)
         if self.content == "labels":
@@ -78,12 +78,15 @@ class RankWorkload(FilterWorkload):
         is_agreed = outputs[0] >= len(self.kernel) * (self.window == "trailing")
         if self.how == "mode":
             counts = (np.unique_counts(taps).counts for taps in self._windows(x, outputs))
-            is_agreed = np.array([(own == own.max()).sum() == 1 for own in counts])
+            is_agreed = np.array([(histogram == histogram.max()).sum() == 1 for histogram in counts])
         return tuple(at[is_agreed] for at in outputs)
 
     def expected(self, x: Array, outputs: Sequence[Array]) -> Array:
         windows = self._windows(x, outputs)
         if self.how == "mode":
-            return np.array([own.values[own.counts.argmax()] for own in map(np.unique_counts, windows)], np.float64)
+            return np.array(
+                [histogram.values[histogram.counts.argmax()] for histogram in map(np.unique_counts, windows)],
+                np.float64,
+            )
         method: Any = "lower" if self.how == "quantile" else "linear"
         return np.asarray(np.nanquantile(windows.astype(np.float64), self.q, axis=1, method=method))

@@ -56,7 +56,10 @@ def by_group(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 
 def geometric_means(results: Sequence[Result]) -> dict[str, float]:
-    return {group: statistics.geometric_mean(r.speedup or 1 for r in own) for group, own in by_group(results).items()}
+    return {
+        group: statistics.geometric_mean(r.speedup or 1 for r in members)
+        for group, members in by_group(results).items()
+    }
 
 
 def applies(workload: Workload, mode: str) -> bool:
@@ -179,7 +182,7 @@ def _contenders(workload: FilterWorkload, x: Array, threads: int) -> tuple[_Call
         name: min(timeit.repeat(call, number=1, repeat=2))
         for name, call in calls_of(peers, workload, part, threads).items()
     }
-    lags = {name: own / min(seconds.values()) for name, own in seconds.items()}
+    lags = {name: taken / min(seconds.values()) for name, taken in seconds.items()}
     calls = {name: call for name, call in calls_of(peers, workload, x, threads).items() if lags[name] <= _MOST_LAG}
     return calls, {
         name: f"{lag:.0f}x the best peer's time on a slice" for name, lag in lags.items() if name not in calls

@@ -121,8 +121,8 @@ class Workload:
             )
             return {
                 name: partial(_cropped, call, crop)
-                for own, crop in zip(found, (centred, trailing), strict=True)
-                for name, call in own.items()
+                for calls, crop in zip(found, (centred, trailing), strict=True)
+                for name, call in calls.items()
             }
         is_centred = pads == [k // 2 for k in kernel] * 2 and all(k % 2 for k in kernel)
         is_alike = is_centred and (how == "max" or attrs.get("count_include_pad"))

@@ -22,10 +22,10 @@ def _broadcast(shape: Sequence[int], repeated: Sequence[bool], sizes: Sequence[i
         runs.append([(math.prod(length for length, _ in group), flag) for flag, group in groups])
     planes, *axes = runs
     stored = [length for length, is_repeated in planes if not is_repeated]
-    if len(stored) > 1 or any(len(own) > 1 for own in axes):
+    if len(stored) > 1 or any(len(merged) > 1 for merged in axes):
         return None
     repeats = planes[-1][0] if stored and planes[-1][1] else 1
-    return Broadcast(math.prod(stored), repeats, tuple(bool(own) and own[0][1] for own in axes))
+    return Broadcast(math.prod(stored), repeats, tuple(bool(merged) and merged[0][1] for merged in axes))
 
 
 def with_broadcasts(problem: Problem, repeated: Sequence[Sequence[bool]]) -> Problem:
@@ -37,13 +37,15 @@ def with_broadcasts(problem: Problem, repeated: Sequence[Sequence[bool]]) -> Pro
     if not isinstance(spec, PoolSpec) or any(spec.borders) or problem.is_empty or not any(map(any, repeated)):
         return problem
     axes, flags, broadcasts = spec.branches[0].axes, [], []
-    for number, (shape, own) in enumerate(
+    for number, (shape, given_flags) in enumerate(
         zip(problem.input_shapes[: len(spec.sources + spec.operands)], repeated, strict=False)
     ):
-        flags.append(tuple(own[n] for n in problem.order) if own and problem.order else tuple(own))
+        flags.append(
+            tuple(given_flags[n] for n in problem.order) if given_flags and problem.order else tuple(given_flags)
+        )
         sizes = [problem.counts[0], *(axis.size if number < len(spec.sources) else axis.out for axis in axes)]
-        broadcasts.append(_broadcast(shape, flags[-1], sizes) if any(own) and 0 not in shape else None)
-        if any(own) and broadcasts[-1] is None:
+        broadcasts.append(_broadcast(shape, flags[-1], sizes) if any(given_flags) and 0 not in shape else None)
+        if any(given_flags) and broadcasts[-1] is None:
             return problem
     return replace(problem, spec=replace(spec, broadcasts=tuple(broadcasts)), repeated=tuple(flags))
 

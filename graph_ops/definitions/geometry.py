@@ -31,7 +31,7 @@ class Geometry:
     def of(request: Request, shape: Sequence[Int]) -> Geometry:
         window, order = request.window, request.memory_order(len(shape))
         given = shape, window.output_shape(shape), window.over(len(shape))
-        sizes, outs, windows = (request.in_memory_order(own) for own in given)
+        sizes, outs, windows = (request.in_memory_order(given_shape) for given_shape in given)
         if any(isinstance(size, int) and size < 0 for size in (*sizes, *outs)):
             raise ArgumentError(f"the shapes {tuple(sizes)} and {outs} have a negative size")
         check_size("the input", sizes)
@@ -68,7 +68,10 @@ class Geometry:
         """A kernel takes weights flat, which keeps them out of any reordering of the arrays' dimensions."""
         kernels = [axis.kernel for axis in self.windows if axis and axis.kernel > 1]
         along = (self.taps and self.taps.weight_axes) or (None,) * count
-        return tuple(self.shape(()) if own is None else (math.prod(kernels[n] for n in own),) for own in along)
+        return tuple(
+            self.shape(()) if weight_axes is None else (math.prod(kernels[n] for n in weight_axes),)
+            for weight_axes in along
+        )
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -115,7 +118,10 @@ def _taps(request: Request) -> TapLayout | None:
         return None
     order = request.order or range(len(window.axes))
     long = [number for number in order if (axis := window.axes[number]) and axis.kernel > 1]
-    weight_axes = (own and tuple(long.index(number) for number in own if number in long) for own in request.weight_axes)
+    weight_axes = (
+        weight_axes and tuple(long.index(number) for number in weight_axes if number in long)
+        for weight_axes in request.weight_axes
+    )
     return TapLayout(window.footprint and footprint_text(window.footprint_array().transpose(order)), tuple(weight_axes))
 
 

@@ -142,4 +142,4 @@ def results_of(request: Request, shapes: Sequence[Shape], dtype: str) -> list[tu
     if reduction.name == "roi_max":
         shape = (shapes[1][0], *shape[1:])
     dtypes = *[result_dtype(reduction, dtype)] * value_count(reduction, dtype), reduction.index_dtype
-    return [(shape, own) for own in dtypes if own]
+    return [(shape, result_dtype) for result_dtype in dtypes if result_dtype]

@@ -121,4 +121,7 @@ class Request(NamedTuple):
         unpooled = tuple(size for n, size in sizes if not (any(is_pooled[: n + 1]) and any(is_pooled[n:])))
         kernels = [axis.kernel if axis else 1 for axis in self.window.axes]
         along = self.weight_axes or (None,) * self.parameters
-        return [unpooled if own is None else tuple(kernels[number] for number in own) for own in along]
+        return [
+            unpooled if weight_axes is None else tuple(kernels[number] for number in weight_axes)
+            for weight_axes in along
+        ]

@@ -103,7 +103,9 @@ class Branch:
     def unweighted_parameters(self) -> int:
         """How many parameters come before the first array of weights."""
         along = self.taps.weight_axes if self.taps else ()
-        return next((n for n, own in enumerate(along) if own is not None), len(self.reducer.parameter_dtypes))
+        return next(
+            (n for n, weight_axes in enumerate(along) if weight_axes is not None), len(self.reducer.parameter_dtypes)
+        )
 
     @staticmethod
     def of(

@@ -210,9 +210,16 @@ def _real_tap_ranges(axis: AxisWindow, size: Int | None) -> set[tuple[int, int]]
         is_sure = not axis.has_automatic_padding or axis.stride == 1
         begin, end = pads[:: -1 if axis.fit == "same_lower" else 1]
         return {(ceil_div(begin, axis.dilation), axis.kernel - ceil_div(end, axis.dilation) if is_sure else 0)}
-    own = axis.axis(size)
-    near_edges = {*range(own.out)[: own.extent + own.begin], *range(own.out)[-own.extent - own.end :]}
-    reaches = ((own.tap_number(output, first), count) for output in near_edges for first, count in [own.reach(output)])
+    resolved = axis.axis(size)
+    near_edges = {
+        *range(resolved.out)[: resolved.extent + resolved.begin],
+        *range(resolved.out)[-resolved.extent - resolved.end :],
+    }
+    reaches = (
+        (resolved.tap_number(output, first), count)
+        for output in near_edges
+        for first, count in [resolved.reach(output)]
+    )
     return {(first, first + count) for first, count in reaches}
 
 

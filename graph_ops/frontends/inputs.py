@@ -38,7 +38,7 @@ def read_by_numpy(name: str, value: Any) -> Any:
 
 def check_other(names: Sequence[str], number: int, arrays: Sequence[Any]) -> None:
     name, given, wanted = names[number], arrays[number].shape, arrays[0].shape
-    fits = [size == 1 or size == own for size, own in zip(given[::-1], wanted[::-1], strict=False)]
+    fits = [size == 1 or size == target_size for size, target_size in zip(given[::-1], wanted[::-1], strict=False)]
     if len(given) > len(wanted) or not all(fits):
         raise ArgumentError(
             f"{name} has shape {tuple(given)}, which does not broadcast to the shape {tuple(wanted)} of {names[0]}"

@@ -100,7 +100,9 @@ def read_taps(
 ) -> tuple[TapArguments, list[Any]]:
     """Exactly one of the three must be given, and not `size`. Also returns the arrays of weights."""
     given = [
-        name for name, own in ((size_name, size), ("footprint", footprint), ("weights", weights)) if own is not None
+        name
+        for name, argument in ((size_name, size), ("footprint", footprint), ("weights", weights))
+        if argument is not None
     ]
     if len(given) != 1:
         found = f"{' and '.join(given)} are" if given else "none is"

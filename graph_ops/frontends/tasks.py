@@ -70,11 +70,14 @@ class CompiledTask:
         )
         if needs:
             spec = self._backward(target.name, target.variant, needs, *known)
-            given, results = given + [own for own in results if own[1] in FLOATS], [*itertools.compress(given, needs)]
+            given, results = (
+                given + [form for form in results if form[1] in FLOATS],
+                [*itertools.compress(given, needs)],
+            )
         else:
             spec = self._generated(target.name, target.variant, *known)[0]
         (shapes, dtypes), (output_shapes, types) = (
-            zip(*own, strict=True) if own else ((), ()) for own in (given, results)
+            zip(*forms, strict=True) if forms else ((), ()) for forms in (given, results)
         )
         return Plan(Problem(spec, tuple(values), shapes, output_shapes, types, dtypes), target)
 

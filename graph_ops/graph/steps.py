@@ -93,8 +93,11 @@ class Step:
         for part in self.parts:
             assert isinstance(part.operator, PoolOperator)
             pools = self.states or [(part.operator, self.element or Term("source", dtypes[0]))]
-            requests, elements = [pool.request(shape, own.dtype) for pool, own in pools], [own for _, own in pools]
-            reducers = [reducer_of(request, own.dtype) for request, own in zip(requests, elements, strict=True)]
+            requests, elements = (
+                [pool.request(shape, element.dtype) for pool, element in pools],
+                [element for _, element in pools],
+            )
+            reducers = [reducer_of(request, element.dtype) for request, element in zip(requests, elements, strict=True)]
             geometry, reducer = Geometry.of(requests[0], shape), functools.reduce(TracedReducer.beside, reducers)
             branch = branch_of(requests[0], reducer, geometry, elements, may_flatten=len(self.parts) == 1)
             results = [term or branch.results[0] for term in part.values.values()]

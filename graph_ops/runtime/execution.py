@@ -91,8 +91,8 @@ def _complete(plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequen
             check_array(memory, array, form)
     if order := problem.order:  # from here on, the arrays have their dimensions in the kernel's order
         inputs, outputs = (
-            [memory.permuted(memory.bare(array), order) if array.ndim == len(order) else array for array in own]
-            for own in (inputs, outputs)
+            [memory.permuted(memory.bare(array), order) if array.ndim == len(order) else array for array in arrays]
+            for arrays in (inputs, outputs)
         )
         plan = plan.for_problem(problem := replace(problem, order=()))
     needs_copies = status is RunStatus.WRONG_LAYOUT and (

@@ -92,8 +92,8 @@ def _is_compiled_in(window: RunTimeWindow, fixed: Spec, target: Target) -> bool:
         return False
     if _is_exact(fixed):
         return True
-    own, general = (_details(erase_sizes(spec)[0], target) for spec in (fixed, window.problem.spec))
-    return bool(own["order"] == general["order"])
+    specialised, general = (_details(erase_sizes(spec)[0], target) for spec in (fixed, window.problem.spec))
+    return bool(specialised["order"] == general["order"])
 
 
 class Sizing(NamedTuple):

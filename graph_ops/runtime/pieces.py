@@ -183,7 +183,9 @@ def _view_axes(
             yield from ((Adaptive(size, 1), None, None) for size in sizes)
         else:
             kinds = [*[Carried] * (len(sizes) - 1), Columns if axis.is_channels else Carried]
-            yield from ((own := kind(n, n), None, counted and own) for kind, n in zip(kinds, sizes, strict=True))
+            yield from (
+                (identity := kind(n, n), None, counted and identity) for kind, n in zip(kinds, sizes, strict=True)
+            )
 
 
 class _Run:
@@ -218,14 +220,14 @@ class _Run:
         self.status, self.in_one_launch = RunStatus.DONE, cast(Plan | None, None)
 
     def _cuts(self, starts: Sequence[int], extents: Sequence[int]) -> list[_Cut]:
-        axes, borders = ([*[None] * len(self.planes), *own] for own in (self.axes, self.borders))
+        axes, borders = ([*[None] * len(self.planes), *pooled] for pooled in (self.axes, self.borders))
         places = zip(axes, borders, starts, extents, self.outs, strict=True)
         return [_cut(axis, border, start, min(start + extent, out)) for axis, border, start, extent, out in places]
 
     def _plan(self, piece: Sequence[_Cut], pitches: Sequence[Pitch | None] = ()) -> Plan:
         """The plan for one piece, which may leave out leading dimensions that the caller loops over."""
-        planes, own = [cut.outputs for cut in piece if not cut.axis], [cut for cut in piece if cut.axis]
-        axes, borders = tuple(cut.axis for cut in own if cut.axis), tuple(cut.border for cut in own)
+        planes, pooled = [cut.outputs for cut in piece if not cut.axis], [cut for cut in piece if cut.axis]
+        axes, borders = tuple(cut.axis for cut in pooled if cut.axis), tuple(cut.border for cut in pooled)
         uncut = zip(self.counted, self.axes, axes, strict=True)
         counted = tuple(axis if given == whole else given for given, whole, axis in uncut if given)
         spec = replace(

@@ -127,7 +127,8 @@ class PreparedBackward:
             name: _repeated(memory, x) for name, x in zip(backward.inputs, arrays, strict=False) if name in others
         }
         problems = (
-            with_broadcasts(own.problem, [repeated.get(name, ()) for name in own.reads]) for own in backward.kernels
+            with_broadcasts(kernel.problem, [repeated.get(name, ()) for name in kernel.reads])
+            for kernel in backward.kernels
         )
         self._plans = [shared_plan(problem, target) for problem in problems]
         inputs, first = (
@@ -137,7 +138,9 @@ class PreparedBackward:
         self._parameters = _ParameterForms(request, inputs[first:])
         self._parameter_names = [f"input {number}" for number in range(first, len(inputs))]
         shapes = request.parameter_shapes(shape)
-        inputs[first:] = [form._replace(shape=own) for form, own in zip(inputs[first:], shapes, strict=True)]
+        inputs[first:] = [
+            form._replace(shape=given_shape) for form, given_shape in zip(inputs[first:], shapes, strict=True)
+        ]
         self._gradients = [form for form, need in zip(inputs, request.gradient.needs, strict=True) if need]
 
     def __call__(self, memory: Memory, arrays: Sequence[Any], out: Any = None) -> list[Any]:
@@ -157,8 +160,8 @@ class PreparedBackward:
         gradients = [values[name] for name in backward.outputs]
         if self.request.weight_axes:
             return [
-                own if own.shape == form.shape else own.reshape(form.shape)
-                for own, form in zip(gradients, self._gradients, strict=True)
+                gradient if gradient.shape == form.shape else gradient.reshape(form.shape)
+                for gradient, form in zip(gradients, self._gradients, strict=True)
             ]
         return gradients
 

@@ -37,7 +37,8 @@ class TunedKernel:
                 launch(addresses, stream, lambda size: held.append(queue.workspace(size)) or held[-1])  # type: ignore[func-returns-value]
                 again = itertools.cycle(held)
                 return min(
-                    queue.time(lambda own: launch(addresses, own, lambda _: next(again))) for _ in range(_TIMINGS)
+                    queue.time(lambda on_stream: launch(addresses, on_stream, lambda _: next(again)))
+                    for _ in range(_TIMINGS)
                 )
 
         entries = self.candidates()
@@ -45,7 +46,7 @@ class TunedKernel:
             return entries[0]
         times = [*map(seconds, entries)]
         timings = [
-            {"kernels": own.details["chosen"], "seconds": time} for own, time in zip(entries, times, strict=True)
+            {"kernels": entry.details["chosen"], "seconds": time} for entry, time in zip(entries, times, strict=True)
         ]
         winner = entries[times.index(min(times))]
         return cache.Entry(winner.binary, winner.details | {"timings": timings})

@@ -16,8 +16,8 @@ _LINKING = ("-shared", "-fvisibility=hidden", "-pthread", "-s", "-Wl,--as-needed
 
 
 def _source(*names: str) -> str:
-    own = (f"shipping/{name}" for name in ("runtime_api.h", "steps.h", *names))
-    return gxx.own_source("runtime/cpu/cpu_kernel.h", *own)
+    paths = (f"shipping/{name}" for name in ("runtime_api.h", "steps.h", *names))
+    return gxx.own_source("runtime/cpu/cpu_kernel.h", *paths)
 
 
 def fixed_part(name: str) -> bytes:

@@ -87,9 +87,10 @@ def _sizing(details: dict[str, Any], integers: int) -> str:
     grids = [
         f"if (launch == {number}) "
         + assigning(
-            {"grid->blocks": blocks, "grid->threads": threads} | {f"grid->integers[{n}]": f for n, f in enumerate(own)}
+            {"grid->blocks": blocks, "grid->threads": threads}
+            | {f"grid->integers[{n}]": f for n, f in enumerate(formulas)}
         )
-        for number, (blocks, threads, own) in enumerate(
+        for number, (blocks, threads, formulas) in enumerate(
             zip(details["blocks"], details["threads"], details["integers"], strict=True)
         )
     ]

@@ -86,5 +86,8 @@ def cheapest_plans(rows: Sequence[Collection[Chord]], step: int, may_overlap: bo
     def cost(plans: Sequence[ChordPlan]) -> float:
         return sum(plan.loads(plan.parts) + _TABLE_COST * plan.levels * phases for plan in plans)
 
-    options = ([ChordPlan(own, n, step, may_overlap, nests) for own in rows] for n in range(longest.bit_length()))
+    options = (
+        [ChordPlan(footprint_rows, n, step, may_overlap, nests) for footprint_rows in rows]
+        for n in range(longest.bit_length())
+    )
     return min(options, key=cost)

@@ -14,16 +14,17 @@ from ..ir.selection import Selection
 from ..nodes import cast, fold, select
 
 Evaluate = Callable[[State, Mapping[Expr, Expr]], State]  # emits these expressions, with values for their variables
-# Emits a window's total in a monoid. The element is a function of a tap's tally and key, and has variables with values.
+# Emits a window's total in a monoid. The element is a function of a tap's presence and key. The mapping gives
+# values to its other variables.
 Reduce = Callable[[Monoid, Callable[[Expr, Expr], Expr], Mapping[Expr, Expr]], Expr]
 
 
 def searched(builder: Builder, node: Expr, evaluate: Evaluate) -> State:
     """The results of a selection's node, in one thread."""
-    (tally, key, *_), domain = node.value.args, dict(zip(node.axes, node.shape, strict=True))
+    (presence, key, *_), domain = node.value.args, dict(zip(node.axes, node.shape, strict=True))
 
     def reduce(monoid: Monoid, element: Callable[[Expr, Expr], Expr], values: Mapping[Expr, Expr]) -> Expr:
-        return evaluate(fold(monoid, domain, [element(tally, cast(key, node.reduce_operation.types[1]))]), values)[0]
+        return evaluate(fold(monoid, domain, [element(presence, cast(key, node.reduce_operation.types[1]))]), values)[0]
 
     return search(builder, node.reduce_operation, reduce, dtypes.int64)
 
@@ -44,7 +45,7 @@ def search(
     bound, code_type = expr.Var("bound", dtype), dtypes.uint64 if dtype.nbytes == 8 else dtypes.uint32
 
     def count(condition: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
-        return reduce(counting, lambda tally, key: select(condition(tally, key), 1, 0), {bound: value})
+        return reduce(counting, lambda presence, key: select(condition(presence, key), 1, 0), {bound: value})
 
     def next_above(value: Expr) -> Expr:
         return reduce(least, lambda _, key: select(bound < key, key, none), {bound: value})
@@ -52,7 +53,7 @@ def search(
     def key_of(code: Expr) -> Expr:
         return builder.var("key", dtype, call(f"key_of_code<{c_type(dtype)}>", code))
 
-    total = reduce(selection.only([0]), lambda tally, _: tally, {})
+    total = reduce(selection.only([0]), lambda presence, _: presence, {})
     if selection.ranks:
         rank, *higher = (expr.Cast(each, counter) for each in selection.ranks_at(Folding(builder, selection), total))
         code = builder.var("code", code_type, expr.convert(0))
@@ -70,7 +71,7 @@ def search(
         builder.var(hint, counter, start) for hint, start in (("longest", expr.convert(0)), ("left", total))
     )
     with builder.while_(in_any_window(longest < left)):
-        run = count(lambda tally, key: expr.LogicalAnd(key == bound, tally > 0), value)
+        run = count(lambda presence, key: expr.LogicalAnd(key == bound, presence > 0), value)
         with builder.when(longest < run):
             builder.assign_state([longest, mode], (run, value))
         builder.assign(left, left - run)

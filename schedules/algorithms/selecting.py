@@ -28,7 +28,7 @@ Keys = Callable[[int], Expr]  # loads a column's key with this rank
 class Column(NamedTuple):
     height: int
     keys: Keys
-    tally: Expr  # the column's total
+    presence: Expr  # the column's total
 
 
 def selection_of(stage: Stage, *accepted: Feature) -> tuple[WindowReduction, Selection]:
@@ -44,7 +44,8 @@ def is_padded(reduction: WindowReduction) -> bool:
 
 
 def is_always_usual(reduction: WindowReduction) -> bool:
-    """Whether every window has the usual total or a negative one."""
+    """Whether all of each window's taps are present, so that the ranks are constants. A NaN still shows in the sum of
+    the presences, which it makes negative."""
     return not is_padded(reduction) and isinstance(reduction.monoid, Selection) and not reduction.monoid.has_gaps
 
 
@@ -91,10 +92,10 @@ class Selector:
     def _applied(self, network: Network, read: Keys) -> list[Expr]:
         return network.apply(read, functools.partial(self.extreme, False), functools.partial(self.extreme, True))
 
-    def added(self, tallies: Sequence[Expr]) -> Expr:
-        total = tallies[0]
-        for tally in tallies[1:]:
-            total = self._scalar.binary(expr.Add, total, tally)
+    def added(self, presences: Sequence[Expr]) -> Expr:
+        total = presences[0]
+        for presence in presences[1:]:
+            total = self._scalar.binary(expr.Add, total, presence)
         return total
 
     def sorted(self, keys: Keys, count: int) -> list[Expr]:
@@ -140,7 +141,7 @@ class Selector:
         """Calls `finish` with the selection's results, once in each branch."""
         selection, builder = self._selection, self._builder
         places = [(column, rank) for column in columns for rank in range(column.height)]
-        total = self.added([column.tally for column in columns])
+        total = self.added([column.presence for column in columns])
         usual, other = _networks(selection, tuple(column.height for column in columns), is_always_usual)
 
         def keys_of(network: Network) -> list[Expr]:

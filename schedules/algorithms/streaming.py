@@ -194,8 +194,10 @@ class StreamPlan:
     def _plan_chords(self) -> list[ChordPlan]:
         rows = list(itertools.product(range(len(self.column_taps)), range(self.stream.kernel)))
         distinct = [{self.row_chords(p, outer, n) for p, n in rows} for outer in range(self.rows_of_a_tap)]
-        self.unrolls_chords = sum(len(chords) for own in distinct for chords in own) <= _MOST_UNROLLED_CHORDS // 2
-        chords = [{chord for row in own for chord in row} for own in distinct]
+        self.unrolls_chords = (
+            sum(len(chords) for footprint_rows in distinct for chords in footprint_rows) <= _MOST_UNROLLED_CHORDS // 2
+        )
+        chords = [{chord for row in footprint_rows for chord in row} for footprint_rows in distinct]
         may_overlap = self.monoid.idempotent and self.monoid.commutative
         plans = cheapest_plans(chords, self.tap_step, may_overlap, nests=self.unrolls_chords)
         if self.unrolls_chords and sum(plan.loads(plan.parts) for plan in plans) > _MOST_UNROLLED_CHORDS:
@@ -286,7 +288,7 @@ class StreamStep:
         if isinstance(part, ChordEntry):
             return self._load(self._memory.distance(row, part), copy)
         parts = self._plan.chords[row % self._plan.rows_of_a_tap].parts[part]
-        return self._folding.combine_all([self._chord(row, copy, own, isinstance(own, ChordEntry)) for own in parts])
+        return self._folding.combine_all([self._chord(row, copy, part, isinstance(part, ChordEntry)) for part in parts])
 
     def _chords_total(self, chords: tuple[tuple[int, Chord], ...]) -> list[State | None]:
         """The total of these chords, each in a buffered row, for every copy."""
@@ -321,7 +323,7 @@ class StreamStep:
                 yield (
                     slot,
                     copy,
-                    functools.reduce(self._joined, (own[copy] for own in shares), self._carried(slot, copy)),
+                    functools.reduce(self._joined, (share[copy] for share in shares), self._carried(slot, copy)),
                 )
 
     # Weights
@@ -342,7 +344,7 @@ class StreamStep:
         require(plan.stencil.footprint is None, "a large window has both a footprint and weights")
         starts = [memory.distance(row, ChordEntry(*tap[1:], 0)) for row in range(rows) for tap in self._taps]
         numbers = [outer * weights_apart + tap.number for outer in range(rows) for tap in self._taps]
-        start_of, number_of = (_sequence(builder, own) for own in (starts, numbers))
+        start_of, number_of = (_sequence(builder, table) for table in (starts, numbers))
         first = ChordEntry(plan.input_phases[0], 0, 0)
 
         def added(total: State, step: Int) -> State:
@@ -353,7 +355,8 @@ class StreamStep:
             weights = functools.cache(lambda at, copy: memory.weights(weighing, number + at, copy) if weighing else ())
             pairs = zip(_split(total, len(chains)), chains, strict=True)
             found = (
-                self._added(own, load(c.row, c.copy), weighing, weights(c.first_weight, c.copy)) for own, c in pairs
+                self._added(total_so_far, load(c.row, c.copy), weighing, weights(c.first_weight, c.copy))
+                for total_so_far, c in pairs
             )
             return tuple(itertools.chain(*found))
 
@@ -386,8 +389,8 @@ class StreamStep:
             }
             every = list(itertools.chain(*chains.values()))
             totals = dict(zip(every, self._rows(every, plan.stencil.weighings[0], count) if every else (), strict=True))
-            for place, own in chains.items():
-                yield *place, functools.reduce(self._joined, map(totals.__getitem__, own), self._carried(*place))
+            for place, chain in chains.items():
+                yield *place, functools.reduce(self._joined, map(totals.__getitem__, chain), self._carried(*place))
 
 
 def _split(states: State, count: int) -> list[State]:

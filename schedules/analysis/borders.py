@@ -66,17 +66,19 @@ def _clamped(index: Polynomial, size: Int, extents: Mapping[Expr, Int], ranges: 
 
 
 def _bordered(index: Expr, size: Int, extents: Mapping[Expr, Int], ranges: Ranges) -> _BorderedIndex:
-    own, polynomial = {v: n for v, n in extents.items() if uses([index], [v])}, ranges.polynomial(index)
-    if len(own) != 2 or (polynomial is not None and all(polynomial.slope(variable) for variable in own)):
+    used_extents, polynomial = {v: n for v, n in extents.items() if uses([index], [v])}, ranges.polynomial(index)
+    if len(used_extents) != 2 or (
+        polynomial is not None and all(polynomial.slope(variable) for variable in used_extents)
+    ):
         return _BorderedIndex(index)
     lengths = {
         variable: (length and length.number) or 0
-        for variable, length in zip(own, map(ranges.polynomial, own.values()), strict=True)
+        for variable, length in zip(used_extents, map(ranges.polynomial, used_extents.values()), strict=True)
     }
     if isinstance(size, int) and size > 0 and min(lengths.values()) > 1:
         return _by_exhaustion(index, size, lengths) or _BorderedIndex(index)
-    is_plain = polynomial is not None and all(ranges.polynomial(extent) is not None for extent in own.values())
-    return (polynomial and is_plain and _clamped(polynomial, size, own, ranges)) or _BorderedIndex(index)
+    is_plain = polynomial is not None and all(ranges.polynomial(extent) is not None for extent in used_extents.values())
+    return (polynomial and is_plain and _clamped(polynomial, size, used_extents, ranges)) or _BorderedIndex(index)
 
 
 def with_borders(state: State, extents: Mapping[Expr, Int], ranges: Ranges) -> State:

@@ -103,10 +103,10 @@ class _Lifting:
         self.inside = self.ranges.where({d.position: d.inside for d in self.dimensions}, self.solved)
 
     def _is_source(self, read: Expr) -> bool:
-        own, main = (
+        lifted_fold, main = (
             [(self.ranges.size(n), at) for n, at in layout] for layout in (_layout(read, self.ranges), self.layout)
         )
-        return own == main
+        return lifted_fold == main
 
     def _of_positions(self, state: State) -> State:
         plane = Ranges().counting(self.positions, [size for size, _ in self.layout])
@@ -173,13 +173,15 @@ class _Lifting:
             raise Declined("the padding is not the reduction's identity")
         extra = monoid.identity
         for dimension in padded:
-            taps, own = real[dimension.position], fill
+            taps, fill_total = real[dimension.position], fill
             if monoid.ranked:
                 first_padded = select(within(dimension.first, dimension.axis.size), taps, 0)
-                own = monoid.combine(
+                fill_total = monoid.combine(
                     extra, substitute(fill, dict.fromkeys(self.taps, 0) | {dimension.tap: first_padded})
                 )
-            extra = tuple(select(taps < kernels[dimension.position], a, b) for a, b in zip(own, extra, strict=True))
+            extra = tuple(
+                select(taps < kernels[dimension.position], a, b) for a, b in zip(fill_total, extra, strict=True)
+            )
         return monoid.combine(total, extra)
 
     def _with_tap_numbers(self) -> State:

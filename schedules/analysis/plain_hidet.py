@@ -171,8 +171,8 @@ class _Conversion:
         """
         if isinstance(node, expr.Constant) and dtype.is_float() and not is_half(node.type):
             return expr.Constant(float(node.value), carrier(dtype))
-        value, own = self.data(node)
-        return value if own == dtype else cast(value, carrier(dtype))
+        value, value_dtype = self.data(node)
+        return value if value_dtype == dtype else cast(value, carrier(dtype))
 
     def _promoted(self, operands: list[Expr]) -> tuple[list[Expr], DataType]:
         dtype = functools.reduce(promote_type, (self.data(operand)[1] for operand in operands))

@@ -105,8 +105,8 @@ class Polynomial:
 
     @property
     def is_integral(self) -> bool:
-        own = all(coefficient.denominator == 1 for coefficient in self.terms.values())
-        return own and all(part.is_integral for atom in self.atoms() for part in atom.parts)
+        has_whole_terms = all(coefficient.denominator == 1 for coefficient in self.terms.values())
+        return has_whole_terms and all(part.is_integral for atom in self.atoms() for part in atom.parts)
 
     def atoms(self) -> list[Atom]:
         return list(dict.fromkeys(atom for monomial in self.terms for atom in _factors(monomial)))

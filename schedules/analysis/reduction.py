@@ -147,7 +147,9 @@ class WindowReduction:
     def keeping_totals(self, axes: Sequence[Axis]) -> tuple[WindowReduction, list[Tensor]]:
         """The first half of a split: it reduces these elements over `axes`, and stores the raw totals in workspaces."""
         kept = [workspace(dtype, [self.planes, *(axis.out for axis in axes)]) for dtype in self.monoid.types]
-        taps, coords = (tuple([*own, index_var("channel")][: len(axes)]) for own in (self.taps, self.coords))
+        taps, coords = (
+            tuple([*variables, index_var("channel")][: len(axes)]) for variables in (self.taps, self.coords)
+        )
         stores = (Store.at(t, [self.plane, *coords], part) for t, part in zip(kept, self.monoid.left, strict=True))
         return replace(self, axes=tuple(axes), taps=taps, coords=coords, stores=tuple(stores)), kept
 
@@ -182,12 +184,14 @@ class WindowReduction:
         """This reduction's element, in terms of the sibling's variables."""
         theirs = {tensor.pointer: variable for variable, tensor in sibling.sources.items()}
         moved = dict(zip((self.plane, *self.taps), (sibling.plane, *sibling.taps), strict=True))
-        return substitute(self.element, moved | {own: theirs[tensor.pointer] for own, tensor in self.sources.items()})
+        return substitute(
+            self.element, moved | {variable: theirs[tensor.pointer] for variable, tensor in self.sources.items()}
+        )
 
     def _with_last_axis(self, last: Axis, kept: int) -> WindowReduction:
         """Replaces all the axes after the first `kept` with `last`."""
         axes, moved = (*self.axes[:kept], last), dict[Expr, Int]()
-        taps, coords = ((*own[:kept], index_var("column")) for own in (self.taps, self.coords))
+        taps, coords = ((*variables[:kept], index_var("column")) for variables in (self.taps, self.coords))
         for old, new, lengths in ((self.taps, taps, self.sizes), (self.coords, coords, self.outs)):
             moved |= dict(zip(old[kept:], unflatten(new[-1], lengths[kept:]), strict=True))
         sizes = [self.planes, *(a.size for a in axes), *(a.out for a in axes)]

@@ -63,9 +63,9 @@ def with_footprint(state: State, monoid: Monoid, kernels: Mapping[Expr, int], ra
     if len(cases) > _MOST_CASES:
         return None, state
     states = [decided(substitute(state, dict(zip(tables, map(bool, case), strict=True))), ranges) for case in cases]
-    counts = [not all(map(are_same, own, monoid.identity)) for own in states]
-    inside = [own for own, is_inside in zip(states, counts, strict=True) if is_inside]
-    if not inside or not all(all(map(are_same, own, inside[0])) for own in inside):
+    counts = [not all(map(are_same, case_state, monoid.identity)) for case_state in states]
+    inside = [case_state for case_state, is_inside in zip(states, counts, strict=True) if is_inside]
+    if not inside or not all(all(map(are_same, case_state, inside[0])) for case_state in inside):
         return None, state
     return None if all(counts) else np.array(counts)[case_of_tap.ravel()].reshape(shape), inside[0]
 
@@ -94,9 +94,9 @@ def _product(
         return _Product(None, [node])
     if isinstance(node, expr.IfThenElse) and numbers.isdisjoint(made_from[node.cond]):
         for taken, zero in ((0, node.else_expr), (1, node.then_expr)):
-            if literal(zero) == 0 and (own := parts[taken]):
-                branches = 1 if own.shared is None else own.shared, zero
-                return _Product(select(node.cond, *branches[:: -1 if taken else 1]), own.weights)
+            if literal(zero) == 0 and (branch := parts[taken]):
+                branches = 1 if branch.shared is None else branch.shared, zero
+                return _Product(select(node.cond, *branches[:: -1 if taken else 1]), branch.weights)
     return None
 
 
@@ -107,9 +107,9 @@ def _variables(types: Sequence[DataType], hint: str) -> State:
 def _scaling(monoid: Monoid, weights: Sequence[Sequence[Expr]]) -> Weighing:
     """The weighing that multiplies each component by the product of its `weights`."""
     inputs, variables, formula, intern = _variables(monoid.types, "shared"), dict[Expr, Expr](), [], Interner()
-    for value, own in zip(inputs, weights, strict=True):
-        if own:
-            (weight,) = intern([functools.reduce(expr.Multiply, (cast(each, value.type) for each in own))])
+    for value, factors in zip(inputs, weights, strict=True):
+        if factors:
+            (weight,) = intern([functools.reduce(expr.Multiply, (cast(each, value.type) for each in factors))])
             value = expr.Multiply(variables.setdefault(weight, expr.Var("weight", value.type)), value)
         formula.append(value)
     return Weighing(inputs, {variable: weight for weight, variable in variables.items()}, tuple(formula), True)
@@ -123,20 +123,23 @@ def factored(
     found: dict[Expr, _Product | None] = {}
     for node in made_from:
         found[node] = _product(node, [found[child] for child in children(node)[-2:]], frozenset(numbers), made_from)
-    products = [own for part in state if (own := found[part])]
+    products = [factored_part for part in state if (factored_part := found[part])]
     if len(products) < len(state):
         return None
-    for part, own in enumerate(products):
+    for part, factored_part in enumerate(products):
         if part in monoid.scaled:
             first = products[monoid.scaled[0]].weights
-            if len(own.weights) != len(first) or not all(map(are_same, own.weights, first)):
+            if len(factored_part.weights) != len(first) or not all(map(are_same, factored_part.weights, first)):
                 return None
-        elif own.weights and not monoid.adds(part):
+        elif factored_part.weights and not monoid.adds(part):
             return None
     shared = tuple(cast(1 if p.shared is None else p.shared, t) for p, t in zip(products, monoid.types, strict=True))
-    groups = [[own.weights for own in products]]
-    if is_box and all(len(made_from[weight]) == 1 for own in products for weight in own.weights):
-        groups = [[[w for w in own.weights if number in made_from[w]] for own in products] for number in numbers]
+    groups = [[factored_part.weights for factored_part in products]]
+    if is_box and all(len(made_from[weight]) == 1 for factored_part in products for weight in factored_part.weights):
+        groups = [
+            [[w for w in factored_part.weights if number in made_from[w]] for factored_part in products]
+            for number in numbers
+        ]
     return shared, tuple(_scaling(monoid, group) for group in groups if any(group))
 
 

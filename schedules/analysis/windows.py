@@ -144,10 +144,13 @@ def _analyse(stage: Stage) -> tuple[WindowReduction, ...]:
     for fold, part in lifted.items():
         windows.setdefault(_geometry(part), ({}, []))[0][fold] = part
     for store in stores:
-        own = {_geometry(lifted[fold]) for fold in folds([store.value]) or found[:1]}
-        require(len(own) == 1, "a result combines different windows")
-        windows[own.pop()][1].append(store)
-    require(max(len(windows), *(len(own) for own, _ in windows.values())) <= MOST_SIBLINGS, "there are many siblings")
+        geometries = {_geometry(lifted[fold]) for fold in folds([store.value]) or found[:1]}
+        require(len(geometries) == 1, "a result combines different windows")
+        windows[geometries.pop()][1].append(store)
+    require(
+        max(len(windows), *(len(indices) for indices, _ in windows.values())) <= MOST_SIBLINGS,
+        "there are many siblings",
+    )
     reductions = tuple(_reduction(stage, *window) for window in windows.values())
     frames = {
         (_key([r.planes, *r.sizes, *r.outs]), len(r.pass_order()), frozenset(t.pointer for t in r.sources.values()))

@@ -148,7 +148,7 @@ def fitted_time(card: GpuModel, block: Block, blocks: Number, memory_bytes: Numb
         np.maximum(alone.l2 - alone.memory, 0),
         fit.waiting * waiting,
     ]  # L2 also carries the memory's
-    parts += [stalls * own for own in (fit.issue * alone.issue, fit.half_rate * half_rate, fit.l1 * alone.l1)]
+    parts += [stalls * cycles for cycles in (fit.issue * alone.issue, fit.half_rate * half_rate, fit.l1 * alone.l1)]
     return sum(part**fit.sharpness for part in parts) ** (1 / fit.sharpness) + fit.start
 
 

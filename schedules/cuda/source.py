@@ -126,7 +126,7 @@ class CudaSource:
             "shared_bytes": [launch.dynamic_bytes for launch in self._launches],
             "carried_words": self._carried_words,
             "blocks": [as_data(launch.blocks, sizes) for launch in self._launches],
-            "integers": [[as_data(formula, sizes) for formula in own.values()] for own in self._integers],
+            "integers": [[as_data(formula, sizes) for formula in integers.values()] for integers in self._integers],
             "workspace_bytes": [as_data(size, sizes) for size in self._workspaces.values()],
         }
 

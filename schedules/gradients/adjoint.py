@@ -44,7 +44,7 @@ def _read_where_stored(tensor: Tensor, store: Store, stage: Stage) -> Expr:
     )
     is_plain = [*map(ranges.size, stage.shape)] == [*map(ranges.size, tensor.sizes)]
     if is_plain and ranges.size(store.offset) in (
-        ranges.size(flatten(own, stage.shape)) for own in (coords, stage.coords)
+        ranges.size(flatten(variables, stage.shape)) for variables in (coords, stage.coords)
     ):
         return tensor.at(stage.coords)
     return tensor.at_checked_offset(store.offset)
@@ -86,17 +86,17 @@ class _Adjoint:
         for node in reversed(walk([root], has_slope)):
             if node not in gradients or not self._is_active(node):
                 continue
-            own = _total(gradients[node])
+            node_gradient = _total(gradients[node])
             if has_slope(node):
-                for operand, share in zip(children(node), operand_gradients(node, own), strict=True):
+                for operand, share in zip(children(node), operand_gradients(node, node_gradient), strict=True):
                     gradients[operand].append(share)
             elif isinstance(node, expr.IfThenElse):
                 for branch, taken in ((node.then_expr, node.cond), (node.else_expr, expr.LogicalNot(node.cond))):
-                    self._pull(branch, own, replace(loops, guards=(*loops.guards, taken)))
+                    self._pull(branch, node_gradient, replace(loops, guards=(*loops.guards, taken)))
             elif called(node) == "component" and not node.args[0].reduce_operation.ranked:
-                self._pull_through_fold(node.args[0], own, loops)
+                self._pull_through_fold(node.args[0], node_gradient, loops)
             elif isinstance(node, expr.TensorElement) and node.base.pointer in self._active:
-                self.stages += transposed(node, own, loops, carrier(node.base.dtype))
+                self.stages += transposed(node, node_gradient, loops, carrier(node.base.dtype))
                 self.shares[node.base.pointer].append(self.stages[-1].stores[0].tensor)
 
     def _winner(self, domain: Domain, loops: Loops) -> Expr:

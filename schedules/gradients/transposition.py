@@ -47,8 +47,8 @@ class _Solution:
             all(self._ranges.polynomial(index) is not None for index in read.indices), "an index depends on the data"
         )
         flat = ((read.indices, sizes), (list(loops.coords), shape), ([product(sizes)], [1]), ([product(shape)], [1]))
-        offset, own, length, iterations = (self._ranges.size(flatten(*pair)) for pair in flat)
-        if offset == own and length == iterations and len(sizes) != len(shape) and not loops.taps:  # a reshape
+        offset, read_offset, length, iterations = (self._ranges.size(flatten(*pair)) for pair in flat)
+        if offset == read_offset and length == iterations and len(sizes) != len(shape) and not loops.taps:  # a reshape
             self.solved, self.remaining = (
                 dict(zip(loops.coords, unflatten(flatten(positions, sizes), shape), strict=True)),
                 {},
@@ -63,11 +63,11 @@ class _Solution:
         polynomial = self._ranges.size(index)
         with contextlib.suppress(Declined):
             found = dimension_of(polynomial, size, position, self._loops.coords, self._loops.taps, self._ranges)
-            is_free = all(own is not None and own in self.remaining for own in (found.coord, found.tap))
+            is_free = all(variable is not None and variable in self.remaining for variable in (found.coord, found.tap))
             if is_free and not found.is_flipped:
                 self.remaining[found.coord] = window(found.axis.transposed(), position)
                 return found.tap
-        return next((own for own in self.remaining if polynomial.slope(own)), None)
+        return next((variable for variable in self.remaining if polynomial.slope(variable)), None)
 
     def _solve(self, index: Expr, size: Int, position: Expr) -> None:
         unknown = self._unknown(index, size, position)

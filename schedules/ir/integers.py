@@ -13,8 +13,8 @@ Int: TypeAlias = Any  # an int, or a hidet expression of integer type
 
 
 def _extreme(name: str, a: Int, b: Int) -> Int:
-    for own in (value for value in (a, b) if hasattr(value, "applied")):
-        return own.applied(name, a, b)  # a symbolic size from outside hidet records the operation itself
+    for symbolic in (value for value in (a, b) if hasattr(value, "applied")):
+        return symbolic.applied(name, a, b)  # a symbolic size from outside hidet records the operation itself
     from .expressions import call
 
     return call(name, a, b)

@@ -46,8 +46,8 @@ class Monoid(ReduceOperation):
         def combine(left: State, right: State) -> list[Expr]:
             combined: list[Expr] = []
             for monoid in monoids:
-                own = slice(len(combined), len(combined) + len(monoid.left))
-                combined += monoid.combine(left[own], right[own])
+                span = slice(len(combined), len(combined) + len(monoid.left))
+                combined += monoid.combine(left[span], right[span])
             return combined
 
         return Monoid.of(
@@ -77,19 +77,21 @@ class Monoid(ReduceOperation):
 
     def is_independent(self, part: int) -> bool:
         """Whether this component neither reads another nor is read by one."""
-        own = self.left[part], self.right[part]
-        others = [variable for variable in (*self.left, *self.right) if variable not in set(own)]
+        operands = self.left[part], self.right[part]
+        others = [variable for variable in (*self.left, *self.right) if variable not in set(operands)]
         rest = [formula for number, formula in enumerate(self.combined) if number != part]
-        return not uses(self.combined[part : part + 1], others) and not uses(rest, own)
+        return not uses(self.combined[part : part + 1], others) and not uses(rest, operands)
 
     def adds(self, part: int) -> bool:
         """Whether this component is a plain sum of its own."""
-        formula, own = self.combined[part], {self.left[part], self.right[part]}
-        return isinstance(formula, expr.Add) and {formula.a, formula.b} == own and self.is_independent(part)
+        formula, operands = self.combined[part], {self.left[part], self.right[part]}
+        return isinstance(formula, expr.Add) and {formula.a, formula.b} == operands and self.is_independent(part)
 
     def only(self, parts: Sequence[int]) -> Monoid:
         """The monoid of these components, which must not read the others."""
-        fields = ([own[part] for part in parts] for own in (self.identity, self.left, self.right, self.combined))
+        fields = (
+            [formulas[part] for part in parts] for formulas in (self.identity, self.left, self.right, self.combined)
+        )
         scaled = tuple(parts.index(part) for part in self.scaled if part in parts)
         identity, left, right, combined = map(tuple, fields)
         return Monoid(identity, left, right, combined, self.commutative, self.idempotent, False, scaled)

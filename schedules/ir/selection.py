@@ -16,21 +16,21 @@ from .monoid import Folding, Monoid
 class Selection(Monoid):
     """An order statistic has no state of a fixed size, so only rules that know of selections may take one.
 
-    A tap is a tally and a key. It is *present* if its tally is 1. Otherwise the tally is 0 or negative, and the key is
-    the largest of its type. No key is NaN. The results are the sum of the tallies, and then a key for each of the
-    `ranks`: the one at that place among the present keys in rising order. With no ranks, it is their smallest mode.
+    A tap is a key and its *presence*, which is 1 if the tap counts. Otherwise the presence is 0 or negative, and the
+    key is the largest of its type. No key is NaN. The results are the sum of the presences, and then a key for each of
+    the `ranks`: the one at that place among the present keys in rising order. With no ranks, it is their smallest mode.
     Each rank is the one before it, or the next.
 
-    As a monoid it says only how tallies add and what a tap in the padding is. The key is repeated for each result.
+    As a monoid it says only how presences add and what a tap in the padding is. The key is repeated for each result.
     """
 
-    ranks: State = ()  # in terms of the total tally, `left[0]`; each lies below the number of present keys, or is 0
+    ranks: State = ()  # in terms of the total presence, `left[0]`; each lies below the number of present keys, or is 0
     usual_total: int = 0  # that of a whole window with every tap present
     usual_ranks: tuple[int, ...] = ()  # the ranks then, which no smaller total exceeds
     has_gaps: bool = False  # whether taps inside the input are often absent
-    # The only negative tally, or 0 if there is none. It marks a NaN, and a window that holds one has the results that
-    # it would have with NaN for its selected keys.
-    nan_tally: int = 0
+    # The only negative presence, or 0 if there is none. It marks a NaN, and a window that holds one has the results
+    # that it would have with NaN for its selected keys.
+    nan_presence: int = 0
 
     @staticmethod
     def with_ranks(identity: Sequence[Expr], ranks: Callable[[Expr], Sequence[Expr]], **usual: object) -> Selection:
@@ -42,7 +42,7 @@ class Selection(Monoid):
         return Selection(*fields, commutative=True, ranks=tuple(ranks(plain.left[0])), **usual)  # type: ignore[arg-type]
 
     def ranks_at(self, folding: Folding, total: Expr) -> State:
-        """Emits the ranks, in the tally's type."""
+        """Emits the ranks, in the presence's type."""
         evaluator = Evaluator(folding.builder, folding.count, {self.left[0]: total})
         return evaluator.results(self.ranks, [self.types[0]] * len(self.ranks))
 

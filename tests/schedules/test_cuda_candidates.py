@@ -62,8 +62,8 @@ def force(monkeypatch):
 
 HALVES = {"dtype": "float16", "channels_last": True}
 KINDS = {
-    "direct boxes": (Layer("", "avg", (2, 3, 21, 40), (3, 3), 2, 1, trains=True), "^box"),
-    "packed channels": (Layer("", "max", (2, 24, 11, 9), (3, 3), 1, 1, **HALVES), "^box.*[48]\\)"),
+    "direct patches": (Layer("", "avg", (2, 3, 21, 40), (3, 3), 2, 1, trains=True), "^patch"),
+    "packed channels": (Layer("", "max", (2, 24, 11, 9), (3, 3), 1, 1, **HALVES), "^patch.*[48]\\)"),
     "packed rows": (Layer("", "max", (1, 3, 30, 48), (5, 5), 1, 1, dtype="bfloat16"), "then"),
     "max's gradient": (Layer("", "max", (2, 8, 13, 14), (3, 3), 2, 1, trains=True, **HALVES), "^tile"),
     "staged planes": (Layer("", "max", (3, 11, 7, 7), (3, 3), 1, 1, trains=True), "staged"),

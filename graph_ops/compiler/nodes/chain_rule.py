@@ -96,7 +96,9 @@ def _around(reducer: TracedReducer) -> tuple[Term, ...]:
 def _tap_gradient(reducer: TracedReducer, known: Mapping[str, Sequence[Expr]], dtype: str) -> State:
     """The gradient of a tap's state. The leaves are those of `_around`, and the total's gradient as "operand"."""
     pulled = _pulled_back(_around(reducer), leaves("x", len(reducer.combined)), dtype)
-    floats = (value if own in FLOATS else ZERO for value, own in zip(pulled, reducer.state_dtypes, strict=True))
+    floats = (
+        value if part_dtype in FLOATS else ZERO for value, part_dtype in zip(pulled, reducer.state_dtypes, strict=True)
+    )
     return tuple(map(Translation(known), floats))
 
 
@@ -226,7 +228,10 @@ class _ChainRule:
     def _leaves(self, at: Sequence[Int], numbers: Sequence[Int] = ()) -> dict[str, Sequence[Expr]]:
         pooled = slice(1, 1 + len(spatial(self._axes)))
         position = cast(flatten(at[pooled], self._shape[pooled]), "int64")
-        parameters = [own if own is None else unguarded(own) for own in self._parameters.at(at[:1], at[1:], numbers)]
+        parameters = [
+            parameter if parameter is None else unguarded(parameter)
+            for parameter in self._parameters.at(at[:1], at[1:], numbers)
+        ]
         inputs = [source[tuple(at)] for source in self._sources]
         return {"parameter": parameters, "position": [position], "x": inputs, **border_leaf(self._spec, at[1:])}
 
@@ -294,7 +299,8 @@ class _ChainRule:
 
             has = [at[1] > 0, at[1] + 1 < size]
             state, of_total = (
-                [*map(unguarded, own)] for own in (self._evaluated(reducer.element, at), of_totals([at[0], 0, *at[2:]]))
+                [*map(unguarded, values)]
+                for values in (self._evaluated(reducer.element, at), of_totals([at[0], 0, *at[2:]]))
             )
             known = {"x": state, "before": beside(up_to, has[0], -1), "after": beside(onwards, has[1], 1), "has": has}
             return self._evaluated(
@@ -320,18 +326,18 @@ class _ChainRule:
             running = list(itertools.accumulate(states, monoid.combine))
             gradient, found = self._of_total(at, running[-1]), list[Expr]()
             for number in reversed(range(len(taps))):
-                own = gradient
+                of_element = gradient
                 if number:
                     sides = Translation({"earlier": running[number - 1], "later": states[number], "operand": gradient})
-                    gradient, own = (tuple(map(sides, half)) for half in (of_sides[:count], of_sides[count:]))
-                found[:0] = self._at_tap(of_inputs, _adding(wide, len(wanted)), taps[number], at, operand=own)
+                    gradient, of_element = (tuple(map(sides, half)) for half in (of_sides[:count], of_sides[count:]))
+                found[:0] = self._at_tap(of_inputs, _adding(wide, len(wanted)), taps[number], at, operand=of_element)
             return tuple(found)
 
         kept = _stored(self._outs, [wide] * (len(taps) * len(wanted)), shares)
         gathered = [
             _gathered(self._axes, self._shape[0], taps, kept, part, len(wanted), wide) for part in range(len(wanted))
         ]
-        return self._results(lambda at: tuple(own(at) for own in gathered))
+        return self._results(lambda at: tuple(gather(at) for gather in gathered))
 
     def tap_by_tap(self) -> list[Expr]:
         """A footprint or weights do not factor by axis, so all of a window's taps are laid out at once."""
@@ -367,16 +373,16 @@ class _ChainRule:
 
         results = self._results(gathered) if count else []
         for part, parameter in enumerate(spec.wanted_weights, count):
-            own, plane, outputs = (
+            tap_numbers, plane, outputs = (
                 self._parameters.along[parameter] or [],
                 index_var("plane"),
                 [index_var("at") for _ in axes],
             )
             numbers = [index_var("number") for _ in axes]
-            others = {numbers[n]: kernels[n] for n in range(len(axes)) if n not in own}
+            others = {numbers[n]: kernels[n] for n in range(len(axes)) if n not in tap_numbers}
             value = shares([flatten(numbers, kernels), plane, *outputs])[part]
             (total,) = fold(_adding(wide, 1), others | dict(zip((plane, *outputs), self._outs, strict=True)), [value])
-            shape, coords = [kernels[n] for n in own], [numbers[n] for n in own]
+            shape, coords = [kernels[n] for n in tap_numbers], [numbers[n] for n in tap_numbers]
             results.append(grid("result", shape, coords, total, spec.parameters[parameter]))
         return results
 

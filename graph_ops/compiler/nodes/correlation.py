@@ -25,17 +25,19 @@ _FEW_CHANNELS = 4  # so few are better skipped over by a vector of columns than 
 def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
     (branch,), planes, plane = spec.branches, size_symbol("planes"), index_var("plane")
     reducer, axes, parameters = branch.reducer, branch.axes, Parameters(branch, [planes])
-    monoid, wide, own = monoid_of(reducer), reducer.state_dtypes[0], parameters.along[spec.wanted] or []
+    monoid, wide, weight_axes = monoid_of(reducer), reducer.state_dtypes[0], parameters.along[spec.wanted] or []
     sources = source_inputs(spec, [planes], axes)
     gradients = [tensor_input("gradient", wide, [planes, *(axis.out for axis in axes)]) for _ in reducer.element]
     padded = [
-        Sliding(axis.size, axis.span(axis.out), begin=axis.begin, end=axis.end) if number in own else axis
+        Sliding(axis.size, axis.span(axis.out), begin=axis.begin, end=axis.end) if number in weight_axes else axis
         for number, axis in enumerate(axes)
     ]
     coords = [index_var("at") for _ in axes]
 
     def element(positions: list[Expr]) -> list[Expr]:
-        numbers = [0 if n in own else number for n, number in enumerate(parameters.tap_numbers(coords, positions))]
+        numbers = [
+            0 if n in weight_axes else number for n, number in enumerate(parameters.tap_numbers(coords, positions))
+        ]
         known = {
             "x": [source[(plane, *positions)] for source in sources],
             "parameter": parameters.at([plane], positions, numbers),
@@ -47,7 +49,11 @@ def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
     filtered = [grid("filtered", shape, [plane, *coords], total, wide, is_kept=True) for total in totals]
 
     rows = most(_PRODUCTS_IN_A_BLOCK // most(product(axis.out for axis in axes[1:]), 1), 1)
-    blocks, block, numbers = ceil_div(axes[0].out, rows), index_var("block"), {n: index_var("number") for n in own}
+    blocks, block, numbers = (
+        ceil_div(axes[0].out, rows),
+        index_var("block"),
+        {n: index_var("number") for n in weight_axes},
+    )
     taps = [index_var("output") for _ in axes]
     extents = [
         (taps[0], least(axes[0].out - block * rows, rows)),
@@ -57,7 +63,7 @@ def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
         extents.insert(0, extents.pop())
     outputs = [block * rows + taps[0], *taps[1:]]
     positions = [
-        o * a.stride + numbers[n] * a.dilation if n in own else o
+        o * a.stride + numbers[n] * a.dilation if n in weight_axes else o
         for n, (a, o) in enumerate(zip(axes, outputs, strict=True))
     ]
     products = [
@@ -66,7 +72,7 @@ def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
     weight = read(parameters.tensors[spec.wanted], list(numbers.values()))
     for part in (part for part, power in enumerate(spec.powers) if power == 2):
         products[part] = expr.Multiply(products[part], expr.Add(weight, weight))
-    adding, kernels = monoid.only([0]), [axes[n].kernel for n in own]
+    adding, kernels = monoid.only([0]), [axes[n].kernel for n in weight_axes]
     (partial,) = fold(adding, dict(extents), [functools.reduce(expr.Add, products)])
     partials = grid(
         "partial", [planes, blocks, *kernels], [plane, block, *numbers.values()], partial, wide, is_kept=True

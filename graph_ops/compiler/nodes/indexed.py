@@ -115,7 +115,9 @@ def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     def share(window: list[Expr]) -> list[Expr]:
         at, routes = (plane, *window), zip(indices, gradients, strict=True)
         return [
-            functools.reduce(expr.Add, (select(points_to(index[at], position), own[at], 0) for index, own in routes))
+            functools.reduce(
+                expr.Add, (select(points_to(index[at], position), gradient[at], 0) for index, gradient in routes)
+            )
         ]
 
     adding = monoid_of(_traced(Sum(), spec))

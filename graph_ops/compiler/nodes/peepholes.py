@@ -21,10 +21,10 @@ def with_shared_exponentials(roots: Sequence[Term]) -> tuple[Term, ...]:
     cheaper = {}
     for node in subterms(roots):
         if node.op == "exp" and (gap := _gap_in(node.args[0])):
-            own, peak = gap.args
+            value, peak = gap.args
             low, high = (
                 substituted(node.args, {gap: replace(gap, args=(side, peak))})[0]
                 for side in (replace(peak, op="min"), peak)
             )
-            cheaper[node] = term("where", term("lt", own, peak), replace(node, args=(low,)), high + ONE)
+            cheaper[node] = term("where", term("lt", value, peak), replace(node, args=(low,)), high + ONE)
     return substituted(roots, cheaper)

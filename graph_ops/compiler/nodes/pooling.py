@@ -93,15 +93,19 @@ class Parameters:
         self._axes, self._layout, dtypes = branch.axes, branch.taps or TapLayout(), branch.reducer.parameter_dtypes
         self.long_axes = [number for number, axis in enumerate(branch.axes) if axis.kernel > 1]
         self.along = [
-            own and [self.long_axes[n] for n in own] for own in self._layout.weight_axes or [None] * len(dtypes)
+            weight_axes and [self.long_axes[n] for n in weight_axes]
+            for weight_axes in self._layout.weight_axes or [None] * len(dtypes)
         ]
         channels = [axis.size for axis in branch.axes[len(spatial(branch.axes)) :]]
-        shapes = ([*planes, *channels] if own is None else [self._axes[n].kernel for n in own] for own in self.along)
+        shapes = (
+            [*planes, *channels] if weight_axes is None else [self._axes[n].kernel for n in weight_axes]
+            for weight_axes in self.along
+        )
         self.tensors = [
             Tensor("weights", data_type(dtype), shape, "argument")
-            if carries_weights and own is not None
+            if carries_weights and weight_axes is not None
             else tensor_input("parameter", dtype, shape)
-            for dtype, shape, own in zip(dtypes, shapes, self.along, strict=True)
+            for dtype, shape, weight_axes in zip(dtypes, shapes, self.along, strict=True)
         ]
 
     def tap_numbers(self, coords: Sequence[Int], positions: Sequence[Int]) -> list[Int]:
@@ -116,8 +120,10 @@ class Parameters:
         """Without tap `numbers`, weights are not available."""
         place = *plane, *coords[len(spatial(self._axes)) :]
         return [
-            read(tensor, place if own is None else [numbers[n] for n in own]) if own is None or numbers else None
-            for tensor, own in zip(self.tensors, self.along, strict=True)
+            read(tensor, place if weight_axes is None else [numbers[n] for n in weight_axes])
+            if weight_axes is None or numbers
+            else None
+            for tensor, weight_axes in zip(self.tensors, self.along, strict=True)
         ]
 
     def is_in_footprint(self, numbers: Sequence[Int]) -> Expr:
@@ -221,9 +227,9 @@ class _Expanded:
         return _Expanded(tensor_input(tensor.name, tensor.type.dtype, [broadcast.planes, *sizes]), broadcast)
 
     def __getitem__(self, at: Sequence[Int]) -> Expr:
-        own = self.broadcast
-        places = (0 if is_single else place for place, is_single in zip(at[1:], own.axes, strict=True))
-        return read(self.stored, [at[0] // own.repeats % own.planes, *places])
+        broadcast = self.broadcast
+        places = (0 if is_single else place for place, is_single in zip(at[1:], broadcast.axes, strict=True))
+        return read(self.stored, [at[0] // broadcast.repeats % broadcast.planes, *places])
 
 
 def _over_one_input(branches: Sequence[Branch]) -> list[Branch]:
@@ -256,7 +262,8 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
     sources = source_inputs(spec, leading, axes)
     operands = [tensor_input("operand", stored_as(dtype), [*leading, *outs]) for dtype in spec.operands]
     given = [
-        _Expanded.of(t, own) if own else t for t, own in itertools.zip_longest([*sources, *operands], spec.broadcasts)
+        _Expanded.of(t, broadcast) if broadcast else t
+        for t, broadcast in itertools.zip_longest([*sources, *operands], spec.broadcasts)
     ]
     sources, operands = given[: len(sources)], given[len(sources) :]
     parameters = Parameters(branches[0], leading, spec.carries_weights)

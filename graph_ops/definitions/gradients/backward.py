@@ -95,7 +95,7 @@ class _WindowGradients:
                 share = given * self.saved(slope, self._derivation.wide)
                 shares.append(zero_where_zero([given], share) if self._derivation.has_undefined_windows else share)
             else:
-                shares += tangents([result], {total: given * own for total, own in direction.items()})
+                shares += tangents([result], {total: given * component for total, component in direction.items()})
         return total_of(shares) or ZERO
 
     def of_part(self, part: int) -> Term:
@@ -121,7 +121,7 @@ class _Derivation:
         self._arrays = [Value(f"input {n}", geometry.input_shape, dtype) for n, dtype in enumerate(dtypes[:count])]
         shapes = geometry.parameter_shapes(request.parameters)
         self._parameters = [Value(f"input {count + n}", shapes[n], t) for n, t in enumerate(whole.parameter_dtypes)]
-        self._weights = [number for number, own in enumerate(request.weight_axes) if own is not None]
+        self._weights = [number for number, weight_axes in enumerate(request.weight_axes) if weight_axes is not None]
         self.gradients = [Value(f"gradient {n}", geometry.output_shape, result) for n in range(values)]
         self.saved: dict[Term, Value] = {}
         self._list = KernelList(geometry, self._axes, self.reducer, self._parameters, self.wide)
@@ -275,8 +275,8 @@ class _Derivation:
     def _to_inputs(self, wanted: Sequence[int]) -> None:
         """First the gradient of each part of an element's state is found, and then `map`'s slopes are applied."""
         x, seeds = self._arrays[0], [{Term("x", value=number): one(self.wide)} for number in wanted]
-        slopes = [tangents(self._unweighted, own) for own in seeds]
-        moving = {part for own in slopes for part, slope in enumerate(own) if slope}
+        slopes = [tangents(self._unweighted, seed) for seed in seeds]
+        moving = {part for by_part in slopes for part, slope in enumerate(by_part) if slope}
         groups = [group for group in self._groups if moving & set(group.parts)]
         added = [group.parts[0] for group in groups if group.kind == "sum"]
         routes, first = self._routes(moving), self._arrays[wanted[0]]
@@ -289,7 +289,7 @@ class _Derivation:
             self._route(*route, in_memory[part])
         windows, totals = _WindowGradients(self), leaves("total", len(added))
         gathering = self._gathering(added, windows)
-        reads_inputs = mentions([own[part] or ZERO for own in slopes for part in (*added, *routes)], "x")
+        reads_inputs = mentions([by_part[part] or ZERO for by_part in slopes for part in (*added, *routes)], "x")
         if added and self._geometry.borders() and (routes or reads_inputs):
             # The last kernel reads tensors that have no border, so the sums are folded before it.
             sums = {part: Value(f"part {part}", x.shape, self.wide) for part in added}
@@ -298,8 +298,8 @@ class _Derivation:
         shares: list[list[Term | None]] = [[] for _ in wanted]
         for group in (group for group in groups if group.kind == "rescaled"):
             gathering, gathered = self._with_rescaled(gathering, group, windows)
-            for own, seed in zip(shares, seeds, strict=True):
-                own.append(rescaled.element_gradient(self.reducer, group, gathered, seed))
+            for summands, seed in zip(shares, seeds, strict=True):
+                summands.append(rescaled.element_gradient(self.reducer, group, gathered, seed))
         if gathering.element:
             axes, sources, operands = None, windows.sources, list(in_memory.values())
             arriving = dict(
@@ -311,10 +311,10 @@ class _Derivation:
             sources, operands = list(in_memory.values()) or [x], []
             gathering = TracedReducer.of_sums(self.wide, leaves("source", len(sources)))
             arriving = dict(zip(in_memory, leaves("total", len(sources)), strict=False))
-        for own, slope in zip(shares, slopes, strict=True):
-            own += [slope[part] and share * (slope[part] or ZERO) for part, share in arriving.items()]
+        for summands, slope in zip(shares, slopes, strict=True):
+            summands += [slope[part] and share * (slope[part] or ZERO) for part, share in arriving.items()]
         # Adding zero turns -0.0 into 0.0, so that the sign does not depend on how a schedule pads.
-        found = [(total_of(own) or ZERO) + ZERO for own in shares]
+        found = [(total_of(summands) or ZERO) + ZERO for summands in shares]
         read = [node for node in subterms(found) if node.op == "x"]
         places = {x: Term("operand", x.dtype, value=len(operands) + number) for number, x in enumerate(read)}
         results = dict(zip((self._arrays[n].gradient for n in wanted), substituted(found, places), strict=True))
@@ -361,7 +361,7 @@ def saving_of(request: Request, dtypes: Sequence[str]) -> Saving:
         return Saving(("int64",), False)
     window, taps = request.window, request.taps or request.window.tap_count()
     gradient = request.gradient and request.gradient._replace(input_sizes=())
-    weight_axes = tuple(own and (0,) for own in request.weight_axes)
+    weight_axes = tuple(weight_axes and (0,) for weight_axes in request.weight_axes)
     has_border = any(axis.mode for axis in window.pooled)
     trivial = request._replace(
         window=Window((AxisWindow(mode="wrap" * has_border),)),

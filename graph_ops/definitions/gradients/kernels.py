@@ -72,8 +72,10 @@ class KernelList:
         (read, inputs, input_dtypes), (written, _, dtypes) = zip(*reads, strict=True), zip(*writes, strict=True)
         if has_border and geometry.borders():
             pairs = zip(geometry.windows, geometry.spatial, strict=True)
-            own = [Border(size, axis.border[0], axis.mode) if axis and axis.mode else None for axis, size in pairs]
-            borders = (*[None] * len(geometry.planes), *own, *[None] * len(geometry.channels))
+            pooled_borders = [
+                Border(size, axis.border[0], axis.mode) if axis and axis.mode else None for axis, size in pairs
+            ]
+            borders = (*[None] * len(geometry.planes), *pooled_borders, *[None] * len(geometry.channels))
         problem = Problem(spec, geometry.counts, inputs, outputs, dtypes, input_dtypes, order=geometry.order)
         self.kernels.append(GradientKernel(problem, read, written, borders, bordered if borders else 0))
 
@@ -116,7 +118,7 @@ class KernelList:
         """A global window's transpose has one tap, so it is elementwise work with a parameter for each source."""
         parameters = leaves("parameter", len(sources), len(self._parameters))
         totals = substituted(reducer.element, dict(zip(leaves("source", len(sources)), parameters, strict=True)))
-        moved = {Term("total", value=n): own.cast(reducer.state_dtypes[n]) for n, own in enumerate(totals)}
+        moved = {Term("total", value=n): total.cast(reducer.state_dtypes[n]) for n, total in enumerate(totals)}
         read = [node for node in subterms(results.values()) if node.op == "operand"]
         moved |= {node: Term("total", value=node.value).cast(node.dtype or self._wide) for node in read}
         spreading = replace(

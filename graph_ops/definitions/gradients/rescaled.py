@@ -44,7 +44,7 @@ def with_peak_position(reducer: TracedReducer, group: Group, dtype: str) -> tupl
 def tangents_by_the_peak(group: Group, dtype: str) -> dict[Term, Term]:
     """How each part of a window's total changes when only its peak moves."""
     peak, *sums = (Term("total", value=part) for part in group.parts)
-    slopes = [[own or ZERO for own in tangents(row, {PEAK: one(dtype)})] for row in group.factors]
+    slopes = [[slope or ZERO for slope in tangents(row, {PEAK: one(dtype)})] for row in group.factors]
     return {peak: one(dtype), **dict(zip(sums, _product(slopes, sums, peak, peak), strict=True))}
 
 
@@ -89,7 +89,7 @@ def with_gathering(
     )
     brought = _product([*zip(*group.factors, strict=True)], far[1:count], near[0], far[0])
     pairs = zip(near[1:count], brought, strict=True)
-    combined = [near[0], *(own + term("where", term("eq", far[0], none), ZERO, other) for own, other in pairs)]
+    combined = [near[0], *(near + term("where", term("eq", far[0], none), ZERO, other) for near, other in pairs)]
     if element[count:]:
         combined += [near[count], near[-1] + term("where", term("eq", near[count], far[count]), far[-1], ZERO)]
     identity = none, *[Term.constant(0)] * (len(element) - 1)

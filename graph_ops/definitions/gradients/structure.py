@@ -50,7 +50,7 @@ def _number(node: Term) -> float | None:
 
 def _order(a: Term, b: Term, ahead: tuple[Term, Term] | None) -> int | None:
     """The sign of `a - b`, if it is known. The first of `ahead` is the larger, and all values are finite."""
-    (a, x), (b, y) = ((_bare(own), _number(own)) for own in (a, b))
+    (a, x), (b, y) = ((_bare(operand), _number(operand)) for operand in (a, b))
     if a == b:
         return 0
     if x is not None and y is not None:
@@ -108,8 +108,8 @@ def _combining_real_taps(reducer: TracedReducer) -> list[Term]:
             _specialised([reducer.combined[part]], known),
         )
         if not mentions([value], "x"):
-            own = dict.fromkeys(_sides(part), value)
-            known |= own if _bare(_specialised([combined], own)[0]) == _bare(value) else {}
+            sides = dict.fromkeys(_sides(part), value)
+            known |= sides if _bare(_specialised([combined], sides)[0]) == _bare(value) else {}
     return _specialised(reducer.combined, known)
 
 
@@ -139,10 +139,13 @@ def _as_selection(reducer: TracedReducer, parts: Sequence[int]) -> Group | None:
     for part in parts:
         reached = {part}
         for _ in parts:
-            reached = reached.union(*(feeds.get(own) or () for own in reached))
-        elements = {own: _when_present(reducer.element[own], reducer.identity[own]) for own in sorted(reached)}
-        varying = [own for own, element in elements.items() if _number(element) is None]
-        if len({elements[own] for own in varying}) > 1 or not reached <= set(parts):
+            reached = reached.union(*(feeds.get(reached_part) or () for reached_part in reached))
+        elements = {
+            reached_part: _when_present(reducer.element[reached_part], reducer.identity[reached_part])
+            for reached_part in sorted(reached)
+        }
+        varying = [reached_part for reached_part, element in elements.items() if _number(element) is None]
+        if len({elements[varying_part] for varying_part in varying}) > 1 or not reached <= set(parts):
             return None
         origins.append(varying[0] if varying else None)
     return Group("selection", tuple(parts), number_of(reducer.identity[parts[0]]) <= 0, tuple(origins))
@@ -178,7 +181,9 @@ def _as_rescaled(reducer: TracedReducer, combined: Sequence[Term], parts: Sequen
     factors = tuple(tuple(factor or ZERO for factor in row) for row in zip(*columns, strict=True))
     anything = Term("sum")
     scaled = substituted(moved, {leaf: anything for part in sums for leaf in _sides(part)})
-    is_linear = all(degree_in(own, anything) == 1 for own in scaled) and not any(map(_parts_in, sum(factors, ())))
+    is_linear = all(degree_in(term_of_part, anything) == 1 for term_of_part in scaled) and not any(
+        map(_parts_in, sum(factors, ()))
+    )
     # A branch on the two levels that is left undecided would be taken wrongly where they are equal.
     has_kink = any(
         node.op in ("abs", "sqrt", "max", "min", *_COMPARISONS)
@@ -195,8 +200,8 @@ def groups_of(reducer: TracedReducer) -> list[Group]:
         return [Group("selection", (part,), origins=(part,)) for part in range(1, len(reducer.element))]
     combined, groups = _combining_real_taps(reducer), list[Group]()
     components: list[set[int]] = []
-    for part, own in enumerate(combined):
-        linked = {part} | _parts_in(own)
+    for part, formula in enumerate(combined):
+        linked = {part} | _parts_in(formula)
         components = [c for c in components if not c & linked] + [linked.union(*(c for c in components if c & linked))]
     for parts in sorted(map(sorted, components)):
         if (

@@ -62,17 +62,17 @@ def degree_in(root: Term, leaf: Term) -> int | None:
     """The n for which scaling the leaf by s scales the term by `s ** n`, if its form shows that there is one."""
     degrees: dict[Term, int | None] = {}
     for node in subterms([root]):
-        own = [degrees[arg] for arg in node.args]
-        if not any(n != 0 for n in own):
+        of_arguments = [degrees[arg] for arg in node.args]
+        if not any(n != 0 for n in of_arguments):
             degrees[node] = int(node == leaf)
-        elif None in own:
+        elif None in of_arguments:
             degrees[node] = None
         elif node.op in ("mul", "div", "truediv"):
-            degrees[node] = (own[0] or 0) + (own[1] or 0) * (1 if node.op == "mul" else -1)
+            degrees[node] = (of_arguments[0] or 0) + (of_arguments[1] or 0) * (1 if node.op == "mul" else -1)
         elif (
             node.op in ("add", "sub", "neg")
             or (node.op == "cast" and node.dtype in FLOATS)
-            or (node.op == "where" and not own[0])
+            or (node.op == "where" and not of_arguments[0])
         ):
             terms = {degrees[arg] for arg in node.args[node.op == "where" :] if not _is_zero(arg)}
             degrees[node] = terms.pop() if len(terms) == 1 else None
@@ -126,7 +126,7 @@ def with_tangents(reducer: TracedReducer, has_tangent: Sequence[bool]) -> Traced
     for part in (part for part, op in enumerate(operators or ()) if op != "add"):
         reducer = with_position(reducer, part, "int64")[0]  # so that a tie goes to the same tap in any order
     wider, results = with_state_tangents(reducer, seeds, not operators)
-    more = tuple(own for own, flag in zip(types, has_tangent[arrays:], strict=True) if flag)
+    more = tuple(input_dtype for input_dtype, flag in zip(types, has_tangent[arrays:], strict=True) if flag)
     # Other reducers break a tie by the order of `combine`'s arguments, so their taps must keep that order.
     wider = wider if operators else replace(wider, commutative=False, idempotent=False)
     found = replace(

@@ -77,7 +77,7 @@ def _in_float64(reducer: TracedReducer) -> TracedReducer:
         dtype = "float64" if node.dtype == "float32" else node.dtype
         wider[node] = replace(node, dtype=dtype, args=tuple(wider[arg] for arg in node.args))
     element, combined, results = (
-        substituted(own, wider) for own in (reducer.element, reducer.combined, reducer.results)
+        substituted(formulas, wider) for formulas in (reducer.element, reducer.combined, reducer.results)
     )
     return replace(
         reducer, element=element, combined=combined, results=results, state_dtypes=("float64",) * len(element)

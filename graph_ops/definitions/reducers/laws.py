@@ -142,7 +142,9 @@ def check_laws(reducer: TracedReducer, dtype: str, other_dtypes: Sequence[str]) 
     far = (-1000.0, 1000.0) if dtype in FLOATS else (low, high)
     samplers = [
         _Sampler(
-            reducer, [np.float64(value) if own in FLOATS else math.ceil(value) for own in parameters], other_dtypes
+            reducer,
+            [np.float64(value) if parameter_dtype in FLOATS else math.ceil(value) for parameter_dtype in parameters],
+            other_dtypes,
         )
         for value in _PARAMETER_SAMPLES[: None if parameters else 1]
     ]

@@ -22,9 +22,9 @@ _WHOLE_FROM = 2.0**52  # adding this to a float64 rounds it to a whole number, w
 
 
 class _Selecting:
-    """Builds a reducer whose state is a tally and some selected keys; see `Selection` in the scheduler.
+    """Builds a reducer whose state is a presence and some selected keys; see `Selection` in the scheduler.
 
-    A NaN is absent, but its tally is so negative that the total shows it. The total's low bits still count every tap.
+    A NaN's presence is so negative that the window's total shows it. The total's low bits still count every tap.
     """
 
     def __init__(self, setting: Setting) -> None:
@@ -34,15 +34,15 @@ class _Selecting:
         if fitting is None:
             raise ArgumentError(f"the window has {taps} taps, too many for an order statistic")
         bits = 8 * max(numpy_dtype(dtype).itemsize for dtype in (fitting, self.key_dtype))
-        self.tally_dtype, self.total = f"{'' if self._poison else 'u'}int{bits}", traced(Term("total"))
+        self.presence_dtype, self.total = f"{'' if self._poison else 'u'}int{bits}", traced(Term("total"))
         self.keys = [*map(traced, leaves("total", 2, 1))]
 
     def reducer(self, key: Scalar, ranks: Ranks, value: Scalar, dtype: str) -> TypedValue:
         """`key` is an element's, and `value` the result, which has the type `dtype`."""
         setting, parts, largest = self._setting, max(len(ranks.formulas), 1), limits(self.key_dtype)[1]
-        tally, count = cast(1, self.tally_dtype), self.total
+        presence, count = cast(1, self.presence_dtype), self.total
         if self._poison and not setting.reduction.skipna:
-            tally = where(is_nan := scalars.is_nan(key), cast(1 - self._poison, self.tally_dtype), tally)
+            presence = where(is_nan := scalars.is_nan(key), cast(1 - self._poison, self.presence_dtype), presence)
             key, count = where(is_nan, largest, key), self.total & (self._poison - 1)
             value = where(self.total < 0, math.nan, value)
         combined = (
@@ -51,10 +51,10 @@ class _Selecting:
         )
         reducer = TracedReducer(
             terms_of((0, *[largest] * parts)),
-            terms_of((tally, *[key] * parts)),
+            terms_of((presence, *[key] * parts)),
             combined,
             terms_of(value),
-            (self.tally_dtype, *[self.key_dtype] * parts),
+            (self.presence_dtype, *[self.key_dtype] * parts),
             (setting.result_dtype,),
             commutative=True,
             ranks=ranks,
@@ -65,8 +65,8 @@ class _Selecting:
 
     def ranks(self, formulas: Sequence[Scalar], usual: Sequence[int]) -> Ranks:
         reduction, taps = self._setting.reduction, self._setting.taps.most
-        nan_tally = 1 - self._poison if self._poison and not reduction.skipna else 0
-        return Ranks(terms_of(tuple(formulas)), taps, tuple(usual), reduction.skips_taps, nan_tally)
+        nan_presence = 1 - self._poison if self._poison and not reduction.skipna else 0
+        return Ranks(terms_of(tuple(formulas)), taps, tuple(usual), reduction.skips_taps, nan_presence)
 
 
 def mode(setting: Setting) -> TypedValue:
@@ -133,9 +133,13 @@ def first_extreme(setting: Setting) -> TypedValue:
     dtype, is_maximum = stored_as(widened(setting.dtype)), setting.reduction.name == "argmax"
     (a, place_a), (b, place_b) = ([*map(traced, leaves(side, 2))] for side in ("earlier", "later"))
 
-    def beats(own: Scalar, other: Scalar) -> Scalar:
-        is_beyond = own > other if is_maximum else own < other
-        return scalars.either(is_beyond, scalars.both(own != own, other == other)) if dtype in FLOATS else is_beyond
+    def beats(candidate: Scalar, other: Scalar) -> Scalar:
+        is_beyond = candidate > other if is_maximum else candidate < other
+        return (
+            scalars.either(is_beyond, scalars.both(candidate != candidate, other == other))
+            if dtype in FLOATS
+            else is_beyond
+        )
 
     takes_b = scalars.either(beats(b, a), scalars.both(scalars.negate(beats(a, b)), place_b < place_a))
     wide = dtype if dtype in FLOATS or numpy_dtype(dtype).itemsize > 2 else "int32"

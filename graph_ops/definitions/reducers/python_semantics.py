@@ -235,9 +235,10 @@ class StateTypes:
         self._traced, self._real = traced, widened(dtype) if is_narrow else "float64"
         count = Typed(Term("count"), widened(dtype)) if dtype in FLOATS else Typed(Term("count"), "int64", (1, taps))
         self._known = {
-            leaf: _leaf(leaf, own) for leaf, own in zip(leaves("parameter", len(parameters)), parameters, strict=True)
+            leaf: _leaf(leaf, leaf_dtype)
+            for leaf, leaf_dtype in zip(leaves("parameter", len(parameters)), parameters, strict=True)
         }
-        self._known |= {x: _leaf(x, own) for x, own in zip(leaves("x", len(dtypes)), dtypes, strict=True)}
+        self._known |= {x: _leaf(x, leaf_dtype) for x, leaf_dtype in zip(leaves("x", len(dtypes)), dtypes, strict=True)}
         self._known |= {Term("count"): count, WEIGHT: Typed(WEIGHT, self._real)}
         self._element = self._typing()(traced.element)
         has_integers = uses_integers(traced, dtypes)
@@ -295,11 +296,11 @@ class StateTypes:
             element=tuple(map(Typed.to, self._element, dtypes)),
             combined=tuple(map(Typed.to, combined, dtypes)),
         )
-        overflows = [_any(*(part.overflow for part in own)) for own in (self._element, combined)]
+        overflows = [_any(*(part.overflow for part in state)) for state in (self._element, combined)]
         if any(overflows):  # one more part of the state carries an overflow to the result
             (earlier, later, total), zero = reducer.next_part, Term.constant(0, "int64")
             entering, combining = (
-                term("ne", own, Term.constant(0)).cast("int64") if own else zero for own in overflows
+                term("ne", overflow, Term.constant(0)).cast("int64") if overflow else zero for overflow in overflows
             )
             carried = term("or", term("or", earlier, later), combining)
             reducer, flag = (

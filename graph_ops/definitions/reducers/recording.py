@@ -44,10 +44,10 @@ class Leaves:
 
 def tensor_attributes(reducer: Reducer) -> dict[str, Any]:
     """The reducer's tensors by name, with its parameters and buffers if it is a module. It needs PyTorch imported."""
-    own, tensor = reducer.__dict__, sys.modules["torch"].Tensor
-    if "_parameters" in own:
-        own = {**own, **own["_parameters"], **own.get("_buffers", {})}
-    return {name: value for name, value in own.items() if isinstance(value, tensor)}
+    attributes, tensor = reducer.__dict__, sys.modules["torch"].Tensor
+    if "_parameters" in attributes:
+        attributes = {**attributes, **attributes["_parameters"], **attributes.get("_buffers", {})}
+    return {name: value for name, value in attributes.items() if isinstance(value, tensor)}
 
 
 def with_attributes(reducer: Reducer, attributes: dict[str, Any]) -> Reducer:
@@ -77,7 +77,7 @@ def trace(reducer: Reducer, leaves: Leaves, inputs: int, is_weighted: bool) -> t
 
 def parameter_dtypes(dtype: str, given: Sequence[str]) -> tuple[str, ...]:
     """The types in which a kernel reads parameters of the `given` types. A float input decides them."""
-    return tuple(widened(dtype if dtype in FLOATS else stored_as(own)) for own in given)
+    return tuple(widened(dtype if dtype in FLOATS else stored_as(parameter)) for parameter in given)
 
 
 def first_state_dtype(rows: Any, methods: Any, dtypes: Sequence[str], parameters: Any) -> str:
@@ -134,7 +134,7 @@ def _skipping_empty_states(reducer: TracedReducer) -> TracedReducer:
 
 def _computes_with_an_integer_infinity(reducer: TracedReducer, dtypes: Sequence[str]) -> bool:
     """The end of an integer's range can stand for an infinite identity only while `combine` just compares it."""
-    ends = {abs(end) for own in INTEGERS for end in limits(own)} - {0} | {math.inf}
+    ends = {abs(end) for integer in INTEGERS for end in limits(integer)} - {0} | {math.inf}
     computes = any(node.args and node.op not in ("max", "min") for node in subterms(reducer.combined))
     is_infinite = any(abs(number_of(part)) in ends for part in reducer.identity)
     return computes and is_infinite and not reducer.simple_operators and uses_integers(reducer, dtypes)

@@ -61,10 +61,10 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates
     With `has_surrogates`, a statistic may add plain sums to its state, which stand in for it in a gradient.
     """
     dtypes = dtype, *reduction.other_dtypes
-    for own in dtypes:
-        require_dtype(own, ALL)
+    for input_dtype in dtypes:
+        require_dtype(input_dtype, ALL)
     result, fewest = result_dtype(reduction, dtype), reduction.min_count
-    reduction = reduction._replace(skipna=reduction.skipna and any(own in FLOATS for own in dtypes))
+    reduction = reduction._replace(skipna=reduction.skipna and any(input_dtype in FLOATS for input_dtype in dtypes))
     has_fill = result in FLOATS or reduction.is_masked or reduction.fill is not None
     if reduction.skips_taps:
         taps = taps._replace(is_exact=False)

@@ -39,7 +39,7 @@ def _counter_dtype(first: str, taps: int) -> str:
 def _without_missing_taps(reducer: TracedReducer, dtype: str, reduction: Reduction) -> TracedReducer:
     """Replaces with the identity any tap that is NaN in an input, is masked, or is left out by `where`."""
     inputs = zip(leaves("x", reduction.inputs), (dtype, *reduction.other_dtypes), strict=True)
-    reasons = [scalars.is_nan(traced(x)) for x, own in inputs if reduction.skipna and own in FLOATS]
+    reasons = [scalars.is_nan(traced(x)) for x, input_dtype in inputs if reduction.skipna and input_dtype in FLOATS]
     *masks, counts = (traced(Term("x", "bool", value=reduction.inputs + n)) for n in range(reduction.is_masked + 1))
     reasons += masks + [scalars.negate(counts)] * reduction.has_where
     if not reasons:
@@ -60,16 +60,16 @@ def _counting(reducer: TracedReducer, dtype: str, reduction: Reduction, taps: in
     earlier, later, total = reducer.next_part
     counts = reduction.min_count > 1 or mentions(reducer.results, "count") or not reducer.idempotent
     counter = _counter_dtype(reducer.state_dtypes[0], taps if counts else 1)
-    own = reducer.with_part(
+    counting = reducer.with_part(
         counter, Term.constant(0), Term.constant(1), term("add" if counts else "max", earlier, later)
     )
     at_least_one = term("max", total, Term.constant(1))
     counted = {
         Term("count"): at_least_one.cast(count_dtype(dtype)),
-        COUNT_AS_STATE: at_least_one.cast(own.state_dtypes[0]),
+        COUNT_AS_STATE: at_least_one.cast(counting.state_dtypes[0]),
     }
-    results, idempotent = substituted(own.results, counted), own.idempotent and not counts
-    return replace(own, results=results, idempotent=idempotent), traced(total)
+    results, idempotent = substituted(counting.results, counted), counting.idempotent and not counts
+    return replace(counting, results=results, idempotent=idempotent), traced(total)
 
 
 def _state_can_count(reducer: TracedReducer, taps: int) -> bool:
@@ -111,7 +111,7 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
         count = typed.count
     elif tap_count.has_footprint and not skips and (tap_count.is_exact or reducer.count_padding):
         known = {Term("count"): count_dtype(dtype), COUNT_AS_STATE: reducer.state_dtypes[0]}
-        counted = {leaf: Term.constant(tap_count.with_padding, own) for leaf, own in known.items()}
+        counted = {leaf: Term.constant(tap_count.with_padding, leaf_dtype) for leaf, leaf_dtype in known.items()}
         reducer, count = replace(reducer, results=substituted(reducer.results, counted)), traced(counted[Term("count")])
     elif skips or (tap_count.has_footprint and is_counted):
         reducer, count = _counting(reducer, dtype, reduction, taps)
@@ -119,21 +119,24 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
         count = traced(COUNT_AS_STATE)  # an integer input's own count is int64, which would take many more vectors
     reducer = _without_missing_taps(reducer, dtype, reduction)
     values, failures = (
-        [*map(traced, own)] for own in (reducer.results[: reducer.values], reducer.results[reducer.values :])
+        [*map(traced, results)] for results in (reducer.results[: reducer.values], reducer.results[reducer.values :])
     )
     causes = [typed.overflow] * len(failures)
     if result not in FLOATS:
         causes.insert(0, "it is NaN")
-        own = "int32" if typed.is_whole and typed.dtype in FLOATS else typed.dtype
+        exact_dtype = "int32" if typed.is_whole and typed.dtype in FLOATS else typed.dtype
         converted = [
             _as_integer(
-                value if own == typed.dtype else cast(value, own), own, typed.bounds or value_range(own), result
+                value if exact_dtype == typed.dtype else cast(value, exact_dtype),
+                exact_dtype,
+                typed.bounds or value_range(exact_dtype),
+                result,
             )
             for value in values
         ]
         values, failures = (
             [value for value, _ in converted],
-            [*failures, *(each for _, own in converted for each in own)],
+            [*failures, *(each for _, checks in converted for each in checks)],
         )
         if reduction.is_convex and reduction.weights and tap_count.is_exact and not (skips or failures):
             values = [traced(term("rounded_mean", *terms_of(value))) for value in values]

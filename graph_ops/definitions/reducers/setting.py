@@ -30,7 +30,9 @@ class Setting(NamedTuple):
 
     @property
     def float_accumulator(self) -> str:
-        is_narrow = self.dtype in FLOATS and all(own in (*FLOATS, "bool") and own != "float64" for own in self.dtypes)
+        is_narrow = self.dtype in FLOATS and all(
+            input_dtype in (*FLOATS, "bool") and input_dtype != "float64" for input_dtype in self.dtypes
+        )
         needs_range = self.result_dtype == "float64" or self.reduction.has_extreme_weights
         return "float32" if is_narrow and not needs_range else "float64"
 

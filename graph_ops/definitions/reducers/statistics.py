@@ -229,7 +229,7 @@ def default_result_dtype(reduction: Reduction, dtype: str) -> str:
     if name in ("argmax", "argmin", "count"):
         return "int64"
     if name in PAIRED_STATISTICS:
-        floats = {own for own in (dtype, *reduction.other_dtypes) if own in FLOATS}
+        floats = {input_dtype for input_dtype in (dtype, *reduction.other_dtypes) if input_dtype in FLOATS}
         return "float64" if dtype not in FLOATS or "float64" in floats else dtype if len(floats) == 1 else "float32"
     is_fractional = name in ("var", "std") or (name, dtype) == ("mean", "bool")
     return "float64" if is_fractional and dtype not in FLOATS else dtype

@@ -51,7 +51,7 @@ class Ranks(NamedTuple):
     usual_total: int
     usual_ranks: tuple[int, ...]
     has_gaps: bool
-    nan_tally: int
+    nan_presence: int
 
 
 class MomentLayout(NamedTuple):
@@ -135,11 +135,13 @@ class TracedReducer:
         if self.ranks:
             return ("add", *["select"] * (len(self.combined) - 1))
         count, found = len(self.combined), []
-        for number, (part, *own) in enumerate(
+        for number, (part, *formulas) in enumerate(
             zip(self.combined, leaves("earlier", count), leaves("later", count), strict=True)
         ):
-            is_simple = part.op in ("add", "max", "min") and set(part.args) == set(own)
-            is_alone = is_simple and set(own).isdisjoint(subterms(self.combined[:number] + self.combined[number + 1 :]))
+            is_simple = part.op in ("add", "max", "min") and set(part.args) == set(formulas)
+            is_alone = is_simple and set(formulas).isdisjoint(
+                subterms(self.combined[:number] + self.combined[number + 1 :])
+            )
             found.append(part.op if is_alone else "")
         return tuple(found)
 

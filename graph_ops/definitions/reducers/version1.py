@@ -68,7 +68,7 @@ def typed(reducer: TracedReducer, dtype: str, extras: Mapping[str, Any]) -> Trac
     """Only a text that `rolling` or `coarsen` wrote has `extras`, which give the state's types."""
     dtypes = tuple(extras.get("states") or _state_dtypes(reducer, stored_as(dtype)))
     identity = tuple(
-        Term.constant(limits(own)[part.value == "inf"]) if part.value in ("inf", "-inf") else part
-        for part, own in zip(reducer.identity, dtypes, strict=True)
+        Term.constant(limits(part_dtype)[part.value == "inf"]) if part.value in ("inf", "-inf") else part
+        for part, part_dtype in zip(reducer.identity, dtypes, strict=True)
     )
     return replace(reducer, state_dtypes=dtypes, identity=identity, failure=extras.get("failure", ""))

@@ -163,7 +163,7 @@ class ArrayArguments(NamedTuple):
                 _for_each_axis("mode", self.edges, len(axes)),
                 _whole_numbers("step", self.step, len(axes), 1),
             )
-            windows = [self._moving(*own) for own in zip(kernels, modes, origins, steps, strict=True)]
+            windows = [self._moving(*window) for window in zip(kernels, modes, origins, steps, strict=True)]
         return [windows[axes.index(axis)] if axis in axes else AxisWindow() for axis in range(rank)]
 
     def _window(self, rank: int) -> Window:

@@ -67,8 +67,8 @@ def _by_number(arguments: ArrayArguments, dimensions: tuple[Any, ...]) -> ArrayA
                 raise ArgumentError(
                     f"{field.replace('edges', 'mode')} names {unknown[0]!r}, but the pooled dimensions are {pooled}"
                 )
-            own: dict[str, Any] = {field: [given.get(dimension, default) for dimension in pooled]}
-            arguments = arguments._replace(**own)
+            changes: dict[str, Any] = {field: [given.get(dimension, default) for dimension in pooled]}
+            arguments = arguments._replace(**changes)
     return arguments
 
 
@@ -80,10 +80,10 @@ def _for_variable(arguments: ArrayArguments, pooled: list[Any], dimensions: tupl
             f"it has the dimensions {dimensions}, but the {arguments.taps.name} must lie along {pooled}"
         )
     given = {field: as_python(getattr(arguments, field)) for field in ("size", *_DEFAULTS)}
-    own: dict[str, Any] = {
+    changes: dict[str, Any] = {
         field: [value[n] for n in kept] for field, value in given.items() if isinstance(value, (list, tuple))
     }
-    arguments = arguments._replace(axes=[dimensions.index(pooled[number]) for number in kept], **own)
+    arguments = arguments._replace(axes=[dimensions.index(pooled[number]) for number in kept], **changes)
     if len(kept) == len(pooled) or not is_integer(arguments.min_count):
         return arguments
     taps = math.prod(axis.kernel for axis in arguments.axis_windows(len(dimensions)))
@@ -173,9 +173,9 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
     """A Dataset's variables are pooled along the dimensions that they have. Those with none pass through."""
     x = arrays[0]
 
-    def results_of(own: ArrayArguments, array: Any, into: Any) -> Sequence[Any]:
-        others = map(partial(_values_beside, array), own.array_names[1:], arrays[1:])
-        return as_outputs(pool(own, [array.data, *others], into)) or ()
+    def results_of(call: ArrayArguments, array: Any, into: Any) -> Sequence[Any]:
+        others = map(partial(_values_beside, array), call.array_names[1:], arrays[1:])
+        return as_outputs(pool(call, [array.data, *others], into)) or ()
 
     dimensions = tuple(x.dims)
     arguments = _by_number(arguments, dimensions)._replace(is_labelled=True)
@@ -189,7 +189,9 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
     if isinstance(x, xarray.DataArray):
         into = None if out is None else tuple(_values_of_out(each, dimensions) for each in as_outputs(out) or ())
         results = results_of(arguments, x, into)
-        return single_or_tuple([xarray.DataArray(own, coordinates, x.dims, x.name, dict(x.attrs)) for own in results])
+        return single_or_tuple(
+            [xarray.DataArray(result, coordinates, x.dims, x.name, dict(x.attrs)) for result in results]
+        )
     if out is not None:
         raise ArgumentError("out is given, but a Dataset has a result for each variable; pool them one at a time")
     pooled = [dimensions[number] for number in arguments.pooled_axes(len(dimensions))]
@@ -201,9 +203,9 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
         elif set(pooled).intersection(array.dims):
             with naming(f"variable {name!r}"):
                 results = results_of(_for_variable(arguments, pooled, array.dims), array, None)
-            variables[name] = [xarray.Variable(array.dims, own, dict(array.attrs)) for own in results]
+            variables[name] = [xarray.Variable(array.dims, result, dict(array.attrs)) for result in results]
     each_result = (
-        {name: own[number % len(own)] for name, own in variables.items()}
+        {name: results_of_name[number % len(results_of_name)] for name, results_of_name in variables.items()}
         for number in range(max(map(len, variables.values()), default=1))
     )
-    return single_or_tuple([xarray.Dataset(own, coordinates, dict(x.attrs)) for own in each_result])
+    return single_or_tuple([xarray.Dataset(by_name, coordinates, dict(x.attrs)) for by_name in each_result])

@@ -59,7 +59,7 @@ def _usable_chunks(chunks: Chunks, axis: AxisWindow) -> Chunks:
 def _conformed(block: Any, dtype: np.dtype[Any], chunks: Sequence[Chunks], block_id: Sequence[int] = ()) -> Any:
     """Dask declares a type and chunk sizes, but checks neither. A chunk of a narrower type is widened here."""
     block = np.asanyarray(block) if isinstance(block, np.generic | int | float) else block
-    shape = tuple(own[number] for own, number in zip(chunks, block_id, strict=True))
+    shape = tuple(lengths[number] for lengths, number in zip(chunks, block_id, strict=True))
     if not isinstance(block, np.ndarray) and array_kinds.kind_of(block) != "CuPy":
         raise ArgumentTypeError(f"a chunk is a {type_name(block)}; it must be a NumPy or CuPy array")
     if block.shape != shape:
@@ -82,13 +82,13 @@ def _narrowed(block: Any, dtype: str) -> Any:
 
 
 class _ChunkArguments(NamedTuple):
-    own: Request
+    block_request: Request
 
     def key(self) -> tuple[Any, ...]:
-        return "chunk", self.own.key()
+        return "chunk", self.block_request.key()
 
     def request(self, arrays: Sequence[Any]) -> Request:
-        return in_memory_order(self.own, arrays[0])
+        return in_memory_order(self.block_request, arrays[0])
 
 
 def _as_declared(block: Any, dtype: str, reduction: Reduction) -> Any:
@@ -204,7 +204,7 @@ def pool_lazily(
     axes = [axis or AxisWindow() for axis in request.window.axes]
     usable = x.rechunk(tuple(map(_usable_chunks, x.chunks, axes)))
     chunks = tuple(
-        tuple(max(axis.output_size(n), 0) for n in own) for axis, own in zip(axes, usable.chunks, strict=True)
+        tuple(max(axis.output_size(n), 0) for n in lengths) for axis, lengths in zip(axes, usable.chunks, strict=True)
     )
     blocks = [_with_halos(each, axes) for each in (usable, *(_broadcast(array, usable) for array in arrays[1:]))]
     name = f"{'coarsen' if arguments.coarsens else 'rolling'}-{tokenize(blocks, repr(request), parameters, target)}"
@@ -229,4 +229,4 @@ def _rechunked(result: Any, x: Any) -> Any:
         return result
     if result.shape == x.shape:
         return result.rechunk(x.chunks)
-    return result.rechunk(tuple(max(statistics.mode(own[:-1] or own), 1) for own in result.chunks))
+    return result.rechunk(tuple(max(statistics.mode(lengths[:-1] or lengths), 1) for lengths in result.chunks))

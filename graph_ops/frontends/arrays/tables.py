@@ -52,13 +52,16 @@ def pool_table(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool:
     if arguments.axes is not None and as_list(arguments.axes) not in ([0], ["index"], [-2 + table.is_series]):
         raise ArgumentError(f"axes is {arguments.axes!r}, but a table is pooled down its rows; pass its .to_numpy()")
     arguments = arguments._replace(axes=1, is_labelled=True)
-    frames = [table, *(own for own in map(table_of, filter(is_table, arrays[1:])) if own.shape[1] == table.shape[1])]
-    groups = list(by_type([*zip(*(own.dtypes() for own in frames), strict=True)]).values())
+    frames = [
+        table,
+        *(other for other in map(table_of, filter(is_table, arrays[1:])) if other.shape[1] == table.shape[1]),
+    ]
+    groups = list(by_type([*zip(*(frame.dtypes() for frame in frames), strict=True)]).values())
     others = [_other_blocks(table, groups, *pair) for pair in zip(arguments.array_names[1:], arrays[1:], strict=True)]
     axis, results = memo.recall(("rows", arguments.key()), arguments.axis_windows, 2)[1], []
     for block, *beside in zip(table.blocks(groups), *others, strict=True):
         with naming(f"column {table.names()[block.numbers[0]]!r}"):
-            results.append([block._replace(values=own) for own in _pooled(arguments, block, beside, pool)])
+            results.append([block._replace(values=result) for result in _pooled(arguments, block, beside, pool)])
     rows = slice(0, max(axis.output_size(table.shape[0]), 0) * axis.stride, axis.stride)
     return single_or_tuple(
         [table.rebuilt(blocks, rows) for blocks in zip(*results, strict=True)] or [table.rebuilt([], rows)]
@@ -83,7 +86,7 @@ def _pooled(
         elif arguments.min_count != 1:  # every column has the same short windows, so no mask need be read
             results = as_outputs(pool(arguments._replace(options=options._replace(fill=0)), [values, *others], None))
             is_short = _short_windows(arguments, values.shape[1], pool)
-            return [np.ma.MaskedArray(own, is_short.repeat(len(own), 0)) for own in results or ()]
+            return [np.ma.MaskedArray(result, is_short.repeat(len(result), 0)) for result in results or ()]
     elif has_masks and options.fill is None and arguments.dtype is None and values.dtype.name not in FLOATS:
         arguments = arguments._replace(dtype="float64")  # which has a NaN for them
     results = as_outputs(pool(arguments, [values, *others], None)) or ()

@@ -72,7 +72,9 @@ class Program:
                 self.schedules[graph] = self._schedule(TaskGraph(graph, left), self._fuses, is_elsewhere)
             except ArgumentError:  # the nodes may take a shape that a fused kernel does not
                 self.schedules[graph] = self._schedule(TaskGraph(graph, left), False, is_elsewhere)
-        self.descriptors = {step: found for own in self.schedules.values() for step, found in own.descriptors.items()}
+        self.descriptors = {
+            step: found for schedule in self.schedules.values() for step, found in schedule.descriptors.items()
+        }
         self.steps = list(self.descriptors)
         items = self.schedules[self.graph].items
         self.runtime_nodes = [

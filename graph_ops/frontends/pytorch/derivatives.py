@@ -43,7 +43,7 @@ def with_zeros(gradients: Optionals) -> Tensors:
     """Zeros stand for the gradient of a result that was not used. It is empty if none was."""
     for given in gradients:
         if given is not None:
-            return [torch.zeros_like(given) if own is None else own for own in gradients]
+            return [torch.zeros_like(given) if gradient is None else gradient for gradient in gradients]
     return ()
 
 
@@ -67,7 +67,7 @@ def _take(run: Run, request: Request, values: Tensor, indices: Tensor) -> Tensor
 def _directional(request: Request, inputs: Tensors, tangents: Optionals) -> tuple[Request, list[Tensor]]:
     """The request `T(x, v)`, and its tensors."""
     first = len(inputs) - request.parameters
-    of_arrays, of_parameters = ([v for v in own if v is not None] for own in (tangents[:first], tangents[first:]))
+    of_arrays, of_parameters = ([v for v in half if v is not None] for half in (tangents[:first], tangents[first:]))
     directional = request._replace(
         reduction=request.reduction._replace(index_dtype=""),
         parameters=request.parameters + len(of_parameters),
@@ -75,7 +75,11 @@ def _directional(request: Request, inputs: Tensors, tangents: Optionals) -> tupl
         gradient=None,
         weight_axes=(
             *request.weight_axes,
-            *(own for own, v in zip(request.weight_axes, tangents[first:], strict=False) if v is not None),
+            *(
+                weight_axes
+                for weight_axes, v in zip(request.weight_axes, tangents[first:], strict=False)
+                if v is not None
+            ),
         ),
     )
     return directional, [*inputs[:first], *of_arrays, *inputs[first:], *of_parameters]
@@ -204,7 +208,7 @@ class BackwardDerivative(Derivative):
             shares.append([product for product in products if product is not None])
         if not shares:
             shares.append(self._run(self.forward, [*map(torch.zeros_like, saved[:count]), *saved[count:]]))
-        return [sum(others, own) for own, *others in zip(*shares, strict=True)]
+        return [sum(others, first_share) for first_share, *others in zip(*shares, strict=True)]
 
 
 class MoveDerivative(Derivative):
@@ -247,7 +251,11 @@ class TaskDerivative(Derivative):
         if torch.is_grad_enabled():
             raise ArgumentError("a compiled task has a gradient, but no second derivative; leave out create_graph")
         pairs = zip(gradients, self._forms, strict=True)
-        given = [saved[0].new_zeros(form[0], dtype=form[1]) if own is None else own for own, form in pairs if form]
+        given = [
+            saved[0].new_zeros(form[0], dtype=form[1]) if gradient is None else gradient
+            for gradient, form in pairs
+            if form
+        ]
         return _placed(self._backward([*saved, *given]), self._needs)
 
     def jvp(self, saved: Tensors, tangents: Optionals) -> Optionals:

@@ -27,14 +27,18 @@ def _as_json(value: Any) -> Any:
     if not hasattr(value, "_fields"):
         return [*map(_as_json, value)] if isinstance(value, tuple) else value
     fields, defaults = value._asdict().items(), value._field_defaults
-    return {name: _as_json(own) for name, own in fields if name not in defaults or repr(own) != repr(defaults[name])}
+    return {
+        name: _as_json(field_value)
+        for name, field_value in fields
+        if name not in defaults or repr(field_value) != repr(defaults[name])
+    }
 
 
 @constant_result
 def _text(axes: Any, window: Any, reduction: Any, gradient: Any, rest: Any) -> str:
     """It takes the records as plain tuples, since torch.compile cannot pass it named ones."""
-    own = Window(tuple(axis and AxisWindow(fit=axis[0], mode=axis[1]) for axis in axes), *window)
-    request = Request(own, Reduction(*reduction), *rest)._replace(gradient=gradient and Gradient(*gradient))
+    older_window = Window(tuple(axis and AxisWindow(fit=axis[0], mode=axis[1]) for axis in axes), *window)
+    request = Request(older_window, Reduction(*reduction), *rest)._replace(gradient=gradient and Gradient(*gradient))
     return json.dumps({"version": _VERSION, **_as_json(request)}, separators=(",", ":"))
 
 
@@ -61,7 +65,7 @@ def encode(request: Request) -> tuple[str, list[int]]:
 
 def _as_tuples(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _as_tuples(own) for name, own in value.items()}
+        return {name: _as_tuples(member) for name, member in value.items()}
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
@@ -87,7 +91,7 @@ def _parsed(text: str) -> Request:
             type(n) in (int, float)
             for n in (window.fill, reduction.argument or 0, reduction.min_count, reduction.ddof, reduction.fill or 0)
         )
-        spans = [number for own in request.weight_axes for number in own or ()]
+        spans = [number for weight_axes in request.weight_axes for number in weight_axes or ()]
         has_taps = set(window.footprint) <= {"0", "1"} and set(spans) <= set(range(len(axes)))
         has_taps = has_taps and len(request.weight_axes) in (0, request.parameters)
         if not (has_names and has_numbers and has_taps and sorted(request.order) in ([], list(range(len(axes))))):

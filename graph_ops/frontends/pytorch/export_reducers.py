@@ -90,7 +90,7 @@ def _applied(op: str, args: list[Tensor]) -> Tensor:
 
 def _weights(request: Request, given: Sequence[Tensor]) -> Tensor:
     """The product of the arrays of weights, with its dimensions in the order of the input's."""
-    along = [number for own in request.weight_axes for number in own or ()]
+    along = [number for weight_axes in request.weight_axes for number in weight_axes or ()]
     product = functools.reduce(lambda a, b: a[..., None] * b, given)
     return product.permute([*map(along.index, sorted(along))])
 

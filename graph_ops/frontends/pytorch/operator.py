@@ -68,7 +68,7 @@ def _results(request: Request, tensors: Sequence[Tensor]) -> list[tuple[Shape, s
         return results_of(request, shapes, dtypes[0])
     if not request.is_backward:
         values = results_of(request, shapes, dtypes[0])[: value_count(request.reduction, dtypes[0])]
-        return [*values, *((values[0][0], own) for own in saving_of(request, dtypes).dtypes)]
+        return [*values, *((values[0][0], saved_dtype) for saved_dtype in saving_of(request, dtypes).dtypes)]
     shape, arrays = request.input_shape(shapes[0]), len(gradient.needs) - request.parameters
     inputs = [(shape, dtype) for dtype in gradient.input_dtypes[:arrays]]
     if request.parameters:
@@ -101,10 +101,10 @@ def _with_leading_batch(tensors: Sequence[Tensor], is_batched: Sequence[bool], s
     first_parameter = len(tensors) - request.parameters
     needs = request.gradient.needs[len(request.gradient.needs) - request.parameters :] if request.gradient else ()
     varies = [a or (b and request.is_backward) for a, b in itertools.zip_longest(is_batched[first_parameter:], needs)]
-    if any(own is not None and each for own, each in zip(request.weight_axes, varies, strict=False)):
+    if any(weight_axes is not None and each for weight_axes, each in zip(request.weight_axes, varies, strict=False)):
         # All planes share their weights, so a batch of weights or of their gradients takes a call for each.
         calls = ([x[n] if has else x for x, has in zip(tensors, is_batched, strict=True)] for n in range(size))
-        return [torch.stack(own) for own in zip(*(POOLING(given, *arguments) for given in calls), strict=True)]
+        return [torch.stack(results) for results in zip(*(POOLING(given, *arguments) for given in calls), strict=True)]
     for number, (x, has_batch) in enumerate(zip(tensors, is_batched, strict=True)):
         if number < first_parameter:
             x = x if has_batch else x.expand(size, *x.shape)

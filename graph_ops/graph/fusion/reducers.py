@@ -27,8 +27,10 @@ def _joined(graph: Dataflow, semantics: NodeSemantics, pools: Sequence[_Pool]) -
                 origins[node.outputs[0]] = set().union(*(origins[name] for name in read))
                 nodes.append(node)
     groups: list[set[str]] = []
-    for own in origins.values():
-        groups = [group for group in groups if not group & own] + [own.union(*(g for g in groups if g & own))]
+    for derived in origins.values():
+        groups = [group for group in groups if not group & derived] + [
+            derived.union(*(g for g in groups if g & derived))
+        ]
     return [
         (group, [node for node in nodes if origins[node.outputs[0]] <= group]) for group in groups if len(group) > 1
     ]
@@ -67,9 +69,9 @@ def fuse_reducers(tasks: TaskGraph[Dataflow], semantics: NodeSemantics) -> None:
         if tasks.graph.info(name).dtype and not pool.fill and pool.reduction.name in ("max", "avg_pool"):
             layout = pool.axes, pool.channels_last, pool.batched, step.drops_axes
             alike[layout, semantics.shape(step.sources[0])].append((step, pool, name))
-    for candidates in (own for own in alike.values() if len(own) > 1):
+    for candidates in (equals for equals in alike.values() if len(equals) > 1):
         for names, after in _joined(tasks.graph, semantics, candidates):
-            pools = [own for own in candidates if own[2] in names]
+            pools = [candidate for candidate in candidates if candidate[2] in names]
             paddings = {pool.reduction.count_padding for _, pool, _ in pools if not pool.is_maximum}
             feeding = tasks.needed([step.sources[0] for step, *_ in pools])
             if len(pools) <= _MOST_POOLS and len(paddings) < 2 and not any(step in feeding for step, *_ in pools):

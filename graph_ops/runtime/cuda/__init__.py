@@ -52,8 +52,8 @@ class _Parameters:
         words, tables = [*[0] * buffers, *record], []
         for grid in grids:
             # Carried words are one parameter, so only the first gets a pointer.
-            own = [n for n in range(len(grid.integers)) if n == 0 or n >= carried_words]
-            tables.append([*range(buffers + len(record)), *(len(words) + n for n in own)])
+            plain_places = [n for n in range(len(grid.integers)) if n == 0 or n >= carried_words]
+            tables.append([*range(buffers + len(record)), *(len(words) + n for n in plain_places)])
             words += grid.integers
         self.words = np.array([word % 2**64 for word in words], np.uint64)
         self._tables = [self.words.ctypes.data + self.words.itemsize * np.array(table) for table in tables]

@@ -31,7 +31,7 @@ def forms_of(problem: Problem) -> list[TensorForm]:
             strides = tuple(0 if flag else stride for stride, flag in zip(stored, repeated, strict=True))
         order = problem.order if len(shape) == len(problem.order) else ()  # a parameter has fewer dimensions
         if order:
-            shape, strides = (tuple(own[place] for place in inverse(order)) for own in (shape, strides))
+            shape, strides = (tuple(by_axis[place] for place in inverse(order)) for by_axis in (shape, strides))
         if number >= inputs and isinstance(spec, PoolSpec) and spec.stores_planar:
             strides = _strides(shape)
         name = "out" if number >= inputs else f"input {number}" if number else "the input"

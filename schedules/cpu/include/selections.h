@@ -24,11 +24,11 @@ struct WindowTaps {
   int change_count, stride;
 };
 // Where a row's results go. `ranks` has `Ranks` entries for each total from 0 up.
-template <class Key, class Tally> struct Selected { Tally* totals; Key* keys[2]; const int32_t* ranks; int pitch; };
+template <class Key, class Presence> struct Selected { Presence* totals; Key* keys[2]; const int32_t* ranks; int pitch; };
 HELPER WindowTaps window_taps(const int32_t* runs, int run_count, int step, const int32_t* changes, int change_count, int stride) {
   return {runs, run_count, step, changes, change_count, stride};
 }
-template <class Key, class Tally> HELPER Selected<Key, Tally> selected_into(Tally* totals, Key* low, Key* high, const int32_t* ranks, int pitch) {
+template <class Key, class Presence> HELPER Selected<Key, Presence> selected_into(Presence* totals, Key* low, Key* high, const int32_t* ranks, int pitch) {
   return {totals, {low, high}, ranks, pitch};
 }
 
@@ -101,22 +101,22 @@ HELPER uint64_t word_of_flags(const char* flags) {
 //
 // For a mode, the nth copy of a key in the window sets that key's nth flag. Flags lie in falling order of n, and then in
 // rising order of key, so the first one that is set belongs to the smallest of the commonest keys.
-template <class Key, class Tally, int Ranks, int Size> struct RankedBlock {
+template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
   uint64_t items[Size], spare[Size];
   uint32_t places[Ranks ? 1 : Size], copies[Ranks ? 1 : Size + 1];  // of the flags, and how many of each key's are set
   alignas(64) char flags[Size + 128];
   Code<Key> codes[Size];
   uint32_t ranks[Size];
-  Tally tallies[Size];
+  Presence presences[Size];
   int count, first_word;
   bool is_clean;  // whether every tap is present
 
   void clear() { count = 0, is_clean = true; }
   // The source may interleave several channels, `Pitch` of them.
-  template <int Pitch> void add_row(int position, const Key* keys, const Tally* own, int length) {
+  template <int Pitch> void add_row(int position, const Key* keys, const Presence* own, int length) {
     int added = count;
     for (int at = 0; at < length; ++at) {
-      codes[position + at] = code_of_key(keys[at * Pitch]), tallies[position + at] = own[at * Pitch];
+      codes[position + at] = code_of_key(keys[at * Pitch]), presences[position + at] = own[at * Pitch];
       ranks[position + at] = Ranks ? Size + 64 : Size;
       items[added] = position + at, added += own[at * Pitch] > 0;
     }
@@ -148,11 +148,11 @@ template <class Key, class Tally, int Ranks, int Size> struct RankedBlock {
       for (int tap = 0, at = origin + taps.runs[2 * run]; tap < taps.runs[2 * run + 1]; ++tap, at += taps.step) change(at);
   }
   // It is inlined so that the taps' distances become constants.
-  template <bool IsClean> [[gnu::always_inline]] void select_ranks(const WindowTaps taps, int64_t origin, int outputs, const Selected<Key, Tally> out) {
+  template <bool IsClean> [[gnu::always_inline]] void select_ranks(const WindowTaps taps, int64_t origin, int outputs, const Selected<Key, Presence> out) {
     uint32_t cursor = 64 * first_word;
     int below = 0;
     int64_t total = 0;
-    each_tap(taps, origin, [&](int at) { flags[ranks[at]] = -1, below += ranks[at] < cursor, total += tallies[at]; });
+    each_tap(taps, origin, [&](int at) { flags[ranks[at]] = -1, below += ranks[at] < cursor, total += presences[at]; });
     for (int output = 0;; origin += taps.stride) {
       out.totals[output * out.pitch] = total;
       for (int part = 0; part < Ranks && total > 0; ++part) {
@@ -171,23 +171,23 @@ template <class Key, class Tally, int Ranks, int Size> struct RankedBlock {
         flags[old_rank] = 0, flags[new_rank] = -1;
         below -= old_rank < cursor, below += new_rank < cursor;
         asm("" : "+r"(below));  // or else g++ gathers the ranks into vectors, which is slower
-        if (!IsClean) total += (int64_t)tallies[entering] - (int64_t)tallies[leaving];
+        if (!IsClean) total += (int64_t)presences[entering] - (int64_t)presences[leaving];
       }
     }
     each_tap(taps, origin, [&](int at) { flags[ranks[at]] = 0; });
   }
-  [[gnu::always_inline]] void select_modes(const WindowTaps taps, int64_t origin, int outputs, const Selected<Key, Tally> out) {
+  [[gnu::always_inline]] void select_modes(const WindowTaps taps, int64_t origin, int outputs, const Selected<Key, Presence> out) {
     uint32_t cursor = count;  // no flag before it is set
     int64_t total = 0;
     const auto enter = [&](int64_t at) {
-      total += tallies[at];
+      total += presences[at];
       if (const uint32_t rank = ranks[at]; rank != Size) {
         const uint32_t place = places[rank + copies[rank]++];
         flags[place] = -1, cursor = least(cursor, place);
       }
     };
     const auto leave = [&](int64_t at) {
-      total -= tallies[at];
+      total -= presences[at];
       if (const uint32_t rank = ranks[at]; rank != Size) flags[places[rank + --copies[rank]]] = 0;
     };
     each_tap(taps, origin, enter);
@@ -205,7 +205,7 @@ template <class Key, class Tally, int Ranks, int Size> struct RankedBlock {
     each_tap(taps, origin, leave);
   }
   // The windows of one row of outputs, of which the first starts at `origin`.
-  [[gnu::always_inline]] void select(const WindowTaps taps, int origin, int outputs, const Selected<Key, Tally>& out) {
+  [[gnu::always_inline]] void select(const WindowTaps taps, int origin, int outputs, const Selected<Key, Presence>& out) {
     if constexpr (!Ranks) select_modes(taps, origin, outputs, out);
     else if (is_clean) select_ranks<true>(taps, origin, outputs, out);
     else select_ranks<false>(taps, origin, outputs, out);
@@ -215,7 +215,7 @@ template <class Key, class Tally, int Ranks, int Size> struct RankedBlock {
 // Perreault and Hebert's method, for 8-bit keys. Each column keeps a histogram, and a window adds one and takes away
 // another. There are 16 coarse bins of 16 fine ones, and a window brings a fine group up to date only when it needs it.
 // The bins here are cumulative, so that a rank's bin is the number of them that do not exceed it.
-template <class Key, class Tally, int Ranks, int Width> struct ColumnHistograms {
+template <class Key, class Presence, int Ranks, int Width> struct ColumnHistograms {
   typedef Vec<int16_t, 16> Bins;
   Bins coarse[Width], fine[16][Width | 1], steps[16];
 
@@ -223,9 +223,9 @@ template <class Key, class Tally, int Ranks, int Width> struct ColumnHistograms 
     memset(this, 0, sizeof *this);
     for (int bin = 0; bin < 16; ++bin) steps[bin] = -(iota<Bins>() >= (int16_t)bin);
   }
-  template <int Pitch, int Sign> void change_row(const Key* keys, const Tally* tallies, int length) {
+  template <int Pitch, int Sign> void change_row(const Key* keys, const Presence* presences, int length) {
     for (int column = 0; column < length; ++column) {
-      if (!tallies[column * Pitch]) continue;
+      if (!presences[column * Pitch]) continue;
       const uint8_t code = code_of_key(keys[column * Pitch]);
       coarse[column] += (int16_t)Sign * steps[code / 16], fine[code / 16][column] += (int16_t)Sign * steps[code % 16];
     }
@@ -237,7 +237,7 @@ template <class Key, class Tally, int Ranks, int Width> struct ColumnHistograms 
     return __builtin_ctz(__builtin_ia32_pmovmskb128(__builtin_ia32_packsswb128(half<0>(bins) > (int16_t)rank, half<1>(bins) > (int16_t)rank)));
 #endif
   }
-  void select(int width, int outputs, const Selected<Key, Tally> out) {
+  void select(int width, int outputs, const Selected<Key, Presence> out) {
     Bins window = {}, groups[16];
     int ages[16];  // the output that each group is right for
     int16_t before[17] = {};

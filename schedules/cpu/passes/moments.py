@@ -75,7 +75,9 @@ class _RowMerger:
             self._builder.let("left", most(least(end - position, _FAR), -_FAR), dtypes.int32)
             for end in (0, self._axis.size)
         )
-        before, room = (self._value(call("maximum", own + (group - 1) - lane, 0) // group) for own in distances)
+        before, room = (
+            self._value(call("maximum", distance + (group - 1) - lane, 0) // group) for distance in distances
+        )
 
         def real(taps: Int) -> Expr:
             limit = self._builder.var("taps", self._dtype, expr.convert(taps))

@@ -213,9 +213,12 @@ class RowStrips:
         def open_row(is_interior: bool) -> Row:
             if not is_interior or product(kernels) * len(lanes.monoid.types) > _UNROLLED_ROWS:
                 return lambda column, overruns: in_a_loop(
-                    lambda own: open_tap(own, is_interior)(column, overruns), column
+                    lambda tap_numbers: open_tap(tap_numbers, is_interior)(column, overruns), column
                 )
-            rows = [(open_tap(list(own), True), list(own)) for own in itertools.product(*map(range, kernels))]
+            rows = [
+                (open_tap(list(tap_numbers), True), list(tap_numbers))
+                for tap_numbers in itertools.product(*map(range, kernels))
+            ]
 
             def combined(column: Int, may_overrun: bool) -> State:
                 total = lanes.identity()

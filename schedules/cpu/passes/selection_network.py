@@ -39,9 +39,9 @@ _Rows = tuple[tuple[int, int], ...]  # a column's taps, each by its number on th
 class NetworkPass(StripPass):
     def __init__(self, reduction: WindowReduction, selection: Selection, processor: Processor) -> None:
         self.is_always_usual, self._selection = is_always_usual(reduction), selection
-        self._has_tallies = is_padded(reduction) or literal(reduction.element[0]) != 1
+        self._has_presences = is_padded(reduction) or literal(reduction.element[0]) != 1
         plan = stream_plan(reduction, _MOST_TAPS, combines=False)
-        plan.load_only([0, 1] if self._has_tallies else [1])
+        plan.load_only([0, 1] if self._has_presences else [1])
         taps = ((tap, np.argwhere(plan.footprint[:, :, tap.number].T)) for tap in plan.column_taps[0])
         self.columns: list[tuple[ColumnTap, _Rows]] = [
             (tap, tuple((number, outer) for number, outer in rows.tolist())) for tap, rows in taps if len(rows)
@@ -60,40 +60,40 @@ class NetworkPass(StripPass):
         )
 
     def _sort(self, rows: _Rows, phase: int, first: Int, offset: Int) -> tuple[list[Expr], Expr]:
-        """A column's sorted keys, and its total tally. `first` is the buffered row of the window's first tap."""
+        """A column's sorted keys, and its total presence. `first` is the buffered row of the window's first tap."""
         plan, strips, lanes = self.plan, self._strips, self._lanes
         places = [
             strips.table_start(first + number * plan.stream.dilation * plan.rows_of_a_tap + outer, phase, 0) + offset
             for number, outer in rows
         ]
         keys = self._selector.sorted(lambda tap: lanes.load(strips.buffers[-1], places[tap]), len(rows))
-        if not self._has_tallies:
+        if not self._has_presences:
             return keys, lanes.evaluator().cast(expr.convert(len(rows)), self._selection.types[0])
         return keys, self._selector.added([lanes.load(strips.buffers[0], place) for place in places])
 
     def _column(self, tap: ColumnTap, rows: _Rows, first: Int, column: Int) -> Column:
         lanes, offset = self._lanes, column + tap.offset * self.plan.group
         if (tap.phase, rows) not in self._shared:
-            keys, tally = self._sort(rows, tap.phase, first, offset)
-            return Column(len(rows), keys.__getitem__, tally)
-        tallies, sorted_keys = self._sorted[tap.phase, rows]
-        tally = (
-            lanes.load(tallies, offset)
-            if self._has_tallies
+            keys, presence = self._sort(rows, tap.phase, first, offset)
+            return Column(len(rows), keys.__getitem__, presence)
+        presences, sorted_keys = self._sorted[tap.phase, rows]
+        presence = (
+            lanes.load(presences, offset)
+            if self._has_presences
             else lanes.evaluator().cast(expr.convert(len(rows)), self._selection.types[0])
         )
-        return Column(len(rows), lambda rank: lanes.load(sorted_keys, offset + rank * self._strips.pitch), tally)
+        return Column(len(rows), lambda rank: lanes.load(sorted_keys, offset + rank * self._strips.pitch), presence)
 
     def _buffered_columns(self, first: Int) -> Callable[[Int], list[Column]]:
         """Sorts the shared columns of a whole row. Returns a function that gives the columns of a vector of windows."""
         strips, builder = self._strips, self._lanes.builder
-        for (phase, rows), (tallies, sorted_keys) in self._sorted.items():
+        for (phase, rows), (presences, sorted_keys) in self._sorted.items():
             with builder.loop("vector", ceil_div(strips.length, self.lanes)) as vector:
-                keys, tally = self._sort(rows, phase, first, at := builder.let("at", vector * self.lanes))
+                keys, presence = self._sort(rows, phase, first, at := builder.let("at", vector * self.lanes))
                 for rank, key in enumerate(keys):
                     builder.do("store", sorted_keys + (at + rank * strips.pitch), key)
-                if self._has_tallies:
-                    builder.do("store", tallies + at, tally)
+                if self._has_presences:
+                    builder.do("store", presences + at, presence)
         return lambda at: [self._column(tap, rows, first, at) for tap, rows in self.columns]
 
     def _slid_columns(self, phase: int, rows: _Rows, first: Int) -> Callable[[Int], list[Column]]:
@@ -101,8 +101,8 @@ class NetworkPass(StripPass):
         builder = self._lanes.builder
 
         def sorted_at(at: Int) -> State:
-            keys, tally = self._sort(rows, phase, first, at)
-            return (*keys, tally)
+            keys, presence = self._sort(rows, phase, first, at)
+            return (*keys, presence)
 
         held = builder.copy_state("column", sorted_at(0))
 
@@ -110,7 +110,7 @@ class NetworkPass(StripPass):
             low, high = builder.copy_state("low", held), sorted_at(at + self.lanes)
             builder.assign_state(held, high)
             slid = (self._lanes.slid(low, high, tap.offset * self.plan.group) for tap, _ in self.columns)
-            return [Column(len(rows), own.__getitem__, own[-1] if self._has_tallies else high[-1]) for own in slid]
+            return [Column(len(rows), keys.__getitem__, keys[-1] if self._has_presences else high[-1]) for keys in slid]
 
         return columns
 
@@ -124,20 +124,20 @@ class NetworkPass(StripPass):
 
     @property
     def sorted_bytes(self) -> int:
-        tally, key, *_ = self._selection.types
-        return sum(len(rows) * key.nbytes + tally.nbytes for _, rows in self._shared)
+        presence, key, *_ = self._selection.types
+        return sum(len(rows) * key.nbytes + presence.nbytes for _, rows in self._shared)
 
     def walk(self, strips: RowStrips) -> None:
         self._strips, self._lanes = strips, strips.lanes
         plan, lanes, builder, kernel = self.plan, strips.lanes, strips.builder, strips.lanes.kernel
-        outputs, stream, (tally, key, *_) = self._step_rows, plan.stream, self._selection.types
+        outputs, stream, (presence, key, *_) = self._step_rows, plan.stream, self._selection.types
         self._selector = Selector(lanes, self._selection, lambda mask: call("is_zero", expr.BitwiseNot(mask)))
         self._sorted = {
-            own: (
-                kernel.allocate("tallies", tally, strips.pitch),
-                kernel.allocate("sorted", key, len(own[1]) * strips.pitch),
+            column: (
+                kernel.allocate("presences", presence, strips.pitch),
+                kernel.allocate("sorted", key, len(column[1]) * strips.pitch),
             )
-            for own in self._shared
+            for column in self._shared
         }
         with builder.loop("step", ceil_div(strips.rows.length, outputs)) as step:
             start = builder.let("start", strips.rows.start + step * outputs)

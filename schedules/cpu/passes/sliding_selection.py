@@ -85,7 +85,7 @@ class SlidingPass(Pass):
         self.kernel, self.builder = kernel, builder = tile.lanes.kernel, tile.builder
         lanes, group, outer = tile.lanes, self.group, len(self.axes) - 1
         taps, spare = Lanes(kernel, self.selection.only([0, 1]), lanes.count), 2 * lanes.count + group
-        self.tallies, self.keys = taps.allocate_state("block", product(self.spans) * group + spare)
+        self.presences, self.keys = taps.allocate_state("block", product(self.spans) * group + spare)
         self._results = lanes.allocate_state("selected", product(self.extents) * group + spare)
         self._tabulate_ranks(tile.new_columns)
         kernel.order = ["a selection"]
@@ -100,7 +100,7 @@ class SlidingPass(Pass):
             coords = [builder.let("at", axis.origin(span.start) + at) for axis, span, at in places]
             is_real = all_of(*(within(at, axis.size) for at, axis in zip(coords, self.pooled, strict=False)))
             offset = flatten([*row, 0][: len(self.pooled)], self.spans) * group
-            buffers = [builder.offset_pointer("row", part, offset) for part in (self.tallies, self.keys)]
+            buffers = [builder.offset_pointer("row", part, offset) for part in (self.presences, self.keys)]
             loader.load(buffers, is_real, partial(loader.open, [tile.outputs[0].start, *coords]), taps.identity())
         self.select(lengths, spans, columns.length if self._has_channel_rows else group)
 
@@ -127,8 +127,8 @@ class SlidingPass(Pass):
 
     def structure(self, name: str, size: int, most_bytes: int) -> Callable[..., None]:
         """Places one of the header's structures in scratch memory. Returns a function that calls a method of it."""
-        tally, key = map(c_type, self.selection.types[:2])
-        kind = f"{name}<{key}, {tally}, {len(self.selection.ranks)}, {size}>"
+        presence, key = map(c_type, self.selection.types[:2])
+        kind = f"{name}<{key}, {presence}, {len(self.selection.ranks)}, {size}>"
         memory = self.kernel.allocate("state", dtypes.uint8, most_bytes)
         self.builder.add_text(f"static_assert(sizeof({kind}) <= {most_bytes});")
         self.builder.add_text(f"auto& sliding = *({kind}*){{}};", memory)
@@ -181,7 +181,7 @@ class RankedPass(SlidingPass):
             with self.each_row(spans[:-1]) as row:
                 at = builder.let("at", flatten([*row, 0], self.spans))
                 first = builder.let("first", at * self.group + channel)
-                state(f"add_row<{self.group}>", at, self.keys + first, self.tallies + first, spans[-1])
+                state(f"add_row<{self.group}>", at, self.keys + first, self.presences + first, spans[-1])
             state("rank")
             with self.each_row(lengths[:-1]) as row:
                 builder.checkpoint(lengths[-1] * product(axis.kernel for axis in axes[:-1]) + axes[-1].kernel)
@@ -200,7 +200,7 @@ class HistogramPass(SlidingPass):
             with self.each_row([*(axis.full_taps for axis in outer), count]) as (*taps, row):
                 at = [*(tap * axis.dilation for tap, axis in zip(taps, outer, strict=True)), first + row, 0]
                 offset = builder.let("first", flatten(at, self.spans) * self.group + channel)
-                state(f"change_row<{self.group}, {sign}>", self.keys + offset, self.tallies + offset, spans[-1])
+                state(f"change_row<{self.group}, {sign}>", self.keys + offset, self.presences + offset, spans[-1])
 
         with builder.loop("channel", channels) as channel:
             state("clear")

@@ -31,7 +31,7 @@ class _Blocking:
         rows, columns = plan.stream.kernel, plan.columns.kernel
         cost, wanted = plan.statements_of_a_tap(), max(_INDEPENDENT_CHAINS // len(plan.monoid.types), 1)
         if plan.chords:
-            taps = rows + plan.step_rows(1)[0] * sum(2 * own.loads(own.parts) for own in plan.chords)
+            taps = rows + plan.step_rows(1)[0] * sum(2 * chords.loads(chords.parts) for chords in plan.chords)
             self.unrolls = plan.unrolls_chords
         else:
             taps = rows + plan.step_rows(1)[0] * columns if plan.is_separable else rows * columns * plan.rows_of_a_tap
@@ -82,14 +82,16 @@ class _WeightTables:
 
     def hold(self) -> None:
         """A few weights stay in registers. The compiler cannot tell that no store changes their table."""
-        shapes = {own: product(self._plan.weight_shape(own)) for own in self._plan.stencil.weighings}
-        is_shared = not any(own.depends_on(self._plan.reduction.taps[-1]) for own in shapes)
+        shapes = {weighing: product(self._plan.weight_shape(weighing)) for weighing in self._plan.stencil.weighings}
+        is_shared = not any(weighing.depends_on(self._plan.reduction.taps[-1]) for weighing in shapes)
         if (
             is_shared
-            and sum(n * len(own.weights) for own, n in shapes.items())
+            and sum(n * len(weighing.weights) for weighing, n in shapes.items())
             <= self._strips.lanes.kernel.processor.registers // 2
         ):
-            self._held = {(own, n): self.at(own, n, 0) for own, count in shapes.items() for n in range(count)}
+            self._held = {
+                (weighing, n): self.at(weighing, n, 0) for weighing, count in shapes.items() for n in range(count)
+            }
 
     def at(self, weighing: Weighing, number: Int, column: Int) -> list[Expr]:
         if isinstance(number, int) and (weighing, number) in self._held:

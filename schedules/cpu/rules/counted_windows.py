@@ -39,13 +39,13 @@ def counted_windows(stage: Stage, processor: Processor) -> CpuFunction:
         require(not any(axis.overlap for axis in axes), "the windows overlap")
         fewest = _FEWEST_NARROW_TAPS if selection.types[1].nbytes <= 2 else _FEWEST_WIDE_TAPS
         require(product(axis.kernel for axis in axes) >= fewest, "the window is small")
-    kernel, (tally_type, key_type) = CpuFunction(processor), selection.types[:2]
+    kernel, (presence_type, key_type) = CpuFunction(processor), selection.types[:2]
     builder, access = kernel.builder, Access(kernel.builder, reduction)
     bounds = [axis.max_taps() for axis in axes]
     taps = _MODE_BINS if None in bounds else product(bounds)
     bins = min(power_of_two_from(max(2 * taps, 256)), _RANK_BINS if selection.ranks else _MODE_BINS)
     method = "RankSearch" if selection.ranks else "ModeSearch"
-    kind = f"{method}<{c_type(key_type)}, {'uint64_t' if tally_type.nbytes > 4 else 'uint32_t'}, {bins}>"
+    kind = f"{method}<{c_type(key_type)}, {'uint64_t' if presence_type.nbytes > 4 else 'uint32_t'}, {bins}>"
     table = kernel.allocate("table", dtypes.uint64, bins * (1 if selection.ranks else 2))
     outputs = [reduction.planes, *reduction.outs]
     with kernel.each_of(product(outputs), most(_TAPS_IN_AN_ITEM // taps, 1)) as number:
@@ -62,13 +62,13 @@ def counted_windows(stage: Stage, processor: Processor) -> CpuFunction:
                         skipped, count = loops.enter_context(builder.blocks(count, _TAPS_BETWEEN_CHECKPOINTS))
                         first = first + (skipped + loops.enter_context(builder.loop("tap", count))) * axis.step
                     positions.append(builder.let("position", first))
-                tally, key, *_ = access.read(plane, positions)
-                builder.assign(total, expr.Add(total, tally))
-                with builder.when(tally > 0):
+                presence, key, *_ = access.read(plane, positions)
+                builder.assign(total, expr.Add(total, presence))
+                with builder.when(presence > 0):
                     builder.do("count_key", search, key)
-            ranks = selection.ranks_at(access, builder.var("total", tally_type, total))
+            ranks = selection.ranks_at(access, builder.var("total", presence_type, total))
             builder.do("end_pass", search, *ranks[:1], *ranks[-1:])
         keys = [builder.var("key", key_type, call("found_key", search, n)) for n in range(len(selection.types) - 1)]
-        access.write(plane, coords, (builder.var("total", tally_type, total), *keys))
+        access.write(plane, coords, (builder.var("total", presence_type, total), *keys))
     kernel.order = ["a selection"]
     return kernel

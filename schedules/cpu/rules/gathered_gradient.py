@@ -41,8 +41,13 @@ class _GradientGather:
         self.lanes, self.builder, self.reduction = lanes, lanes.builder, reduction
         asked = [node for node in walk(reduction.element) if called(node) == "points_to"]
         is_wide = any(tensor.dtype == dtypes.int64 for tensor in reduction.sources.values())
-        self.position, self.own = asked[0].args[1], expr.Var("position", dtypes.int64 if is_wide else dtypes.int32)
-        tests = {node: expr.Equal(expr.Cast(node.args[0], self.own.type), self.own) for node in asked}
+        self.position, self.lane_position = (
+            asked[0].args[1],
+            expr.Var("position", dtypes.int64 if is_wide else dtypes.int32),
+        )
+        tests = {
+            node: expr.Equal(expr.Cast(node.args[0], self.lane_position.type), self.lane_position) for node in asked
+        }
         self.element = substitute(reduction.element, tests)
         self.writer = Writer(lanes, reduction)
 
@@ -59,11 +64,11 @@ class _GradientGather:
 
     def _position(self, coords: Sequence[Int]) -> Expr:
         at = index_at(self.position, dict(zip(self.reduction.coords, coords, strict=False)))
-        return self.builder.var("position", self.own.type, expr.convert(at))
+        return self.builder.var("position", self.lane_position.type, expr.convert(at))
 
     def _share(self, load: Callable[[Tensor], Expr], position: Expr) -> State:
         values = {variable: load(tensor) for variable, tensor in self.reduction.sources.items()}
-        evaluator = Evaluator(self.builder, self.lanes.count, {**values, self.own: position})
+        evaluator = Evaluator(self.builder, self.lanes.count, {**values, self.lane_position: position})
         return evaluator.results(self.element, self.lanes.monoid.types)
 
     def channels(self, plane: Int, coords: Sequence[Int]) -> None:
@@ -92,7 +97,7 @@ class _GradientGather:
         evaluator, first = lanes.evaluator(), self._position([*coords, 0])
 
         def vectors(step: Int, is_inside: bool) -> None:
-            numbers = lanes.counting_from(step, self.own.type)
+            numbers = lanes.counting_from(step, self.lane_position.type)
             corner = evaluator.binary(expr.Add, evaluator.binary(expr.Multiply, numbers, expr.convert(stride)), first)
             totals = [lanes.accumulator() for _ in shifts]
             for start, is_real in windows:
@@ -101,7 +106,7 @@ class _GradientGather:
                         loaded = {
                             t: self._load(t, start + step + shift, is_inside) for t in self.reduction.sources.values()
                         }
-                        for phase in (phase for phase, own in enumerate(shifts) if shift in own):
+                        for phase in (phase for phase, phase_shifts in enumerate(shifts) if shift in phase_shifts):
                             share = self._share(
                                 loaded.__getitem__, evaluator.binary(expr.Add, corner, expr.convert(phase))
                             )
@@ -136,7 +141,7 @@ def _shifts(axis: Axis) -> tuple[int, list[list[int]]]:
     if axis.slides:
         return 1, [[tap - axis.begin for tap in taps]]
     gaps = ([phase + axis.begin - tap for tap in taps] for phase in range(axis.stride))
-    return axis.stride, [[gap // axis.stride for gap in own if gap % axis.stride == 0] for own in gaps]
+    return axis.stride, [[gap // axis.stride for gap in phase_gaps if gap % axis.stride == 0] for phase_gaps in gaps]
 
 
 def gathered_gradient(stage: Stage, processor: Processor) -> CpuFunction:

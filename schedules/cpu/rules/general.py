@@ -52,7 +52,7 @@ def _with_plain_loops(stage: Stage, coord: Expr | None) -> Stage:
             if parts and parts[0].is_regular and uses([parts[1]], [coord]):
                 (axis, output), tap, number = parts, axes[depth], index_var("number")
                 position = axis.origin(output) + number * axis.dilation
-                asked = [own for own in walk([value]) if called(own) == "tap_number" and own.args[1] is tap]
+                asked = [part for part in walk([value]) if called(part) == "tap_number" and part.args[1] is tap]
                 state = substitute(value.args, {tap: position} | dict.fromkeys(asked, number))
                 pairs = zip(state, node.reduce_operation.identity, strict=True)
                 state = tuple(select(within(position, axis.size), *pair) for pair in pairs) if axis.is_padded else state
@@ -101,8 +101,8 @@ def _cost(roots: list[Expr], coord: Expr | None, ranges: Ranges, lanes: int) -> 
         if is_fold(node):
             inner = with_taps(ranges, dict(zip(node.axes, node.shape, strict=True)))
             if coord is None or uses(node.shape, [coord]) or isinstance(node.reduce_operation, Selection):
-                own = _cost([node.value], node.axes[-1] if folds_in_lanes(node, ranges) else None, inner, lanes)
-                cost += _TYPICAL_TAPS * own + 1
+                inner_cost = _cost([node.value], node.axes[-1] if folds_in_lanes(node, ranges) else None, inner, lanes)
+                cost += _TYPICAL_TAPS * inner_cost + 1
             else:
                 cost += _TYPICAL_TAPS * _cost([node.value], coord, inner, lanes)
         elif isinstance(node, expr.TensorElement):
@@ -116,10 +116,10 @@ def _options(stage: Stage, lanes: int) -> Iterator[tuple[float, int, Stage]]:
     """Each loop that could run in the lanes, with its cost. The number -1 stands for the reductions' own loops."""
     ranges = ranges_of(stage)
     for number, (coord, extent) in reversed(list(enumerate(zip(stage.coords, stage.shape, strict=True)))):
-        own = _with_plain_loops(stage, coord)
-        scattered = sum(slope(stored.offset, coord, stage.coords) != 1 for stored in own.stores)
+        plain_stage = _with_plain_loops(stage, coord)
+        scattered = sum(slope(stored.offset, coord, stage.coords) != 1 for stored in plain_stage.stores)
         idle = lanes / min(extent, lanes) if isinstance(extent, int) and extent else 1
-        yield _cost(list(own.values), coord, ranges, lanes) * idle + scattered, number, own
+        yield _cost(list(plain_stage.values), coord, ranges, lanes) * idle + scattered, number, plain_stage
     if folds(stage.values) or not stage.coords:
         stage = _with_plain_loops(stage, None)
         yield _cost(list(stage.values), None, ranges, lanes) + len(stage.stores), -1, stage

@@ -35,8 +35,8 @@ class _LaneScan:
         """Returns the inclusive scan of `state`, starting from `carry`. Then it adds the whole vector to `carry`."""
         lanes, count = self.lanes, self.lanes.count
 
-        def joined(own: State, other: State) -> State:
-            return lanes.combine(own, other) if backward else lanes.combine(other, own)
+        def joined(nearer: State, other: State) -> State:
+            return lanes.combine(nearer, other) if backward else lanes.combine(other, nearer)
 
         for shift in (1 << level for level in range(count.bit_length() - 1)):
             pair = (state, lanes.identity()) if backward else (lanes.identity(), state)

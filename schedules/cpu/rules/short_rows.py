@@ -40,8 +40,8 @@ def _stored_taps(reduction: WindowReduction, size: int) -> list[list[int]]:
     axis, view = reduction.axes[0], reduction.view[-1] if reduction.view else None
     taps = [range(first, first + count * axis.step, axis.step) for first, count in map(axis.reach, range(axis.out))]
     if view is None or not view.mode:
-        return [list(own) for own in taps]
-    return [stored_positions(np.asarray(own, int) - view.begin, size, view.mode).tolist() for own in taps]
+        return [list(positions) for positions in taps]
+    return [stored_positions(np.asarray(positions, int) - view.begin, size, view.mode).tolist() for positions in taps]
 
 
 def _kernel(reduction: WindowReduction, size: int, count: int, processor: Processor) -> CpuFunction:
@@ -68,7 +68,9 @@ def _kernel(reduction: WindowReduction, size: int, count: int, processor: Proces
         state = Evaluator(builder, count, loaded).results(reduction.element, lanes.monoid.types)
         shuffled = []
         for tap in range(max(map(len, taps))):
-            picks = [n * size + own[tap] if tap < len(own) else count for n in range(rows) for own in taps]
+            picks = [
+                n * size + positions[tap] if tap < len(positions) else count for n in range(rows) for positions in taps
+            ]
             shuffled.append(lanes.shuffle(state, lanes.identity(), [*picks, *[0] * (count - len(picks))]))
         totals = dict(zip(lanes.monoid.left, lanes.combine_all(shuffled or [lanes.identity()]), strict=True))
         values = Evaluator(builder, count, known | totals).results(reduction.results, types)
@@ -115,7 +117,7 @@ def short_rows(stage: Stage, processor: Processor) -> CpuFunction | Split:
         return Split([first.as_stage(), reduction.over_totals(kept, [*others, Sliding(axis.out, axis.out)]).as_stage()])
     variables = [reduction.plane, *reduction.coords]
     is_dense = not view or all(
-        isinstance(own.pitch, int) and own.pitch == pitch for own, pitch in zip(view, (size, 1), strict=True)
+        isinstance(place.pitch, int) and place.pitch == pitch for place, pitch in zip(view, (size, 1), strict=True)
     )
     is_dense = is_dense and all(
         slope(store.offset, reduction.plane, variables) == axis.out

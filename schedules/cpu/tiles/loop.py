@@ -100,7 +100,7 @@ def _inputs(builder: Builder, step: Pass, outputs: Sequence[Range]) -> Sequence[
         return outputs
     taps = [*map(taps_of, step.axes[:-1], outputs[1:]), step.columns_read(builder, outputs[-1])]
     rows = zip(step.axes, taps, outputs[1:], strict=True)
-    return [outputs[0], *(same if axis.is_channels else real_part(builder, axis, own) for axis, own, same in rows)]
+    return [outputs[0], *(same if axis.is_channels else real_part(builder, axis, read) for axis, read, same in rows)]
 
 
 def _run(chain: Chain, lanes: Sequence[Lanes], outputs: Sequence[Range], are_new: Condition, tiling: Tiling) -> None:

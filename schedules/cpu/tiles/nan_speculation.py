@@ -34,8 +34,8 @@ class NanSpeculation:
 
     def __init__(self, kernel: CpuFunction, windows: Sequence[tuple[Monoid, Sequence[Axis]]]) -> None:
         self._kernel, self._exact = kernel, [monoid for monoid, _ in windows]
-        short = [_assuming_no_nan(own) if any(a.max_taps() != 1 for a in axes) else None for own, axes in windows]
-        self._short = [own or exact for own, exact in zip(short, self._exact, strict=True)]
+        short = [_assuming_no_nan(monoid) if any(a.max_taps() != 1 for a in axes) else None for monoid, axes in windows]
+        self._short = [speculative or exact for speculative, exact in zip(short, self._exact, strict=True)]
         self._hopeful = kernel.builder.var("hopeful", dtypes.boolean, call("can_notice_nan")) if any(short) else False
 
     def attempts(self) -> Iterator[Iterator[Monoid]]:

@@ -198,7 +198,8 @@ class Lanes(Folding):
             state, picks = vectors[0], [lane for lane, _ in places]
             for number, vector in enumerate(vectors[1:], 1):
                 taken = [
-                    self.count + lane if own == number else at for at, (lane, own) in zip(picks, places, strict=True)
+                    self.count + lane if source_number == number else at
+                    for at, (lane, source_number) in zip(picks, places, strict=True)
                 ]
                 state, picks = self.shuffle(state, vector, taken), list(range(self.count))
             found.append(state)

@@ -101,7 +101,7 @@ class RowFormulas:
         self._fill_tables(new_columns)
 
     def _all(self, kind: str) -> list[Expr]:
-        return [node for node, own in self._kinds.items() if own == kind]
+        return [node for node, node_kind in self._kinds.items() if node_kind == kind]
 
     def _is_contiguous(self, node: Expr) -> bool:
         return isinstance(node, expr.TensorElement) and slope(node.indices[0], self.column, self.row_variables) == 1

@@ -27,7 +27,7 @@ _WRITE_AHEAD_BYTES = 2048  # a store waits for its cache line, and the hardware 
 def element_cost(reduction: WindowReduction) -> int:
     """The cost of one element, counted in loads. A costly element is worth keeping in scratch."""
     made_from = dependencies(reduction.element, reduction.sources)
-    steps = [node for node, own in made_from.items() if own and not isinstance(node, expr.Var | expr.Cast)]
+    steps = [node for node, variables in made_from.items() if variables and not isinstance(node, expr.Var | expr.Cast)]
     if any(isinstance(node, expr.Div) or called(node) in FLOAT_FUNCTIONS for node in steps):
         return _SLOW_ELEMENT
     return 1 + (bool(steps) or reduction.element_bytes < lane_bytes(reduction.monoid))
@@ -40,7 +40,7 @@ def element_formulas(reduction: WindowReduction) -> Formulas:
 
 def result_formulas(reduction: WindowReduction, lanes_along: int = -1) -> Formulas:
     """A last cast to half precision is dropped, since the store rounds anyway."""
-    row, types, values = [reduction.plane, *reduction.coords], [own.tensor.dtype for own in reduction.stores], []
+    row, types, values = [reduction.plane, *reduction.coords], [store.tensor.dtype for store in reduction.stores], []
     for value, dtype in zip(reduction.results, types, strict=True):
         while isinstance(value, expr.Cast) and is_half(dtype) and value.target_type == dtype:
             value = value.expr

@@ -54,9 +54,9 @@ def grown(counts: Sequence[int], merit: Callable[[list[int]], float], doubles: b
         steps = []
         for axis, count in enumerate(counts):
             for larger in {2 * count} if doubles else {count + 1, count + max(count // 4, 1), 2 * count}:
-                own = [*counts[:axis], larger, *counts[axis + 1 :]]
-                if (found := merit(own)) > best * 1.0001:
-                    steps.append((round(math.log(found / best) / math.log(larger / count), 3), axis, found, own))
+                grown = [*counts[:axis], larger, *counts[axis + 1 :]]
+                if (found := merit(grown)) > best * 1.0001:
+                    steps.append((round(math.log(found / best) / math.log(larger / count), 3), axis, found, grown))
         if not steps:
             break
         *_, best, counts = max(steps)
@@ -189,9 +189,9 @@ class BlockTile:
                 batch = ceil_div(count, turns)
                 room, turn = room // batch, loops.enter_context(builder.loop("turn", turns, unroll=1))
                 scale, start = (step, first) if number == cut else (1, 0)
-                own = [(turn * batch + n) * scale + start for n in range(batch)]
+                places = [(turn * batch + n) * scale + start for n in range(batch)]
                 overhang = [((turns - 1) * batch + n + 1) * scale > extents[number] for n in range(batch)]
-                pairs = zip(own, overhang, strict=True)
+                pairs = zip(places, overhang, strict=True)
                 choices.insert(0, [least(at, extents[number] - 1) if over else at for at, over in pairs])
             yield [[*outer, *inner] for outer in itertools.product(*choices)]
 

@@ -163,9 +163,9 @@ class CooperativeKernel:
         def step(numbers: Sequence[Int]) -> State:
             totals = []
             for load in range(in_step):
-                own = [*numbers[:-1], numbers[-1] * in_step + load]
-                is_real = all_of(*(number < count for number, count in zip(own, counts, strict=True)))
-                rows = zip(firsts, own, self.lanes, axes, strict=True)
+                load_numbers = [*numbers[:-1], numbers[-1] * in_step + load]
+                is_real = all_of(*(number < count for number, count in zip(load_numbers, counts, strict=True)))
+                rows = zip(firsts, load_numbers, self.lanes, axes, strict=True)
                 taps = [let("tap", first + number * lanes * axis.step) for first, number, lanes, axis in rows]
                 if sharing.is_whole_row:
                     states = self._run_of_taps(access, planes, taps[0], is_real, whole_runs)
@@ -245,10 +245,10 @@ class CooperativeKernel:
             with builder.when(self.parts == 1):
                 self._write(access, planes, coords, totals, first)
             with builder.when(self.has_parts and self.parts > 1):
-                for (plane, channel), own in zip(self.slots, totals, strict=True) if self.has_parts else ():
+                for (plane, channel), slot_total in zip(self.slots, totals, strict=True) if self.has_parts else ():
                     at = [first + plane, *coords[:-1], coords[-1] + channel, part]
                     with builder.when(plane == 0 or at[0] < reduction.planes):
-                        store_state(builder, self.partials, flatten(at, [1, *reduction.outs, self.parts]), own)
+                        store_state(builder, self.partials, flatten(at, [1, *reduction.outs, self.parts]), slot_total)
 
     def _fold_partials(self) -> None:
         reduction, parts = self.reduction, self.sharing.parts

@@ -28,7 +28,7 @@ def _parts_behind(reduction: WindowReduction, roots: Sequence[Expr]) -> list[int
     monoid, parts = reduction.monoid, list[int]()
     for _ in monoid.types:
         read = [*roots, *(monoid.combined[part] for part in parts)]
-        parts = [n for n, own in enumerate(zip(monoid.left, monoid.right, strict=True)) if uses(read, own)]
+        parts = [n for n, operands in enumerate(zip(monoid.left, monoid.right, strict=True)) if uses(read, operands)]
     return parts
 
 
@@ -60,10 +60,10 @@ class Repairs:
         for marker in markers:
             stored = expr.Var("stored", carrier(reduction.stores[0].tensor.dtype))
             (better,) = substitute([marker.args[1]], {marker.args[0]: stored})
-            if len(own := _parts_behind(reduction, [better])) != len(parts) or {*own} & {*parts}:
+            if len(behind := _parts_behind(reduction, [better])) != len(parts) or {*behind} & {*parts}:
                 return whole
-            (better,) = substitute([better], {left[a]: left[b] for a, b in zip(own, parts, strict=True)})
-            element, stores = reduction.with_parts(own).element, with_values(plain.stores[:1], (better,))
+            (better,) = substitute([better], {left[a]: left[b] for a, b in zip(behind, parts, strict=True)})
+            element, stores = reduction.with_parts(behind).element, with_values(plain.stores[:1], (better,))
             retries.append(Retry(replace(plain, element=element, stores=stores), stored))
         return Repairs(plain, tuple(retries), functools.reduce(expr.LogicalOr, usual([m.args[2] for m in markers])))
 

@@ -123,9 +123,11 @@ class TapLoop:
             word = line * (lines.chunks // lines.count) + first // lines.chunk
             bits = builder.var("bits", dtypes.uint32, self._footprint[word])
             words = self._words[:, -1] if is_last else self._words[:, : lines.length // lines.chunk]
-            patterns = {int(own): [n for n in range(length) if own >> n & 1] for own in np.unique(words) if own}
+            patterns = {
+                int(pattern): [n for n in range(length) if pattern >> n & 1] for pattern in np.unique(words) if pattern
+            }
             if sum(map(len, patterns.values())) <= _MOST_COPIES * length:
-                cases = [(bits == own, dict.fromkeys(taps, True)) for own, taps in patterns.items()]
+                cases = [(bits == pattern, dict.fromkeys(taps, True)) for pattern, taps in patterns.items()]
             else:
                 cases = [(bits != 0, {tap: (bits >> tap) & 1 != 0 for tap in range(length)})]
         start = replaced(corner, lines.along, first * self._tile.axes[lines.along].dilation)

@@ -1,4 +1,4 @@
-"""A thread block computes a tile in several passes of boxes, which hand on their totals in shared memory.
+"""A thread block computes a tile in several passes of patches, which hand on their totals in shared memory.
 
 Each pass stores its halo too, with the identity outside the input, so only the first pass checks bounds.
 """
@@ -17,7 +17,7 @@ from ...ir.integers import Int, ceil_div, flatten, product
 from ...shared.access import Access
 from ..kernel import LaunchSequence, largest_index, shared_out, split
 from ..search.direct import store_run_of
-from .box import Box, BoxShape, Place, input_taps, pitches_of
+from .patch import Patch, PatchShape, Place, input_taps, pitches_of
 from .patterns import early_outputs, first_origin, pattern_of
 from .runs import TapLoader, pointer_into, run_length
 from .traits import traits_of
@@ -27,8 +27,8 @@ _UNROLLED_TURNS = 4
 
 @dataclass(frozen=True)
 class TilePass:
-    shape: BoxShape
-    counts: tuple[int, ...]  # how many boxes a tile has along each axis
+    shape: PatchShape
+    counts: tuple[int, ...]  # how many patches a tile has along each axis
     load_run: int
     skew: int  # extra columns before the first needed one, which keep the first pass's loads aligned
     is_light: bool  # whether its loop over jobs is short enough to unroll
@@ -99,20 +99,20 @@ class _BlockTile:
         if number == 0:
             place = self._place(access, chain, plane, numbers, corner)
             planes = [(source, plane) for source in access.sources]
-            box = Box(access, shape, input_taps(access, place, planes, self.kernel.run(step.load_run)), place)
+            patch = Patch(access, shape, input_taps(access, place, planes, self.kernel.run(step.load_run)), place)
         else:
             before, origin = chain[number - 1], [n * stride for n, stride in zip(numbers, shape.steps, strict=True)]
             starts = self._in_arenas(before, number - 1, local_plane, [*origin[:-1], origin[-1] + step.skew])
             taps = TapLoader(builder, starts, pitches_of(before.covers), step.load_run, step.skew % step.load_run)
-            box = Box(access, shape, taps, Place(plane, (), corner, ()))
+            patch = Patch(access, shape, taps, Place(plane, (), corner, ()))
         if number < len(chain) - 1:
             starts = self._in_arenas(step, number, local_plane, local)
-            return box.keep(starts, pitches_of(step.covers), run_length(shape.extents[-1]))
+            return patch.keep(starts, pitches_of(step.covers), run_length(shape.extents[-1]))
         covered = [
             (n - 1) * extent + last
             for n, extent, last in zip(self.tiles, self.tiling.extents, step.covers, strict=True)
         ]
-        return box.write(plane, corner, covered, self.kernel.run(store_run_of(shape)))
+        return patch.write(plane, corner, covered, self.kernel.run(store_run_of(shape)))
 
     def run(self, chain: Sequence[TilePass]) -> None:
         builder, tiling = self.builder, self.tiling

@@ -26,7 +26,7 @@ _PACKED_FUNCTIONS = ("maximum", "minimum")
 def instructions_in(formulas: Sequence[Expr]) -> int:
     """A rough count of instructions, leaving out conversions and index arithmetic."""
 
-    def own(node: Expr) -> int:
+    def cost_of_node(node: Expr) -> int:
         if isinstance(node, expr.Constant | expr.Var | expr.Cast | expr.LogicalAnd | expr.LogicalOr | expr.LogicalNot):
             return 0
         if isinstance(node, expr.Div | expr.Mod):
@@ -34,7 +34,7 @@ def instructions_in(formulas: Sequence[Expr]) -> int:
         return 16 if called(node) in FLOAT_FUNCTIONS else 4 if isinstance(node, expr.TensorElement) else 1
 
     formulas = rewrite(formulas, lambda node, again: again(node.args[1]) if called(node) == "repaired" else None)
-    return sum(map(own, walk(formulas, lambda node: not isinstance(node, expr.TensorElement))))
+    return sum(map(cost_of_node, walk(formulas, lambda node: not isinstance(node, expr.TensorElement))))
 
 
 def words_of(types: Iterable[DataType]) -> int:

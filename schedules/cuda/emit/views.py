@@ -63,10 +63,10 @@ class ViewLoader:
         """Few threads take these branches. They come after the other loads, which would otherwise wait at each one."""
         builder, last, dtype = self._builder, self._view[-1], self._tensor.dtype
         batches = [
-            (column, length, own[start : start + count])
-            for (column, length), own in self._in_border.items()
+            (column, length, loads[start : start + count])
+            for (column, length), loads in self._in_border.items()
             for count in [_BORDER_LOADS // length]
-            for start in range(0, len(own), count)
+            for start in range(0, len(loads), count)
         ]
         for column, length, runs in batches:
             with builder.when(negated(self._is_stored(column))):

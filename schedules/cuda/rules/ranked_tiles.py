@@ -60,7 +60,7 @@ class _Tile:
         self._code = dtypes.uint16 if 2 * self._sorted <= 1 << 16 else dtypes.int32
 
     def _load(self, plane: Int, origins: Sequence[Int]) -> None:
-        """A key's code is its place in the tile. An absent key's is larger, so that it sorts after equal ones."""
+        """Each key is sorted with its position. Absent keys get a larger one, so that they sort last among equals."""
         builder, access = self._builder, self._access
         with shared_out(builder, self._thread, THREADS, self._sorted) as place:
             coords = [
@@ -72,7 +72,7 @@ class _Tile:
             ):
                 builder.assign_state(element, access.read(plane, coords))
             code = choose(element[0] > 0, place, place + self._sorted)
-            store_state(builder, [self._tallies, self._keys, self._codes], place, (*element[:2], code))
+            store_state(builder, [self._presences, self._keys, self._codes], place, (*element[:2], code))
 
     def _sort(self) -> None:
         """A bitonic sort by key and then by code."""
@@ -122,7 +122,7 @@ class _Tile:
         return load(builder, self._keys, pivot - 1)
 
     def _slide(self, plane: Int, starts: Sequence[Int]) -> None:
-        builder, access, axes, along, tally = (
+        builder, access, axes, along, presence = (
             self._builder,
             self._access,
             self._axes,
@@ -147,11 +147,11 @@ class _Tile:
         pivot, below = (
             builder.var(hint, dtypes.int32, expr.convert(n)) for hint, n in (("pivot", self._size // 2), ("below", 0))
         )
-        total = builder.var("total", tally, expr.convert(0))
+        total = builder.var("total", presence, expr.convert(0))
 
         def count(place: Int, sign: type) -> None:
             builder.assign(below, sign(below, choose(load(builder, self._ranks, place) < pivot, 1, 0)))
-            builder.assign(total, sign(total, load(builder, self._tallies, place)))
+            builder.assign(total, sign(total, load(builder, self._presences, place)))
 
         with builder.when(
             all_of(*(start + at < axis.out for start, at, axis in zip(starts, local, axes, strict=True)))
@@ -180,7 +180,7 @@ class _Tile:
         blocks = least(tiles, _BLOCKS_FOR_EACH_SM * self._card.multiprocessors)
         self._builder, block, self._thread = builder, _, _ = kernel.launch(blocks, THREADS, dtypes.int64)
         self._access, block = Access(builder, reduction), builder.let("block", block)
-        self._tallies, self._keys, self._codes, self._ranks = (
+        self._presences, self._keys, self._codes, self._ranks = (
             builder.offset_pointer("tile", kernel.workspace(dtype, blocks * self._sorted), block * self._sorted)
             for dtype in types
         )

@@ -1,6 +1,6 @@
-"""Windows that repeat: each thread computes a box of outputs in registers.
+"""Windows that repeat: each thread computes a patch of outputs in registers.
 
-Boxes read the tensors directly (`direct`), from copies of whole small planes (`staged`), or in several passes over a
+Patches read the tensors directly (`direct`), from copies of whole small planes (`staged`), or in several passes over a
 tile (`tiled`). All combine in the same order, so the cost model may choose freely among them.
 """
 
@@ -55,13 +55,13 @@ def register_tiles(stage: Stage, card: GpuModel) -> Offer:
     lines = [pattern_of(axis, first.monoid) for axis in axes]
     require(max(max(line.kernel, line.period) for line in lines) <= LONGEST_KERNEL, "an axis is too long to unroll")
     candidates = _candidates(siblings)
-    require(candidates, "no box fits in registers, and no tile in shared memory without reading its input many times")
+    require(candidates, "no patch fits in registers, and no tile in shared memory without reading its input many times")
     by_planes = []
     # A long window takes a tile, and one of the wrong size is mostly halo or mostly empty.
     is_long = product(line.kernel for line in lines[: len(first.axes)]) >= _SHORTEST_LONG_WINDOW
     if is_long and not first.features and not any(axis.is_static or not axis.slides for axis in first.axes):
         for name, condition in other_plane_classes(first):
             sized = [replace(sibling, plane_class=name) for sibling in siblings]
-            if own := _candidates(sized):
-                by_planes.append((condition, Offer(PLAIN_ORDER, own, sized[0], has_variants=False)))
+            if sized_candidates := _candidates(sized):
+                by_planes.append((condition, Offer(PLAIN_ORDER, sized_candidates, sized[0], has_variants=False)))
     return Offer(PLAIN_ORDER, candidates, first, by_planes=by_planes)

@@ -45,8 +45,10 @@ def _build(reduction: WindowReduction, length: int, threads: int, kernel: Launch
     )
     positions = [builder.let("at", axis.origin(start) + turn * threads + thread) for turn in range(length)]
     runs = [[loader.load([at], 1, within(at, axis.size)) for loader in loaders] for at in positions]
-    for turn, (at, own) in enumerate(zip(positions, runs, strict=True)):
-        values = {s: element_of(builder, run, stored_type(s), 0) for s, run in zip(access.sources, own, strict=True)}
+    for turn, (at, source_runs) in enumerate(zip(positions, runs, strict=True)):
+        values = {
+            s: element_of(builder, run, stored_type(s), 0) for s, run in zip(access.sources, source_runs, strict=True)
+        }
         element = access.or_padding(within(at, axis.size), access.element(plane, [at], values.__getitem__, True))
         store_state(builder, shared, turn * threads + thread, element)
     builder.do("barrier")
@@ -54,7 +56,7 @@ def _build(reduction: WindowReduction, length: int, threads: int, kernel: Launch
     elements = [load_state(builder, shared, first + tap) for tap in range(length)]
     for tap, prefix in enumerate(itertools.accumulate(elements, access.combine)):
         store_state(builder, shared, first + tap, prefix)
-    suffixes = [*itertools.accumulate(elements[::-1], lambda later, own: access.combine(own, later))][::-1]
+    suffixes = [*itertools.accumulate(elements[::-1], lambda later, element: access.combine(element, later))][::-1]
     totals, (between, rest) = (
         [builder.copy_state("total", suffix) for suffix in suffixes],
         divmod(axis.kernel - 1, length),

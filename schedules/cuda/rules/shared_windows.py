@@ -57,7 +57,7 @@ class _ThreadGroup:
         self._sides = [builder.let("side", most(count, 1)) if bound is None else bound for bound, (_, count) in sides]
 
     def _element(self, turn: Int) -> State:
-        """The tally and the key of one of this thread's taps."""
+        """The presence and the key of one of this thread's taps."""
         builder, reduction, access = self._builder, self._reduction, self._access
         numbers = [
             builder.let("tap", n)

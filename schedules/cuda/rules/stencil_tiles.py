@@ -88,7 +88,7 @@ class _Layout:
     @property
     def shared_bytes(self) -> int:
         elements, weights = (
-            sum(t.nbytes for t in own) for own in (self.repairs.plain.element_types, self.weight_types)
+            sum(t.nbytes for t in types) for types in (self.repairs.plain.element_types, self.weight_types)
         )
         return int(self.length * elements + self.lines.stored_weights * weights)
 
@@ -154,8 +154,8 @@ class _StencilTile:
         def add(totals: Sequence[State], chunk: Chunk) -> None:
             places = {tap: [n * axis.stride + tap * axis.dilation for n in range(layout.run)] for tap in chunk.taps}
             values = vector_reader(builder, self._arrays, corner + self._offset(chunk.first), places[max(places)][-1])
-            for tap, own in places.items():
-                states, weights = [*map(values, own)], chunk.weights(tap)
+            for tap, tap_place in places.items():
+                states, weights = [*map(values, tap_place)], chunk.weights(tap)
                 with builder.when(chunk.taps[tap]):
                     for total, state in zip(totals, states, strict=True):
                         if weighing:
@@ -172,7 +172,9 @@ class _StencilTile:
         ]
         (plane, *first), is_worker = outputs[0][0], tile.thread < product(layout.counts)
         self._attempts.watch(
-            plane, [(own[0][1:], total) for own, total in zip(outputs, totals, strict=True)], outputs[0][1]
+            plane,
+            [(output_run[0][1:], total) for output_run, total in zip(outputs, totals, strict=True)],
+            outputs[0][1],
         )
         is_whole = all_of(
             layout.along == len(tile.axes) - 1 and traits_of(plain).stores_densely,
@@ -182,7 +184,8 @@ class _StencilTile:
         )
         with builder.when(all_of(is_worker, is_whole)):
             results = [
-                tile.access.results(plane, own[0][1:], total, True) for own, total in zip(outputs, totals, strict=True)
+                tile.access.results(plane, output_run[0][1:], total, True)
+                for output_run, total in zip(outputs, totals, strict=True)
             ]
             for part, (output, offset) in enumerate(
                 zip(tile.access.outputs, tile.access.output_offsets(plane, first), strict=True)
@@ -242,11 +245,11 @@ def stencil_tiles(stage: Stage, card: GpuModel) -> Offer:
     order = PLAIN_ORDER if stencil.weighings or repairs.plain.monoid.is_exact else "tap by tap"
     candidates = [
         Candidate(
-            f"tile {tuple(own.extents)}, {own.run} outputs a thread, {own.threads} threads",
-            functools.partial(_build, own, card),
-            own.estimate(card),
+            f"tile {tuple(layout.extents)}, {layout.run} outputs a thread, {layout.threads} threads",
+            functools.partial(_build, layout, card),
+            layout.estimate(card),
         )
-        for own in layouts
+        for layout in layouts
     ]
     return Offer("in blocks of taps" if _is_blocked(repairs) else order, candidates, reduction, has_variants=False)
 

@@ -1,4 +1,4 @@
-"""Estimates the cost model's counts for a box, without building it."""
+"""Estimates the cost model's counts for a patch, without building it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...ir.integers import product
 from ...ir.selection import Selection
 from ...window import Axis, spatial
 from ..cost import LINE_BYTES, SECTOR_BYTES, WARP, units_touched
-from ..emit.box import BoxShape, pitches_of
+from ..emit.patch import PatchShape, pitches_of
 from ..emit.patterns import TapPattern, first_origin
 from ..emit.runs import per_access, pieces
 from ..emit.traits import traits_of
@@ -43,9 +43,9 @@ def other_plane_classes(reduction: WindowReduction) -> Iterator[tuple[Literal["s
     axes = spatial(reduction.axes)
     outputs, usual = product(axis.out for axis in axes), _NOMINAL_OUTPUTS["usual"].get(len(axes), 0)
     for name in ("small", "large"):
-        if own := _NOMINAL_OUTPUTS[name].get(len(axes)):
-            between = round((own * usual) ** (len(axes) / 2))
-            yield name, outputs < between if own < usual else outputs > between
+        if nominal := _NOMINAL_OUTPUTS[name].get(len(axes)):
+            between = round((nominal * usual) ** (len(axes) / 2))
+            yield name, outputs < between if nominal < usual else outputs > between
 
 
 def plane_bytes(reductions: Sequence[WindowReduction]) -> float:
@@ -79,7 +79,7 @@ def bytes_read(reduction: WindowReduction, lines: Sequence[TapPattern], extents:
 
 @dataclass(frozen=True)
 class Side:
-    """The arrays that a box reads or writes."""
+    """The arrays that a patch reads or writes."""
 
     dtypes: Sequence[DataType]
     sizes: Sequence[int]
@@ -97,13 +97,13 @@ def output_side(reduction: WindowReduction, run: int, is_shared: bool = False) -
     return Side(dtypes, [axis.out for axis in nominal(reduction)], run, is_shared)
 
 
-class BoxCost:
-    """The cost of one box. `instructions` and `registers` are per thread.
+class PatchCost:
+    """The cost of one patch. `instructions` and `registers` are per thread.
 
     If it `enters`, its source holds the input and not states. If it `finishes`, its sink holds the results.
     """
 
-    def __init__(self, shape: BoxShape, source: Side, sink: Side, enters: bool = True, finishes: bool = True) -> None:
+    def __init__(self, shape: PatchShape, source: Side, sink: Side, enters: bool = True, finishes: bool = True) -> None:
         reduction, traits = shape.reduction, traits_of(shape.reduction)
         self.shape, self.load_run, self._source, self._sink = shape, source.run, source, sink
         last, packs, outputs = len(shape.extents) - 1, shape.packs(source.run), product(shape.extents)
@@ -194,7 +194,7 @@ class BoxCost:
         return width / 4 * max(conflicts, 1 if lanes[0][0] >= LINE_BYTES / width else 1.7)
 
     def passes(self, counts: Sequence[float]) -> float:
-        """One warp's L1 or shared-memory transactions, if there are `counts` boxes along each axis."""
+        """One warp's L1 or shared-memory transactions, if there are `counts` patches along each axis."""
         sides = (self._source, self.shape.steps, self._loads), (self._sink, self.shape.extents, self._stores)
         return sum(
             count * self._units(LINE_BYTES, side, steps, counts, length, min(length, side.dtypes[0].nbytes))

@@ -13,16 +13,16 @@ from ...ir.expressions import Expr
 from ...ir.integers import Int, ceil_div, flatten, least, product, round_up
 from ...shared.access import Access, load, store
 from ..cost import LINE_BYTES, WARP, Block
-from ..emit.box import Box, BoxShape, Place, input_taps
+from ..emit.patch import Patch, PatchShape, Place, input_taps
 from ..emit.runs import LONGEST_RUN, RUN_BYTES, load_run, pointer_into, run_length
 from ..emit.traits import traits_of
 from ..kernel import SHARED_BYTES, Candidate, Estimate, LaunchSequence, shared_out, split
-from .direct import THREAD_COUNTS, store_run_of, whole_boxes
-from .estimates import BoxCost, input_side, output_side, plane_bytes
+from .direct import THREAD_COUNTS, store_run_of, whole_patches
+from .estimates import PatchCost, input_side, output_side, plane_bytes
 
 _BLOCK_BYTES = (4 << 10, 10 << 10, 20 << 10, 40 << 10)
 _MOST_COPY_TURNS = 12
-_BOXES_TRIED = 6
+_PATCHES_TRIED = 6
 
 
 def _copy(
@@ -39,8 +39,8 @@ def _copy(
         store(builder, target, target_start + last, load(builder, source, source_start + last))
 
 
-def _build(shape: BoxShape, group: int, threads: int, kernel: LaunchSequence) -> None:
-    reduction, boxes = shape.reduction, shape.boxes()
+def _build(shape: PatchShape, group: int, threads: int, kernel: LaunchSequence) -> None:
+    reduction, patches = shape.reduction, shape.patches()
     builder, block, thread = kernel.launch(ceil_div(reduction.planes, group), threads, dtypes.int32)
     access, first = (
         Access(builder, reduction),
@@ -61,15 +61,15 @@ def _build(shape: BoxShape, group: int, threads: int, kernel: LaunchSequence) ->
     inputs, outputs = mirrors(access.sources, sizes[0]), mirrors(access.outputs, sizes[1])
     copy(access.sources, inputs, sizes[0], 1)
     builder.do("barrier")
-    with shared_out(builder, thread, threads, planes * product(boxes)) as job:
-        local, *numbers = split(builder, job, [group, *boxes])
+    with shared_out(builder, thread, threads, planes * product(patches)) as job:
+        local, *numbers = split(builder, job, [group, *patches])
         local, plane = builder.let("local", local), builder.let("plane", first + local, dtypes.int64)
         place = Place.numbered(access, shape, plane, numbers)
         taps = input_taps(access, place, [(mirror, local) for mirror in inputs], shape.load_run())
-        Box(access, shape, taps, place).write(
+        Patch(access, shape, taps, place).write(
             plane,
             place.corner,
-            [count * extent for count, extent in zip(boxes, shape.extents, strict=True)],
+            [count * extent for count, extent in zip(patches, shape.extents, strict=True)],
             store_run_of(shape),
             [
                 pointer_into(builder, mirror, flatten([local, *place.corner], [1, *reduction.outs]))
@@ -96,25 +96,27 @@ def candidates(siblings: Sequence[WindowReduction]) -> Iterator[Candidate]:
     groups = {round_up(max(wish // size, 1), unit) for wish in _BLOCK_BYTES}
     groups = {group for group in groups if not is_aligned and group * size <= SHARED_BYTES - 256}
     costs = [
-        BoxCost(shape, input_side(reduction, shape.load_run(), True), output_side(reduction, store_run_of(shape), True))
-        for shape in (whole_boxes(reduction) if groups else ())
+        PatchCost(
+            shape, input_side(reduction, shape.load_run(), True), output_side(reduction, store_run_of(shape), True)
+        )
+        for shape in (whole_patches(reduction) if groups else ())
     ]
     costs = [cost for cost in costs if cost.is_modest]
-    for cost in sorted(costs, key=lambda cost: product(cost.shape.boxes()) * cost.instructions)[:_BOXES_TRIED]:
-        boxes = cost.shape.boxes()
+    for cost in sorted(costs, key=lambda cost: product(cost.shape.patches()) * cost.instructions)[:_PATCHES_TRIED]:
+        patches = cost.shape.patches()
         for group, threads in ((group, threads) for group in sorted(groups) for threads in THREAD_COUNTS):
             turns = [ceil_div(group * length, threads * RUN_BYTES) for length in lengths]
             if max(turns) <= _MOST_COPY_TURNS:
-                jobs, moved = ceil_div(group * product(boxes), WARP), group * size
+                jobs, moved = ceil_div(group * product(patches), WARP), group * size
                 instructions = jobs * cost.instructions + threads / WARP * (50 + 8 * sum(turns))
                 counts = (
                     instructions,
-                    jobs * cost.passes(boxes) + 2 * moved / LINE_BYTES,
+                    jobs * cost.passes(patches) + 2 * moved / LINE_BYTES,
                     moved,
                     1 + cost.dependent_loads,
                 )
                 block = Block(threads, max(cost.registers, 20 + 4 * max(turns)), moved, *counts)
-                label = f"{group} planes staged, box {cost.shape.extents}, {threads} threads"
+                label = f"{group} planes staged, patch {cost.shape.extents}, {threads} threads"
                 build = partial(_build, cost.shape, group, threads)
                 yield Candidate(
                     label,

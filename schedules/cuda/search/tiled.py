@@ -1,4 +1,4 @@
-"""Searches for a tile, for the passes that compute it, and for each pass's box."""
+"""Searches for a tile, for the passes that compute it, and for each pass's patch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 from ...analysis.reduction import WindowReduction
 from ...ir.integers import ceil_div, product, round_up
 from ..cost import WARP, Block
-from ..emit.box import BoxShape
+from ..emit.patch import PatchShape
 from ..emit.patterns import TapPattern, first_origin, pattern_of
 from ..emit.runs import LONGEST_RUN, RUN_BYTES, run_length
 from ..emit.tile_passes import BlockTiling, TilePass, build
@@ -22,17 +22,17 @@ from ..emit.traits import traits_of
 from ..emit.views import row_run, row_shift
 from ..kernel import SHARED_BYTES, Candidate, Estimate
 from .direct import THREAD_COUNTS, extents_along, store_run_of
-from .estimates import BoxCost, Side, bytes_read, input_side, nominal, output_side, plane_bytes
+from .estimates import PatchCost, Side, bytes_read, input_side, nominal, output_side, plane_bytes
 
 _Orders = tuple[tuple[int, ...], ...]  # the axes that each pass reduces; a pass with none only copies
 
 _FEWEST_OUTPUTS, _MOST_OUTPUTS = 32, 1 << 14  # in a tile
-_TILES_OF_A_SIZE, _BOXES_OF_A_SIZE = 3, 3
-_LARGEST_BOX = 64
+_TILES_OF_A_SIZE, _PATCHES_OF_A_SIZE = 3, 3
+_LARGEST_PATCH = 64
 _FEW_TAPS = 9  # a window with no more taps than this is best done in one pass
 _MOST_REREADS = 5  # if halos read the input more often, a pass over memory for each axis is cheaper
 _LIGHT_INSTRUCTIONS = 64
-_INSTRUCTIONS_PER_PASS = 3  # when choosing a box, one L1 transaction weighs as much as this many instructions
+_INSTRUCTIONS_PER_PASS = 3  # when choosing a patch, one L1 transaction weighs as much as this many instructions
 
 
 def _structures(reduction: WindowReduction) -> list[_Orders]:
@@ -95,7 +95,7 @@ def _tiles(siblings: Sequence[WindowReduction]) -> list[tuple[int, tuple[int, ..
 @dataclass(frozen=True)
 class _PlannedPass:
     step: TilePass
-    cost: BoxCost
+    cost: PatchCost
     warps: int  # how many warp-sized jobs the pass has
     turns: int
 
@@ -111,9 +111,9 @@ class _PassChain:
         self.row_run = min(row_run(reduction), RUN_BYTES // reduction.element_bytes)
         self.options = [self._options(number) for number in range(len(orders))]
 
-    def _options(self, number: int) -> list[BoxCost]:
+    def _options(self, number: int) -> list[PatchCost]:
         reduction, order, is_final = self.reduction, self.orders[number], number == len(self.orders) - 1
-        kept, by_size = traits_of(reduction).kept_types, dict[int, list[BoxCost]]()
+        kept, by_size = traits_of(reduction).kept_types, dict[int, list[PatchCost]]()
         rows = [
             extents_along(
                 max(axis.out, 1 if is_final else 2),
@@ -123,8 +123,8 @@ class _PassChain:
             for index, axis in enumerate(self.axes)
         ]
         rows = [sorted({*row, *(n for n in (2, 4, 8) if n % row[0] == 0 and n < row[-1])}) for row in rows]
-        for extents in (extents for extents in itertools.product(*rows) if product(extents) <= _LARGEST_BOX):
-            shape, tile = BoxShape(reduction, order, extents), [64] * len(extents)
+        for extents in (extents for extents in itertools.product(*rows) if product(extents) <= _LARGEST_PATCH):
+            shape, tile = PatchShape(reduction, order, extents), [64] * len(extents)
             if number == 0:
                 source = input_side(reduction, shape.load_run(*[self.row_run] * (self.last not in order)))
             else:
@@ -134,21 +134,21 @@ class _PassChain:
                 if is_final
                 else Side(kept, tile, run_length(extents[-1]), True)
             )
-            cost = BoxCost(shape, source, sink, enters=number == 0, finishes=is_final)
+            cost = PatchCost(shape, source, sink, enters=number == 0, finishes=is_final)
             if cost.is_modest:
                 by_size.setdefault(product(extents).bit_length(), []).append(cost)
 
-        def per_output(cost: BoxCost) -> float:
+        def per_output(cost: PatchCost) -> float:
             counts = [max(min(axis.out, 64) / n, 1) for axis, n in zip(self.axes, cost.shape.extents, strict=True)]
             return _effort(cost, counts) / math.prod(cost.shape.extents)
 
-        return [cost for costs in by_size.values() for cost in heapq.nsmallest(_BOXES_OF_A_SIZE, costs, per_output)]
+        return [cost for costs in by_size.values() for cost in heapq.nsmallest(_PATCHES_OF_A_SIZE, costs, per_output)]
 
     def plan(self, planes: int, extents: tuple[int, ...], threads: int) -> list[_PlannedPass] | None:
-        """Chooses each pass's box, from the last pass back, since each must cover all that the next one reads."""
+        """Chooses each pass's patch, from the last pass back, since each must cover all that the next one reads."""
         is_cut = [
-            not own.is_static or extent < axis.out
-            for own, axis, extent in zip(self.reduction.axes, self.axes, extents, strict=True)
+            not sized.is_static or extent < axis.out
+            for sized, axis, extent in zip(self.reduction.axes, self.axes, extents, strict=True)
         ]
         aligned = run_length(self.last_line.travel(extents[-1])) if is_cut[-1] else LONGEST_RUN
         needed, multiple, chosen = list(extents), 1, list[_PlannedPass]()
@@ -158,11 +158,11 @@ class _PassChain:
                 skew = (first_origin(self.reduction.axes[-1]) - row_shift(self.reduction)) % min(self.row_run, aligned)
             options: list[tuple[Any, ...]] = []
             for cost in self.options[number]:
-                box = cost.shape.extents
-                if not chosen and any(cut and n % extent for cut, n, extent in zip(is_cut, needed, box, strict=True)):
+                patch = cost.shape.extents
+                if not chosen and any(cut and n % extent for cut, n, extent in zip(is_cut, needed, patch, strict=True)):
                     continue
-                width = round_up(needed[-1], math.lcm(multiple, box[-1]))
-                counts = tuple(map(ceil_div, [*needed[:-1], width], box))
+                width = round_up(needed[-1], math.lcm(multiple, patch[-1]))
+                counts = tuple(map(ceil_div, [*needed[:-1], width], patch))
                 jobs = planes * product(counts)
                 turns, warps = ceil_div(jobs, threads), ceil_div(jobs, WARP)
                 waiting = turns * (cost.instructions / 2 + 150 * cost.dependent_loads) * threads / WARP
@@ -178,14 +178,14 @@ class _PassChain:
         return chosen
 
 
-def _effort(cost: BoxCost, counts: Sequence[float]) -> float:
+def _effort(cost: PatchCost, counts: Sequence[float]) -> float:
     """The cost of one warp's job, counted in instructions."""
     passes, stored = _traffic(cost, tuple(min(count, WARP) for count in counts))
     return float(cost.instructions + _INSTRUCTIONS_PER_PASS * passes + stored / 8)
 
 
 @functools.lru_cache(1 << 14)
-def _traffic(cost: BoxCost, counts: tuple[float, ...]) -> tuple[float, float]:
+def _traffic(cost: PatchCost, counts: tuple[float, ...]) -> tuple[float, float]:
     return cost.passes(counts), cost.bytes_stored(counts)
 
 
@@ -209,7 +209,8 @@ def candidates(siblings: Sequence[WindowReduction]) -> Iterator[Candidate]:
     offered = []
     for number in range(max(map(len, structures))):
         chains = [
-            _PassChain(sibling, own[number % len(own)]) for sibling, own in zip(siblings, structures, strict=True)
+            _PassChain(sibling, choices[number % len(choices)])
+            for sibling, choices in zip(siblings, structures, strict=True)
         ]
         for (planes, extents, read), threads in itertools.product(tiles, THREAD_COUNTS):
             plans = [plan for chain in chains if (plan := chain.plan(planes, extents, threads))]
@@ -218,8 +219,8 @@ def candidates(siblings: Sequence[WindowReduction]) -> Iterator[Candidate]:
             tiling = BlockTiling(planes, extents, threads, [[choice.step for choice in plan] for plan in plans])
             block = _block(tiling, [choice for plan in plans for choice in plan], read)
             blocks = product(ceil_div(axis.out, extent) for axis, extent in zip(axes, extents, strict=True)) / planes
-            boxes = " then ".join(str(step.shape.extents) for step in tiling.chains[-1])
-            label = f"tile {(planes, *extents)}, boxes {boxes}, {threads} threads"
+            patches = " then ".join(str(step.shape.extents) for step in tiling.chains[-1])
+            label = f"tile {(planes, *extents)}, patches {patches}, {threads} threads"
             if block.shared_bytes <= SHARED_BYTES:
                 offered.append(
                     (

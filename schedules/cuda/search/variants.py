@@ -112,7 +112,9 @@ class VariantChoice:
         if offer.reduction and len(offer.candidates) > 1:
             self._rank(offer, card)
         self.alternatives += offer.rivals
-        self._by_planes = [(condition, VariantChoice(own, card).steps[0][1]) for condition, own in offer.by_planes]
+        self._by_planes = [
+            (condition, VariantChoice(alternative, card).steps[0][1]) for condition, alternative in offer.by_planes
+        ]
 
     def _rank(self, offer: Offer, card: cost.GpuModel) -> None:
         assert self._reduction

@@ -22,7 +22,7 @@ _BATCH = 8
 
 
 class Binning:
-    """`bins` and `tallies` have an entry for each place in the tile. A tally is 1, 0, or -1 for a NaN.
+    """`bins` and `presences` have an entry for each place in the tile. A presence is 1, 0, or -1 for a NaN.
 
     For a rank, an absent element has the largest key, which is above every rank that is asked for.
     """
@@ -32,7 +32,7 @@ class Binning:
         self._key_type = layout.window.selection.types[1]
         self.scratch, self._totals = self._shared(dtypes.uint32, layout.scratch_words), self._shared(dtypes.uint32, 16)
         self.bins = self._shared(dtypes.uint16 if layout.window.is_mode else dtypes.uint8, layout.size)
-        self.tallies = self._shared(dtypes.int8, layout.size) if layout.window.has_tallies else None
+        self.presences = self._shared(dtypes.int8, layout.size) if layout.window.has_presences else None
         self._saw_absent = tile.builder.var("saw_absent", dtypes.boolean, expr.convert(False))
         self.count: Int = layout.bins  # of the bins that are in use
         self._fill()
@@ -44,10 +44,10 @@ class Binning:
     def _fill(self) -> None:
         raise NotImplementedError
 
-    def _note_tally(self, place: Int, element: State) -> None:
-        if self.tallies is not None:
-            is_nan = element[0] < 0 if self._window.selection.nan_tally else False
-            store(self._builder, self.tallies, place, choose(is_nan, -1, expr.Cast(element[0], dtypes.int32)))
+    def _note_presence(self, place: Int, element: State) -> None:
+        if self.presences is not None:
+            is_nan = element[0] < 0 if self._window.selection.nan_presence else False
+            store(self._builder, self.presences, place, choose(is_nan, -1, expr.Cast(element[0], dtypes.int32)))
             self._builder.assign(self._saw_absent, expr.BitwiseOr(self._saw_absent, element[0] != 1))
 
     def _in_block(self, name: str, value: Expr) -> Expr:
@@ -72,9 +72,9 @@ class ByteBinning(Binning):
                 for local, element in zip(places, read(places), strict=True):
                     place = builder.let("place", flatten(local, layout.spans), dtypes.int32)
                     code = builder.var("code", dtypes.uint32, call("code_of_key", element[1]))
-                    is_binned = element[0] > 0 if is_mode and self._window.has_tallies else True
+                    is_binned = element[0] > 0 if is_mode and self._window.has_presences else True
                     store(builder, self.bins, place, choose(is_binned, code, NO_BIN))
-                    self._note_tally(place, element)
+                    self._note_presence(place, element)
                     if is_mode:
                         builder.assign(used, used | choose(is_binned, code, 0))
 
@@ -125,7 +125,7 @@ class SortedBinning(Binning):
                         code = builder.var("code", dtypes.uint32, self._code(element[1]) >> 32 * half)
                         store_state(builder, [self.scratch, self._places], rank, (code, place))
                         builder.assign(varies, varies | (code ^ reference))
-                        self._note_tally(place, element)
+                        self._note_presence(place, element)
 
             tile.both_ways(fetch)
             varying = self._in_block("bits_in_block", varies)
@@ -167,7 +167,9 @@ class SortedBinning(Binning):
             with builder.when(starts >> item & 1 != 0):
                 store(builder, self._firsts, number, place)
                 builder.assign(number, number + 1)
-            is_binned = all_of(repeats >> item & 3 != 0, self.tallies is None or load(builder, self.tallies, place) > 0)
+            is_binned = all_of(
+                repeats >> item & 3 != 0, self.presences is None or load(builder, self.presences, place) > 0
+            )
             store(builder, self.bins, place, choose(is_binned, number - 1, NO_BIN))
 
     def _membership(self) -> Expr:

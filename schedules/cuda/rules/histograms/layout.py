@@ -79,8 +79,8 @@ class SlidingWindow:
         return not self.selection.ranks
 
     @property
-    def has_tallies(self) -> bool:
-        return bool(self.selection.nan_tally) or not is_always_usual(self.reduction)
+    def has_presences(self) -> bool:
+        return bool(self.selection.nan_presence) or not is_always_usual(self.reduction)
 
     @property
     def counter_bits(self) -> int:
@@ -131,7 +131,7 @@ class HistogramLayout:
     @property
     def shared_bytes(self) -> int:
         window = self.window
-        each = 1 + window.is_mode + window.has_tallies + window.is_sorted * (2 + 5 * window.is_mode)
+        each = 1 + window.is_mode + window.has_presences + window.is_sorted * (2 + 5 * window.is_mode)
         footprint = self.size // 8 * (window.is_sorted and not window.mask.all())
         return 4 * self.scratch_words + int(round_up(self.size, 16)) * each + footprint + 64
 
@@ -173,9 +173,9 @@ def _sorted_spans(window: SlidingWindow, size: int, threads: int) -> Iterator[li
 
     # A tile of one column has the smallest halo, but one of several uses more of each sector that it reads.
     for per_sector in (1, SECTOR_BYTES // window.reduction.element_bytes)[: 1 + window.axes[-1].is_identity]:
-        own = functools.partial(merit, per_sector)
-        spans = grown([power_of_two_from(axis.extent) for axis in window.axes], own, doubles=True)
-        if own(spans):  # a small array may not fill the tile
+        merit_of = functools.partial(merit, per_sector)
+        spans = grown([power_of_two_from(axis.extent) for axis in window.axes], merit_of, doubles=True)
+        if merit_of(spans):  # a small array may not fill the tile
             yield replaced(spans, window.along, spans[window.along] * size // product(spans))
 
 

@@ -99,35 +99,35 @@ class _Slider:
         with self._builder.loop("change", len(pairs), unroll=4) as change:
             return self._visit(array, corner, [(table[2 * change], -1, True), (table[2 * change + 1], 1, True)], visit)
 
-    def _tally(self, value: Expr, sign: int) -> None:
+    def _presence(self, value: Expr, sign: int) -> None:
         """`_present` starts from the number of taps, as if none were absent."""
         builder, kind = self._builder, expr.Add if sign > 0 else expr.Sub
-        if self._window.selection.nan_tally:
+        if self._window.selection.nan_presence:
             builder.assign(self._nans, kind(self._nans, choose(value < 0, 1, 0)))
         builder.assign(self._present, kind(self._present, choose(value > 0, 0, -1)))
 
-    def _slide(self, count: Visit, counts_tallies: Condition, finish: Callable[[Int, Int], None]) -> None:
+    def _slide(self, count: Visit, slides_presences: Condition, finish: Callable[[Int, Int], None]) -> None:
         """Calls `finish` with the step and the corner of each window."""
         builder, binning = self._builder, self._binning
-        is_tallied = all_of(binning.tallies is not None, counts_tallies, binning.has_absent)
+        counts_presences = all_of(binning.presences is not None, slides_presences, binning.has_absent)
         self._each_tap(binning.bins, count)
-        if is_tallied is not False:
-            with builder.when(is_tallied):
-                self._each_tap(binning.tallies, self._tally)
+        if counts_presences is not False:
+            with builder.when(counts_presences):
+                self._each_tap(binning.presences, self._presence)
         with builder.loop("step", self._steps, unroll=1) as step:
             corner = builder.let("corner", self._corner + step * (self._stride * self._pitch), dtypes.int32)
             finish(step, corner)
             with builder.when(step + 1 < self._steps):
                 self._each_change(binning.bins, corner, count)
-                if is_tallied is not False:
-                    with builder.when(is_tallied):
-                        self._each_change(binning.tallies, corner, self._tally)
+                if counts_presences is not False:
+                    with builder.when(counts_presences):
+                        self._each_change(binning.presences, corner, self._presence)
 
     def _total(self) -> Expr:
         selection = self._window.selection
         total, dtype = expr.Cast(self._present, selection.types[0]), selection.types[0]
-        if selection.nan_tally:
-            total = total + expr.Cast(self._nans, dtype) * expr.Constant(selection.nan_tally, dtype)
+        if selection.nan_presence:
+            total = total + expr.Cast(self._nans, dtype) * expr.Constant(selection.nan_presence, dtype)
         return self._builder.var("total", dtype, total)
 
     def _write(self, step: Int, total: Expr, keys: Sequence[Expr]) -> None:
@@ -140,7 +140,7 @@ class _Slider:
 
         def finish(step: Int, corner: Int) -> None:
             total, keys = self._total(), list[Expr]()
-            with builder.when(all_of(binning.tallies is not None, binning.has_absent)):
+            with builder.when(all_of(binning.presences is not None, binning.has_absent)):
                 builder.assign_state(ranks, selection.ranks_at(self._tile.access, total))
             for wanted in ranks:
                 keys.append(key := builder.var("key", selection.types[1], keys[0] if keys else None))
@@ -166,9 +166,9 @@ class _Slider:
             is_last = not is_sorted or (number + 1) * BINS >= binning.count
 
             def count(value: Expr, sign: int) -> None:
-                own = builder.var("bin", dtypes.uint32, value - first)
-                with builder.when(not (is_sorted or self._window.has_tallies) or own < BINS):
-                    self._method(f"count<{sign}>", own)
+                bin_number = builder.var("bin", dtypes.uint32, value - first)
+                with builder.when(not (is_sorted or self._window.has_presences) or bin_number < BINS):
+                    self._method(f"count<{sign}>", bin_number)
 
             def finish(step: Int, corner: Int) -> None:
                 best = builder.var("best", dtypes.uint32, expr.convert(0))
@@ -204,15 +204,15 @@ def histograms(stage: Stage, card: GpuModel) -> Offer:
     )
     windows = [SlidingWindow(reduction, selection, along) for along, axis in enumerate(axes) if axis.overlap]
     require(windows, "the windows do not overlap")
-    window = min(windows, key=lambda own: own.changes)
+    window = min(windows, key=lambda candidate: candidate.changes)
     require(_FEWEST_TAPS <= window.taps <= MOST_TAPS, "the window has too few taps or too many")
     candidates = [
         Candidate(
-            f"histograms in a tile of {own.spans}, {own.threads} threads",
-            functools.partial(_build, own, card),
-            own.estimate(),
+            f"histograms in a tile of {layout.spans}, {layout.threads} threads",
+            functools.partial(_build, layout, card),
+            layout.estimate(),
         )
-        for own in layouts_of(window, card)
+        for layout in layouts_of(window, card)
     ]
     require(candidates, "no tile fits in shared memory")
     return Offer(PLAIN_ORDER, candidates, reduction, has_variants=False)

@@ -64,18 +64,18 @@ class _MomentsTile:
             self._arena.clear()
             arrays = [self._arena.array(stored_type(output), product(layout.extents)) for output in tile.access.outputs]
             with builder.when(self._has_totals):
-                for local, own in zip(places, results, strict=True):
-                    store_state(builder, arrays, flatten(local, layout.extents), own)
+                for local, result in zip(places, results, strict=True):
+                    store_state(builder, arrays, flatten(local, layout.extents), result)
             builder.do("barrier")
             with tile.sweep(layout.extents) as swept:
-                for local, own in [
+                for local, result in [
                     (local, load_state(builder, arrays, flatten(local, layout.extents))) for local in swept
                 ]:
-                    self._store(local, own)
+                    self._store(local, result)
         else:
             with builder.when(self._has_totals):
-                for local, own in zip(places, results, strict=True):
-                    self._store(local, own)
+                for local, result in zip(places, results, strict=True):
+                    self._store(local, result)
 
     def _suspects(self, totals: Sequence[Sums]) -> Expr:
         """A bit for each output whose sums may have overflowed or underflowed. Most are only 0 or NaN."""
@@ -84,7 +84,11 @@ class _MomentsTile:
             bits = self._builder.var(
                 "suspects",
                 dtypes.int32,
-                choose(all_of(*(_is_within(own, safe) for own in total.seconds)), bits, bits | 1 << number),
+                choose(
+                    all_of(*(_is_within(second_moment, safe) for second_moment in total.seconds)),
+                    bits,
+                    bits | 1 << number,
+                ),
             )
         return bits
 
@@ -107,8 +111,8 @@ class _MomentsTile:
                         note(builder.var("x", moments.precision, value), safe)
 
         self._tile.both_ways(look)
-        for own in weighted:
-            for _, weights in own.taps.each_weight():
+        for weighted_job in weighted:
+            for _, weights in weighted_job.taps.each_weight():
                 note(weights[0], (exponent / len(weighted) for exponent in _SAFE_WEIGHTS))
         return self._tile.any(found)
 
@@ -153,7 +157,7 @@ def _is_inside(reduction: WindowReduction) -> Condition:
 def _layouts(plain: WindowReduction, moments: Moments, has_gaps: bool, card: GpuModel) -> list[MomentsLayout]:
     limits = sorted({SHARED_BYTES // 2, SHARED_BYTES, card.shared_bytes // 3, card.block_shared_bytes})
     found = (layout_for(plain, moments, has_gaps, threads, limit) for threads in _THREADS for limit in limits)
-    return [*{(own.threads, own.counts): own for own in found if own}.values()]
+    return [*{(layout.threads, layout.counts): layout for layout in found if layout}.values()]
 
 
 def _build(
@@ -184,10 +188,10 @@ def moments(stage: Stage, card: GpuModel) -> Offer:
     require(layouts, "no tile fits in shared memory")
     candidates = [
         Candidate(
-            f"moments in a tile of {tuple(own.extents)}, {own.threads} threads",
-            functools.partial(_build, reduction, own, padded[-1], card),
-            own.estimate(card),
+            f"moments in a tile of {tuple(layout.extents)}, {layout.threads} threads",
+            functools.partial(_build, reduction, layout, padded[-1], card),
+            layout.estimate(card),
         )
-        for own in layouts
+        for layout in layouts
     ]
     return Offer("about shared pivots", candidates, reduction, has_variants=False)

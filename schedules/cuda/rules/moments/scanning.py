@@ -104,7 +104,7 @@ class Scanning:
             layout.pitches(shape, layout.scans[passes]),
             replaced(shape, scan.number, shape[scan.number] // scan.group),
         )
-        totals = [arithmetic.centred(own) if layout.has_gaps and not scan.lines else own for own in totals]
+        totals = [arithmetic.centred(total) if layout.has_gaps and not scan.lines else total for total in totals]
         self._arena.clear()
         sums = self._table(layout.sums, shape[0] * pitches[0])
         pivots = self._table(inputs * layout.shares_pivots, product(grouped))
@@ -139,11 +139,13 @@ class Scanning:
         first = arithmetic.total(read([*range(CONDITION), *range(chunks * CONDITION, count)]))
         total = builder.copy_state("total", arithmetic.as_state(first))
         with builder.loop("chunk", chunks - 1, unroll=1) as chunk:
-            own = arithmetic.total(read([(chunk + 1) * CONDITION + n for n in range(CONDITION)]))
-            both = arithmetic.total([arithmetic.of_state(total), own._replace(count=arithmetic.as_state(own)[0])])
+            chunk_total = arithmetic.total(read([(chunk + 1) * CONDITION + n for n in range(CONDITION)]))
+            both = arithmetic.total(
+                [arithmetic.of_state(total), chunk_total._replace(count=arithmetic.as_state(chunk_total)[0])]
+            )
             builder.assign_state(total, arithmetic.as_state(both))
         found = arithmetic.of_state(total)
-        return found if self._layout.has_gaps else found._replace(count=own.count // CONDITION * count)
+        return found if self._layout.has_gaps else found._replace(count=chunk_total.count // CONDITION * count)
 
     def _blocks(self, scan: Scan, read: Read) -> Callable[[Sequence[Int]], Sums]:
         """Totals each block of taps. Returns what gives the total of the whole blocks in a job's core."""

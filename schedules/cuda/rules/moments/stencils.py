@@ -52,7 +52,7 @@ class StencilPass:
         line = max(range(lines.count), key=lambda n: (rows[n].sum(), -abs(2 * n + 1 - lines.count)))
         sampled = sorted(np.flatnonzero(rows[line]).tolist(), key=lambda n: abs(2 * n + 1 - lines.length))[:_SAMPLED]
         taps = self._taps_from(job, read, unflatten(line, replaced(lines.kernels, lines.along, 1)))
-        return [arithmetic.mean_pivots(own) for own in zip(*map(taps, sampled), strict=True)]
+        return [arithmetic.mean_pivots(samples) for samples in zip(*map(taps, sampled), strict=True)]
 
     def _sums_about(self, job: Sequence[Int], read: Read, pivots: Sequence[State]) -> list[State]:
         """Each output's total weight, firsts and seconds."""
@@ -64,23 +64,27 @@ class StencilPass:
             for tap, counts in chunk.taps.items():
                 items, weights = taps(tap), chunk.weights(tap)
                 with builder.when(counts):
-                    for total, item, own in zip(totals, items, pivots, strict=True):
-                        builder.assign_state(total, arithmetic.with_tap(total, item, own, *weights))
+                    for total, item, item_pivots in zip(totals, items, pivots, strict=True):
+                        builder.assign_state(total, arithmetic.with_tap(total, item, item_pivots, *weights))
 
         folding = Folding(builder, Monoid.of(zeros, lambda a, b: [*map(expr.Add, a, b)]))
         is_blocked = moments.precision == dtypes.float32 and product(self._lines.kernels) > LONGEST_FLOAT32_CHAIN
         found = self.taps.totals(folding, len(pivots), add, is_blocked)
-        return [(found[0][0], *own[1:]) for own in found] if self._has_every_tap else found
+        return [(found[0][0], *first_pivots[1:]) for first_pivots in found] if self._has_every_tap else found
 
     def totals(self, job: Sequence[Int], read: Read, is_worker: Condition) -> list[Sums]:
         """A pivot that proves to be far from its mean moves there, and the thread sums its taps again."""
         builder, arithmetic, moments = self._builder, self._arithmetic, self._moments
         zero, *zeros = [moments.precision.zero] * (moments.parts - moments.inputs)
-        states = (builder.copy_state("total", (zero, *own, *zeros)) for own in self._first_pivots(job, read))
+        states = (
+            builder.copy_state("total", (zero, *first_pivots, *zeros)) for first_pivots in self._first_pivots(job, read)
+        )
         totals, turn = [*map(arithmetic.of_state, states)], builder.var("turn", dtypes.int32, expr.convert(0))
         goes_on = builder.var("goes_on", dtypes.boolean, expr.convert(is_worker))
         with builder.while_(goes_on):
-            for total, sums in zip(totals, self._sums_about(job, read, [own.pivots for own in totals]), strict=True):
+            for total, sums in zip(
+                totals, self._sums_about(job, read, [total.pivots for total in totals]), strict=True
+            ):
                 builder.assign_state((total.count, *total.firsts, *total.seconds), sums)
             builder.assign(turn, turn + 1)
             builder.assign(goes_on, expr.convert(False))

@@ -33,9 +33,9 @@ class LoadedColumn(NamedTuple):
 
 
 def _is_plain_key(reduction: WindowReduction, selection: Selection, card: GpuModel) -> bool:
-    """Whether the loaded values can be the keys. A NaN then spreads through the network, and needs no tally."""
+    """Whether the loaded values can be the keys. A NaN then spreads through the network, and needs no presence."""
     (variable, tensor), key = next(iter(reduction.sources.items())), reduction.element[1]
-    if selection.nan_tally:
+    if selection.nan_presence:
         if not (card.propagates_nan and selection.ranks and isinstance(key := without_casts(key), expr.IfThenElse)):
             return False
         key = key.else_expr
@@ -47,7 +47,7 @@ def _is_plain_key(reduction: WindowReduction, selection: Selection, card: GpuMod
 
 
 class Elements:
-    """A selection's element is its key, and then its tally unless every one is 1."""
+    """A selection's element is its key, and then its presence unless every one is 1."""
 
     def __init__(self, reduction: WindowReduction, card: GpuModel) -> None:
         monoid, (variable, tensor) = reduction.monoid, next(iter(reduction.sources.items()))
@@ -75,15 +75,15 @@ class Elements:
         builder, (runs, positions, is_real) = access.builder, loaded[0]
         if self.are_pairs:
             value = call(f"loaded_pair<{runs[0][1]}>", *(each.runs[0][0] for each in loaded))
-            tally = sum(choose(each.is_real, 1 << _HALF_BITS * half, 0) for half, each in enumerate(loaded))
+            presence = sum(choose(each.is_real, 1 << _HALF_BITS * half, 0) for half, each in enumerate(loaded))
             return tuple(
-                builder.var("pair", t, expr.convert(v)) for t, v in zip(self.types, (value, tally), strict=False)
+                builder.var("pair", t, expr.convert(v)) for t, v in zip(self.types, (value, presence), strict=False)
             )
         pairs = zip(access.sources, runs, strict=True)
         values = {source: element_of(builder, run, stored_type(source), lane) for source, (run, lane) in pairs}
         if self.selection and self.is_raw:
-            tallies = (builder.var("tally", t, expr.convert(choose(is_real, 1, 0))) for t in self.types[1:])
-            return *values.values(), *tallies
+            presences = (builder.var("presence", t, expr.convert(choose(is_real, 1, 0))) for t in self.types[1:])
+            return *values.values(), *presences
         element = access.element(plane, positions, values.__getitem__, True)
         element = element if self.fills else access.or_padding(is_real, element)
         return element[1::-1] if self.selection else element
@@ -149,6 +149,6 @@ class _PairSelector(Selector):
     def among_sorted(self, keys: Sequence[Expr], total: Expr, is_always_usual: bool) -> list[Expr]:
         builder, elements, halves = self._builder, self._elements, []
         for half in range(2):
-            own = [elements.half(builder, key, half) for key in keys]
-            halves.append(super().among_sorted(own, elements.half_total(builder, total, half), is_always_usual))
+            half_keys = [elements.half(builder, key, half) for key in keys]
+            halves.append(super().among_sorted(half_keys, elements.half_total(builder, total, half), is_always_usual))
         return [elements.paired(builder, *both) for both in zip(*halves, strict=True)]

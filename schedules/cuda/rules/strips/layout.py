@@ -57,8 +57,8 @@ class StripPlan:
     def lag(self) -> int:
         """How many output rows come before a strip's first real one."""
         lag = 0
-        for own in self.passes:
-            lag = ceil_div(lag, own.rows.stride) + pending_of(own.rows)
+        for step in self.passes:
+            lag = ceil_div(lag, step.rows.stride) + pending_of(step.rows)
         return lag
 
 
@@ -99,14 +99,14 @@ class StripLayout:
     def shapes(self) -> list[tuple[int, int]]:
         """A thread's rows and columns in a round: before each pass, and after the last."""
         found = [(self.rows, self.columns)]
-        for own in self.plan.passes:
-            found.append((found[-1][0] // own.rows.stride, found[-1][1] // own.columns.stride))
+        for step in self.plan.passes:
+            found.append((found[-1][0] // step.rows.stride, found[-1][1] // step.columns.stride))
         return found
 
     @functools.cached_property
     def skew(self) -> int:
         """Where the pads are known only at run time, it is that of a centred window."""
-        axis, group = self.plan.reduction.axes[-1], max(own.columns.dilation for own in self.plan.passes)
+        axis, group = self.plan.reduction.axes[-1], max(step.columns.dilation for step in self.plan.passes)
         shift = axis.begin + self.plan.reduction.stored_view[-1].begin
         return -(shift if isinstance(shift, int) else axis.kernel // 2 * group) % run_length(self.columns)
 
@@ -118,12 +118,12 @@ class StripLayout:
             self.plan.layers,
             self.skew,
         )
-        for own, (rows, columns), (_, outputs) in zip(self.plan.passes, self.shapes, self.shapes[1:], strict=False):
-            taps = itertools.product(range(outputs), range(own.columns.kernel))
-            wanted = tuple(sorted({skew + own.column_of(*tap) for tap in taps}))
-            is_across = own is self.plan.passes[-1] or not own.columns.is_identity
+        for step, (rows, columns), (_, outputs) in zip(self.plan.passes, self.shapes, self.shapes[1:], strict=False):
+            taps = itertools.product(range(outputs), range(step.columns.kernel))
+            wanted = tuple(sorted({skew + step.column_of(*tap) for tap in taps}))
+            is_across = step is self.plan.passes[-1] or not step.columns.is_identity
             found.append(ColumnExchange(types, rows, layers, columns, skew, wanted) if is_across else None)
-            types, layers, skew = own.types, 1, skew * (not is_across)
+            types, layers, skew = step.types, 1, skew * (not is_across)
         return found
 
     @functools.cached_property
@@ -133,11 +133,11 @@ class StripLayout:
 
     @functools.cached_property
     def team(self) -> int:
-        length, own = self.plan.reduction.outs[-1], self.shapes[-1][1]
+        length, per_thread = self.plan.reduction.outs[-1], self.shapes[-1][1]
         if not isinstance(length, int):
             return self.most_threads
-        tiles = ceil_div(length, (self.most_threads - self.spare_threads) * own)
-        return int(ceil_div(length, tiles * own)) + self.spare_threads
+        tiles = ceil_div(length, (self.most_threads - self.spare_threads) * per_thread)
+        return int(ceil_div(length, tiles * per_thread)) + self.spare_threads
 
     @property
     def teams(self) -> int:
@@ -163,15 +163,15 @@ class StripLayout:
         plan, sources = self.plan, self.plan.reduction.sources.values()
         loaded = self.rows * plan.layers * plan.elements.strips
         fetched = loaded * sum(ceil_div(self.columns * tensor.dtype.nbytes, 4) for tensor in sources)
-        carried = sum(own.work.carried_words * n for own, (_, n) in zip(plan.passes, self.shapes[1:], strict=True))
+        carried = sum(step.work.carried_words * n for step, (_, n) in zip(plan.passes, self.shapes[1:], strict=True))
         scratch = max(
-            own.work.scratch_words
+            step.work.scratch_words
             + (
                 words_of(e.types) * (len(e.wanted) * min(e.columns / 3, 1) + e.rows * e.columns * e.layers / 2)
                 if e
                 else 0
             )
-            for own, e in zip(plan.passes, self.exchanges, strict=True)
+            for step, e in zip(plan.passes, self.exchanges, strict=True)
         )
         stencil = plan.reduction.stencil
         weights = sum(
@@ -185,7 +185,7 @@ class StripLayout:
     @property
     def emitted(self) -> float:
         pairs = zip(self.plan.passes, self.shapes[1:], strict=True)
-        return sum(own.work.emitted * rows * columns for own, (rows, columns) in pairs)
+        return sum(step.work.emitted * rows * columns for step, (rows, columns) in pairs)
 
     def height(self, strips_across: Int) -> Int:
         """A strip's output rows, which fill the card with one or a few whole waves of blocks.
@@ -226,10 +226,10 @@ class StripLayout:
                 accesses = length / per_access(tensor.dtype, run_length(length)) if is_aligned else 2 * length
                 instructions += count * strips * (_ROW_INSTRUCTIONS + accesses)
                 transactions += count * strips * accesses * math.ceil(length * tensor.dtype.nbytes * WARP / LINE_BYTES)
-        for own, exchange, (rows, columns) in zip(plan.passes, self.exchanges, self.shapes[1:], strict=True):
-            slots = plan.card.float64_slots if own.types[-1].nbytes == 8 and own.types[-1].is_float() else 1
-            instructions += own.work.instructions * rows * columns * slots
-            instructions += own.keeps_rows * own.work.carried_words * columns * max(1 - rows / max(plan.lag, 1), 0)
+        for step, exchange, (rows, columns) in zip(plan.passes, self.exchanges, self.shapes[1:], strict=True):
+            slots = plan.card.float64_slots if step.types[-1].nbytes == 8 and step.types[-1].is_float() else 1
+            instructions += step.work.instructions * rows * columns * slots
+            instructions += step.keeps_rows * step.work.carried_words * columns * max(1 - rows / max(plan.lag, 1), 0)
             for dtype in exchange.types if exchange and exchange.neighbours else ():
                 assert exchange
                 lengths = [length for _, length in set(exchange.pieces(dtype).values())]

@@ -50,9 +50,9 @@ class _Place:
         )
         self.member, team, is_real = self.thread, block, True
         if layout.teams > 1:
-            own, self.member = (builder.let("at", at) for at in split(builder, self.thread, [1, layout.team]))
-            team = builder.let("team", expr.Cast(block, dtypes.int64) * layout.teams + own, dtypes.int64)
-            is_real = all_of(own < layout.teams, team < product(counts))
+            team_number, self.member = (builder.let("at", at) for at in split(builder, self.thread, [1, layout.team]))
+            team = builder.let("team", expr.Cast(block, dtypes.int64) * layout.teams + team_number, dtypes.int64)
+            is_real = all_of(team_number < layout.teams, team < product(counts))
             team = builder.let("team", least(team, product(counts) - 1), dtypes.int64)
         plane, *outer, strip, tile = split(builder, team, counts)
         self.plane, self.outer = builder.let("plane", plane, dtypes.int64), [builder.let("at", at) for at in outer]
@@ -146,9 +146,9 @@ class _Loader:
             loaded = [
                 [
                     load_run(builder, start, offset + self._offsets[n], 1, all_of(wanted, self._are_stored[n]), fill)
-                    for n in own
+                    for n in run_columns
                 ]
-                for _, start, offset, wanted, fill, own in each_run()
+                for _, start, offset, wanted, fill, run_columns in each_run()
             ]
             for (run, start, *_), lanes in zip(each_run(), loaded, strict=True):
                 values = (element_of(builder, lane, stored_type(start), 0) for lane in lanes)
@@ -157,8 +157,11 @@ class _Loader:
         if self._is_whole is False:
             return one_by_one()
         with builder.when(self._is_whole):
-            for run, start, offset, wanted, fill, own in each_run():
-                builder.assign(run, load_run(builder, start, offset + self._stored + own.start, len(own), wanted, fill))
+            for run, start, offset, wanted, fill, run_columns in each_run():
+                builder.assign(
+                    run,
+                    load_run(builder, start, offset + self._stored + run_columns.start, len(run_columns), wanted, fill),
+                )
         with builder.otherwise():
             return one_by_one()
 
@@ -172,7 +175,8 @@ class _Loader:
             for strip in range(elements.strips):
                 (at, is_real), held = rows[row, layer, strip], self._held[row, layer, strip]
                 runs = [
-                    (own[column * len(own) // layout.columns], column % (layout.columns // len(own))) for own in held
+                    (registers[column * len(registers) // layout.columns], column % (layout.columns // len(registers)))
+                    for registers in held
                 ]
                 positions = self._place.coords(self._layers[layer][0], at, self._first + column)
                 loaded.append(LoadedColumn(runs, positions, all_of(is_real, self._are_real[column])))
@@ -193,7 +197,7 @@ class _Exchanger:
         self._length = exchange.rows * exchange.layers * self._pitch
         types = exchange.types if exchange.neighbours else ()
         self._arrays = [builder.array("rows", dtype, 2 * self._length, shared=True) for dtype in types]
-        self._own = builder.let("own", place.thread * exchange.columns)
+        self._home = builder.let("own", place.thread * exchange.columns)
         # The block's last threads have too few neighbours. They give no outputs, so any others will do.
         self._near = builder.let(
             "near", least(place.thread, layout.threads - 1 - exchange.neighbours) * exchange.columns
@@ -202,14 +206,14 @@ class _Exchanger:
     def shared(self, rows: Iterable[Row], side: Int) -> list[Row]:
         """The same rows, which now also give the neighbours' columns."""
         exchange, builder, kept = self._exchange, self._builder, []
-        own, near = (builder.let("at", side * self._length + at) for at in (self._own, self._near))
+        home, near = (builder.let("at", side * self._length + at) for at in (self._home, self._near))
         for number, row in enumerate(rows):
             kept.append(row)
             for layer, (part, array) in itertools.product(range(exchange.layers), enumerate(self._arrays)):
                 length = per_access(stored_type(array), run_length(exchange.columns))
                 for first in range(0, exchange.columns, length):
                     values = [row(layer, first + lane)[part] for lane in range(length)]
-                    store_run(builder, array, own + ((number * exchange.layers + layer) * self._pitch + first), values)
+                    store_run(builder, array, home + ((number * exchange.layers + layer) * self._pitch + first), values)
         if self._arrays:
             builder.do("barrier")
         loaded = functools.cache(lambda array, offset, length: load_run(builder, array, near + offset, length, True))
@@ -258,15 +262,15 @@ class _Writer:
             stores = with_values(reduction.stores, substitute(reduction.results, loaded | totals))
             return Access(builder, replace(reduction, stores=stores))
 
-        self._accesses = [[*map(access, own)] for own in self._totals]
+        self._accesses = [[*map(access, row_totals)] for row_totals in self._totals]
 
     def _load_totals(self, strip: int, coords: Sequence[Sequence[Int]]) -> None:
         """Rows that meet no edge share their constant totals, so those stay in registers."""
         if not self._tabled:
             return
         builder, reduction, table = self._builder, self._plan.reduction, self._tabled[0]
-        places = (dict(zip(reduction.coords, own, strict=True)) for own in coords)
-        offsets = [index_at(table.indices[0], own) for own in places]
+        places = (dict(zip(reduction.coords, output_coords, strict=True)) for output_coords in coords)
+        offsets = [index_at(table.indices[0], output_place) for output_place in places]
         with builder.when((offset := builder.let("offset", offsets[0])) != self._offsets[strip]):
             builder.assign(self._offsets[strip], offset)
             for totals, at in zip(self._totals[strip], offsets, strict=True):
@@ -283,8 +287,8 @@ class _Writer:
     def begin(self) -> None:
         is_fast = all_of(self._is_whole, self._attempts.number == 0)
         self._is_fast, self._is_slow = (
-            self._builder.var("stores", dtypes.boolean, expr.convert(all_of(self._is_real, own)))
-            for own in (is_fast, negated(is_fast))
+            self._builder.var("stores", dtypes.boolean, expr.convert(all_of(self._is_real, condition)))
+            for condition in (is_fast, negated(is_fast))
         )
 
     def write(self, row: Row, number: Int) -> None:
@@ -299,7 +303,7 @@ class _Writer:
             if self._may_be_whole is not False:
                 self._load_totals(strip, coords)
                 pairs = zip(self._accesses[strip], outputs, strict=True)
-                results = [own.results(place.plane, *output, True) for own, output in pairs]
+                results = [access_of_output.results(place.plane, *output, True) for access_of_output, output in pairs]
                 offset = builder.let("offset", access.output_offsets(0, coords[0])[0])
                 start = place.plane * product(self._plan.reduction.outs)
                 for part, output in enumerate(access.outputs):
@@ -314,9 +318,9 @@ class _Writer:
                             wanted=all_of(self._is_fast, is_real),
                         )
             with builder.when(all_of(self._is_slow, is_real)):
-                for own, total in outputs:
-                    with builder.when(own[-1] < self._plan.reduction.outs[-1]):
-                        self._attempts.write(place.plane, own, total)
+                for output_access, total in outputs:
+                    with builder.when(output_access[-1] < self._plan.reduction.outs[-1]):
+                        self._attempts.write(place.plane, output_access, total)
 
 
 def build(layout: StripLayout, kernel: LaunchSequence) -> None:
@@ -335,18 +339,19 @@ def build(layout: StripLayout, kernel: LaunchSequence) -> None:
     rounds = builder.let("rounds", (place.height + plan.lag) // rows_out)
     with attempts.loop():
         writer.begin()
-        for own, (rows, _), (_, columns) in zip(plan.passes, layout.shapes, layout.shapes[1:], strict=False):
-            own.begin(builder, weights, rows, columns)
+        for window, (rows, _), (_, columns) in zip(plan.passes, layout.shapes, layout.shapes[1:], strict=False):
+            window.begin(builder, weights, rows, columns)
         loader.fetch(0)
         with builder.loop("round", rounds, unroll=1) as number, ExitStack() as branches:
             stream: Iterable[Row] = loader.rows(number * layout.rows, attempts)
             with builder.when(number + 1 < rounds):
                 loader.fetch((number + 1) * layout.rows)
             first = builder.let("output", number * rows_out - plan.lag)
-            for own, exchanger in zip(plan.passes, exchangers, strict=True):
+            for window, exchanger in zip(plan.passes, exchangers, strict=True):
                 stream = exchanger.shared(stream, number % 2) if exchanger else stream
-                if own is plan.passes[-1] and own.rows.is_identity:  # it carries nothing, so it can wait for real rows
+                # A last pass that carries nothing can wait for real rows.
+                if window is plan.passes[-1] and window.rows.is_identity:
                     branches.enter_context(builder.when(first + rows_out > 0))
-                stream = own.run(stream)
+                stream = window.run(stream)
             for step, row in enumerate(stream):
                 writer.write(row, builder.let("output", first + step))

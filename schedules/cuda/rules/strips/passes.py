@@ -85,14 +85,14 @@ class _SlotPass(Pass):
         raise NotImplementedError
 
     def run(self, rows: Iterable[Row]) -> Iterator[Row]:
-        totals: list[list[Any]] = [[*own] for own in self._slots]
+        totals: list[list[Any]] = [[*slot_row] for slot_row in self._slots]
         for step in zip(*[iter(rows)] * self.rows.stride, strict=True):
-            for column, own in enumerate(totals):
-                own.append(None)
+            for column, open_totals in enumerate(totals):
+                open_totals.append(None)
                 for slot, feeds in enumerate(feeds_of(self.rows, 1)):
                     for row, number in feeds:
-                        own[slot] = self._added(own[slot], step[row], number, column)
-            yield _as_row([own.pop(0) or self._folding.identity() for own in totals])
+                        open_totals[slot] = self._added(open_totals[slot], step[row], number, column)
+            yield _as_row([open_totals.pop(0) or self._folding.identity() for open_totals in totals])
         for carried, total in zip(itertools.chain(*self._slots), itertools.chain(*totals), strict=True):
             self._folding.assign(carried, total or self._folding.identity())
 
@@ -102,12 +102,15 @@ class WeightsPass(_SlotPass):
 
     def __init__(self, elements: Elements, rows: Axis, columns: Axis, footprint: Any, weighing: Weighing) -> None:
         super().__init__(elements, rows, columns)
-        self._weighing, self._taps = weighing, [[*map(tuple, np.argwhere(own).tolist())] for own in footprint]
+        self._weighing, self._taps = (
+            weighing,
+            [[*map(tuple, np.argwhere(footprint_row).tolist())] for footprint_row in footprint],
+        )
         self.work = self._work(footprint.sum() * weighed_instructions(elements.monoid, weighing))
 
     def begin(self, builder: Builder, weights: Weights, rows: int, columns: int) -> None:
         super().begin(builder, weights, rows, columns)
-        taps = [(number, *tap) for number, own in enumerate(self._taps) for tap in own]
+        taps = [(number, *tap) for number, row_taps in enumerate(self._taps) for tap in row_taps]
         self._weights = {tap: weights(self._weighing, tap) for tap in taps}
 
     def _added(self, total: State | None, row: Row, number: int, column: int) -> State | None:
@@ -125,15 +128,16 @@ class ChordsPass(_SlotPass):
     def __init__(self, elements: Elements, rows: Axis, columns: Axis, footprint: Any) -> None:
         super().__init__(elements, rows, columns)
         self._chords = [
-            tuple(chord for layer, line in enumerate(own) for chord in self._chords_in(layer, line))
-            for own in footprint
+            tuple(chord for layer, line in enumerate(footprint_row) for chord in self._chords_in(layer, line))
+            for footprint_row in footprint
         ]
         layers = [
-            {chord for own in self._chords for chord in own if chord.phase == n} for n in range(len(footprint[0]))
+            {chord for row_chords in self._chords for chord in row_chords if chord.phase == n}
+            for n in range(len(footprint[0]))
         ]
-        self._plans = [ChordPlan(own, 0, 1, False, True) for own in layers]
+        self._plans = [ChordPlan(layer_rows, 0, 1, False, True) for layer_rows in layers]
         combines = sum(len(parts) - 1 for plan in self._plans for parts in plan.parts.values())
-        combines += sum(max(len(own) - 1, 0) for own in set(self._chords))
+        combines += sum(max(len(row_chords) - 1, 0) for row_chords in set(self._chords))
         each = weighed_instructions(elements.monoid, None)
         self.work = self._work((combines * rows.stride + len(footprint)) * each, len(set(self._chords)))
 
@@ -151,7 +155,9 @@ class ChordsPass(_SlotPass):
         if is_tap:
             return row(part.phase, self.column_of(column, part.start))
         parts = self._plans[part.phase].parts[part] if isinstance(part, Chord) else part
-        return self._folding.combine_all([self._total(row, column, own, isinstance(own, ChordEntry)) for own in parts])
+        return self._folding.combine_all(
+            [self._total(row, column, part, isinstance(part, ChordEntry)) for part in parts]
+        )
 
     def _added(self, total: State | None, row: Row, number: int, column: int) -> State | None:
         if not self._chords[number]:
@@ -171,7 +177,7 @@ class SelectionPass(Pass):
     def __init__(self, elements: Elements, rows: Axis, columns: Axis, footprint: Any, is_always_usual: bool) -> None:
         assert elements.selection
         self._elements, self.rows, self.columns, self._is_always_usual = elements, rows, columns, is_always_usual
-        lines = [tuple(map(tuple, np.argwhere(own).tolist())) for own in footprint]
+        lines = [tuple(map(tuple, np.argwhere(footprint_row).tolist())) for footprint_row in footprint]
         # For each of the window's rows: how far it lies from the first row of the step that ends it, and its taps.
         lag = pending_of(rows) * rows.stride
         self._lines = [(number * rows.dilation - lag, taps) for number, taps in enumerate(lines) if taps]
@@ -180,10 +186,10 @@ class SelectionPass(Pass):
         heights, key_words = tuple(len(taps) for _, taps in self._lines), words_of(elements.types[:1])
         usual, emitted = operations_of(elements.selection, heights, is_always_usual)
         sorting = sum(sorter(len(taps)).operations for taps in {taps for _, taps in self._lines}) * rows.stride
-        tallying = (len(elements.types) - 1) * (max(heights) + len(heights)) / 2
+        counting = (len(elements.types) - 1) * (max(heights) + len(heights)) / 2
         carried = sum(len(taps) * key_words + len(elements.types) - 1 for _, taps in self._kept(rows.stride))
         each = 1 if key_words == 1 else 3
-        self.work = Work((usual + sorting) * each + tallying, emitted + sorting, carried, 2 * sum(heights) * key_words)
+        self.work = Work((usual + sorting) * each + counting, emitted + sorting, carried, 2 * sum(heights) * key_words)
 
     def _kept(self, rows: int) -> list[tuple[int, Any]]:
         """The sorted lines of earlier rounds that this one or a later one reads, oldest first."""
@@ -202,15 +208,15 @@ class SelectionPass(Pass):
         }
 
     def _sorted(self, row: Row, taps: Sequence[tuple[int, int]], column: int) -> State:
-        """The keys in order, and then any tally."""
+        """The keys in order, and then any presence."""
         states = [row(layer, self.column_of(column, tap)) for layer, tap in taps]
-        tallies = [self._selector.added([state[1] for state in states])] if len(states[0]) > 1 else []
-        return *self._selector.sorted(lambda n: states[n][0], len(states)), *tallies
+        presences = [self._selector.added([state[1] for state in states])] if len(states[0]) > 1 else []
+        return *self._selector.sorted(lambda n: states[n][0], len(states)), *presences
 
     def _column(self, line: State, height: int) -> Column:
         whole = height * (BOTH_HALVES if self._elements.are_pairs else 1)
-        tally = line[height] if line[height:] else self._builder.var("tally", self.types[0], expr.convert(whole))
-        return Column(height, line.__getitem__, tally)
+        presence = line[height] if line[height:] else self._builder.var("presence", self.types[0], expr.convert(whole))
+        return Column(height, line.__getitem__, presence)
 
     def run(self, rows: Iterable[Row]) -> Iterator[Row]:
         builder, lines, stride = self._builder, dict(self._carried), self.rows.stride
@@ -221,8 +227,12 @@ class SelectionPass(Pass):
             if (at + 1) % stride == 0:
                 states = [tuple(builder.var("selected", t) for t in self.types) for _ in range(self._columns)]
                 for column, state in enumerate(states):
-                    own = [self._column(lines[at + 1 - stride + n, taps, column], len(taps)) for n, taps in self._lines]
-                    self._selector.select(own, self._is_always_usual, functools.partial(builder.assign_state, state))
+                    window_lines = [
+                        self._column(lines[at + 1 - stride + n, taps, column], len(taps)) for n, taps in self._lines
+                    ]
+                    self._selector.select(
+                        window_lines, self._is_always_usual, functools.partial(builder.assign_state, state)
+                    )
                 yield _as_row(states)
         for (at, taps, column), kept in self._carried.items():
             builder.assign_state(kept, lines[at + self._rows, taps, column])

@@ -68,7 +68,7 @@ def _passes(reduction: WindowReduction, elements: Elements, streamed: int) -> li
 def _layouts(plan: StripPlan) -> Iterator[StripLayout]:
     rows, columns = plan.reduction.axes[plan.streamed], plan.reduction.axes[-1]
     unit = columns.stride * columns.group
-    heights = [height for height in _ROWS if height <= min(own.most_rows for own in plan.passes)]
+    heights = [height for height in _ROWS if height <= min(step.most_rows for step in plan.passes)]
     for width, height, threads in itertools.product(_COLUMNS, heights, _THREADS):
         layout = StripLayout(plan, width * unit, height * rows.stride, threads)
         if (
@@ -101,11 +101,11 @@ def strips(stage: Stage, card: GpuModel) -> Offer:
         layouts = [layout for layout in every if layout.registers <= min(every[0].registers, 2 * _MOST_REGISTERS)]
     candidates = [
         Candidate(
-            f"strips of {own.columns} columns a thread, {own.rows} rows a round, {own.threads} threads",
-            partial(build, own),
-            own.estimate,
+            f"strips of {layout.columns} columns a thread, {layout.rows} rows a round, {layout.threads} threads",
+            partial(build, layout),
+            layout.estimate,
         )
-        for own in layouts
+        for layout in layouts
     ]
     require(candidates, "no strip fits in registers and shared memory")
     is_plain = is_selection or weighings or repairs.plain.monoid.is_exact

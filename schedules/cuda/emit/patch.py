@@ -1,4 +1,4 @@
-"""Straight-line code for the box of outputs that one thread computes. Each load and partial total is emitted once."""
+"""Straight-line code for the patch of outputs that one thread computes. Each load and partial total is emitted once."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def pitches_of(sizes: Sequence[Int]) -> list[Int]:
 
 
 @dataclass(frozen=True)
-class BoxShape:
+class PatchShape:
     """The outputs of one thread. It reduces the axes in `order`, and leaves the others as they are."""
 
     reduction: WindowReduction
@@ -49,7 +49,7 @@ class BoxShape:
 
     @functools.cached_property
     def steps(self) -> list[int]:
-        """How far apart the origins of neighbouring boxes are."""
+        """How far apart the origins of neighbouring patches are."""
         return [line.travel(extent) for line, extent in zip(self.lines, self.extents, strict=True)]
 
     def packs(self, run: int) -> bool:
@@ -60,15 +60,15 @@ class BoxShape:
         """The vector length for loads from global memory."""
         return row_run(self.reduction, self.steps[-1], *multiples)
 
-    def boxes(self) -> list[Int]:
-        """How many boxes cover a plane's outputs, along each axis."""
+    def patches(self) -> list[Int]:
+        """How many patches cover a plane's outputs, along each axis."""
         axes = self.reduction.axes
         return [ceil_div(axis.out + early_outputs(axis), n) for axis, n in zip(axes, self.extents, strict=True)]
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a thread's box lies. `origins` bounds every thread's origin along each axis, where that is known."""
+    """Where a thread's patch lies. `origins` bounds every thread's origin along each axis, where that is known."""
 
     plane: Int
     origin: Sequence[Int]
@@ -76,7 +76,7 @@ class Place:
     origins: Sequence[tuple[Int, Int]]
 
     @staticmethod
-    def numbered(access: Access, shape: BoxShape, plane: Int, numbers: Sequence[Int]) -> Place:
+    def numbered(access: Access, shape: PatchShape, plane: Int, numbers: Sequence[Int]) -> Place:
         let, rows = access.builder.let, list(zip(access.axes, numbers, shape.steps, shape.extents, strict=True))
         return Place(
             plane,
@@ -84,13 +84,13 @@ class Place:
             [let("corner", number * extent - early_outputs(axis)) for axis, number, _, extent in rows],
             [
                 (first_origin(axis), first_origin(axis) + (count - 1) * step)
-                for (axis, _, step, _), count in zip(rows, shape.boxes(), strict=True)
+                for (axis, _, step, _), count in zip(rows, shape.patches(), strict=True)
             ],
         )
 
 
 def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]], run: int) -> TapLoader:
-    """A loader for the box's inputs. `planes` gives each source's buffer, and the plane's number in it.
+    """A loader for the patch's inputs. `planes` gives each source's buffer, and the plane's number in it.
 
     It checks bounds only on the sides that some thread can cross.
     """
@@ -124,10 +124,10 @@ def input_taps(access: Access, place: Place, planes: Sequence[tuple[Expr, Int]],
     return TapLoader(builder, starts, pitches, run, skew, is_real, fills)
 
 
-class Box:
-    """Emits one box. If its `place` has no origin, it reads the states that an earlier pass stored, not the sources."""
+class Patch:
+    """Emits one patch. If its `place` has no origin, it reads an earlier pass's states, not the sources."""
 
-    def __init__(self, access: Access, shape: BoxShape, taps: TapLoader, place: Place) -> None:
+    def __init__(self, access: Access, shape: PatchShape, taps: TapLoader, place: Place) -> None:
         self.access, self.builder, self.shape, self._stencil = access, access.builder, shape, shape.reduction.stencil
         self._taps, self._place, self._traits = taps, place, traits_of(access.reduction)
         self._order = [index for index in shape.order if shape.lines[index] != _CARRIED]
@@ -201,11 +201,13 @@ class Box:
     def _weighed(
         self, total: State | None, value: State, weighing: Weighing, numbers: Offsets, outputs: Offsets
     ) -> State:
-        own = tuple(at * weighing.depends_on(tap) for at, tap in zip(outputs, self.shape.reduction.taps, strict=True))
-        return weighing.accumulated(self.access, total, value, self._weights(weighing, numbers, own))
+        weighted_outputs = tuple(
+            at * weighing.depends_on(tap) for at, tap in zip(outputs, self.shape.reduction.taps, strict=True)
+        )
+        return weighing.accumulated(self.access, total, value, self._weights(weighing, numbers, weighted_outputs))
 
     def _chord_total(self, taps: tuple[Offsets, ...]) -> State:
-        """A row of a footprint grows from its middle, so that the box's other rows can share its inner part."""
+        """A row of a footprint grows from its middle, so that the patch's other rows can share its inner part."""
         if len(taps) == 1:
             return self._value(0, taps[0], False)
         return self.access.combine_all([self._chord(part) for part in (taps[:1], taps[1:-1], taps[-1:]) if part])
@@ -217,7 +219,7 @@ class Box:
         taps = {at: numbers for at, numbers in every if stencil.footprint is None or stencil.footprint[numbers]}
         if not stencil.weighings:
             last = max(self._order, default=0)
-            chords = [self._chord(tuple(own)) for _, own in itertools.groupby(taps, lambda at: at[:last])]
+            chords = [self._chord(tuple(row_taps)) for _, row_taps in itertools.groupby(taps, lambda at: at[:last])]
             return self.access.combine_all(chords or [self.access.identity()])
         total = None
         for at, numbers in taps.items():
@@ -230,12 +232,13 @@ class Box:
         return Column(len(taps), keys.__getitem__, selector.added([element[0] for element in elements]))
 
     def _selected(self, selector: Selector, outputs: Offsets) -> State:
-        """Windows that are neighbours in the box share their sorted columns."""
+        """Windows that are neighbours in the patch share their sorted columns."""
         rows = zip(self.shape.lines, self.shape.extents, outputs, strict=True)
         windows, reduction = [line.windows(extent)[output] for line, extent, output in rows], self.shape.reduction
         columns = [
             self._column(
-                selector, tuple(tuple(own[n] for own, n in zip(windows, numbers, strict=True)) for numbers in taps)
+                selector,
+                tuple(tuple(along_axis[n] for along_axis, n in zip(windows, numbers, strict=True)) for numbers in taps),
             )
             for taps in columns_of(reduction)
         ]
@@ -267,9 +270,12 @@ class Box:
         totals = {} if in_pairs else {outputs: self.state(outputs) for (outputs,) in self._runs(1)}
         for part, start in enumerate(starts):
             runs = self._runs(per_access(stored_type(start), run))
-            values = [self._pairs(own) if in_pairs else [totals[outputs][part] for outputs in own] for own in runs]
-            for own, stored in zip(runs, values, strict=True):
-                offset = sum(at * pitch for at, pitch in zip(own[0], pitches, strict=True))
+            values = [
+                self._pairs(output_run) if in_pairs else [totals[outputs][part] for outputs in output_run]
+                for output_run in runs
+            ]
+            for output_run, stored in zip(runs, values, strict=True):
+                offset = sum(at * pitch for at, pitch in zip(output_run[0], pitches, strict=True))
                 store_run(self.builder, start, offset, stored, in_pairs)
 
     def write(
@@ -280,9 +286,9 @@ class Box:
         run: int,
         mirrors: Sequence[Expr] = (),
     ) -> None:
-        """Finishes and stores the outputs. The boxes together reach as far as `covered`, which may be past the output.
+        """Finishes and stores the outputs. All the patches reach as far as `covered`, which may be past the output.
 
-        `mirrors`, if given, point at the box's corner in shared arrays that are written instead of the outputs.
+        `mirrors`, if given, point at the patch's corner in shared arrays that are written instead of the outputs.
         """
         access, builder = self.access, self.builder
         in_pairs = self.has_pairs and run > 1 and self._traits.stores_totals
@@ -314,12 +320,15 @@ class Box:
             step = sum(at * (pitch or 0) for at, pitch in zip(outputs, pitches, strict=True))
             return mirrors[part] if mirrors else start(part, base), step
 
-        runs = [own for own in self._runs(run) if inside(own[0]) is not False]
-        values = [[(pair,) for pair in self._pairs(own)] if in_pairs else [*map(results, own)] for own in runs]
-        for own, finished in zip(runs, values, strict=True):
+        runs = [output_run for output_run in self._runs(run) if inside(output_run[0]) is not False]
+        values = [
+            [(pair,) for pair in self._pairs(output_run)] if in_pairs else [*map(results, output_run)]
+            for output_run in runs
+        ]
+        for output_run, finished in zip(runs, values, strict=True):
             for part in range(len(access.outputs)):
-                buffer, offset = address(part, own[0])
+                buffer, offset = address(part, output_run[0])
                 length = len(finished) if in_pairs else per_access(stored_type(buffer), run)
                 for first in range(0, len(finished), length):
                     stored = [result[0 if in_pairs else part] for result in finished[first : first + length]]
-                    store_run(builder, buffer, offset + first, stored, in_pairs, inside(own[0]))
+                    store_run(builder, buffer, offset + first, stored, in_pairs, inside(output_run[0]))
