@@ -10,6 +10,7 @@ import pytest
 import scipy.ndimage
 import torch
 from helpers import assert_same, random_array, seeds
+from scipy import ndimage
 from windows_by_numpy import MODES, tap_table, values
 
 import graph_ops
@@ -235,3 +236,13 @@ def test_a_gradient_goes_to_the_first_of_equals(target):
 def test_bad_arguments_are_named(how, options, message):
     with pytest.raises(graph_ops.GraphOpsError, match=message):
         rolling(np.zeros(5), how, 3, **options)
+
+
+@pytest.mark.parametrize("labels", [1, 16, 17, 33, 64, 65])
+def test_the_mode_of_few_or_many_labels_under_a_large_footprint(labels):
+    random, disk = np.random.default_rng(labels), np.hypot(*np.ogrid[-8:9, -8:9]) <= 8
+    x, counts = random.integers(0, labels, (60, 150)).astype(np.int16) * 7 - 20, random.random((60, 150)) < 0.9
+    for where in (np.ones_like(counts), counts):
+        votes = [ndimage.correlate((where & (x == n)).astype(int), disk, mode="wrap") for n in np.unique(x)]
+        actual = graph_ops.rolling(x, "mode", footprint=disk, mode="wrap", where=where, fill=0)
+        np.testing.assert_array_equal(actual, np.unique(x)[np.argmax(votes, 0)])

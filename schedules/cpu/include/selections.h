@@ -102,23 +102,24 @@ HELPER uint64_t word_of_flags(const char* flags) {
 // For a mode, the nth copy of a key in the window sets that key's nth flag. Flags lie in falling order of n, and then in
 // rising order of key, so the first one that is set belongs to the smallest of the commonest keys.
 template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
+  static constexpr uint32_t absent = Size + 64;  // the rank of a tap that does not count
   uint64_t items[Size], spare[Size];
   uint32_t places[Ranks ? 1 : Size], copies[Ranks ? 1 : Size + 1];  // of the flags, and how many of each key's are set
   alignas(64) char flags[Size + 128];
   Code<Key> codes[Size];
   uint32_t ranks[Size];
   Presence presences[Size];
-  int count, first_word;
+  int count, first_word, distinct;
   bool is_clean;  // whether every tap is present
 
   void clear() { count = 0, is_clean = true; }
   // The source may interleave several channels, `Pitch` of them.
-  template <int Pitch> void add_row(int position, const Key* keys, const Presence* own, int length) {
+  template <int Pitch> void add_row(int position, const Key* keys, const Presence* row_presences, int length) {
     int added = count;
     for (int at = 0; at < length; ++at) {
-      codes[position + at] = code_of_key(keys[at * Pitch]), presences[position + at] = own[at * Pitch];
-      ranks[position + at] = Ranks ? Size + 64 : Size;
-      items[added] = position + at, added += own[at * Pitch] > 0;
+      codes[position + at] = code_of_key(keys[at * Pitch]), presences[position + at] = row_presences[at * Pitch];
+      ranks[position + at] = absent;
+      items[added] = position + at, added += row_presences[at * Pitch] > 0;
     }
     is_clean &= added - count == length, count = added;
   }
@@ -126,8 +127,19 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
     sort_positions(items, spare, count, codes);
     memset(flags, 0, count + 64);
     first_word = count / 128;
-    if constexpr (!Ranks) return place_copies();
+    if constexpr (!Ranks) return number_keys() ? void() : place_copies();
     for (int at = 0; at < count; ++at) ranks[(uint32_t)items[at]] = at, spare[at] = codes[(uint32_t)items[at]];
+  }
+  // Labels seldom take many values in a block. If they are few, each key's rank is its number among the distinct ones.
+  static constexpr int most_counted = POOL_VECTOR_BYTES >= 32 && Size < 1 << 16 ? 64 : 0;
+  bool number_keys() {
+    distinct = 0;
+    for (int at = 0; at < count && distinct <= most_counted; ++at)
+      if (const Code<Key> code = codes[(uint32_t)items[at]]; !at || code != (Code<Key>)spare[distinct - 1]) spare[distinct++] = code;
+    if (!most_counted || distinct > most_counted) return distinct = 0;
+    for (int at = 0, number = 0; at < count; ++at)
+      ranks[(uint32_t)items[at]] = number += codes[(uint32_t)items[at]] != (Code<Key>)spare[number];
+    return distinct;
   }
   // Equal keys share the rank of the first of them. The flags are placed by a counting sort.
   void place_copies() {
@@ -159,7 +171,7 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
         const int wanted = out.ranks[total * Ranks + part];
         uint64_t word = word_of_flags(flags + cursor);
         while (below > wanted) below -= __builtin_popcountll(word = word_of_flags(flags + (cursor -= 64)));
-        for (int own; below + (own = __builtin_popcountll(word)) <= wanted; below += own) word = word_of_flags(flags + (cursor += 64));
+        for (int set; below + (set = __builtin_popcountll(word)) <= wanted; below += set) word = word_of_flags(flags + (cursor += 64));
         out.keys[part][output * out.pitch] = key_at(cursor + nth_set_bit(word, wanted - below));
       }
       if (!output) first_word = cursor / 64;
@@ -181,14 +193,14 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
     int64_t total = 0;
     const auto enter = [&](int64_t at) {
       total += presences[at];
-      if (const uint32_t rank = ranks[at]; rank != Size) {
+      if (const uint32_t rank = ranks[at]; rank != absent) {
         const uint32_t place = places[rank + copies[rank]++];
         flags[place] = -1, cursor = least(cursor, place);
       }
     };
     const auto leave = [&](int64_t at) {
       total -= presences[at];
-      if (const uint32_t rank = ranks[at]; rank != Size) flags[places[rank + --copies[rank]]] = 0;
+      if (const uint32_t rank = ranks[at]; rank != absent) flags[places[rank + --copies[rank]]] = 0;
     };
     each_tap(taps, origin, enter);
     for (int output = 0;; origin += taps.stride) {
@@ -204,8 +216,51 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
     }
     each_tap(taps, origin, leave);
   }
+#if POOL_VECTOR_BYTES >= 32
+  // The window's histogram lies in registers. Its bins count down, since there is an instruction for the first minimum.
+  template <int Vectors, bool IsClean> void select_counted_modes(const WindowTaps taps, int64_t origin, int outputs, const Selected<Key, Presence> out) {
+    typedef Vec<int16_t, 16> Bins;
+    static constexpr struct { int16_t before[most_counted + 1], one, after[most_counted]; } spike = {{}, 1, {}};
+    const auto bins_of = [&](int64_t at, int vector) {
+      const int64_t number = IsClean ? ranks[at] : least(ranks[at], most_counted);
+      return *(const VecOf<int16_t, 16>::unaligned*)((const int16_t*)&spike + most_counted + 1 + 16 * vector - number);
+    };
+    Bins bins[Vectors];
+    int64_t total = 0;
+    for (Bins& each : bins) each = Bins{} - 1;
+    each_tap(taps, origin, [&](int at) {
+      total += presences[at];
+#pragma GCC unroll 4
+      for (int vector = 0; vector < Vectors; ++vector) bins[vector] -= bins_of(at, vector);
+    });
+    for (int output = 0;; origin += taps.stride) {
+      uint32_t best = -1;
+#pragma GCC unroll 8
+      for (int part = 0; part < 2 * Vectors; ++part) {
+        const uint32_t found = ((Vec<uint32_t, 4>)__builtin_ia32_phminposuw128(part % 2 ? half<1>(bins[part / 2]) : half<0>(bins[part / 2])))[0];
+        best = least(best, (found << 16 | found >> 16) + 8 * part);
+      }
+      out.totals[output * out.pitch] = total, out.keys[0][output * out.pitch] = key_at(best & 0xffff);
+      if (++output == outputs) break;
+      for (int change = 0; change < taps.change_count; ++change) {
+        const int64_t leaving = origin + taps.changes[2 * change], entering = origin + taps.changes[2 * change + 1];
+#pragma GCC unroll 4
+        for (int vector = 0; vector < Vectors; ++vector) bins[vector] += bins_of(leaving, vector) - bins_of(entering, vector);
+        if (!IsClean) total += (int64_t)presences[entering] - (int64_t)presences[leaving];
+      }
+    }
+  }
+#endif
   // The windows of one row of outputs, of which the first starts at `origin`.
   [[gnu::always_inline]] void select(const WindowTaps taps, int origin, int outputs, const Selected<Key, Presence>& out) {
+#if POOL_VECTOR_BYTES >= 32
+    if constexpr (!Ranks && most_counted) {
+      if (distinct > 32) return select_counted_modes<4, false>(taps, origin, outputs, out);
+      if (distinct > 16) return select_counted_modes<2, false>(taps, origin, outputs, out);
+      if (distinct && is_clean) return select_counted_modes<1, true>(taps, origin, outputs, out);
+      if (distinct) return select_counted_modes<1, false>(taps, origin, outputs, out);
+    }
+#endif
     if constexpr (!Ranks) select_modes(taps, origin, outputs, out);
     else if (is_clean) select_ranks<true>(taps, origin, outputs, out);
     else select_ranks<false>(taps, origin, outputs, out);

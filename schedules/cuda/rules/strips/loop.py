@@ -269,7 +269,8 @@ class _Writer:
         if not self._tabled:
             return
         builder, reduction, table = self._builder, self._plan.reduction, self._tabled[0]
-        places = (dict(zip(reduction.coords, output_coords, strict=True)) for output_coords in coords)
+        variables = reduction.plane, *reduction.coords  # after a split, the planes include an outer axis
+        places = (dict(zip(variables, (self._place.plane, *output), strict=True)) for output in coords)
         offsets = [index_at(table.indices[0], output_place) for output_place in places]
         with builder.when((offset := builder.let("offset", offsets[0])) != self._offsets[strip]):
             builder.assign(self._offsets[strip], offset)
@@ -318,9 +319,9 @@ class _Writer:
                             wanted=all_of(self._is_fast, is_real),
                         )
             with builder.when(all_of(self._is_slow, is_real)):
-                for output_access, total in outputs:
-                    with builder.when(output_access[-1] < self._plan.reduction.outs[-1]):
-                        self._attempts.write(place.plane, output_access, total)
+                for output_coords, total in outputs:
+                    with builder.when(output_coords[-1] < self._plan.reduction.outs[-1]):
+                        self._attempts.write(place.plane, output_coords, total)
 
 
 def build(layout: StripLayout, kernel: LaunchSequence) -> None:
