@@ -21,7 +21,7 @@ from ..shared.rules import Contest, Schedule
 from ..size_formulas import Statements
 from .cost import model_of
 from .emit.uniform import Hoisting
-from .kernel import IS_ALIGNED, Offer
+from .kernel import IS_ALIGNED, PLAIN_ORDER, Offer
 from .rules.bins import bins, whole_planes
 from .rules.general import gather, general
 from .rules.histograms.rule import histograms
@@ -113,12 +113,18 @@ class CudaSource:
             self._carried_words += ceil_div(tensor.length * tensor.dtype.nbytes, dtypes.int64.nbytes)
         self._carried.type = OpaqueType(f"CARRIED({self._carried_words})")
 
+    def _order(self) -> list[str]:
+        """How the taps are combined. Where a split falls between two axes makes no difference to that."""
+        orders = [choice.order for choice in self._choices]
+        steps = zip(self.schedule.steps, orders, ["", *orders], strict=False)
+        return [order for step, order, last in steps if not (step.continues and order == last == PLAIN_ORDER)]
+
     def details(self) -> dict[str, Any]:
         """What the host needs to launch them. Its formulas take the sizes, and then whether every tensor is aligned."""
         sizes = [*self._program.sizes, IS_ALIGNED]
         return {
             "checks": list(self._checks.items()),
-            "order": [choice.order for choice in self._choices],
+            "order": self._order(),
             "labels": self._labels,
             "candidates": 1 + max((len(choice.alternatives) for choice in self._choices), default=0),
             "chosen": self._chosen,

@@ -6,7 +6,7 @@ A target may let some of its rules compete. If one of those comes first, the lat
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from ..ir.expressions import Expr, reads
@@ -24,12 +24,14 @@ class Split:
     """
 
     parts: Sequence[Any]
+    keeps_order: bool = False  # the parts combine the taps as one kernel would, if each goes an axis at a time
 
 
 @dataclass(frozen=True)
 class Lowered(Generic[Kernel]):
     rule: str
     kernel: Kernel
+    continues: bool = False  # it begins a later part of a split that keeps the order
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,11 @@ class Schedule(Generic[Kernel]):
             declined |= {loser: f"the model prefers {name}" for loser in kernels if loser != name}
         self.decisions.append(Decision(stage, depth, name, declined))
         self._used += [*(store.tensor for store in stage.stores), *(read.base for read in reads(stage.values))]
-        for part in result.parts if isinstance(result, Split) else [result]:
-            yield from self._lower(part, depth + 1, None) if isinstance(part, Stage) else [Lowered(name, part)]
+        split = result if isinstance(result, Split) else Split([result])
+        for number, part in enumerate(split.parts):
+            steps = self._lower(part, depth + 1, None) if isinstance(part, Stage) else [Lowered(name, part)]
+            for place, step in enumerate(steps):
+                yield replace(step, continues=True) if split.keeps_order and number and not place else step
 
     def workspaces(self, private: Iterable[Tensor]) -> list[Tensor]:
         """The workspaces that pass between stages, and then the kernels' `private` ones."""

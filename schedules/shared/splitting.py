@@ -72,7 +72,7 @@ def axis_by_axis(stage: Stage, target: object) -> Split:
     if stencil:
         first = replace(first, stencil=stencil.only([n for n in pooled if n == chosen]))
         rest = replace(rest, stencil=stencil.only([n for n in pooled if n != chosen]))
-    return Split([first.as_stage(), rest.as_stage()])
+    return Split([first.as_stage(), rest.as_stage()], keeps_order=chosen == pooled[0])
 
 
 def long_window(stage: Stage) -> tuple[WindowReduction, Axis]:

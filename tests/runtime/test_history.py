@@ -4,11 +4,15 @@ import random
 
 import numpy as np
 import pytest
-from helpers import CUDA_TARGET, random_array, seeds
+from helpers import CUDA_TARGET, random_array, run_kernel, seeds
+from scipy import ndimage
 
 import graph_ops
 from graph_ops import memo
 from graph_ops.bench.timing import settle
+from graph_ops.definitions.problems import problem_of
+from graph_ops.frontends.arrays.arguments import ArrayArguments
+from graph_ops.frontends.tap_arrays import read_taps
 from graph_ops.runtime import kernels
 
 LAYOUTS = [((3000,), 1), ((90, 130), 2), ((70, 60, 3), 2), ((400, 50), 1), ((20, 25, 30), 3), ((30, 40, 48), 2)]
@@ -58,3 +62,15 @@ def test_a_window_of_run_time_size_sums_as_the_fixed_one_does(seed, monkeypatch)
 
 def is_general(spec):
     return not spec.branches[0].axes[0].is_static
+
+
+@pytest.mark.slow
+def test_a_gpu_may_split_a_volume_between_other_axes_at_run_time():
+    x, weights = random_array((16, 20, 72)), (graph_ops.gaussian(1.5),) * 3
+    taps, _ = read_taps("size", None, None, weights, x, None)
+    request = ArrayArguments(False, "mean", taps.shape, None, "shrink", taps=taps).request([x])
+    problem, inputs = problem_of(request, [x.shape], ["float32"]), [x, *(each.astype("f") for each in weights)]
+    ((fixed,), kernel), ((free,), other) = (run_kernel(problem, inputs, CUDA_TARGET, any_size=n) for n in (False, True))
+    blurred = [ndimage.gaussian_filter(each, 1.5, mode="constant") for each in (x, np.ones_like(x))]
+    np.testing.assert_allclose(free, blurred[0] / blurred[1], atol=1e-6)
+    assert kernel.order == other.order and fixed.tobytes() == free.tobytes()
