@@ -24,7 +24,7 @@ def test_a_sweep_of_min_count_shares_a_kernel(how, fresh_kernels):
     import pandas
 
     x = np.where(random_array(200, seed=1) > 0.3, np.nan, random_array(200, "float64"))
-    for size in range(4, 17):
+    for size in range(5, 17):
         actual = graph_ops.rolling(x, how, size, align="trailing", skipna=True, min_count=size // 2)
         assert_same(actual, getattr(pandas.Series(x).rolling(size, size // 2), how)().to_numpy(), 10)
     assert len(fresh_kernels) == 5

@@ -80,6 +80,7 @@ HARD_VALUES = {
         ((2600,), (600,), "shrink"),
         ((40, 50, 3), (9, 13), "shrink"),
         ((300, 40), (100,), "shrink"),
+        ((12, 20, 70), (3, 5, 5), "shrink"),
     ],
 )
 def test_a_float32_deviation_is_accurate(shape, size, mode):

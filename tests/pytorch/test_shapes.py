@@ -13,7 +13,7 @@ from windows_by_numpy import MODES
 
 import graph_ops
 import graph_ops.nn
-from graph_ops import rolling, scalar
+from graph_ops import memo, rolling, scalar
 
 CROSS = ((0, 1, 0), (1, 1, 1), (0, 1, 0))
 
@@ -160,3 +160,17 @@ def test_a_compiled_footprint_is_never_stale():
     assert compiled(torch.ones(3, 3), FOOTPRINT)[1, 1] == 5
     with pytest.raises(RuntimeError, match="footprint changed"):
         compiled(torch.ones(3, 3), ~FOOTPRINT)
+
+
+def test_the_gradient_of_padded_weights_is_the_same_at_run_time_sizes(fresh_kernels):
+    weights, images = torch.randn(3, 4, requires_grad=True), torch.randn(2, 3, 40, 50)
+
+    def gradient(x, pool=lambda x: graph_ops.pool(x, "sum", weights=weights, stride=2, padding=1)):
+        return torch.autograd.grad(pool(x).sum(), weights)[0]
+
+    first, smaller = gradient(images), images[..., 3:, 5:].contiguous()
+    expected = gradient(smaller, lambda x: functional.conv2d(x, weights.expand(3, 1, 3, 4), None, 2, 1, 1, 3))
+    assert_close(gradient(smaller), expected, rtol=1e-5, atol=1e-4)
+    memo.forget()
+    gradient(images[..., 1:].contiguous())
+    assert_close(gradient(images), first, rtol=0, atol=0)

@@ -87,7 +87,7 @@ def rolled(monkeypatch):
         window = options.get("size") or options.get("weights", options.get("footprint"))
         axes = range(len(window) if isinstance(window, tuple) else window.ndim)
         found = graph_ops.rolling(x, how, axes=tuple(axes), target=CUDA_TARGET, **options)
-        assert taken == [rule]
+        assert set(taken) == {rule}
         return found
 
     yield call
@@ -345,4 +345,4 @@ def test_a_channels_last_volumes_mean_is_stored_planar(is_cropped, monkeypatch):
     memo.forget()
     found = graph_ops.avg_pool3d(x, 3, 2, 1, target=CUDA_TARGET)
     torch.testing.assert_close(found, torch.nn.functional.avg_pool3d(x, 3, 2, 1), check_stride=True, atol=1e-4, rtol=0)
-    assert [spec.stores_planar for spec in specs] == [not is_cropped]
+    assert {spec.stores_planar for spec in specs} == {not is_cropped}

@@ -28,8 +28,11 @@ def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
     monoid, wide, weight_axes = monoid_of(reducer), reducer.state_dtypes[0], parameters.along[spec.wanted] or []
     sources = source_inputs(spec, [planes], axes)
     gradients = [tensor_input("gradient", wide, [planes, *(axis.out for axis in axes)]) for _ in reducer.element]
+    # A run-time pad is longer than these windows of one tap, which a schedule allows for only if they are oversized.
     padded = [
-        Sliding(axis.size, axis.span(axis.out), begin=axis.begin, end=axis.end) if number in weight_axes else axis
+        Sliding(axis.size, axis.span(axis.out), begin=axis.begin, end=axis.end, oversized=not axis.is_static)
+        if number in weight_axes
+        else axis
         for number, axis in enumerate(axes)
     ]
     coords = [index_var("at") for _ in axes]

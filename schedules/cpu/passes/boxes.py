@@ -71,7 +71,7 @@ def _with_merged_channels(siblings: Sequence[WindowReduction], processor: Proces
         if not reduction.merges_channels(_FEW_VECTORS * lanes) or reduction.sizes[-1] % lanes == 0:
             return siblings
         axis = reduction.with_channels_in_rows().axes[-1]
-        if not (axis.has_run_time_length or inner_axis.is_shuffled(axis)):
+        if not (axis.has_run_time_length or (reduction.axes[-2].slides and inner_axis.is_shuffled(axis))):
             return siblings
     return [reduction.with_channels_in_rows() for reduction in siblings]
 

@@ -20,7 +20,7 @@ from ...analysis.windows import only_reduction
 from ...instruction_sets import Processor
 from ...ir.builder import Condition, all_of, negated
 from ...ir.evaluator import Evaluator
-from ...ir.expressions import Expr, State, call, rewrite
+from ...ir.expressions import Expr, State, call, rewrite, uses
 from ...ir.integers import Int, least, most
 from ...ir.moments import Moments
 from ...ir.monoid import Monoid
@@ -253,6 +253,7 @@ def box_moments(stage: Stage, processor: Processor) -> CpuFunction:
     is_short = rows <= _MOST_ROWS and columns <= _MOST_COLUMNS and rows * columns <= _MOST_TAPS
     moments = moments if is_short else replace(moments, precision=dtypes.float64)
     plain, first = in_own_precision(reduction, moments), moments.left[2]
+    require(not uses(plain.results, moments.left[1:2]), "a split keeps the pivot, for its next stage")
     results = rewrite(
         plain.results, lambda n, _: moments.precision.zero if isinstance(n, expr.Multiply) and n.a is first else None
     )

@@ -141,7 +141,11 @@ def general(stage: Stage, processor: Processor) -> CpuFunction:
     _, number, stage = min(_options(_merged(stage), count), key=lambda option: option[0])
     builder, types = kernel.builder, [stored.tensor.dtype for stored in stage.stores]
     per_item = _REDUCTIONS_PER_ITEM if folds(stage.values) else _OUTPUTS_PER_ITEM
-    kernel.order.append(f"general, in lanes along {'taps' if number < 0 else 'outputs'}")
+    # A fold whose length differs between lanes runs for one lane at a time, with its taps in the lanes.
+    is_along_taps = number < 0 or all(
+        uses(fold.shape, stage.coords[number : number + 1]) for fold in folds(stage.values)
+    )
+    kernel.order.append(f"general, in lanes along {'taps' if is_along_taps else 'outputs'}")
 
     def lowering_at(coords: dict[Expr, Int]) -> VectorFolding:
         lowering = VectorFolding(builder, ranges_of(stage), coords, {})
