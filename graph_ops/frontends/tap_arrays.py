@@ -126,7 +126,8 @@ def _remembered(
 ) -> tuple[TapArguments, list[Any]]:
     """Examining a few weights takes longer than filtering a small image."""
     arrays = [np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in contents]
-    return _examined(_factored(*arrays) if is_exact and len(arrays) == 1 else arrays, is_scale_free)
+    taps, arrays = _examined(_factored(*arrays) if is_exact and len(arrays) == 1 else arrays, is_scale_free)
+    return taps, [np.ndarray(each.shape, each.dtype, each.tobytes()) for each in arrays]  # so they are converted once
 
 
 def _factored(weights: Array) -> list[Array]:

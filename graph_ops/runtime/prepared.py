@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -44,6 +45,7 @@ class _ParameterForms:
         # How many of the last parameters are weights that a launch could carry.
         weights = sum(along is not None for along in self._weight_axes)
         are_last = None not in self._weight_axes[len(forms) - weights :]
+        self._last_constants: tuple[Sequence[Any], list[Any]] = (), []
         self.carriable = weights * (are_last and can_carry(forms[len(forms) - weights :]))
 
     def carried(self, memory: Memory, parameters: Sequence[Any]) -> bytes | None:
@@ -56,8 +58,13 @@ class _ParameterForms:
         return content
 
     def filled(self, memory: Memory, parameters: Sequence[Any]) -> list[Any]:
-        rows = zip(parameters, self._forms, self._weight_axes, strict=False)
-        return [_in_form(memory, array if along is None else _flat(array, form), form) for array, form, along in rows]
+        given, found = self._last_constants
+        if len(given) != len(parameters) or not all(map(operator.is_, given, parameters)):
+            rows = zip(parameters, self._forms, self._weight_axes, strict=False)
+            found = [_in_form(memory, each if along is None else _flat(each, form), form) for each, form, along in rows]
+            if memory.device is None and all(type(getattr(each, "base", None)) is bytes for each in parameters):
+                self._last_constants = parameters, found  # an array over bytes can never change
+        return found
 
 
 def _in_form(memory: Memory, parameter: Any, form: TensorForm) -> Any:

@@ -174,8 +174,8 @@ def _pool_arrays(
 def _pool(
     arguments: ArrayArguments, x: Any, where: Any, out: Any, target: str | None, tune: bool, weights: Sequence[Any] = ()
 ) -> Any:
-    if type(x) is np.ndarray and type(arguments.how) is str and where is None and out is None and not weights:
-        return dispatch.run(arguments, (x,), None, target, tune)
+    if type(x) is np.ndarray and type(arguments.how) is str and where is None and out is None:
+        return dispatch.run(arguments, (x, *weights_like(x, weights)) if weights else (x,), None, target, tune)
     arrays = as_inputs(x)
     if len(arrays) > 1 or where is not None:
         options = arguments.options._replace(inputs=len(arrays), has_where=where is not None)

@@ -27,7 +27,7 @@ _INDEPENDENT_CHAINS = 4  # enough to hide most of a multiply-add's latency
 class _Blocking:
     """How many strides of rows, and how many vectors of columns, one step of the innermost loop computes."""
 
-    def __init__(self, plan: StreamPlan) -> None:
+    def __init__(self, plan: StreamPlan, registers: int) -> None:
         rows, columns = plan.stream.kernel, plan.columns.kernel
         cost, wanted = plan.statements_of_a_tap(), max(_INDEPENDENT_CHAINS // len(plan.monoid.types), 1)
         if plan.chords:
@@ -36,6 +36,8 @@ class _Blocking:
         else:
             taps = rows + plan.step_rows(1)[0] * columns if plan.is_separable else rows * columns * plan.rows_of_a_tap
             self.unrolls = taps * cost * (1 if plan.pending else wanted) <= _UNROLLED_STATEMENTS // 4
+            if plan.stencil.weighings and not plan.is_separable and rows * columns > 3 * registers:
+                self.unrolls = False  # a loop shares each weight's load among more outputs
         if not self.unrolls:
             taps = rows * (1 if plan.is_separable else 4)
         fits = [n for n in (4, 2, 1) if n <= wanted and n * taps * cost <= _UNROLLED_STATEMENTS] or [1]
@@ -192,7 +194,7 @@ class _Stream:
 
 class StencilPass(StripPass):
     def __init__(self, plan: StreamPlan, processor: Processor) -> None:
-        self._blocking = blocking = _Blocking(plan)
+        self._blocking = blocking = _Blocking(plan, processor.registers)
         lanes = processor.vector_bytes // max(map(lane_bytes, (plan.monoid, plan.buffered)))
         inputs, outputs = plan.step_rows(blocking.periods)
         super().__init__(plan, lanes, inputs * plan.rows_of_a_tap, outputs, blocking.copies)

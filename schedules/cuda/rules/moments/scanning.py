@@ -15,7 +15,7 @@ from ...emit.block_tile import BlockTile
 from ...emit.runs import addressed, element_of, load_run, store_run
 from ...kernel import shared_out, split
 from .layout import CONDITION, MomentsLayout, Scan
-from .stencils import TapsPass
+from .stencils import WeightedSumsPass
 from .sums import Arithmetic, Read, Sums
 
 
@@ -67,7 +67,7 @@ class Scanning:
     def __init__(self, layout: MomentsLayout, tile: BlockTile, arena: Arena) -> None:
         self._layout, self._tile, self._arena, self._builder = layout, tile, arena, tile.builder
         self.arithmetic = Arithmetic(tile.builder, layout.moments, layout.has_gaps)
-        self.stencils = {s.number: TapsPass(layout, s, tile, self.arithmetic) for s in layout.scans if s.lines}
+        self.stencils = {s.number: WeightedSumsPass(layout, s, tile, self.arithmetic) for s in layout.scans if s.lines}
 
     def has_totals(self, scan: Scan) -> Condition:
         """Spare threads repeat the last job, unless it is a stencil's, which takes long."""

@@ -24,7 +24,7 @@ _MOST_TURNS = 3  # the second pivot is within a few roundings of the mean, and t
 _MOST_CANCELLED = 0.875  # of a sum of products, by the term that moves it to the mean
 
 
-class TapsPass:
+class WeightedSumsPass:
     """It stores its weights, so a barrier must come before `totals`."""
 
     def __init__(self, layout: MomentsLayout, scan: Scan, tile: BlockTile, arithmetic: Arithmetic) -> None:

@@ -21,7 +21,7 @@ from ...emit.runs import per_access, pieces, run_length
 from ...emit.traits import traits_of, words_of
 from ...kernel import Estimate
 from .elements import Elements
-from .passes import StripPass
+from .passes import RegisterPass
 
 _HALOS_IN_A_STRIP = 8  # so that the rows which only fill the slots add an eighth
 _FEWEST_ROWS, _USUAL_ROWS = 8, 32
@@ -37,7 +37,7 @@ class StripPlan:
 
     repairs: Repairs
     elements: Elements
-    passes: Sequence[StripPass]
+    passes: Sequence[RegisterPass]
     streamed: int
     card: GpuModel
 

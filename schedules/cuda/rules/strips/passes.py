@@ -39,7 +39,7 @@ class Work(NamedTuple):
     scratch_words: float  # for the output that is being computed
 
 
-class StripPass:
+class RegisterPass:
     """Its window is `rows` down the strip and `columns` across it. It gives states of the `types`."""
 
     rows: Axis = SINGLE_TAP
@@ -65,7 +65,7 @@ def _as_row(states: Sequence[State]) -> Row:
     return lambda _, column: states[column]
 
 
-class _SlotPass(StripPass):
+class _SlotPass(RegisterPass):
     """Adds each row to the partial total of every window that holds it. `algorithms/streaming.py` calls those slots."""
 
     def __init__(self, elements: Elements, rows: Axis, columns: Axis) -> None:
@@ -166,7 +166,7 @@ class ChordsPass(_SlotPass):
         return self._folding.combine(total, share) if total else share
 
 
-class SelectionPass(StripPass):
+class SelectionPass(RegisterPass):
     """Sorts each row's taps once, and merges a window's sorted rows in a network of its own.
 
     Windows share nothing but those sorted rows.

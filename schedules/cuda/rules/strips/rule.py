@@ -22,7 +22,7 @@ from ...kernel import PLAIN_ORDER, Candidate, Offer
 from .elements import Elements
 from .layout import StripLayout, StripPlan
 from .loop import build
-from .passes import SINGLE_TAP, ChordsPass, SelectionPass, StripPass, WeightsPass
+from .passes import SINGLE_TAP, ChordsPass, RegisterPass, SelectionPass, WeightsPass
 
 _COLUMNS, _ROWS, _THREADS = (1, 2, 4, 8), (1, 2, 4, 8), (64, 128, 256)
 _MOST_REGISTERS = 236  # of the 255 that a thread may have
@@ -38,7 +38,7 @@ def _merges_channels(reduction: WindowReduction) -> bool:
     return has_rows and reduction.merges_channels(_WIDEST_MERGED_HALO // reduction.axes[-2].extent)
 
 
-def _passes(reduction: WindowReduction, elements: Elements, streamed: int) -> list[StripPass]:
+def _passes(reduction: WindowReduction, elements: Elements, streamed: int) -> list[RegisterPass]:
     stencil, rows, columns = reduction.stencil, reduction.axes[streamed], reduction.axes[-1]
     footprint = np.moveaxis(reduction.footprint(), streamed, 0).reshape(rows.kernel, -1, columns.kernel)
     require(footprint.shape[1] <= _MOST_LAYERS and rows.extent <= _MOST_SLOTS, "the window has too many rows")
@@ -61,7 +61,7 @@ def _passes(reduction: WindowReduction, elements: Elements, streamed: int) -> li
     is_plane = footprint.shape[1] == 1 and down and (across or columns.is_identity)
     require(is_plane, "separable weights do not lie along the rows and the columns alone")
     assert down
-    passes: list[StripPass] = [WeightsPass(elements, rows, SINGLE_TAP, footprint[:, :, :1], down)]
+    passes: list[RegisterPass] = [WeightsPass(elements, rows, SINGLE_TAP, footprint[:, :, :1], down)]
     return [*passes, WeightsPass(elements, SINGLE_TAP, columns, footprint[:1], across)] if across else passes
 
 
