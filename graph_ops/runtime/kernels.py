@@ -161,6 +161,8 @@ def _is_built_at_once(spec: Spec, erased: Spec, sizes: tuple[int, ...], target: 
     """Most programs use only one size, so the first size that an operator meets gets a specialised kernel at once."""
     if has_short_rows(spec) and target.name == "cpu":
         return True
+    if isinstance(spec, PoolSpec) and any(spec.broadcasts) and not _is_exact(spec):
+        return True  # with run-time sizes only the general rule reads a broadcast, and it sums in another order
     operator = _operator(erased, target)
     operator.first_sizes = operator.first_sizes or sizes
     is_first = sizes == operator.first_sizes and not _is_cached(erased, target)
