@@ -41,6 +41,7 @@ from graph_ops.frontends.functional.pooling import (
     min_pool3d,
     pool,
 )
+from graph_ops.frontends.fusing import fuse
 from graph_ops.frontends.hidet import register_with_hidet
 from graph_ops.frontends.onnx import compile_onnx
 from graph_ops.frontends.taps import gaussian
@@ -63,6 +64,7 @@ __all__ = [
     "compile_task",
     "fractional_max_pool2d",
     "fractional_max_pool3d",
+    "fuse",
     "gaussian",
     "lp_pool1d",
     "lp_pool2d",
@@ -88,8 +90,8 @@ if "torch" in sys.modules:  # so that saved programs find our operators
 
 
 def __getattr__(name: str) -> ModuleType:
-    """The public submodules load on first use, because they import onnx or torch."""
-    if name in ("nn", "onnx_backend", "scalar", "testing"):
+    """The public submodules load on first use, because most import onnx or torch."""
+    if name in ("filters", "nn", "onnx_backend", "scalar", "testing"):
         with forks.postponed, errors.importing_for(f"graph_ops.{name}"):
             return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,6 +25,10 @@ class ArgumentTypeError(GraphOpsError, TypeError):
     """An argument, or an array's elements, have the wrong type."""
 
 
+class UntraceableError(ArgumentTypeError, AttributeError):
+    """A fused function does something that cannot be recorded. It is an AttributeError, so that `hasattr` works."""
+
+
 class ToolError(GraphOpsError):
     """A compiler, the GPU or the cache is missing or has failed."""
 

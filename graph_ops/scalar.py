@@ -16,12 +16,14 @@ from graph_ops.definitions.terms.scalars import (
     maximum,
     minimum,
     negate,
+    sigmoid,
     sqrt,
+    tanh,
     where,
 )
 from graph_ops.definitions.terms.tracing import power
 
 __all__ = [
     "Scalar", "absolute", "both", "cast", "either", "exp", "is_nan", "log", "log1p", "maximum", "minimum",
-    "negate", "power", "sqrt", "where",
+    "negate", "power", "sigmoid", "sqrt", "tanh", "where",
 ]  # fmt: skip

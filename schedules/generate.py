@@ -14,7 +14,7 @@ from .gradients.adjoint import backward_task
 from .ir.expressions import UnsupportedError, as_data
 from .ir.stage import Declined, Tensor
 from .ir.views import ViewAxis
-from .shared.explanation import explanation
+from .shared.explanation import explanation, grouping
 
 __all__ = [
     "Declined",
@@ -44,13 +44,14 @@ class Generated:
         candidate: int = 0,
         needs: Sequence[bool] = (),
     ) -> None:
-        program = backward_task(stages_of(definition), needs) if needs else stages_of(definition)
+        program = backward_task(stages_of(definition), needs) if needs else stages_of(definition, not is_cuda)
         self.source = CudaSource(program, variant, only, candidate) if is_cuda else CpuSource(program, variant, only)
 
     def details(self) -> dict[str, Any]:
         """What a caller needs besides the source, as JSON can hold it."""
-        rules = [step.rule for step in self.source.schedule.steps]
-        return {"rules": rules, "explanation": explanation(self.source.schedule.decisions), **self.source.details()}
+        rules, decisions = [step.rule for step in self.source.schedule.steps], self.source.schedule.decisions
+        told = {"explanation": explanation(decisions), "grouping": grouping(decisions)}
+        return {"rules": rules, **told, **self.source.details()}
 
 
 def check_differentiable(task: ImportedTask, needs: Sequence[bool]) -> None:

@@ -20,9 +20,12 @@ from .ir.integers import Int
 from .ir.moments import Moments
 from .ir.monoid import Monoid
 from .ir.selection import Selection
-from .window import Adaptive, Axis, Covering, Fractional, Moving, Sliding, Whole
+from .ir.stage import Tensor
+from .ir.views import ViewAxis
+from .window import Adaptive, Axis, Covering, Fractional, Moving, Sliding, Unpadded, Whole
 
 __all__ = [
+    "Bordered",
     "Expr",
     "Moments",
     "Monoid",
@@ -51,7 +54,7 @@ __all__ = [
     "within",
 ]  # fmt: skip
 
-_WINDOWS = {kind.node_name: kind for kind in (Sliding, Moving, Covering, Fractional, Adaptive, Whole)}
+_WINDOWS = {kind.node_name: kind for kind in (Sliding, Unpadded, Moving, Covering, Fractional, Adaptive, Whole)}
 
 
 def size_symbol(name: str) -> Expr:
@@ -85,6 +88,15 @@ def in_plain_hidet(size: Int) -> Expr:
 
 class KeptGrid(GridCompute):
     """A grid that is stored in a workspace, and never inlined."""
+
+
+class Bordered(Tensor):
+    """An input or a grid, with a border that is not stored. The `view` is of a dense tensor of its shape."""
+
+    def __init__(self, inner: Expr, sizes: Sequence[Int], view: Sequence[ViewAxis], fill: Expr) -> None:
+        dtype = inner.value.target_type if isinstance(inner, GridCompute) else inner.type.dtype
+        super().__init__(inner.name, dtype, sizes, "input", view, fill)
+        self.inner = inner
 
 
 def grid(
@@ -186,10 +198,10 @@ def latest(dtype: str) -> Monoid:
     return Monoid.of(identity, lambda a, b: [select(b[0] > 0, y, x) for x, y in zip(a, b, strict=True)])
 
 
-def fold(monoid: Monoid, domain: Mapping[Expr, Int], state: Sequence[Expr]) -> State:
+def fold(monoid: Monoid, domain: Mapping[Expr, Int], state: Sequence[Expr], name: str = "total") -> State:
     """Combines `state` in row-major order. `domain` gives each variable's extent or window."""
     extents = [expr.convert(extent) for extent in domain.values()]
-    return components(ReduceCompute("total", extents, list(domain), call("state", *state), monoid, monoid.types[0]))
+    return components(ReduceCompute(name, extents, list(domain), call("state", *state), monoid, monoid.types[0]))
 
 
 def components(node: Expr) -> State:

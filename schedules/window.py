@@ -14,7 +14,7 @@ from .ir.integers import Int, ceil_div, flatten, is_exactly, least, most, power_
 __all__ = [
     "LONGEST_SHARED_SUM", "LONG_NEIGHBOUR", "SHORT_ROW",
     "Adaptive", "Axis", "Carried", "Channels", "Columns", "Covering", "Fractional", "Int", "Moving",
-    "Sized", "Sliding", "Whole",
+    "Sized", "Sliding", "Unpadded", "Whole",
     "ceil_div", "channel_count", "flatten", "is_exactly", "least", "most", "power_of_two_from", "product", "sliding",
     "spatial", "stored_positions", "unflatten",
 ]  # fmt: skip
@@ -248,6 +248,25 @@ class Sliding(Axis):
         last = self.extent - 1
         begin, end = last - self.begin, last - self.end
         return replace(self, size=self.out, out=self.size, begin=begin, end=end)
+
+
+@dataclass(frozen=True)
+class Unpadded(Sliding):
+    """A sliding axis whose taps are all real, at any size."""
+
+    node_name = "unpadded_window"
+
+    def may_miss(self, tap: int) -> bool:
+        return False
+
+    def count(self, index: Int, padding: bool) -> Int:
+        return self.kernel
+
+    def typical(self, outputs: int) -> Axis:
+        return self.with_sizes([self.span(outputs), outputs, 0, 0])
+
+    def transposed(self) -> Axis:
+        return Sliding(**vars(self)).transposed()
 
 
 @dataclass(frozen=True)

@@ -96,12 +96,16 @@ class Geometry:
             )
         return runs
 
+    @property
+    def is_global(self) -> bool:
+        return not self.taps and all(axis and _is_global(axis, size) for axis, size in self._runs())
+
     def axes(self, may_flatten: bool = True) -> tuple[Axis, ...]:
         """The kernel's axes. If it `may_flatten`, a window that is exactly the plane becomes one global axis."""
         if not self.windows or (0 in self.pooled and 0 in self.spatial):
             return self.with_channels([Sliding(size := math.prod(self.pooled), size)])
         runs = self._runs()
-        if may_flatten and not self.taps and all(axis and _is_global(axis, size) for axis, size in runs):
+        if may_flatten and self.is_global:
             return self.with_channels([Whole(math.prod(self.spatial))])
         check_size("the array with its border", self.shape(self.bordered))
         return self.with_channels([axis.axis(size) if axis else Carried(size, size) for axis, size in runs])
@@ -114,7 +118,7 @@ class Geometry:
 
 def _taps(request: Request) -> TapLayout | None:
     window = request.window
-    if not (window.footprint or request.weight_axes):
+    if not (window.footprint or request.weight_axes) and request.centre is None:
         return None
     order = request.order or range(len(window.axes))
     long = [number for number in order if (axis := window.axes[number]) and axis.kernel > 1]
@@ -122,7 +126,9 @@ def _taps(request: Request) -> TapLayout | None:
         weight_axes and tuple(long.index(number) for number in weight_axes if number in long)
         for weight_axes in request.weight_axes
     )
-    return TapLayout(window.footprint and footprint_text(window.footprint_array().transpose(order)), tuple(weight_axes))
+    centre = request.centre and tuple(request.centre[sorted(long).index(number)] for number in long)
+    footprint = window.footprint and footprint_text(window.footprint_array().transpose(order))
+    return TapLayout(footprint, tuple(weight_axes), False, centre)
 
 
 def _is_global(window: AxisWindow, size: Int) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from graph_ops._schedules.window import Axis, spatial
 from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.gradients.tangents import with_tangents
@@ -19,7 +20,7 @@ from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.specs import Branch, PoolSpec, Problem, source_terms
 from graph_ops.definitions.terms import Term, can_hold, constant_of, leaves, mentions, substituted, term
 from graph_ops.definitions.windows import AxisWindow, Shape
-from graph_ops.errors import ArgumentTypeError
+from graph_ops.errors import ArgumentError, ArgumentTypeError
 
 
 def _cannot_hold_border(request: Request, dtype: str) -> list[bool]:
@@ -28,6 +29,11 @@ def _cannot_hold_border(request: Request, dtype: str) -> list[bool]:
     has_border = any(axis.mode == "constant" for axis in window.pooled)
     may_widen = has_border and not reduction.text and result_dtype(reduction, dtype) in FLOATS
     return [may_widen and not can_hold(each, window.fill) for each in (dtype, *reduction.other_dtypes)]
+
+
+def _reading(reducer: TracedReducer, inputs: Mapping[Term, Term]) -> TracedReducer:
+    pivot = reducer.pivot and _reading(reducer.pivot, inputs)
+    return replace(reducer, element=substituted(reducer.element, inputs), pivot=pivot)
 
 
 def reducer_of(request: Request, dtype: str, shape: Shape | None = None, has_surrogates: bool = False) -> TracedReducer:
@@ -45,8 +51,9 @@ def reducer_of(request: Request, dtype: str, shape: Shape | None = None, has_sur
         reduction = reduction._replace(other_dtypes=tuple(others), result_dtype=result)
     reducer = reducer_for(reduction, dtype, taps, has_surrogates and not request.tangents)
     if widened:
-        reducer = with_full_range(reducer)  # a later rescaling would miss the border's value
-        reducer = replace(reducer, element=substituted(reducer.element, widened))
+        reducer = _reading(with_full_range(reducer), widened)  # a later rescaling would miss the border's value
+    if request.centre is None and not reducer.pivot and mentions(reducer.element, "center"):
+        raise ArgumentError(f"{reduction.name or 'the reducer'} reads a window's center, and only rolling has one")
     for has_tangent in request.tangents:
         reducer = with_tangents(reducer, has_tangent)
     return reducer
@@ -80,6 +87,7 @@ def without_redundant_borders(request: Request, reducer: TracedReducer) -> Reque
     if (
         request.window.footprint
         or request.weight_axes
+        or request.centre is not None
         or not (bordered and ignores_repeats and all(map(_only_repeats_real_taps, bordered)))
     ):
         return request
@@ -87,16 +95,21 @@ def without_redundant_borders(request: Request, reducer: TracedReducer) -> Reque
     return request._replace(window=request.window._replace(axes=axes))
 
 
+def may_flatten(request: Request, reducer: TracedReducer) -> bool:
+    """Whether a window that is the whole plane may be taken as one global axis."""
+    return request.reduction.index_numbering != "column-major" and not reducer.ranks
+
+
 def branch_of(
-    request: Request, reducer: TracedReducer, geometry: Geometry, inputs: Sequence[Term], may_flatten: bool = True
+    request: Request, reducer: TracedReducer, geometry: Geometry, inputs: Sequence[Term], axes: Sequence[Axis] = ()
 ) -> Branch:
-    """The pool, with its indices if the request asks for them."""
-    reduction = request.reduction
-    axes = geometry.axes(may_flatten and reduction.index_numbering != "column-major" and not reducer.ranks)
+    """The pool, with its indices if the request asks for them. By default it has the geometry's own `axes`."""
+    reduction, axes = request.reduction, axes or geometry.axes(may_flatten(request, reducer))
     if reduction.index_dtype:
         rank_dtype = position_dtype(inputs[0].dtype, geometry.plane_size)
-        pooled_axes = len(axes) - len(geometry.with_channels([]))
-        reducer = with_indices(reducer, rank_dtype, reduction.index_dtype, reduction.index_numbering, pooled_axes)
+        reducer = with_indices(
+            reducer, rank_dtype, reduction.index_dtype, reduction.index_numbering, len(spatial(axes))
+        )
     return Branch.of(axes, reducer, inputs, (), geometry.taps)
 
 
@@ -141,5 +154,8 @@ def results_of(request: Request, shapes: Sequence[Shape], dtype: str) -> list[tu
     reduction, shape = request.reduction, request.window.output_shape(shapes[0])
     if reduction.name == "roi_max":
         shape = (shapes[1][0], *shape[1:])
-    dtypes = *[result_dtype(reduction, dtype)] * value_count(reduction, dtype), reduction.index_dtype
-    return [(shape, result_dtype) for result_dtype in dtypes if result_dtype]
+    return [(shape, each) for each in result_dtypes(reduction, dtype)]
+
+
+def result_dtypes(reduction: Reduction, dtype: str) -> list[str]:
+    return [*[result_dtype(reduction, dtype)] * value_count(reduction, dtype), *filter(None, [reduction.index_dtype])]

@@ -7,7 +7,7 @@ holds both, and some rules run the rescaled arithmetic only where they see a rea
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from graph_ops.definitions.reducers.full_range import (
@@ -18,33 +18,39 @@ from graph_ops.definitions.reducers.full_range import (
     with_marked_repairs,
 )
 from graph_ops.definitions.reducers.traced import Homogeneity, TracedReducer
-from graph_ops.definitions.specs import ChainRuleSpec, PoolSpec, Problem, Spec
+from graph_ops.definitions.specs import ChainRuleSpec, PoolSpec, Problem, Spec, reducers_of, with_reducers
 from graph_ops.definitions.terms import Term, term
 
 _SMALLEST_SAFE_SPREAD = 2.0**-50
 _ROUNDING = {"float32": 2.0**-18, "float64": 2.0**-48}  # two results this close are equally right
 
 
-def repairable_reducer(spec: Spec) -> TracedReducer | None:
-    """The spec's reducer, if it can be run again with more range."""
-    reducer = spec.branches[0].reducer if isinstance(spec, PoolSpec | ChainRuleSpec) else None
-    return reducer if reducer and (reducer.homogeneity or narrows_its_moments(reducer)) else None
+def _is_repairable(reducer: TracedReducer) -> bool:
+    return bool(reducer.homogeneity or narrows_its_moments(reducer))
+
+
+def repairable_reducers(spec: Spec) -> list[TracedReducer]:
+    """Those of its reducers that can be run again with more range."""
+    return [*filter(_is_repairable, reducers_of(spec))]
+
+
+def _with_range(problem: Problem, widen: Callable[[TracedReducer], TracedReducer]) -> Problem:
+    if not repairable_reducers(problem.spec):
+        return problem
+    return replace(
+        problem, spec=with_reducers(problem.spec, lambda each: widen(each) if _is_repairable(each) else each)
+    )
 
 
 def at_full_range(problem: Problem) -> Problem:
-    spec = problem.spec
-    if not isinstance(spec, PoolSpec | ChainRuleSpec) or not (reducer := repairable_reducer(spec)):
-        return problem
-    return replace(problem, spec=replace(spec, branches=(replace(spec.branches[0], reducer=with_full_range(reducer)),)))
+    return _with_range(problem, with_full_range)
 
 
 def with_repairs_marked(problem: Problem) -> Problem:
     """The problem at full range. A pool's kernel is also told which of its arithmetic is seldom needed."""
-    spec = problem.spec
-    if not isinstance(spec, PoolSpec) or not (reducer := repairable_reducer(spec)) or not reducer.homogeneity:
+    if isinstance(problem.spec, ChainRuleSpec):
         return at_full_range(problem)
-    branch = replace(spec.branches[0], reducer=with_marked_repairs(reducer))
-    return replace(problem, spec=replace(spec, branches=(branch,)))
+    return _with_range(problem, lambda each: with_marked_repairs(each) if each.homogeneity else with_full_range(each))
 
 
 def _repairing(reducer: TracedReducer, new: Term) -> list[tuple[TracedReducer, Term]]:

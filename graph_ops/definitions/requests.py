@@ -86,6 +86,8 @@ class Request(NamedTuple):
     # if it has a value for each plane and channel instead of each tap.
     weight_axes: tuple[tuple[int, ...] | None, ...] = ()
     prefers_planar: bool = False  # a GPU then gives row-major results for a channels-last input
+    # If the reducer reads the output's own element: that tap's number, on each axis that has several taps.
+    centre: tuple[int, ...] | None = None
 
     @property
     def is_backward(self) -> bool:
@@ -102,6 +104,13 @@ class Request(NamedTuple):
         """For a backward pass: the shape of the forward pass's first input."""
         sizes = self.gradient.input_sizes if self.gradient else ()
         return (*gradient_shape[: len(gradient_shape) - len(sizes)], *sizes)
+
+    def with_dimensions(self, rank: int, places: Sequence[int | None]) -> Request:
+        """For an array of this rank that is given unpooled dimensions of one element, where `places` has None."""
+        axes, added = self.window.over(rank), rank - len(self.window.axes)
+        weight_axes = tuple([along and tuple([places.index(added + n) for n in along]) for along in self.weight_axes])
+        window = self.window._replace(axes=tuple([None if place is None else axes[place] for place in places]))
+        return self._replace(window=window, order=(), weight_axes=weight_axes)
 
     def memory_order(self, rank: int) -> tuple[int, ...]:
         """`order` for every dimension of an array of this rank."""

@@ -77,6 +77,7 @@ def run_time_window(
     if (
         branch.taps
         or branch.counted
+        or reducer.pivot
         or not reducer.commutative
         or not (reducer.is_exact or _sums_alike(branch.axes, reducer))
         or any(mentions(reducer.element, leaf) for leaf in ("position", "place"))

@@ -86,6 +86,7 @@ class TapLayout:
     footprint: str = ""
     weight_axes: tuple[tuple[int, ...] | None, ...] = ()  # as in `Request`
     is_transposed: bool = False  # the window is a gradient's, so along an axis of stride 1 its taps run backwards
+    centre: tuple[int, ...] | None = None  # as in `Request`
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,63 @@ class CorrelationSpec(WindowSpec):
 
 
 @dataclass(frozen=True)
+class Extent(Sized):
+    """A size that several of a chain's values share."""
+
+    size: Int
+
+    size_fields: ClassVar[tuple[str, ...]] = ("size",)
+
+
+@dataclass(frozen=True)
+class FixedExtent(Extent):
+    stays_fixed = True
+
+
+class Measure(NamedTuple):
+    """Stands for a size in a chain's pool: that of the extent with this number, and `plus` more."""
+
+    extent: int
+    plus: int = 0
+
+
+Dimensions: TypeAlias = tuple[int | None, ...]  # the number of each one's extent, or None where it has one element
+
+
+@dataclass(frozen=True)
+class Link:
+    """A pool of a chain, whose sizes are `Measure`s. Its axes are the last dimensions of its results."""
+
+    name: str
+    spec: PoolSpec
+    results: Dimensions
+
+
+@dataclass(frozen=True)
+class ChainSpec:
+    """The terms of a `TermChain`, whose pools are the `links`. All its values have the same number of dimensions.
+
+    It takes the arrays, the links' parameters with the weights last, and then the numbers. It gives the results, and
+    then the flags of each link that can fail.
+    """
+
+    extents: tuple[Extent, ...]
+    arrays: tuple[tuple[str, Dimensions], ...]
+    links: tuple[Link, ...]
+    results: tuple[Term, ...]
+    numbers: tuple[int, ...]
+    reports_failure: bool = False  # this and the next are as in `PoolSpec`; the numbers go with the weights
+    carries_weights: bool = False
+
+    def map_axes(self, change: Resize) -> ChainSpec:
+        return replace(self, extents=tuple(map(change, self.extents)))
+
+    @property
+    def failures(self) -> list[str]:
+        return [reducer.failure for reducer in reducers_of(self) if reducer.failure]
+
+
+@dataclass(frozen=True)
 class IndexSpec:
     """An operator that reads an index or box tensor beside its values."""
 
@@ -230,7 +288,20 @@ class ArgumentsSpec:
         return self
 
 
-Spec: TypeAlias = PoolSpec | IndexSpec | ChainRuleSpec | CorrelationSpec | SourceSpec | ArgumentsSpec
+Spec: TypeAlias = PoolSpec | ChainSpec | IndexSpec | ChainRuleSpec | CorrelationSpec | SourceSpec | ArgumentsSpec
+
+
+def reducers_of(spec: Spec) -> list[TracedReducer]:
+    """Those whose totals the kernel computes."""
+    if isinstance(spec, ChainSpec):
+        return [reducer for link in spec.links for reducer in reducers_of(link.spec)]
+    return [branch.reducer for branch in spec.branches] if isinstance(spec, PoolSpec | ChainRuleSpec) else []
+
+
+def with_reducers(spec: Any, change: Callable[[TracedReducer], TracedReducer]) -> Any:
+    if isinstance(spec, ChainSpec):
+        return replace(spec, links=tuple(replace(link, spec=with_reducers(link.spec, change)) for link in spec.links))
+    return replace(spec, branches=tuple(replace(branch, reducer=change(branch.reducer)) for branch in spec.branches))
 
 
 def _pooled_channels(spec: Spec) -> Axis | None:

@@ -153,7 +153,8 @@ class Window(NamedTuple):
         return (None,) * (rank - len(self.axes)) + self.axes
 
     def output_shape(self, shape: Sequence[Int]) -> Shape:
-        pairs, outputs = list(zip(self.over(len(shape)), shape, strict=True)), list[Int]()
+        pairs = list(zip(self.over(len(shape)), shape, strict=True))
+        outputs: list[Int] = []
         for axis, size in pairs:
             out = size if axis is None else axis.output_size(size)
             if axis is not None and self.may_be_empty:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 from graph_ops.errors import ArgumentTypeError, type_name
 
@@ -12,6 +14,39 @@ _ARRAY_TYPES = (
     ("CuPy", "cupy", "ndarray"),
     ("hidet", "hidet", "Tensor"),
 )
+
+
+class ArrayStandIn:
+    """What a fused function is given in place of an array. `like` is a real array of its kind, on its device."""
+
+    like: Any
+
+    def pooled(self, arguments: Any, arrays: Sequence[Any]) -> list[Any]:
+        """Records a call of one of our functions."""
+        raise NotImplementedError
+
+    def beside(self, value: Any) -> Any:
+        """A stand-in for another input of that call."""
+        raise NotImplementedError
+
+    def given(self, name: str) -> Any:
+        """The real array, which is needed as the argument with this name."""
+        raise NotImplementedError
+
+
+def like(x: Any) -> Any:
+    return x.like if isinstance(x, ArrayStandIn) else x
+
+
+def given(name: str, value: Any) -> Any:
+    return value.given(name) if isinstance(value, ArrayStandIn) else value
+
+
+def stand_in_among(arrays: Sequence[Any]) -> ArrayStandIn | None:
+    for array in arrays:
+        if isinstance(array, ArrayStandIn):
+            return array
+    return None
 
 
 def is_torch(x: object) -> bool:
@@ -30,6 +65,6 @@ def is_cupy(x: object) -> bool:
 
 def kind_of(x: object) -> str:
     for kind, module, name in _ARRAY_TYPES:
-        if is_instance(x, module, name):
+        if is_instance(like(x), module, name):
             return kind
     raise ArgumentTypeError(f"an input is a {type_name(x)}; it must be a NumPy, PyTorch, CuPy or hidet array")

@@ -13,8 +13,8 @@ import numpy.ma  # NumPy would import it inside a first call, where another thre
 from graph_ops import forks
 from graph_ops.definitions.dtypes import Array, dtype_name
 from graph_ops.definitions.reducers.user import recorded
-from graph_ops.errors import ArgumentTypeError, ToolError, one_line
-from graph_ops.frontends.array_kinds import is_cupy, is_torch, kind_of
+from graph_ops.errors import ArgumentError, ArgumentTypeError, ToolError, one_line
+from graph_ops.frontends.array_kinds import is_cupy, is_torch, kind_of, like, stand_in_among
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.memory.cupy import CupyMemory
 from graph_ops.runtime.memory.host import HOST
@@ -25,14 +25,17 @@ OLDEST_TORCH = "2.9"
 torch_frontend: Any = None  # once `for_torch` has imported it
 
 
+def importing() -> Any:
+    """A context for an import, which a fork must not interrupt. torch.compile can follow an import, but not a lock."""
+    return contextlib.nullcontext() if sys.modules["torch"].compiler.is_dynamo_compiling() else forks.postponed
+
+
 def for_torch() -> Any:
     """The PyTorch frontend. Importing it registers our operators."""
     global torch_frontend
     if torch_frontend is None:
         try:
-            # A fork must not interrupt an import. torch.compile can follow an import, but not a lock.
-            is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling()
-            with contextlib.nullcontext() if is_compiling else forks.postponed:
+            with importing():
                 import graph_ops.frontends.pytorch.functions
         except (ImportError, AttributeError) as error:  # it uses a few of PyTorch's private names
             raise ToolError(
@@ -68,6 +71,10 @@ def run(arguments: Arguments, arrays: Sequence[Any], out: Any, target: str | Non
     x, out = arrays[0], out if out is None else as_outputs(out)
     if type(x) is np.ndarray and type(arrays[-1]) is np.ndarray:
         results = prepared(arguments, HOST, arrays, target, tune)(HOST, arrays, out)
+    elif (stand_in := stand_in_among(arrays)) is not None:
+        if out is not None:
+            raise ArgumentError("out is given, but a fused function cannot write to an array; return the result")
+        results = stand_in.pooled(arguments, arrays)
     elif is_torch(x):
         results = for_torch().run(arguments, arrays, out, target, tune)
     elif all(kind_of(array) == "hidet" for array in arrays):
@@ -85,7 +92,7 @@ def run(arguments: Arguments, arrays: Sequence[Any], out: Any, target: str | Non
 def as_array_like(x: Any, values: Array) -> Any:
     if kind_of(x) == "hidet":
         raise ArgumentTypeError("the input is a hidet tensor, which cannot take a tensor parameter or random samples")
-    with (memory := memory_of(x)).current():
+    with (memory := memory_of(like(x))).current():
         return memory.from_numpy(values)
 
 
@@ -106,7 +113,7 @@ def record(
     reducer: Any, inputs: Sequence[Any], channel_axis: int | None = None, is_weighted: bool = False
 ) -> tuple[str, list[Any]]:
     """A user's reducer as text, and its tensors as arrays that go with the input's kind."""
-    if type(x := inputs[0]) is np.ndarray or is_cupy(x):
+    if type(x := like(inputs[0])) is np.ndarray or is_cupy(x):
         return record_for_host(reducer, inputs, channel_axis, is_weighted)
     if is_torch(x):
         found: tuple[str, list[Any]] = for_torch().record(reducer, inputs, channel_axis, is_weighted)

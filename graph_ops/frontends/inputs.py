@@ -12,7 +12,7 @@ import numpy as np
 from graph_ops.definitions.dtypes import ALL, dtype_name, require_dtype
 from graph_ops.errors import ArgumentError, ArgumentTypeError, one_line
 from graph_ops.frontends import dispatch
-from graph_ops.frontends.array_kinds import is_cupy, is_torch, kind_of
+from graph_ops.frontends.array_kinds import is_cupy, is_torch, kind_of, stand_in_among
 
 
 def as_inputs(x: Any) -> Sequence[Any]:
@@ -78,6 +78,11 @@ def _expanded(array: Any, x: Any) -> Any:
 
 
 def broadcast_inputs(names: Sequence[str], given: Sequence[Any]) -> list[Any]:
+    if (stand_in := stand_in_among(given)) is not None:  # a chain broadcasts them itself
+        arrays = [stand_in.beside(each) for each in given]
+        for number in range(1, len(arrays)):
+            check_other(names, number, arrays)
+        return arrays
     x = given[0]
     if is_torch(x) and isinstance(x, sys.modules["torch"].fx.Proxy):
         return [x, *(each.expand_as(x) for each in given[1:])]

@@ -12,8 +12,8 @@ import numpy as np
 from graph_ops import memo
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.frontends import dispatch
-from graph_ops.frontends.array_kinds import is_cupy, is_torch, kind_of
+from graph_ops.frontends import array_kinds, dispatch
+from graph_ops.frontends.array_kinds import is_cupy, is_torch, kind_of, like
 from graph_ops.frontends.taps import TapArguments, WeightFacts, as_numpy, read_footprint
 
 _SCALE_FREE = ("mean", "var", "std")  # scaling the weights does not change these
@@ -26,7 +26,7 @@ _REMEMBERED_BYTES = 1 << 12
 
 def weights_like(x: Any, weights: Sequence[Any]) -> list[Any]:
     """The arrays of weights, in a kind that goes with the input's. Those in host memory stay there."""
-    if type(x) is np.ndarray:
+    if type(x := like(x)) is np.ndarray:
         return [as_numpy("weights", each) for each in weights]
     if is_torch(x):
         return [dispatch.for_torch().as_weights(each, x) for each in weights]
@@ -44,8 +44,8 @@ def _weight_arrays(weights: Any, x: Any) -> list[Any]:
             f"weights is a list of {len(weights)} arrays of one dimension, which may mean two things; pass "
             "tuple(weights) for one array along each axis, or np.stack(weights) for the rows of one kernel"
         )
-    arrays = list(weights) if is_separable else [weights]
-    if is_torch(x) and dispatch.for_torch().is_compiling():
+    arrays = [array_kinds.given("weights", each) for each in (weights if is_separable else [weights])]
+    if is_torch(like(x)) and dispatch.for_torch().is_compiling():
         arrays = weights_like(x, arrays)
     else:
         arrays = [each if is_torch(each) or is_cupy(each) else as_numpy("weights", each) for each in arrays]
@@ -92,7 +92,9 @@ def _facts(arrays: Sequence[Array]) -> WeightFacts:
 
 
 def _holds_integers(x: Any) -> bool:
-    return not x.is_floating_point() if is_torch(x) else getattr(getattr(x, "dtype", None), "kind", "") in ("i", "u")
+    if is_torch(like(x)):
+        return not x.is_floating_point()
+    return getattr(getattr(x, "dtype", None), "kind", "") in ("i", "u")
 
 
 def read_taps(
@@ -108,10 +110,11 @@ def read_taps(
         found = f"{' and '.join(given)} are" if given else "none is"
         raise ArgumentError(f"give one of {size_name}, footprint and weights; {found} given")
     if footprint is not None:
-        read = dispatch.for_torch().constant_footprint if is_torch(x) else read_footprint
-        return TapArguments("footprint", *read(footprint)), []
+        read = dispatch.for_torch().constant_footprint if is_torch(like(x)) else read_footprint
+        return TapArguments("footprint", *read(array_kinds.given("footprint", footprint))), []
     arrays = _weight_arrays(weights, x)
-    is_scale_free = isinstance(how, str) and how in _SCALE_FREE
+    names = how if isinstance(how, (list, tuple)) else [how]
+    is_scale_free = all(isinstance(name, str) and name in _SCALE_FREE for name in names)
     if all(type(each) is np.ndarray and each.nbytes <= _REMEMBERED_BYTES for each in arrays):
         is_exact = isinstance(how, str) and how == "sum" and _holds_integers(x)
         return _remembered(

@@ -99,7 +99,13 @@ class Step:
             )
             reducers = [reducer_of(request, element.dtype) for request, element in zip(requests, elements, strict=True)]
             geometry, reducer = Geometry.of(requests[0], shape), functools.reduce(TracedReducer.beside, reducers)
-            branch = branch_of(requests[0], reducer, geometry, elements, may_flatten=len(self.parts) == 1)
+            branch = branch_of(
+                requests[0],
+                reducer,
+                geometry,
+                elements,
+                geometry.axes(len(self.parts) == 1) if len(self.parts) > 1 else (),
+            )
             results = [term or branch.results[0] for term in part.values.values()]
             branches.append(replace(branch, results=(*results, *branch.results[len(pools) :])))
         problem = pool_problem(

@@ -18,7 +18,7 @@ import numpy as np
 from graph_ops import memo
 from graph_ops._schedules.window import ceil_div
 from graph_ops.definitions.dtypes import Array, numpy_dtype
-from graph_ops.definitions.specs import ArgumentsSpec, PoolSpec, Problem
+from graph_ops.definitions.specs import ArgumentsSpec, ChainSpec, PoolSpec, Problem
 from graph_ops.runtime.memory import Memory, TensorForm
 from graph_ops.runtime.plan import Plan, RunStatus
 from graph_ops.runtime.targets import resolve_target
@@ -42,7 +42,7 @@ def carried_bytes(values: Array, dtype: str) -> bytes:
 def carrying(plan: Plan, count: int, content: bytes) -> Plan:
     """The same plan, but its last `count` inputs are weights that each launch carries, and have this content."""
     problem = plan.problem
-    assert isinstance(problem.spec, PoolSpec)
+    assert isinstance(problem.spec, PoolSpec | ChainSpec)
     return plan.for_problem(
         replace(
             problem,
@@ -50,7 +50,8 @@ def carrying(plan: Plan, count: int, content: bytes) -> Plan:
             input_shapes=problem.input_shapes[:-count],
             input_dtypes=problem.input_dtypes[:-count],
             carried=tuple(np.frombuffer(content, np.int64).tolist()),
-        )
+        ),
+        any_size=isinstance(problem.spec, ChainSpec),
     )
 
 

@@ -13,9 +13,20 @@ from typing import Any, NamedTuple
 
 from graph_ops import compiler, memo
 from graph_ops.compiler import background
+from graph_ops.definitions.broadcasts import with_broadcasts
 from graph_ops.definitions.requests import Request
 from graph_ops.definitions.run_time_windows import RunTimeWindow, run_time_window
-from graph_ops.definitions.specs import IndexSpec, PoolSpec, Problem, Spec, erase_sizes, has_short_rows, with_sizes
+from graph_ops.definitions.specs import (
+    ChainSpec,
+    IndexSpec,
+    PoolSpec,
+    Problem,
+    Spec,
+    erase_sizes,
+    has_short_rows,
+    reducers_of,
+    with_sizes,
+)
 from graph_ops.definitions.windows import Shape
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cache, cpu
@@ -38,23 +49,25 @@ def kernel_for(spec: Spec, target: Target) -> Any:
 
 
 @memo.remembered
-def _details(spec: Spec, target: Target) -> dict[str, Any]:
+def details_of(spec: Spec, target: Target) -> dict[str, Any]:
     """How the scheduler lowers a spec, without compiling it."""
     language = "cpu" if target.name == "cpu" else "cuda"
 
     def generated() -> cache.Entry:
         details = compiler.generate(spec, language, target.variant)[1]
-        return cache.Entry(b"", {name: details[name] for name in ("order", "rules")})
+        return cache.Entry(b"", {name: details[name] for name in ("order", "rules", "grouping")})
 
     return cache.get_or_build(cache.key_of("details", language, spec, target.variant), generated).details
 
 
 def _is_exact(spec: Spec) -> bool:
-    return isinstance(spec, PoolSpec) and all(branch.reducer.is_exact for branch in spec.branches)
+    return isinstance(spec, PoolSpec | ChainSpec) and all(reducer.is_exact for reducer in reducers_of(spec))
 
 
 def _gives_the_same_bits(spec: Spec, general: Spec, target: Target) -> bool:
-    return spec == general or _is_exact(general) or kernel_for(spec, target).order == _details(general, target)["order"]
+    return (
+        spec == general or _is_exact(general) or kernel_for(spec, target).order == details_of(general, target)["order"]
+    )
 
 
 def _gains_nothing(spec: Spec) -> bool:
@@ -92,7 +105,7 @@ def _is_compiled_in(window: RunTimeWindow, fixed: Spec, target: Target) -> bool:
         return False
     if _is_exact(fixed):
         return True
-    specialised, general = (_details(erase_sizes(spec)[0], target) for spec in (fixed, window.problem.spec))
+    specialised, general = (details_of(erase_sizes(spec)[0], target) for spec in (fixed, window.problem.spec))
     return bool(specialised["order"] == general["order"])
 
 
@@ -108,13 +121,22 @@ ANY_KERNEL = Sizing()
 
 
 def problem_to_run(
-    request: Request, shapes: Sequence[Shape], dtypes: Sequence[str], fixed: Problem, target: Target
+    request: Request,
+    shapes: Sequence[Shape],
+    dtypes: Sequence[str],
+    problem: Problem,
+    repeated: Sequence[Sequence[bool]],
+    target: Target,
 ) -> tuple[Problem, Sizing]:
-    """On the CPU, a box's later sizes share a kernel that takes the window's size at run time."""
+    """On the CPU, a box's later sizes share a kernel that takes the window's size at run time.
+
+    `repeated` is as for `with_broadcasts`.
+    """
+    fixed = with_broadcasts(problem, repeated)
     window = run_time_window(request, shapes, dtypes, fixed) if target.name == "cpu" else None
     if window is None or _is_compiled_in(window, fixed.spec, target):
         return fixed, ANY_KERNEL
-    return window.problem, Sizing(True, fixed.spec)
+    return with_broadcasts(window.problem, repeated), Sizing(True, fixed.spec)
 
 
 def _specialises() -> bool:

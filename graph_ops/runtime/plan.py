@@ -12,7 +12,7 @@ from graph_ops import memo
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.gpu_problems import for_a_gpu
 from graph_ops.definitions.reducers.full_range import suffers_from_underflow
-from graph_ops.definitions.repairs import repairable_reducer
+from graph_ops.definitions.repairs import repairable_reducers
 from graph_ops.definitions.specs import Problem
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cpu, cuda
@@ -72,8 +72,8 @@ class Plan:
         self.copies_views = is_small and not problem.failure and not problem.order
         self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
         self.threads = min(1 if is_worker else threads or default_threads(), self._useful_threads)
-        reducer = repairable_reducer(problem.spec)
-        self._watched_flags = cpu.OVERFLOW | cpu.UNDERFLOW * suffers_from_underflow(reducer) if reducer else 0
+        reducers = repairable_reducers(problem.spec)
+        self._watched_flags = cpu.OVERFLOW * bool(reducers) | cpu.UNDERFLOW * any(map(suffers_from_underflow, reducers))
 
     @memo.lazy_property
     def kernel(self) -> SizedKernel:

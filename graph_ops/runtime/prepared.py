@@ -37,11 +37,12 @@ class Arguments(Protocol):
     def request(self, arrays: Sequence[Any]) -> Request: ...
 
 
-class _ParameterForms:
+class ParameterForms:
     """Converts parameters to the shapes and types that a kernel takes."""
 
-    def __init__(self, request: Request, forms: Sequence[TensorForm]) -> None:
-        self._forms, self._weight_axes = forms, request.weight_axes or (None,) * request.parameters
+    def __init__(self, weight_axes: Sequence[object], forms: Sequence[TensorForm]) -> None:
+        """`weight_axes` are as in `Request`."""
+        self._forms, self._weight_axes = forms, weight_axes or (None,) * len(forms)
         # How many of the last parameters are weights that a launch could carry.
         weights = sum(along is not None for along in self._weight_axes)
         are_last = None not in self._weight_axes[len(forms) - weights :]
@@ -68,6 +69,8 @@ class _ParameterForms:
 
 
 def _in_form(memory: Memory, parameter: Any, form: TensorForm) -> Any:
+    if memory.device is None and tuple(parameter.shape) == form.shape and dtype_name(parameter) == form.dtype:
+        return memory.dense(parameter)
     if memory.device is not None and (values := memory.host_values(parameter)) is not None:
         parameter = on_device(memory, values, form.dtype)
         if tuple(parameter.shape) == form.shape and not form.order:
@@ -100,12 +103,11 @@ class PreparedCall:
             backward_of(request, shapes[0], dtypes).forward if request.gradient else problem_of(request, shapes, dtypes)
         )
         repeated = [(), *(_repeated(memory, array) for array in arrays[1 : self._arrays])]
-        problem, sizing = problem_to_run(request, shapes, dtypes, with_broadcasts(problem, repeated), target)
-        problem = with_broadcasts(problem, repeated) if sizing.any_size else problem
+        problem, sizing = problem_to_run(request, shapes, dtypes, problem, repeated, target)
         if request.prefers_planar and target.name != "cpu":
             problem = with_planar_results(problem)
         self.plan = shared_plan(problem, target, sizing, is_worker)
-        self._parameters = _ParameterForms(request, self.plan.gate.forms[self._arrays : len(shapes)])
+        self._parameters = ParameterForms(request.weight_axes, self.plan.gate.forms[self._arrays : len(shapes)])
 
     def __call__(self, memory: Memory, arrays: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
         plan, parameters = self.plan, self._parameters
@@ -142,7 +144,7 @@ class PreparedBackward:
             forms_of(backward.forward)[: len(request.gradient.needs)],
             len(request.gradient.needs) - request.parameters,
         )
-        self._parameters = _ParameterForms(request, inputs[first:])
+        self._parameters = ParameterForms(request.weight_axes, inputs[first:])
         self._parameter_names = [f"input {number}" for number in range(first, len(inputs))]
         shapes = request.parameter_shapes(shape)
         inputs[first:] = [

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hidet.ir import expr
 
-from ..ir.builder import within
-from ..ir.expressions import Expr, State, called, index_var, reads, rewrite, substitute, uses, walk
+from ..ir.builder import carrier, within
+from ..ir.expressions import Expr, State, called, dependencies, index_var, reads, rewrite, substitute, uses, walk
 from ..ir.integers import Int, is_exactly, product
 from ..ir.monoid import Monoid
 from ..ir.stage import Declined, Stage, require
@@ -193,7 +193,22 @@ class _Lifting:
         outputs = [d.coord for d in self.dimensions if d.coord is not None and not d.is_carried]
         return self.state if self.monoid.ranked else numbered(self.state, numbers, outputs, self.ranges)
 
-    def _lifted_stencil(self, state: State) -> Lifted:
+    def _with_centres(self, state: State) -> tuple[State, dict[Expr, Expr]]:
+        """Replaces with a variable each value that is read for the output, and is the same at all its taps."""
+        outputs = {d.coord for d in self.dimensions if d.coord is not None and not d.is_carried}
+        made_from, centres = dependencies(state, [*outputs, *self.taps, *self.kernels]), dict[Expr, Expr]()
+
+        def change(node: Expr, _: object) -> Expr | None:
+            if not (made_from[node] and made_from[node] <= outputs and isinstance(node, expr.TensorElement)):
+                return None
+            centres[variable := expr.Var("centre", carrier(node.base.dtype))] = (
+                node if node.protected else proved_inside(node, self.ranges)
+            )
+            return variable
+
+        return rewrite(state, change), centres
+
+    def _lifted_stencil(self, state: State, centres: Mapping[Expr, Expr]) -> Lifted:
         require(all(d.axis.is_periodic for d in self.dimensions), "taps differ in a window that does not slide")
         outputs = product(d.axis.out for d in self.dimensions if not d.is_carried)
         if isinstance(outputs, int) and not any(map(window_parts, self.taps.values())):
@@ -203,7 +218,7 @@ class _Lifting:
         monoid, numbers = self.monoid, tuple(self.kernels)
         footprint, state = with_footprint(state, monoid, self.kernels, self.ranges)
         moving = [v for d in self.dimensions if not d.is_carried for v in (d.coord, d.tap) if v is not None]
-        if linear := factored(state, monoid, numbers, moving, is_box=footprint is None):
+        if not centres and (linear := factored(state, monoid, numbers, moving, is_box=footprint is None)):
             state, weighings = linear
             element, fill = self._of_positions(decided(state, self.inside)), self._fill(state)
             weighings = tuple(w.with_weights(self._of_positions(tuple(w.weights.values()))) for w in weighings)
@@ -212,15 +227,16 @@ class _Lifting:
             fill, is_padded = self._fill(state), any(d.axis.is_padded for d in self.dimensions if not d.is_carried)
             pooled = [d.position for d in self.dimensions if not d.is_carried]
             state, outside = self._of_positions(decided(state, self.inside)), fill or monoid.identity
-            element, weighing = as_weighing(state, monoid, numbers, pooled, outside if is_padded else None)
+            element, weighing = as_weighing(state, monoid, numbers, pooled, outside if is_padded else None, centres)
             weighings, padding = (weighing,), tuple(expr.Constant(0, value.type) for value in weighing.inputs)
         require(not reads(fill or ()), "the padding is read from a tensor")
-        stencil = Stencil(numbers, footprint, weighings, padding, fill is None)
+        stencil = Stencil(numbers, footprint, weighings, padding, fill is None, centres)
         return Lifted(self.dimensions, monoid, element, monoid.left, stencil)
 
     def lifted(self) -> Lifted:
-        if uses(state := self._with_tap_numbers(), self.kernels):
-            return self._lifted_stencil(state)
+        state, centres = self._with_centres(self._with_tap_numbers())
+        if centres or uses(state, self.kernels):
+            return self._lifted_stencil(state, centres)
         state, result = decided(self.state, self.inside), self.monoid.left
         if self.monoid.ranked:
             state, result = self._ranked_by_position(state)

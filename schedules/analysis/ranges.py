@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import TypeAlias
@@ -11,6 +12,7 @@ from hidet.ir import expr
 
 from ..ir.expressions import Expr, State, called, children, rewrite, walk
 from ..ir.integers import Int
+from ..ir.stage import require
 from ..ir.views import ViewAxis
 from .polynomial import Atom, Polynomial
 
@@ -181,6 +183,16 @@ _OPERATIONS: dict[object, Callable[..., Polynomial]] = {
 }
 
 
+_ON_NUMBERS: dict[object, Callable[[int, int], int]] = {
+    expr.Add: operator.add,
+    expr.Sub: operator.sub,
+    expr.Multiply: operator.mul,
+    **dict.fromkeys((expr.Div, "floor_divide"), lambda a, b: a // max(b, 1)),
+    "least": min,
+    "most": max,
+}
+
+
 def slope(node: Expr, variable: Expr, others: Iterable[Expr]) -> int | None:
     """What one step of `variable` adds to an index, whatever the `others` are."""
     index = Ranges(dict.fromkeys([*others, variable], (None, None))).polynomial(node)
@@ -189,4 +201,22 @@ def slope(node: Expr, variable: Expr, others: Iterable[Expr]) -> int | None:
 
 def is_dense(outer: ViewAxis, inner: ViewAxis) -> bool:
     """Whether the inner dimension has no border, and exactly fills the outer one's pitch."""
-    return not inner.mode and Ranges().size(outer.pitch) == Ranges().size(inner.size * inner.pitch)
+    pitch = Ranges().polynomial(outer.pitch)
+    return not inner.mode and pitch is not None and pitch == Ranges().polynomial(inner.size * inner.pitch)
+
+
+def largest(size: Int, bounds: Mapping[str, int]) -> int:
+    """A bound on a size, given one on each symbol, by its name. It declines if a symbol has none."""
+
+    def interval(node: Expr) -> tuple[int, int]:
+        if isinstance(node, expr.Constant):
+            return int(node), int(node)
+        if isinstance(node, expr.Var):
+            require(node.name in bounds, "a workspace has no bound")
+            return 0, bounds[node.name]
+        a, b = map(interval, children(node))
+        operation = _ON_NUMBERS[called(node) or type(node)]
+        ends = [operation(x, y) for x in a for y in b]
+        return min(ends), max(ends)
+
+    return interval(*Ranges().normalised([size]))[1]

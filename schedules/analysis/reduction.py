@@ -30,6 +30,7 @@ class Feature(enum.Enum):
     ROUTED = "values are chosen by an index"
     STENCIL = "the taps have a footprint or weights"
     MOVING = "the window's length is known only at run time"
+    CENTRED = "a tap's value depends on which output it serves"
     SELECTION = "it selects among the values, and does not combine them"
 
 
@@ -49,10 +50,11 @@ class WindowReduction:
 
     @property
     def features(self) -> list[Feature]:
-        moving = [Feature.MOVING] * any(axis.has_run_time_length for axis in self.axes)
+        others = [Feature.MOVING] * any(axis.has_run_time_length for axis in self.axes)
+        others += [Feature.CENTRED] * bool(self.stencil and self.stencil.centres)
         if isinstance(self.monoid, Selection):  # the rules for selections all know of footprints
-            return [Feature.SELECTION, *moving]
-        return [Feature.ROUTED] * self.is_routed_by_index + [Feature.STENCIL] * bool(self.stencil) + moving
+            return [Feature.SELECTION, *others]
+        return [Feature.ROUTED] * self.is_routed_by_index + [Feature.STENCIL] * bool(self.stencil) + others
 
     def footprint(self) -> Any:
         """A boolean array of the taps that count, with a dimension for each axis."""
@@ -213,7 +215,7 @@ class WindowReduction:
             return state
         require(stencil.pads_with_identity, "the padding is not the reduction's identity")
         for weighing in stencil.weighings:
-            state = tuple(map(cast, weighing.applied(state), self.monoid.types))
+            state = substitute(map(cast, weighing.applied(state), self.monoid.types), stencil.centres)
         if stencil.footprint is not None:
             bits = "".join("01"[int(bit)] for bit in stencil.footprint.flat)
             is_inside = in_footprint(bits, flatten(stencil.numbers, stencil.footprint.shape))

@@ -1,4 +1,4 @@
-"""Cuts a task into stages. A grid is inlined where that repeats no reduction, and kept in a workspace otherwise."""
+"""Cuts a task into stages. A grid is inlined where `materialising` allows, and kept in a workspace otherwise."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from hidet.ir.compute import GridCompute
 
 from ..ir.builder import FailureFlags, is_half
 from ..ir.expressions import Expr, Interner, index_var, reads, rewrite, substitute, uses, walk, without_casts
-from ..ir.integers import Int, is_exactly
+from ..ir.integers import Int, flatten, is_exactly
 from ..ir.stage import Stage, StagedTask, Store, Tensor, with_values, workspace
-from ..nodes import KeptGrid, as_int, components, folds, is_fold, with_states
+from ..ir.views import offset_in
+from ..nodes import Bordered, components, folds, is_fold, with_states
+from .materialising import Materialising, is_pointwise, sizes_of
 from .polynomial import Polynomial
 from .ranges import Ranges
 
@@ -26,7 +28,7 @@ class Definition:
     inputs: Sequence[Expr]
     outputs: Sequence[Expr]
     sizes: Sequence[Expr]
-    failure: str = ""  # for CUDA: the last output is not stored, and any nonzero element of it raises this error
+    failures: Sequence[str] = ()  # for CUDA: the last outputs are not stored, and a nonzero element raises its error
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,10 @@ class _Piece:
     value: Expr
 
 
-def _sizes(shape: Sequence[Expr]) -> tuple[Int, ...]:
-    return tuple(map(as_int, Ranges().normalised(shape)))
-
-
 def _input(node: Expr) -> Tensor:
     if isinstance(node, Tensor):
         return node
-    return _titled_as(node, Tensor(node.name, node.type.dtype, _sizes(node.shape), "input"))
+    return _titled_as(node, Tensor(node.name, node.type.dtype, sizes_of(node.shape), "input"))
 
 
 def _titled_as(node: Expr, tensor: Tensor) -> Tensor:
@@ -58,11 +56,14 @@ def ranges_of(stage: Stage) -> Ranges:
 
 
 class _Cutting:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, outputs: Sequence[Tensor], is_vectorised: bool) -> None:
+        self._outputs = dict(zip(definition.outputs, outputs, strict=True))
+        self._choice = Materialising(definition.outputs, is_vectorised)
         self.stored = {node: _input(node) for node in definition.inputs}
         self.inputs = list(self.stored.values())
         self.stages: list[Stage] = []
-        self._values: dict[tuple[Expr, bool], Expr] = {}
+        self._values: dict[tuple[Expr, Expr, bool], Expr] = {}
+        self._views: dict[tuple[Bordered, Tensor], Tensor] = {}
         self._reduces: dict[Expr, bool] = {}
 
     def reduces(self, node: Expr) -> bool:
@@ -91,7 +92,7 @@ class _Cutting:
 
     def store(self, grid: Expr, tensor: Tensor) -> None:
         for piece in self._pieces(grid.axes, _Piece((0,) * len(grid.axes), tensor.sizes, grid.value)):
-            value = self._inlined(piece.value, grid.axes, piece.shape)
+            value = self._inlined(piece.value, grid, grid.axes, piece.shape)
             if isinstance(value, expr.Cast) and is_half(value.target_type):
                 value = value.expr  # storing it rounds anyway
             place = [coord + start for coord, start in zip(grid.axes, piece.starts, strict=True)]
@@ -99,18 +100,46 @@ class _Cutting:
                 self.stages += _with_folds_hoisted(Stage(grid.axes, piece.shape, (Store.at(tensor, place, value),)))
         self.stored.setdefault(grid, _titled_as(grid, tensor))
 
-    def _value_of(self, grid: Expr, once: bool) -> Expr | None:
-        """The expression to inline for a read of the grid, or None.
+    def _value_of(self, grid: Expr, root: Expr, once: bool) -> Expr | None:
+        """The expression to inline for a read of the grid in the stage of `root`, or None.
 
         A reduction is inlined only if each element of the grid is read `once`.
         """
-        if isinstance(grid, KeptGrid) or (not once and folds([grid.value])):
+        if not self._choice.is_inlined(grid, root, once):
             return None
-        if (grid, once) not in self._values:
-            self._values[grid, once] = self._inlined(grid.value, grid.axes, _sizes(grid._shape), once)
-        return self._values[grid, once]
+        if (grid, root, once) not in self._values:
+            self._values[grid, root, once] = self._inlined(grid.value, root, grid.axes, sizes_of(grid._shape), once)
+        value = self._values[grid, root, once]
+        return value if len(walk([value])) <= _MOST_INLINED_NODES else None
 
-    def _inlined(self, value: Expr, coords: Sequence[Expr], shape: Sequence[Int], computed_once: bool = True) -> Expr:
+    def _tensor(self, node: Expr) -> Tensor:
+        if node not in self.stored:
+            self.store(node, self._outputs.get(node, workspace(node.value.target_type, sizes_of(node._shape))))
+        return self.stored[node]
+
+    def _bordered(self, bordered: Bordered, root: Expr, indices: Sequence[Expr]) -> Expr:
+        """A border that repeats elements passes through elementwise work, to the tensors that this reads."""
+        grid = bordered.inner
+
+        def read(tensor: Tensor) -> Expr:
+            if (bordered, tensor) not in self._views:  # one object, so that equal reductions are found to be equal
+                self._views[bordered, tensor] = tensor.viewed(bordered.sizes, bordered.view)
+                self._views[bordered, tensor].fill = bordered.fill
+            return self._views[bordered, tensor].at(indices)
+
+        repeats = isinstance(grid, GridCompute) and all(axis.mode != "constant" for axis in bordered.view)
+        if repeats and (value := self._value_of(grid, root, False)) is not None:
+            ranges = Ranges().counting(grid.axes, sizes_of(grid._shape))
+            moving = [each for each in reads([value]) if uses([each], grid.axes)]
+            place = [*map(ranges.polynomial, (*grid.axes, *grid._shape))]
+            is_aligned = all([*map(ranges.polynomial, (*each.indices, *each.base.sizes))] == place for each in moving)
+            if is_aligned and not uses(substitute([value], dict.fromkeys(moving, 0)), grid.axes):
+                return substitute([value], {each: read(each.base) for each in moving})[0]
+        return read(self._tensor(grid))
+
+    def _inlined(
+        self, value: Expr, root: Expr, coords: Sequence[Expr], shape: Sequence[Int], computed_once: bool = True
+    ) -> Expr:
         ranges = Ranges().counting(coords, shape)
         in_folds = set(walk(folds([value])))
 
@@ -118,25 +147,19 @@ class _Cutting:
             if not isinstance(node, expr.TensorElement):
                 return None
             grid, indices = node.base, [rewritten(index) for index in node.indices]
-            if isinstance(grid, GridCompute):
-                sizes = _sizes(grid._shape)
-                once = computed_once and node not in in_folds and _is_pointwise(ranges, indices, sizes)
-                inlined = self._value_of(grid, once)
-                if inlined is not None and len(walk([inlined])) <= _MOST_INLINED_NODES:
+            if isinstance(grid, Bordered):
+                return self._bordered(grid, root, indices)
+            if isinstance(grid, GridCompute) and not node.protected:
+                once = computed_once and node not in in_folds and is_pointwise(ranges, indices, sizes_of(grid._shape))
+                if (inlined := self._value_of(grid, root, once)) is not None:
                     return substitute([inlined], dict(zip(grid.axes, indices, strict=True)))[0]
-                if grid not in self.stored:
-                    self.store(grid, workspace(grid.value.target_type, sizes))
-            return self.stored[grid].at(indices)
+            tensor = self._tensor(grid)
+            if node.protected:  # the definition promises that it is in bounds, and not in a border
+                view = [replace(axis, mode="") for axis in tensor.view]
+                return tensor.at_checked_offset(offset_in(view, indices) if view else flatten(indices, tensor.sizes))
+            return tensor.at(indices)
 
         return rewrite([value], change)[0]
-
-
-def _is_pointwise(ranges: Ranges, indices: Sequence[Expr], sizes: Sequence[Int]) -> bool:
-    """Whether each element is read by one output: its indices are the coordinates, in any order."""
-    found = [ranges.polynomial(index) for index, size in zip(indices, sizes, strict=True) if not is_exactly(size, 1)]
-    limits = [ranges.size(size) - 1 for size in sizes if not is_exactly(size, 1)]
-    coords = {ranges.size(coord): last for coord, (_, last) in ranges.intervals.items() if last != 0}
-    return len(found) == len(coords) and dict(zip(found, limits, strict=True)) == coords
 
 
 def hoisted(stage: Stage, fold: Expr) -> tuple[Stage, Stage]:
@@ -187,13 +210,17 @@ def _grouped(stages: Sequence[Stage]) -> list[Stage]:
     return [replace(stage, stores=with_values(stage.stores, Interner()(stage.values))) for stage in ordered]
 
 
-def stages_of(definition: Definition) -> StagedTask:
-    cutting = _Cutting(definition)
-    outputs = [Tensor(node.name, node.value.target_type, _sizes(node._shape), "output") for node in definition.outputs]
-    flags = None
-    if definition.failure:
-        flags = outputs[-1].pointer = expr.Var("failures", FailureFlags(definition.failure))
+def stages_of(definition: Definition, is_vectorised: bool = False) -> StagedTask:
+    outputs = [
+        _titled_as(node, Tensor(node.name, node.value.target_type, sizes_of(node._shape), "output"))
+        for node in definition.outputs
+    ]
+    count = len(outputs) - len(definition.failures)
+    for tensor, message in zip(outputs[count:], definition.failures, strict=True):
+        tensor.pointer = expr.Var("failures", FailureFlags(message))
+    cutting = _Cutting(definition, outputs, is_vectorised)
     for node, tensor in zip(definition.outputs, outputs, strict=True):
-        cutting.store(node, tensor)
-    tensors = *cutting.inputs, *(tensor for tensor in outputs if tensor.pointer is not flags)
-    return StagedTask(tensors, tuple(definition.sizes), tuple(_grouped(cutting.stages)), flags)
+        if cutting.stored.get(node) is not tensor:
+            cutting.store(node, tensor)
+    stages, flags = tuple(_grouped(cutting.stages)), tuple(tensor.pointer for tensor in outputs[count:])
+    return StagedTask((*cutting.inputs, *outputs[:count]), tuple(definition.sizes), stages, flags)

@@ -159,18 +159,29 @@ def stored_type_of(node: Expr) -> DataType:
 
 
 def as_weighing(
-    state: State, monoid: Monoid, numbers: Sequence[Expr], positions: Sequence[Expr], fill: State | None
+    state: State,
+    monoid: Monoid,
+    numbers: Sequence[Expr],
+    positions: Sequence[Expr],
+    fill: State | None,
+    centres: Collection[Expr],
 ) -> tuple[State, Weighing]:
     """Splits any state into the values that windows share, and a weighing of those.
 
     With a `fill`, one more shared value says whether the tap is real. In the padding, all of them are 0.
     """
     state = Interner()(state)
-    made_from, shared, weights = dependencies(state, [*numbers, *positions]), dict[Expr, Expr](), dict[Expr, Expr]()
+    made_from, shared, weights = (
+        dependencies(state, [*numbers, *positions, *centres]),
+        dict[Expr, Expr](),
+        dict[Expr, Expr](),
+    )
 
     def change(node: Expr, _: Callable[[Expr], Expr]) -> Expr | None:
         if isinstance(node, expr.Constant):
             return node
+        if not made_from[node].isdisjoint(centres):
+            return None
         is_weight = made_from[node] <= set(numbers)
         if is_weight or made_from[node].isdisjoint(numbers):
             variable = expr.Var("weight" if is_weight else "shared", stored_type_of(node))

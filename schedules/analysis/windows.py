@@ -87,13 +87,13 @@ def _with_reads(roots: Sequence[Expr], replacement: Callable[[Expr], Expr]) -> S
     return rewrite(roots, lambda node, _: replacement(node) if isinstance(node, expr.TensorElement) else None)
 
 
-def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Store]) -> WindowReduction:
+def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Store], merges: bool) -> WindowReduction:
     """Merges reductions over the same window into one, whose state holds all of theirs."""
     parts = list(lifted.values())
     monoid = parts[0].monoid if len(parts) == 1 else Monoid.side_by_side([part.monoid for part in parts])
     views = [read.base.view for part in parts for read in reads(part.element) if read.base.view]
-    runs, plane = _runs(parts[0].dimensions, views), index_var("plane")
-    stencil = parts[0].stencil
+    runs = _runs(parts[0].dimensions, views) if merges else [[], *([each] for each in parts[0].dimensions)]
+    stencil, plane = parts[0].stencil, index_var("plane")
     axes = tuple(_axis(run, len(runs) > 2 and run is runs[-1], stencil is None) for run in runs[1:])
     taps, coords = (tuple(index_var(hint) for _ in axes) for hint in ("tap", "at"))
     planes, moved = product(dimension.axis.size for dimension in runs[0]), dict[Expr, Int]()
@@ -133,7 +133,7 @@ def _reduction(stage: Stage, lifted: Mapping[Expr, Lifted], stores: Sequence[Sto
     )
 
 
-def _analyse(stage: Stage) -> tuple[WindowReduction, ...]:
+def _analyse(stage: Stage, merges: bool = True) -> tuple[WindowReduction, ...]:
     single = {coord: 0 for coord, size in zip(stage.coords, stage.shape, strict=True) if is_exactly(size, 1)}
     placed = substitute([part for store in stage.stores for part in (store.offset, store.value)], single)
     stores = list(map(Store, (store.tensor for store in stage.stores), placed[::2], placed[1::2]))
@@ -151,7 +151,7 @@ def _analyse(stage: Stage) -> tuple[WindowReduction, ...]:
         max(len(windows), *(len(indices) for indices, _ in windows.values())) <= MOST_SIBLINGS,
         "there are many siblings",
     )
-    reductions = tuple(_reduction(stage, *window) for window in windows.values())
+    reductions = tuple(_reduction(stage, *window, merges) for window in windows.values())
     frames = {
         (_key([r.planes, *r.sizes, *r.outs]), len(r.pass_order()), frozenset(t.pointer for t in r.sources.values()))
         for r in reductions
@@ -185,6 +185,11 @@ def reductions_of(stage: Stage, *accepted: Feature) -> tuple[WindowReduction, ..
     for feature in (feature for reduction in outcome for feature in reduction.features):
         require(feature in accepted, feature.value)
     return outcome
+
+
+def unmerged_reductions(stage: Stage) -> tuple[WindowReduction, ...]:
+    """The same with one plane, and an axis for each dimension of the sources."""
+    return _analyse(stage, merges=False)
 
 
 def only_reduction(stage: Stage, *accepted: Feature) -> WindowReduction:

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from hidet.ir import dtypes, expr
-from hidet.ir.type import DataType
+from hidet.ir.type import DataType, OpaqueType
 
 from ..instruction_sets import Processor
-from ..ir.builder import Builder, pointer
-from ..ir.expressions import Expr
+from ..ir.builder import STEPS_BETWEEN_CHECKPOINTS, Builder, free_variables, pointer
+from ..ir.expressions import Expr, call, substitute
 from ..ir.integers import Int, ceil_div, least, round_up
+from ..ir.printer import Printer
 from ..ir.stage import Tensor
 
 CACHE_LINE = 64
 MOST_STATEMENTS = 4000  # g++ builds this many in about two seconds
+
+POLL = expr.Var("is_interrupted", OpaqueType("Poll"))
+
+
+def member_name(text: str) -> str:
+    return f"member_{hashlib.blake2b(text.encode(), digest_size=6).hexdigest()}"
 
 
 class CpuFunction:
@@ -29,6 +37,9 @@ class CpuFunction:
         self.buffers: dict[int, int] = {}  # each one's offset in scratch, and its bytes
         self.items: Int = 0
         self.workspaces: list[Tensor] = []
+        self.members: dict[
+            str, int
+        ] = {}  # the text of each function that it calls, and where that one's scratch starts
         self.order: list[str] = []  # names how each axis's taps are combined; kernels that agree give the same bits
 
     def allocate(self, hint: str, dtype: DataType, length: int) -> Expr:
@@ -38,6 +49,31 @@ class CpuFunction:
         # The spare line lets a sanitizer see one buffer run into the next.
         self.scratch_bytes += round_up(length * dtype.nbytes, CACHE_LINE) + CACHE_LINE
         return self.builder.var(hint, buffer.type, start)
+
+    def text(self, name: str, tensors_and_sizes: Sequence[Expr]) -> str:
+        body = Builder()
+        body.var("budget", dtypes.int64, STEPS_BETWEEN_CHECKPOINTS)
+        body.add(self.builder.body())
+        body.give(0)
+        params = [*tensors_and_sizes, self.begin, self.end, self.scratch, POLL]
+        return Printer("#pragma GCC unroll").function("__attribute__((noinline)) int", name, params, body.body())
+
+    def call(self, member: CpuFunction, values: Mapping[Expr, Expr]) -> None:
+        """Runs all of another function's items. Its free variables have these `values`, or else are ours too."""
+        free = [
+            each
+            for each in free_variables(member.builder.body())
+            if each not in {member.begin, member.end, member.scratch}
+        ]
+        text = member.text("MEMBER", free)
+        if text not in self.members:
+            self.members[text] = start = self.scratch_bytes
+            self.buffers |= {start + offset: size for offset, size in member.buffers.items()}
+            self.scratch_bytes += member.scratch_bytes
+        given = substitute([*free, 0, member.items], values)
+        outcome = call(member_name(text), *given, self.scratch + self.members[text], POLL)
+        with self.builder.when((status := self.builder.var("status", dtypes.int32, outcome)) != 0):
+            self.builder.give(status)
 
     def one_after_another(self, parts: Iterable[Callable[[], None]]) -> None:
         """Emits the parts so that they reuse the same scratch, which stays in cache. None may rely on its contents."""

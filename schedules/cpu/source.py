@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import itertools
 import pkgutil
 import re
 from typing import Any
 
 from hidet.ir import dtypes, expr
-from hidet.ir.type import OpaqueType
 
 from ..instruction_sets import processor_of
 from ..ir.builder import STEPS_BETWEEN_CHECKPOINTS, Builder, pointer
@@ -19,10 +17,12 @@ from ..ir.printer import Printer, header_text
 from ..ir.stage import StagedTask
 from ..shared import splitting
 from ..shared.constant_totals import constant_totals
-from ..shared.rules import Schedule
+from ..shared.rules import Schedule, Tiler
 from . import passes
-from .kernel import CACHE_LINE, CpuFunction
+from .groups import CpuMachine, in_one_kernel
+from .kernel import CACHE_LINE, POLL, CpuFunction, member_name
 from .rules.counted_windows import counted_windows
+from .rules.elementwise import elementwise
 from .rules.gathered_gradient import gathered_gradient
 from .rules.general import general
 from .rules.long_axis import long_axis
@@ -55,7 +55,6 @@ extern "C" int pool_run(int64_t step, const int64_t* arguments, int64_t begin, i
 }
 """
 _VECTOR_FUNCTIONS = ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "floor", "ceil", "round", "trunc")
-_POLL = expr.Var("is_interrupted", OpaqueType("Poll"))
 
 
 for _module in pkgutil.iter_modules(passes.__path__):  # so that a new pass needs only its own file
@@ -71,6 +70,7 @@ RULES = (
     *sorted(PASS_RULES, key=PASS_RULES.__getitem__),
     *splitting.RULES,
     long_axis,
+    elementwise,
     general,
 )
 
@@ -78,7 +78,9 @@ RULES = (
 class CpuSource:
     def __init__(self, program: StagedTask, variant: str, only: str | None = None) -> None:
         self._processor, self._program = processor_of(variant), program
-        self.schedule: Schedule[CpuFunction] = Schedule(program, RULES, self._processor, only)
+        self.schedule: Schedule[CpuFunction] = Schedule(
+            program, RULES, self._processor, only, tiler=Tiler(CpuMachine(self._processor), in_one_kernel)
+        )
         self._kernels = [step.kernel for step in self.schedule.steps]
         self._workspaces = self.schedule.workspaces(tensor for kernel in self._kernels for tensor in kernel.workspaces)
         self._pointers = [tensor.pointer for tensor in program.tensors]
@@ -94,15 +96,11 @@ class CpuSource:
             "scratch_bytes": max(scratch, default=0),
         }
 
-    def _kernel(self, number: int, kernel: CpuFunction) -> str:
-        body, tensors = Builder(), [*self._pointers, *(tensor.pointer for tensor in self._workspaces)]
-        body.var("budget", dtypes.int64, STEPS_BETWEEN_CHECKPOINTS)
-        body.add(kernel.builder.body())
-        body.give(0)
-        params = [*tensors, *self._program.sizes, kernel.begin, kernel.end, kernel.scratch, _POLL]
-        return Printer("#pragma GCC unroll").function(
-            "__attribute__((noinline)) int", f"kernel_{number}", params, body.body()
-        )
+    def _functions(self) -> list[str]:
+        params = [*self._pointers, *(tensor.pointer for tensor in self._workspaces), *self._program.sizes]
+        members = dict.fromkeys(text for kernel in self._kernels for text in kernel.members)
+        named = [text.replace("MEMBER", member_name(text), 1) for text in members]
+        return [*named, *(kernel.text(f"kernel_{number}", params) for number, kernel in enumerate(self._kernels))]
 
     def _dispatching(self) -> list[str]:
         """Three functions that take every argument in one array: a workspace's size, a step's items, and its work."""
@@ -120,13 +118,13 @@ class CpuSource:
         for number, kernel in enumerate(self._kernels):
             with items.when(step == number), run.when(step == number):
                 items.give(*substitute([kernel.items], sizes))
-                run.give(call(f"kernel_{number}", *tensors, *sizes.values(), begin, end, scratch, _POLL))
+                run.give(call(f"kernel_{number}", *tensors, *sizes.values(), begin, end, scratch, POLL))
         for body, result in ((size, total), (items, 0), (run, 0)):
             body.give(result)
         return [
             Printer("").function("int64_t", "workspace_bytes", [arguments], size.body()),
             Printer("").function("int64_t", "work_items", [step, arguments], items.body()),
-            Printer("").function("int", "run", [step, arguments, begin, end, scratch, workspace, _POLL], run.body()),
+            Printer("").function("int", "run", [step, arguments, begin, end, scratch, workspace, POLL], run.body()),
         ]
 
     def _text(self, *private: str) -> str:
@@ -135,7 +133,7 @@ class CpuSource:
         preamble = _PREAMBLE.format(
             target=target, vector_bytes=vector_bytes, checkpoint_steps=STEPS_BETWEEN_CHECKPOINTS
         )
-        kernels = list(itertools.starmap(self._kernel, enumerate(self._kernels)))
+        kernels = self._functions()
         headers = [header_text("shared/include/scalars.h"), header_text("cpu/include/vectors.h")]
         headers += [header_text("cpu/include/gather.h")] * any("RowGather" in kernel for kernel in kernels)
         if any(re.search(r"_key\(|key_of_code|selected_into", kernel) for kernel in kernels):

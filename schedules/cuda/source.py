@@ -17,10 +17,11 @@ from ..ir.printer import Printer, header_text
 from ..ir.stage import StagedTask
 from ..shared import splitting
 from ..shared.constant_totals import constant_totals
-from ..shared.rules import Contest, Schedule
+from ..shared.rules import Contest, Schedule, Tiler
 from ..size_formulas import Statements
 from .cost import model_of
 from .emit.uniform import Hoisting
+from .groups import GpuMachine, centred_taps, in_one_kernel
 from .kernel import IS_ALIGNED, PLAIN_ORDER, Offer
 from .rules.bins import bins, whole_planes
 from .rules.general import gather, general
@@ -64,6 +65,7 @@ RULES = (
     shared_windows,
     shared_scan,
     long_axis,
+    centred_taps,
     gather,
     general,
 )
@@ -81,7 +83,12 @@ class CudaSource:
     def __init__(self, program: StagedTask, architecture: str, only: str | None = None, candidate: int = 0) -> None:
         self._program, card = program, model_of(architecture)
         self.schedule: Schedule[Offer] = Schedule(
-            program, RULES, card, only, Contest(_COMPETING, partial(judged, card))
+            program,
+            RULES,
+            card,
+            only,
+            Contest(_COMPETING, partial(judged, card)),
+            Tiler(GpuMachine(card), in_one_kernel),
         )
         self._choices = [VariantChoice(step.kernel, card) for step in self.schedule.steps]
         variants = [variant for choice in self._choices for variant in choice.variants(candidate)]
@@ -100,7 +107,7 @@ class CudaSource:
         self._checks = {code: text for launch in self._launches for code, text in launch.builder.checks.items()}
         self._buffers = [t.pointer for t in (*program.tensors, *self._workspaces) if t.role != "argument"]
         self._bodies, fault = [launch.builder.body() for launch in self._launches], pointer("fault", dtypes.int64)
-        if (flags := program.failure_flags) is not None:
+        for flags in program.failure_flags:
             self._checks[code := check_code(flags.type.message)] = flags.type.message
             declaration = stmt.DeclareStmt(flags, call("failure_flags", fault, code))
             self._bodies = [stmt.SeqStmt([declaration, body]) for body in self._bodies]

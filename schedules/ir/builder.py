@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from hidet.ir import dtypes, expr, stmt
 from hidet.ir.type import DataType, OpaqueType, PointerType, TensorType, tensor_type
 
-from .expressions import Expr, State, call
+from .expressions import Expr, State, call, walk
 from .integers import Int, ceil_div, is_exactly, least, round_up
 
 Condition: TypeAlias = Any  # a bool, or a hidet expression of boolean type
@@ -19,6 +19,7 @@ Condition: TypeAlias = Any  # a bool, or a hidet expression of boolean type
 STEPS_BETWEEN_CHECKPOINTS = 1 << 16  # this many steps of a simple loop take under a millisecond
 _CHECK_CODES = 2**22 - 1  # a code shares a 64-bit word with a size; see `fault_record` in scalars.h
 SHARED_ALIGNMENT = 16
+EXPRESSION_FIELDS = ("init", "expr", "value", "extent", "cond")  # of hidet's statements
 C_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "bool": "bool"}
 
 
@@ -95,6 +96,30 @@ def stored_type(buffer: Expr) -> DataType:
     return buffer.type.dtype if isinstance(buffer.type, TensorType) else buffer.type.base_type
 
 
+class _TableDeclaration(stmt.BlackBoxStmt):
+    """Declares its one expression. hidet's own declaration cannot list an array's values."""
+
+
+def statements_in(statement: Any) -> Iterator[Any]:
+    yield statement
+    bodies = (getattr(statement, field, None) for field in ("body", "then_body", "else_body"))
+    for inner in (*getattr(statement, "seq", ()), *filter(None, bodies)):
+        yield from statements_in(inner)
+
+
+def free_variables(body: Any) -> list[Expr]:
+    """The variables that these statements use but do not declare, in the order of their first use."""
+    statements = list(statements_in(body))
+    declared = {getattr(each, "loop_var", None) for each in statements}
+    declared |= {each.var for each in statements if isinstance(each, stmt.DeclareStmt)}
+    declared |= {each.exprs[0] for each in statements if isinstance(each, _TableDeclaration)}
+    roots = [getattr(each, field, None) for each in statements for field in (*EXPRESSION_FIELDS, "buf")]
+    roots += [part for each in statements for field in ("indices", "exprs") for part in getattr(each, field, ())]
+    nodes = walk(root for root in roots if root is not None)
+    found = (node.base if isinstance(node, expr.TensorElement) else node for node in nodes)
+    return list(dict.fromkeys(node for node in found if isinstance(node, expr.Var) and node not in declared))
+
+
 class TooLongError(Exception):
     """The kernel has more statements than it was allowed, counting those that the C++ compiler would unroll."""
 
@@ -146,7 +171,7 @@ class Builder:
     def table(self, hint: str, values: Sequence[int], dtype: DataType = dtypes.int32) -> Expr:
         """An array of constants."""
         variable, listed = pointer(hint, dtype, read_only=True), ", ".join(map(str, values))
-        self.add_text(f"static const {c_type(dtype)} {{}}[] = {{{{{listed}}}}};", variable)
+        self.add(_TableDeclaration(f"static const {c_type(dtype)} {{}}[] = {{{{{listed}}}}};", variable))
         return variable
 
     def add_text(self, template: str, *values: Expr) -> None:

@@ -90,7 +90,7 @@ class StagedTask:
     tensors: tuple[Tensor, ...]
     sizes: tuple[Expr, ...]
     stages: tuple[Stage, ...]
-    failure_flags: Expr | None = None  # a `FailureFlags` variable that stages store to; a call does not pass it
+    failure_flags: tuple[Expr, ...] = ()  # `FailureFlags` variables that stages store to; a call does not pass them
 
 
 class Declined(Exception):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hidet.ir import expr
@@ -34,6 +34,11 @@ class Weighing:
 
     def with_weights(self, values: Sequence[Expr]) -> Weighing:
         return replace(self, weights=dict(zip(self.weights, values, strict=True)))
+
+    def at_tap(self, folding: Folding, inputs: State, weights: Sequence[Expr], centres: Mapping[Expr, Expr]) -> State:
+        """Emits the tap's state, given the values of the stencil's centres."""
+        bindings = dict(zip((*self.inputs, *self.weights), (*inputs, *weights), strict=True)) | dict(centres)
+        return Evaluator(folding.builder, folding.count, bindings).results(self.formula, folding.monoid.types)
 
     def accumulated(self, folding: Folding, total: State | None, inputs: State, weights: Sequence[Expr]) -> State:
         """Emits the tap's state, combined after `total` if there is one."""
@@ -65,6 +70,8 @@ class Stencil:
     weighings: tuple[Weighing, ...]
     padding: State  # the element of a tap outside the input
     pads_with_identity: bool = True  # whether such a tap adds nothing
+    # The variables of the one weighing that depend on which output a tap serves, and their values at that output.
+    centres: Mapping[Expr, Expr] = field(default_factory=dict)
 
     def axes_of(self, weighing: Weighing) -> list[int]:
         return [axis for axis, number in enumerate(self.numbers) if weighing.depends_on(number)]
@@ -83,5 +90,11 @@ class Stencil:
         weighings = tuple(filter(None, map(self.along, axes)))
         return replace(self, weighings=weighings) if weighings else None
 
+    def with_weighings(self, weighings: tuple[Weighing, ...], change: Callable[[State], State]) -> Stencil:
+        """`change` is applied to the values of the centres."""
+        centres = dict(zip(self.centres, change(tuple(self.centres.values())), strict=True))
+        return replace(self, weighings=weighings, centres=centres)
+
     def substituted(self, values: Mapping[Expr, Any]) -> Stencil:
-        return replace(self, weighings=tuple(weighing.substituted(values) for weighing in self.weighings))
+        weighings = tuple(weighing.substituted(values) for weighing in self.weighings)
+        return self.with_weighings(weighings, lambda centres: substitute(centres, values))

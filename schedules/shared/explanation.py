@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -10,9 +11,11 @@ from hidet.ir import expr
 
 from ..analysis.reduction import Feature
 from ..analysis.windows import has_reductions, reductions_of
+from ..grouping.partition import Section
 from ..ir.expressions import Expr, called, children, index_var, substitute
 from ..ir.integers import Int
 from ..ir.selection import Selection
+from ..nodes import folds
 from .rules import Decision
 
 _DEEPEST = 5  # expressions share their parts, so one printed whole can be exponentially long
@@ -69,6 +72,28 @@ def _lines(decision: Decision) -> Iterator[str]:
     yield f"rule: {decision.rule}"
 
 
-def explanation(decisions: Sequence[Decision]) -> str:
-    """When a rule splits a stage, the new stages follow it, indented."""
-    return "\n".join("    " * decision.depth + line for decision in decisions for line in _lines(decision))
+def _section_lines(section: Section) -> Iterator[str]:
+    if tiling := section.tiling:
+        steps = ", ".join(member.title for member in tiling.group.members if not member.is_copy)
+        yield f"group: {steps}"
+        yield f"  tiles of {tiling.label}, which hold {tiling.bytes >> 10} KiB and do {tiling.repeats:.2f}x the work"
+        yield f"  modelled cost {tiling.cost():.0f}, and {tiling.cost_apart():.0f} with every step apart"
+    else:
+        names = [fold.name for fold in folds(section.stages[0].values)]
+        yield f"alone: {', '.join(names) or 'elementwise'}"
+    if section.ending:
+        yield f"  it stores whole arrays, and does not take in the next step, because {section.ending}"
+
+
+def grouping(decisions: Sequence[Decision | Section]) -> list[str]:
+    """Only what was grouped, and why."""
+    return [line for each in decisions if isinstance(each, Section) for line in _section_lines(each)]
+
+
+def explanation(decisions: Sequence[Decision | Section]) -> str:
+    """A group's members follow it, indented. So do the new stages when a rule splits one."""
+    lines = (
+        _section_lines(each) if isinstance(each, Section) else ("    " * each.depth + line for line in _lines(each))
+        for each in decisions
+    )
+    return "\n".join(itertools.chain.from_iterable(lines))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from ..grouping.partition import Section, sections
+from ..grouping.tiling import GroupTiling, Machine
 from ..ir.expressions import Expr, reads
 from ..ir.stage import Declined, Stage, StagedTask, Tensor
 
@@ -50,6 +52,14 @@ class Contest(Generic[Kernel]):
     judge: Callable[[dict[str, Kernel]], tuple[str, Kernel]]
 
 
+@dataclass(frozen=True)
+class Tiler(Generic[Kernel]):
+    """`build` makes one kernel of a group. It is given the target, and a function that schedules a member alone."""
+
+    machine: Machine
+    build: Callable[[GroupTiling, Any, Callable[[Stage], Schedule[Kernel]]], Kernel]
+
+
 class Schedule(Generic[Kernel]):
     """A task's kernels, and how each was chosen. `only` forces that rule for each of the task's own stages."""
 
@@ -60,11 +70,39 @@ class Schedule(Generic[Kernel]):
         target: Target,
         only: str | None = None,
         contest: Contest[Kernel] | None = None,
+        tiler: Tiler[Kernel] | None = None,
     ) -> None:
         self.program, self._rules, self._target, self._contest = program, rules, target, contest
-        self.decisions: list[Decision] = []
+        self.decisions: list[Decision | Section] = []
         self._used: list[Tensor] = []
-        self.steps = [step for stage in program.stages for step in self._lower(stage, 0, only)]
+        if tiler is None or only:
+            self.steps = [step for stage in program.stages for step in self._lower(stage, 0, only)]
+        else:
+            self.steps = [
+                step for each in sections(program.stages, tiler.machine) for step in self._section(each, tiler)
+            ]
+
+    def _section(self, section: Section, tiler: Tiler[Kernel]) -> Iterator[Lowered[Kernel]]:
+        members: list[Schedule[Kernel]] = []
+
+        def alone(stage: Stage) -> Schedule[Kernel]:
+            members.append(Schedule(replace(self.program, stages=(stage,)), self._rules, self._target))
+            return members[-1]
+
+        if tiling := section.tiling:
+            try:
+                kernel = tiler.build(tiling, self._target, alone)
+            except Declined as reason:
+                for stage in section.stages:
+                    yield from self._section(Section([stage], None, str(reason)), tiler)
+                return
+            inner = (each for member in members for each in member.decisions if isinstance(each, Decision))
+            self.decisions += [section, *(replace(each, depth=each.depth + 1) for each in inner)]
+            self._used += tiling.group.tensors_in_memory()
+            yield Lowered("tile_group", kernel)
+            return
+        self.decisions += [section] * (len(self.program.stages) > 1)
+        yield from self._lower(section.stages[0], 0, None)
 
     def _applying(self, stage: Stage, rules: Iterable[Any], declined: dict[str, str]) -> Iterator[tuple[Any, Any]]:
         for rule in rules:

@@ -6,10 +6,19 @@ from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import Expr, grid, index_var, select, size_symbol
 from graph_ops._schedules.window import Sized
 from graph_ops.compiler.nodes.chain_rule import chain_gradient
+from graph_ops.compiler.nodes.chains import chain_definition
 from graph_ops.compiler.nodes.correlation import correlation
 from graph_ops.compiler.nodes.indexed import DEFINITIONS
 from graph_ops.compiler.nodes.pooling import pool_definition
-from graph_ops.definitions.specs import ArgumentsSpec, ChainRuleSpec, CorrelationSpec, IndexSpec, PoolSpec, Spec
+from graph_ops.definitions.specs import (
+    ArgumentsSpec,
+    ChainRuleSpec,
+    ChainSpec,
+    CorrelationSpec,
+    IndexSpec,
+    PoolSpec,
+    Spec,
+)
 
 
 def _stored_arguments(count: int) -> Definition:
@@ -35,6 +44,8 @@ def definition_of(spec: Spec) -> Definition:
     spec = spec.map_axes(with_symbols)
     if isinstance(spec, ArgumentsSpec):
         return _stored_arguments(spec.words)
+    if isinstance(spec, ChainSpec):
+        return chain_definition(spec, symbols)
     if isinstance(spec, IndexSpec):
         return DEFINITIONS[spec.kind](spec, symbols)
     if isinstance(spec, ChainRuleSpec):

@@ -247,16 +247,32 @@ class _ChainRule:
     def _of_totals(self, totals: States) -> States:
         return _stored(self._outs, [self._wide] * len(self._reducer.element), lambda at: self._of_total(at, totals(at)))
 
+    def _is_output(self, at: Sequence[Int]) -> Expr:
+        return all_of(*(within(output, axis.out) for output, axis in zip(at[1:], self._axes, strict=True)))
+
     def _at_tap(
-        self, terms: Sequence[Term], monoid: Monoid, numbers: Sequence[Int], at: Sequence[Int], **known: Any
+        self,
+        terms: Sequence[Term],
+        monoid: Monoid,
+        numbers: Sequence[Int],
+        at: Sequence[Int],
+        positions: Sequence[Int] = (),
+        **known: Any,
     ) -> State:
-        """The terms at the tap with these `numbers` of the window `at`, or the identity if that tap is not real."""
-        positions = [a.origin(o) + n * a.dilation for a, o, n in zip(self._axes, at[1:], numbers, strict=True)]
-        inside = (within(position, a.size) for a, position in zip(self._axes, positions, strict=True) if a.is_padded)
-        is_real = all_of(self._parameters.is_in_footprint(numbers), *inside)
-        types = [source.type.dtype for source in self._sources]
+        """The terms at the tap with these `numbers` of the window `at`, or the identity if that tap is not real.
+
+        A caller that goes from a tap to its windows gives the tap's `positions`. Such a window may not exist.
+        """
+        axes, types, is_output = self._axes, [source.type.dtype for source in self._sources], self._is_output(at)
+        is_real = self._parameters.is_in_footprint(numbers)
+        if not positions:
+            positions = [a.origin(o) + n * a.dilation for a, o, n in zip(axes, at[1:], numbers, strict=True)]
+            inside = (within(position, a.size) for a, position in zip(axes, positions, strict=True) if a.is_padded)
+            is_real, is_output = all_of(is_real, *inside), True
         placed = self._leaves([at[0], *positions], numbers)
         placed["x"] = _read_once(placed["x"], types, is_real)
+        if centres := self._parameters.centres(self._sources, at[:1], at[1:]):
+            placed["center"] = _read_once(centres, types, is_output)
         return tuple(or_identity(is_real, [*map(Translation(placed | known), terms)], monoid))
 
     def _results(self, values: States) -> list[Expr]:
@@ -339,38 +355,74 @@ class _ChainRule:
         ]
         return self._results(lambda at: tuple(gather(at) for gather in gathered))
 
+    def _at_own_output(self, values: States, at: Sequence[Int]) -> list[Expr]:
+        """The values of the output whose centre is this position, or 0 if there is none."""
+        assert self._branch.taps
+        numbers = dict(zip(self._parameters.long_axes, self._branch.taps.centre or (), strict=False))
+        distances = [
+            p + a.begin - numbers.get(n, 0) * a.dilation
+            for n, (a, p) in enumerate(zip(self._axes, at[1:], strict=True))
+        ]
+        pairs = list(zip(distances, self._axes, strict=True))
+        is_centre = all_of(*(all_of(within(d, a.out * a.stride), a.stride == 1 or d % a.stride == 0) for d, a in pairs))
+        return [
+            select(is_centre, value, cast(0, self._wide))
+            for value in values([at[0], *(d // a.stride for d, a in pairs)])
+        ]
+
     def tap_by_tap(self) -> list[Expr]:
         """A footprint or weights do not factor by axis, so all of a window's taps are laid out at once."""
         reducer, axes, wide, spec = self._reducer, self._axes, self._wide, self._spec
         kernels = [axis.kernel for axis in axes]
         taps = math.prod(kernels)
 
-        def at_tap(terms: Sequence[Term], monoid: Monoid, at: Sequence[Int], **known: Any) -> State:
-            numbers = [0 if kernel == 1 else n for n, kernel in zip(unflatten(at[0], kernels), kernels, strict=True)]
-            return self._at_tap(terms, monoid, numbers, at[1:], **known)
+        def numbers_of(tap: Int) -> list[Int]:
+            return [0 if kernel == 1 else n for n, kernel in zip(unflatten(tap, kernels), kernels, strict=True)]
 
-        rows = _TapRows(reducer, taps, self._outs, functools.partial(at_tap, reducer.element, monoid_of(reducer)))
+        def over_taps(monoid: Monoid, states: Callable[[list[Int]], State]) -> State:
+            numbers = [index_var("number") for _ in axes]
+            return fold(monoid, dict(zip(numbers, kernels, strict=True)), states(numbers))
+
+        monoid, count = monoid_of(reducer), len(spec.wanted)
+        element = functools.partial(self._at_tap, reducer.element, monoid)
+        has_centre = self._branch.taps is not None and self._branch.taps.centre is not None
         wanted = [Term("x", value=n) for n in spec.wanted] + [Term("parameter", value=n) for n in spec.wanted_weights]
-        of_totals, pulled, count = (
-            self._of_totals(rows.totals),
-            _pulled_back(reducer.element, wanted, wide),
-            len(spec.wanted),
-        )
+        wanted += [Term("center", value=n) for n in spec.wanted] * has_centre
+        pulled, adding = _pulled_back(reducer.element, wanted, wide), _adding(wide, len(wanted))
+        if has_centre and set(reducer.operators) == {"add"}:  # a tap's gradient is then its total's, so none is stored
+            of_totals = self._of_totals(lambda at: over_taps(monoid, lambda numbers: element(numbers, at)))
 
-        def share(at: Sequence[Int]) -> State:
-            of_state = rows.tap_gradient(at[0], at[1:], taps, of_totals(at[1:]), wide)
-            return at_tap(pulled, _adding(wide, len(wanted)), at, operand=of_state)
+            def shares(numbers: Sequence[Int], at: Sequence[Int], positions: Sequence[Int] = ()) -> State:
+                given = _read_once(of_totals(at), [wide] * len(monoid.types), not positions or self._is_output(at))
+                return self._at_tap(pulled, adding, numbers, at, positions, operand=given)
+        else:
+            rows = _TapRows(reducer, taps, self._outs, lambda at: element(numbers_of(at[0]), at[1:]))
+            of_totals = self._of_totals(rows.totals)
 
-        shares = _stored([taps, *self._outs], [wide] * len(wanted), share)
+            def share(at: Sequence[Int]) -> State:
+                of_state = rows.tap_gradient(at[0], at[1:], taps, of_totals(at[1:]), wide)
+                return self._at_tap(pulled, adding, numbers_of(at[0]), at[1:], operand=of_state)
+
+            stored = _stored([taps, *self._outs], [wide] * len(wanted), share)
+
+            def shares(numbers: Sequence[Int], at: Sequence[Int], positions: Sequence[Int] = ()) -> State:
+                return stored([flatten(numbers, kernels), *at])
+
         transposed = replace(self._branch, axes=tuple(a.transposed() for a in axes), taps=TapLayout(is_transposed=True))
 
         def gathered(at: Sequence[Int]) -> State:
             def element(outputs: list[Expr]) -> State:
                 numbers = Parameters(transposed, at[:1]).tap_numbers(at[1:], outputs)
-                return shares([flatten(numbers, kernels), at[0], *outputs])[:count]
+                return shares(numbers, [at[0], *outputs], at[1:])[:count]
 
-            return fold_window(_adding(wide, count), transposed.axes, at[1:], element)
+            found = fold_window(_adding(wide, count), transposed.axes, at[1:], element)
+            return tuple(map(expr.Add, found, self._at_own_output(of_centres, at))) if has_centre else found
 
+        def of_centre(at: Sequence[Int]) -> State:
+            return over_taps(_adding(wide, count), lambda numbers: shares(numbers, at)[-count:])
+
+        if has_centre and count:
+            of_centres = _stored(self._outs, [wide] * count, of_centre)
         results = self._results(gathered) if count else []
         for part, parameter in enumerate(spec.wanted_weights, count):
             tap_numbers, plane, outputs = (
@@ -380,7 +432,7 @@ class _ChainRule:
             )
             numbers = [index_var("number") for _ in axes]
             others = {numbers[n]: kernels[n] for n in range(len(axes)) if n not in tap_numbers}
-            value = shares([flatten(numbers, kernels), plane, *outputs])[part]
+            value = shares(numbers, [plane, *outputs])[part]
             (total,) = fold(_adding(wide, 1), others | dict(zip((plane, *outputs), self._outs, strict=True)), [value])
             shape, coords = [kernels[n] for n in tap_numbers], [numbers[n] for n in tap_numbers]
             results.append(grid("result", shape, coords, total, spec.parameters[parameter]))
@@ -396,6 +448,7 @@ def chain_gradient(spec: ChainRuleSpec, sizes: list[Expr]) -> Definition:
         is_small
         and all(a.is_regular and a.stride <= _MOST_UNROLLED_TAPS for a in branch.axes)
         and not spec.wanted_weights
+        and not (branch.taps and branch.taps.centre is not None)
     ):
         results = rule.in_registers()
     elif branch.axes[0].is_global:

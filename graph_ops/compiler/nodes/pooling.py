@@ -13,6 +13,7 @@ from hidet.ir.type import data_type
 
 from graph_ops._schedules.generate import Definition, Tensor, ViewAxis
 from graph_ops._schedules.nodes import (
+    Bordered,
     Expr,
     Moments,
     Monoid,
@@ -65,11 +66,15 @@ def monoid_of(reducer: TracedReducer) -> Monoid:
 
 
 def fold_window(
-    monoid: Monoid, axes: Sequence[Axis], coords: Sequence[Expr], element: Callable[[list[Expr]], Sequence[Expr]]
+    monoid: Monoid,
+    axes: Sequence[Axis],
+    coords: Sequence[Expr],
+    element: Callable[[list[Expr]], Sequence[Expr]],
+    name: str = "total",
 ) -> State:
     """Combines `element(positions)` over an output's real taps. A channel's position is its own coordinate."""
     windows = {index_var("tap"): window(axis, coord) for axis, coord in zip(spatial(axes), coords, strict=False)}
-    return fold(monoid, windows, element([*windows, *coords[len(windows) :]]))
+    return fold(monoid, windows, element([*windows, *coords[len(windows) :]]), name)
 
 
 def window_count(axes: Sequence[Axis], coords: Sequence[Int], padding: bool, dtype: str) -> Expr:
@@ -91,6 +96,7 @@ class Parameters:
 
     def __init__(self, branch: Branch, planes: Sequence[Int], carries_weights: bool = False) -> None:
         self._axes, self._layout, dtypes = branch.axes, branch.taps or TapLayout(), branch.reducer.parameter_dtypes
+        self.planes = planes
         self.long_axes = [number for number, axis in enumerate(branch.axes) if axis.kernel > 1]
         self.along = [
             weight_axes and [self.long_axes[n] for n in weight_axes]
@@ -126,6 +132,13 @@ class Parameters:
             for tensor, weight_axes in zip(self.tensors, self.along, strict=True)
         ]
 
+    def centres(self, sources: Sequence[Expr], plane: Sequence[Int], coords: Sequence[Int]) -> list[Expr]:
+        """Each source's element at the output's own position, which is always stored."""
+        numbers = dict(zip(self.long_axes, self._layout.centre or (), strict=False))
+        rows = enumerate(zip(self._axes, coords, strict=True))
+        place = [*plane, *(axis.origin(at) + numbers.get(n, 0) * axis.dilation for n, (axis, at) in rows)]
+        return [read_stored(source, place) for source in sources] if self._layout.centre is not None else []
+
     def is_in_footprint(self, numbers: Sequence[Int]) -> Expr:
         if not self._layout.footprint:
             return True
@@ -134,6 +147,15 @@ class Parameters:
 
 def read(tensor: Expr, indices: Sequence[Int]) -> Expr:
     return expr.TensorElement(tensor, tuple(map(expr.convert, indices)))
+
+
+def read_stored(tensor: Expr, indices: Sequence[Int]) -> Expr:
+    """A read that is promised to be in bounds, and not in a border."""
+    if isinstance(tensor, _Expanded):
+        tensor, indices = tensor.stored, tensor[indices].indices
+    elif isinstance(tensor, Bordered):
+        tensor, indices = tensor.inner, [at - axis.begin for at, axis in zip(indices, tensor.view, strict=True)]
+    return expr.TensorElement(tensor, tuple(map(expr.convert, indices)), protected=True)
 
 
 def or_identity(condition: Expr, state: Sequence[Expr], monoid: Monoid) -> list[Expr]:
@@ -170,7 +192,7 @@ def border_leaf(spec: WindowSpec, positions: Sequence[Int]) -> dict[str, list[Ex
     }
 
 
-def _pooled(
+def pooled_values(
     spec: PoolSpec,
     branch: Branch,
     sources: Sequence[Expr],
@@ -178,6 +200,7 @@ def _pooled(
     parameters: Parameters,
     plane: Sequence[Expr],
     coords: Sequence[Expr],
+    name: str = "total",
 ) -> State:
     """One branch's results at one output. This is the definition of every pooling operator."""
     reducer, sizes = branch.reducer, [axis.size for axis in spatial(branch.axes)]
@@ -190,17 +213,32 @@ def _pooled(
         position = cast(flatten(positions[: len(sizes)], sizes), position_dtype)
         inputs = list(map(Translation(given), branch.inputs))
         leaves = {"x": inputs, "position": [position], "count": [_count(branch, positions)]}
-        leaves |= {"place": [_place(spatial(branch.axes), positions)], "operand": beside}
+        leaves |= {"place": [_place(spatial(branch.axes), positions)], "operand": beside, "center": centres}
         leaves |= border_leaf(spec, positions)
         state = list(map(Translation(given | leaves), reducer.element))
         return or_identity(parameters.is_in_footprint(numbers), state, monoid)
 
     monoid, beside = monoid_of(reducer), [operand[(*plane, *coords)] for operand in operands]
-    total = fold_window(monoid, branch.axes, coords, element)
+    centres = parameters.centres(sources, plane, coords) if branch.taps else []
+    if pivot := reducer.pivot:
+        at, first = (
+            [index_var("at") for _ in (*plane, *coords)],
+            Branch.of(branch.axes, pivot, branch.inputs, (), branch.taps),
+        )
+        value = pooled_values(spec, first, sources, (), parameters, at[: len(plane)], at[len(plane) :], "median")[0]
+        shape = [*parameters.planes, *(axis.out for axis in branch.axes)]
+        centres = [read(grid("pivot", shape, at, value, pivot.result_dtypes[0], is_kept=True), [*plane, *coords])]
+    total = fold_window(monoid, branch.axes, coords, element, name)
     counts = [_count(branch, coords)]
     if COUNT_AS_STATE in subterms(reducer.results):
         counts.append(window_count(branch.counted or branch.axes, coords, False, reducer.state_dtypes[0]))
-    known = {"total": total, "count": counts, "plane": plane, "plane_shape": sizes, "operand": beside}
+    known = {
+        "total": total,
+        "count": counts,
+        "plane": [flatten(plane, parameters.planes)],
+        "plane_shape": sizes,
+        "operand": beside,
+    }
     known["is_in_constant_border"] = [False]  # a gradient's result reads an input where it is stored
     if spec.min_count:
         known["min_count"] = [cast(spec.min_count.taps, "int32")]
@@ -238,17 +276,26 @@ def _over_one_input(branches: Sequence[Branch]) -> list[Branch]:
     return [replace(b, axes=tuple(replace(a, **s) for a, s in zip(b.axes, shapes, strict=True))) for b in branches]
 
 
+def source_view(spec: WindowSpec, shape: Sequence[Int]) -> list[ViewAxis]:
+    """The `shape` includes the borders, which are not stored."""
+    view: list[ViewAxis] = []
+    borders = [*[None] * (len(shape) - len(spec.borders)), *spec.borders]
+    for size, border, given in reversed([*itertools.zip_longest(shape, borders, spec.pitches)]):
+        pitch = given.elements if given else view[0].size * view[0].pitch if view else 1
+        view.insert(0, ViewAxis(border.size, pitch, border.begin, border.mode) if border else ViewAxis(size, pitch))
+    return [*view[:-1], replace(view[-1], is_gathered=len(spec.pitches) == len(shape))]
+
+
+def border_values(spec: WindowSpec) -> list[Expr]:
+    return [*map(Translation({}), spec.fills), *[0] * (len(spec.sources) - len(spec.fills))]
+
+
 def source_inputs(spec: WindowSpec, planes: Sequence[Int], axes: Sequence[Axis]) -> list[Expr]:
-    """The tensors that the windows slide over. Their shapes include the borders, which are not stored."""
+    """The tensors that the windows slide over."""
     shape, types = [*planes, *(axis.size for axis in axes)], [data_type(stored_as(dtype)) for dtype in spec.sources]
     if not any((*spec.borders, *spec.pitches)):
         return [tensor_input("source", dtype, shape) for dtype in types]
-    view: list[ViewAxis] = []
-    for size, border, given in reversed([*itertools.zip_longest(shape, (None, *spec.borders), spec.pitches)]):
-        pitch = given.elements if given else view[0].size * view[0].pitch if view else 1
-        view.insert(0, ViewAxis(border.size, pitch, border.begin, border.mode) if border else ViewAxis(size, pitch))
-    view[-1] = replace(view[-1], is_gathered=len(spec.pitches) == len(shape))
-    fills = [*map(Translation({}), spec.fills), *[0] * len(types)]
+    view, fills = source_view(spec, shape), border_values(spec)
     return [Tensor("source", dtype, shape, "input", view, fill) for dtype, fill in zip(types, fills, strict=False)]
 
 
@@ -267,7 +314,9 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
     ]
     sources, operands = given[: len(sources)], given[len(sources) :]
     parameters = Parameters(branches[0], leading, spec.carries_weights)
-    values = [v for branch in branches for v in _pooled(spec, branch, sources, operands, parameters, plane, coords)]
+    values = [
+        v for branch in branches for v in pooled_values(spec, branch, sources, operands, parameters, plane, coords)
+    ]
     dtypes = [stored_as(term.dtype) for branch in branches for term in branch.results]
     if spec.concatenated:
         part, joined = index_var("part"), values[-1]
@@ -282,5 +331,5 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
             grid("result", [*leading, *outs], [*plane, *coords], v, d) for v, d in zip(values, dtypes, strict=True)
         ]
     stored = [each.stored if isinstance(each, _Expanded) else each for each in given]
-    failure = branches[0].reducer.failure if spec.reports_failure else ""
-    return Definition([*stored, *parameters.tensors], outputs, [*counts, *sizes], failure)
+    failures = [branches[0].reducer.failure] * spec.reports_failure
+    return Definition([*stored, *parameters.tensors], outputs, [*counts, *sizes], failures)

@@ -55,6 +55,7 @@ from graph_ops.definitions.specs import (
 )
 from graph_ops.definitions.terms import ZERO, Term, leaves, mentions, substituted, subterms, term
 from graph_ops.definitions.windows import AxisWindow, Shape, Window
+from graph_ops.errors import ArgumentError
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ class _Derivation:
         assert request.gradient
         check_inputs(request.reduction, dtypes)
         whole = reducer_of(request, dtypes[0], has_surrogates=True)
+        if whole.pivot:
+            raise ArgumentError(f"a tensor requires grad, but {request.reduction.name!r} has no gradient")
         self._geometry = geometry = Geometry.of(request, shape)
         require_dtype(result := whole.result_dtypes[0], FLOATS, "the gradient")
         values, count, needs = whole.values, len(dtypes) - request.parameters, request.gradient.needs
@@ -134,7 +137,7 @@ class _Derivation:
         self._groups = [group for group in groups_of(self.reducer) if any(map(self._has_slope, group.parts))]
         if wanted and self.is_plain_extreme:
             self._route(self._positions(self._groups[0]), self.gradients, self._arrays[0].gradient)
-        elif all(map(self._has_a_method, self._groups)):
+        elif request.centre is None and all(map(self._has_a_method, self._groups)):
             if wanted:
                 self._to_inputs(wanted)
             for number in wanted_weights:
@@ -369,6 +372,7 @@ def saving_of(request: Request, dtypes: Sequence[str]) -> Saving:
         taps=taps,
         gradient=gradient,
         weight_axes=weight_axes,
+        centre=request.centre and (),
     )
     return _saving(trivial, tuple(dtypes), has_border)
 

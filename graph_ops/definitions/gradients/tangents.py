@@ -12,10 +12,11 @@ from graph_ops.definitions.reducers.full_range import with_full_range
 from graph_ops.definitions.reducers.indices import with_position
 from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
 from graph_ops.definitions.terms import ZERO, Term, leaves, number_of, substituted, subterms, term
+from graph_ops.definitions.terms.operators import OPERATORS
 from graph_ops.errors import ArgumentError
 
 # The other operators only pass a tangent on or drop it.
-_SCALING = ("mul", "div", "truediv", "rem", "sqrt", "exp", "log", "log1p", "pow")
+_SCALING = ("mul", "div", "rem", *(name for name, row in OPERATORS.items() if row.kind == "float"))
 
 
 def one(dtype: str) -> Term:
@@ -56,6 +57,16 @@ def tangents(roots: Sequence[Term], seeds: Mapping[Term, Term | None], guards_ze
                     shares[-1] = zero_where_zero([tangent, rule(_build, one("float32"), node, *args)], shares[-1])
         found[node] = total_of(shares)
     return [found[root] for root in roots]
+
+
+def cotangents(seeds: Mapping[Term, Term], wanted: Sequence[Term]) -> list[Term | None]:
+    """Reverse mode: the gradient of each wanted leaf, given the `seeds` as the gradients of some terms."""
+    found: dict[Term, Term | None] = dict(seeds)
+    for node in reversed(subterms(seeds)):
+        if (gradient := found.get(node)) and node.op in RULES and node.dtype in ("", *FLOATS):
+            for rule, arg in zip(RULES[node.op], node.args, strict=False):
+                found[arg] = total_of([found.get(arg), rule and rule(_build, gradient, node, *node.args)])
+    return [found.get(leaf) for leaf in wanted]
 
 
 def degree_in(root: Term, leaf: Term) -> int | None:
@@ -123,6 +134,7 @@ def with_tangents(reducer: TracedReducer, has_tangent: Sequence[bool]) -> Traced
     for kind, flags in (("x", has_tangent[:arrays]), ("parameter", has_tangent[arrays:])):
         given = [leaf for leaf, flag in zip(leaves(kind, len(flags)), flags, strict=True) if flag]
         seeds |= zip(given, leaves(kind, len(given), len(flags)), strict=True)
+    seeds |= {replace(x, op="center"): replace(seed, op="center") for x, seed in seeds.items() if x.op == "x"}
     for part in (part for part, op in enumerate(operators or ()) if op != "add"):
         reducer = with_position(reducer, part, "int64")[0]  # so that a tie goes to the same tap in any order
     wider, results = with_state_tangents(reducer, seeds, not operators)

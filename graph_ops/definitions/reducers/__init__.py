@@ -25,7 +25,10 @@ class Reducer:
         raise NotImplementedError(f"{type(self).__name__} must define identity(dtype)")
 
     def map(self, x: Scalar) -> Any:
-        """The state of one element. With several inputs, it takes one element of each."""
+        """The state of one element. With several inputs, it takes one element of each.
+
+        If it names a parameter `center`, that is the element at the output's own position.
+        """
         return x
 
     def combine(self, earlier: Any, later: Any) -> Any:

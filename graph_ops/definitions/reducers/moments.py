@@ -106,6 +106,17 @@ class _WeightedMean(Reducer):
         return (state[0] + 0) / state[1]
 
 
+def as_pivot(x: Scalar, dtype: str, wide: str) -> tuple[list[Scalar], Scalar]:
+    """An element's parts, and its distance from itself, which is NaN unless it is finite."""
+    if dtype not in _LONG_INTEGERS:
+        value = cast(x, wide)
+        return [value], value - value
+    # Every instruction set converts signed 32-bit lanes. The offsets that make them signed cancel out.
+    high = cast(x >> 32, "int64") - (2**31 if dtype == "uint64" else 0)
+    halves = [cast(cast(half, "int32"), wide) for half in (high, cast(x & _LOW_BITS, "int64") - 2**31)]
+    return [halves[0] * 2.0**32, halves[1]], cast(0, wide)
+
+
 class _MomentState(NamedTuple):
     weight: Scalar  # without weights, the number of taps
     pivots: list[list[Scalar]]  # for each input; a pivot is the sum of its parts
@@ -165,18 +176,11 @@ class _SecondMoments(Reducer):
     def identity(self, dtype: str) -> Any:
         return (0,) * self.parts
 
-    def _as_pivot(self, x: Scalar, dtype: str) -> tuple[list[Scalar], Scalar]:
-        """Its parts, and its distance from itself, which is NaN unless it is finite."""
-        if dtype not in _LONG_INTEGERS:
-            value = cast(x, self.wide)
-            return [value], value - value
-        # Every instruction set converts signed 32-bit lanes. The offsets that make them signed cancel out.
-        high = cast(x >> 32, "int64") - (2**31 if dtype == "uint64" else 0)
-        halves = [cast(cast(half, "int32"), self.wide) for half in (high, cast(x & _LOW_BITS, "int64") - 2**31)]
-        return [halves[0] * 2.0**32, halves[1]], cast(0, self.wide)
-
     def map(self, *inputs: Scalar, weight: Any = None) -> Any:
-        one, (pivots, distances) = cast(1, self.wide), zip(*map(self._as_pivot, inputs, self.input_dtypes), strict=True)
+        one, (pivots, distances) = (
+            cast(1, self.wide),
+            zip(*map(as_pivot, inputs, self.input_dtypes, itertools.repeat(self.wide)), strict=True),
+        )
         products = [distances[a] if a == b else distances[a] * distances[b] for a, b in _PAIRS[self.name]]
         if not self.is_weighted:
             return one, *itertools.chain(*pivots), *distances, *products

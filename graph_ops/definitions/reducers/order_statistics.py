@@ -1,22 +1,23 @@
-"""Quantiles and modes, which select among a window's values, and the place of its first extreme."""
+"""The statistics that depend on the order of a window's values, or on that of its taps."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from graph_ops._schedules.window import power_of_two_from
 from graph_ops.definitions.dtypes import FLOATS, limits, narrowest_integer, numpy_dtype, stored_as, value_range, widened
 from graph_ops.definitions.reducers.setting import Setting
-from graph_ops.definitions.reducers.traced import Ranks, TracedReducer, TypedValue
-from graph_ops.definitions.terms import Term, leaves, scalars, term
+from graph_ops.definitions.reducers.traced import SIDES, Ranks, TracedReducer, TypedValue
+from graph_ops.definitions.terms import Term, leaves, scalars, substituted, term
 from graph_ops.definitions.terms.scalars import Scalar, cast, where
 from graph_ops.definitions.terms.tracing import apply, terms_of, traced
 from graph_ops.errors import ArgumentError
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
-SELECTING_STATISTICS = ("median", "quantile", "mode")
+SELECTING_STATISTICS = ("median", "quantile", "mode", "mad")
 MOST_SELECTED_TAPS = 2**31 - 1  # of floats: a count of so many, and of their NaNs, fills 64 bits
 _WHOLE_FROM = 2.0**52  # adding this to a float64 rounds it to a whole number, with ties to even
 
@@ -125,6 +126,52 @@ def quantile(setting: Setting) -> TypedValue:
         value = _halfway(value, high) if is_halfway else _between(value, high, share, kind)
     return selecting.reducer(
         cast(traced(Term("x")), selecting.key_dtype), selecting.ranks(formulas, usual), value, kind
+    )
+
+
+def distance_dtype(dtype: str) -> str:
+    """A float type that holds a median of this type, and a distance from it."""
+    return "float64" if dtype == "float64" or (dtype not in FLOATS and numpy_dtype(dtype).itemsize > 2) else "float32"
+
+
+def median_distance(setting: Setting) -> TypedValue:
+    """The median of the distances from "center". `resolve.py` makes that the window's median."""
+    wide, centre = distance_dtype(setting.dtype), traced(Term("center"))
+    typed, x = quantile(setting._replace(dtype=wide)), cast(traced(Term("x")), wide)
+    distance = where(x == centre, 0, abs(x - centre))
+    distance = where(scalars.is_nan(distance), math.inf, distance) if setting.reduction.skipna else distance
+    element = substituted(typed.reducer.element, {Term("x"): terms_of(distance)[0]})
+    return typed._replace(reducer=replace(typed.reducer, element=element))
+
+
+def own_rank(setting: Setting) -> TypedValue:
+    """A smaller tap counts 1 and an equal one a half. The `argument` is 1 if the footprint leaves the centre out."""
+    reduction, wide = setting.reduction, "float32" if setting.taps.most < 2**23 else "float64"
+    x, centre, *masks = (
+        traced(Term("x")),
+        *map(traced, leaves("center", 1 + reduction.is_masked + reduction.has_where)),
+    )
+    share = where(
+        x < centre, cast(1, wide), where(x == centre, cast(0.5, wide), where(x > centre, cast(0, wide), math.nan))
+    )
+    for number, mask in enumerate(masks):
+        share = where(mask != 0 if number < reduction.is_masked else mask == 0, math.nan, share)
+    rank = traced(Term("total")) + (1.0 if reduction.argument else 0.5)
+    reducer = TracedReducer.of_sums(wide, terms_of(share), terms_of(rank))
+    return TypedValue(replace(reducer, result_dtypes=(setting.result_dtype,)), wide)
+
+
+def end_tap(setting: Setting) -> TypedValue:
+    """The first or the last tap that counts. The state is a value, and whether there is one."""
+    dtype, (earlier, later) = stored_as(widened(setting.dtype)), ([*map(traced, leaves(side, 2))] for side in SIDES[:2])
+    kept, other = (earlier, later) if setting.reduction.name == "first" else (later, earlier)
+    combined = where(kept[1] != 0, kept[0], other[0]), scalars.maximum(earlier[1], later[1])
+    parts = terms_of((0, 0)), (Term("x"), Term.constant(1)), terms_of(combined), (Term("total"),)
+    flag = f"int{8 * numpy_dtype(dtype).itemsize}"
+    return TypedValue(
+        TracedReducer(*parts, (dtype, flag), (setting.result_dtype,), idempotent=True),
+        dtype,
+        value_range(setting.dtype),
     )
 
 

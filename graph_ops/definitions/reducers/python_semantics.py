@@ -238,7 +238,8 @@ class StateTypes:
             leaf: _leaf(leaf, leaf_dtype)
             for leaf, leaf_dtype in zip(leaves("parameter", len(parameters)), parameters, strict=True)
         }
-        self._known |= {x: _leaf(x, leaf_dtype) for x, leaf_dtype in zip(leaves("x", len(dtypes)), dtypes, strict=True)}
+        for kind in ("x", "center"):
+            self._known |= {x: _leaf(x, own) for x, own in zip(leaves(kind, len(dtypes)), dtypes, strict=True)}
         self._known |= {Term("count"): count, WEIGHT: Typed(WEIGHT, self._real)}
         self._element = self._typing()(traced.element)
         has_integers = uses_integers(traced, dtypes)

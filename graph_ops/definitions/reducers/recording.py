@@ -20,7 +20,7 @@ from graph_ops.definitions.reducers import Reducer, version1
 from graph_ops.definitions.reducers.laws import check_laws
 from graph_ops.definitions.reducers.python_semantics import StateTypes, uses_integers
 from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
-from graph_ops.definitions.terms import Term, from_table, leaves, number_of, subterms, term
+from graph_ops.definitions.terms import Term, from_table, leaves, number_of, substituted, subterms, term
 from graph_ops.definitions.terms.tracing import Table, Traced
 from graph_ops.errors import ArgumentError, one_line
 
@@ -65,10 +65,19 @@ def _parts(value: Any, method: str, count: int | None = None) -> tuple[Any, ...]
     return parts
 
 
+def _names_center(reducer: Reducer) -> bool:
+    code = getattr(type(reducer).map, "__code__", None)  # `inspect.signature` would take longer than a small call
+    return code is not None and "center" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 def trace(reducer: Reducer, leaves: Leaves, inputs: int, is_weighted: bool) -> tuple[tuple[Any, ...], ...]:
     """What `map`, `combine` and `finish` return, each as a tuple. The state is a tuple if `map` returns one."""
     x = (leaves.x,) if inputs == 1 else [leaves.x, *[leaves.make("x", number) for number in range(1, inputs)]]
-    element = reducer.map(*x, weight=leaves.weight) if is_weighted else reducer.map(*x)  # type: ignore[call-arg]
+    named: dict[str, Any] = {"weight": leaves.weight} if is_weighted else {}
+    if _names_center(reducer):
+        centres = tuple([leaves.make("center", number) for number in range(inputs)])
+        named["center"] = centres if inputs > 1 else centres[0]
+    element = reducer.map(*x, **named)
     parts = _parts(element, "map")
     earlier, later, total = leaves.tuple_states(len(parts)) if parts is element else leaves.single_states
     combined = _parts(reducer.combine(earlier, later), "combine", len(parts))
@@ -140,6 +149,14 @@ def _computes_with_an_integer_infinity(reducer: TracedReducer, dtypes: Sequence[
     return computes and is_infinite and not reducer.simple_operators and uses_integers(reducer, dtypes)
 
 
+def _about_one(reducer: TracedReducer, dtype: str) -> TracedReducer:
+    """The laws hold within one window, where the centre is a constant."""
+    centres = {
+        node: Term.constant(1.0 if dtype in FLOATS else 1) for node in subterms(reducer.element) if node.op == "center"
+    }
+    return replace(reducer, element=substituted(reducer.element, centres))
+
+
 @memo.remembered
 def parse(text: str, dtype: str, *other_dtypes: str) -> tuple[TracedReducer, bool]:
     """The reducer, and whether it is in the machine's types already. If it is not, its laws are checked here."""
@@ -150,7 +167,7 @@ def parse(text: str, dtype: str, *other_dtypes: str) -> tuple[TracedReducer, boo
         named = {*parameters, result or dtype, *extras.get("states", ()), *(node.dtype for node in terms if node.dtype)}
         if version not in (1, _VERSION) or not named <= set(ALL):
             raise ValueError(f"it has version {version} and the types {sorted(named)}")
-        if any(node.op == "x" and int(node.value) > len(other_dtypes) for node in terms) and version != 1:
+        if any(node.op in ("x", "center") and int(node.value) > len(other_dtypes) for node in terms) and version != 1:
             raise ValueError(f"it reads more than {1 + len(other_dtypes)} input(s)")
         values = 1 if version == 1 else len(results)
         types = (*[result or dtype] * values, *["bool"] * (len(results) - values))
@@ -159,7 +176,7 @@ def parse(text: str, dtype: str, *other_dtypes: str) -> tuple[TracedReducer, boo
         reducer = replace(reducer, parameter_dtypes=parameter_dtypes(dtype, parameters), values=values)
         if version == 1:
             reducer = version1.typed(reducer, dtype, extras)
-        identity_is_exact = version == 1 or check_laws(reducer, dtype, other_dtypes)
+        identity_is_exact = version == 1 or check_laws(_about_one(reducer, dtype), dtype, other_dtypes)
     except ArgumentError:
         raise
     except (ValueError, TypeError, LookupError) as error:

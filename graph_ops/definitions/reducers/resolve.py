@@ -7,6 +7,7 @@ from dataclasses import replace
 from graph_ops import memo
 from graph_ops.definitions.dtypes import ALL, FLOATS, require_dtype
 from graph_ops.definitions.reducers import recording
+from graph_ops.definitions.reducers.order_statistics import distance_dtype
 from graph_ops.definitions.reducers.python_semantics import StateTypes
 from graph_ops.definitions.reducers.result_checks import with_result_checks
 from graph_ops.definitions.reducers.setting import Setting
@@ -27,8 +28,10 @@ def _parsed(reduction: Reduction, dtype: str) -> tuple[TracedReducer, bool]:
 
 
 def is_commutative(name: str, text: str, *dtypes: str) -> bool:
-    """Whether the axes may be taken in any order. Among the built-in statistics, only places depend on it."""
-    return name not in ("argmax", "argmin") if not text else recording.parse(text, *dtypes)[0].commutative
+    """Whether the axes may be taken in any order. Among the built-in statistics, places and ends depend on it."""
+    return (
+        name not in ("argmax", "argmin", "first", "last") if not text else recording.parse(text, *dtypes)[0].commutative
+    )
 
 
 @memo.remembered
@@ -84,7 +87,9 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates
         typed = typed._replace(reducer=replace(typed.reducer.with_parameters_in_the_state(), result_dtypes=(result,)))
     else:
         typed = _built_in(Setting(reduction, dtype, result, taps, has_surrogates))
-        fewest = max(fewest, reduction.name != "sum")  # only a sum and a count have a value for no elements
+        fewest = max(
+            fewest, reduction.name not in ("sum", "prod")
+        )  # only these and a count have a value for no elements
         fewest -= reduction.name == "count" and fewest == 1
     if reduction.has_where and fewest and not has_fill:
         raise ArgumentError(
@@ -92,4 +97,7 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates
             "give a fill, or ask for a float dtype"
         )
     reducer = with_result_checks(typed, dtype, reduction._replace(min_count=fewest), taps)
+    if reduction.name == "mad":
+        median = reduction._replace(name="median", result_dtype=distance_dtype(dtype), min_count=1, fill=None)
+        reducer = replace(reducer, pivot=reducer_for(median, dtype, taps))
     return reducer.with_weights(reduction.weights, typed.weight_dtype) if reduction.weights else reducer

@@ -14,11 +14,21 @@ from graph_ops.definitions.dtypes import (
     require_dtype,
     stored_as,
     value_range,
+    widened,
 )
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.reducers.moments import second_moments, weighted_mean, weighted_total
-from graph_ops.definitions.reducers.order_statistics import first_extreme, mode, quantile
+from graph_ops.definitions.reducers.order_statistics import (
+    end_tap,
+    first_extreme,
+    median_distance,
+    mode,
+    own_rank,
+    quantile,
+)
+from graph_ops.definitions.reducers.products import product
 from graph_ops.definitions.reducers.setting import Setting
+from graph_ops.definitions.reducers.shape_moments import shape_moment
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, Homogeneity, TracedReducer, TypedValue
 from graph_ops.definitions.requests import Reduction
 from graph_ops.definitions.terms import scalars
@@ -222,7 +232,7 @@ def _layer_norm(setting: Setting) -> TypedValue:
 
 def default_result_dtype(reduction: Reduction, dtype: str) -> str:
     name = reduction.name
-    if dtype not in FLOATS and name == "sum":
+    if dtype not in FLOATS and name in ("sum", "prod"):
         if reduction.weights:
             return "float64"
         return "uint64" if dtype.startswith("u") else "int64"
@@ -231,11 +241,13 @@ def default_result_dtype(reduction: Reduction, dtype: str) -> str:
     if name in PAIRED_STATISTICS:
         floats = {input_dtype for input_dtype in (dtype, *reduction.other_dtypes) if input_dtype in FLOATS}
         return "float64" if dtype not in FLOATS or "float64" in floats else dtype if len(floats) == 1 else "float32"
-    is_fractional = name in ("var", "std") or (name, dtype) == ("mean", "bool")
+    if name == "rank" and dtype in FLOATS:
+        return widened(dtype)
+    is_fractional = name in ("var", "std", "skew", "kurt", "rank", "mad") or (name, dtype) == ("mean", "bool")
     return "float64" if is_fractional and dtype not in FLOATS else dtype
 
 
-# Each row chooses a reducer and its accumulators for a setting. Every reducer here must be commutative.
+# Each row chooses a reducer and its accumulators for a setting. Each commutes unless `is_commutative` says so.
 STATISTICS: dict[str, Callable[[Setting], TypedValue]] = {
     "max": lambda setting: setting.in_own_type(Extreme(True)),
     "min": lambda setting: setting.in_own_type(Extreme(False)),
@@ -252,6 +264,13 @@ STATISTICS: dict[str, Callable[[Setting], TypedValue]] = {
     "argmax": first_extreme,
     "argmin": first_extreme,
     "count": _count,
+    "first": end_tap,
+    "last": end_tap,
+    "prod": product,
+    "skew": shape_moment,
+    "kurt": shape_moment,
+    "rank": own_rank,
+    "mad": median_distance,
 }
 PAIRED_STATISTICS = ("cov", "corr", "weighted_mean")  # these take two inputs
 WEIGHTED_STATISTICS = ("sum", "mean", "var", "std")

@@ -68,7 +68,7 @@ class TracedReducer:
 
     | Terms | Their leaves |
     |---|---|
-    | `element` | "x" (one for each input), "parameter", and the tap's "position" in its plane |
+    | `element` | "x" and "center" (one of each for each input), "parameter", and the tap's "position" in its plane |
     | `combined` | "earlier" and "later" |
     | `results` | "total", "count", "parameter", "operand", the output's "position", "plane" and "plane_shape" |
     """
@@ -89,6 +89,7 @@ class TracedReducer:
     ranks: Ranks | None = None
     moments: MomentLayout | None = None
     values: int = 1  # how many results `finish` gives; any others are indices or flags
+    pivot: TracedReducer | None = None  # if given, "center" is its first result on the same window
 
     def __hash__(self) -> int:
         return hash(self.results)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -9,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 _LONGEST_SHIFT = 256  # keeps Python's integers small; any shift past 64 overflows alike
+_NUMPY_FUNCTIONS = ("ceil", "trunc", "exp2", "expm1", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh")
+_INVERTED = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 
 
 class ScalarOperator(NamedTuple):
@@ -54,6 +57,9 @@ OPERATORS: dict[str, ScalarOperator] = {
     "exp": _Row("float", _in_float64(np.exp), "exp"),
     "log": _Row("float", _in_float64(np.log), "log"),
     "log1p": _Row("float", _in_float64(np.log1p), "log1p"),
+    **{name: _Row("float", _in_float64(getattr(np, name)), name) for name in _NUMPY_FUNCTIONS},
+    **{f"a{name}": _Row("float", _in_float64(getattr(np, f"arc{name}")), f"a{name}") for name in _INVERTED},
+    "erf": _Row("float", math.erf, "erf"),
     "pow": _Row("float", _in_float64(np.power), "pow"),
     "and": _Row("bits", operator.and_, "BitwiseAnd"),
     "or": _Row("bits", operator.or_, "BitwiseOr"),

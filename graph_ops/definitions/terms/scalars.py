@@ -40,6 +40,16 @@ def log1p(x: Scalar) -> Scalar:
     return apply("log1p", x)
 
 
+def tanh(x: Scalar) -> Scalar:
+    return apply("tanh", x)
+
+
+def sigmoid(x: Scalar) -> Scalar:
+    """`1 / (1 + exp(-x))`. No exponential here can overflow, so its gradient is finite too."""
+    small = exp(where(x < 0, x * 1.0, x * -1.0))
+    return where(x < 0, small, 1.0) / (1.0 + small)
+
+
 def where(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
     return apply("where", condition, if_true, if_false)
 

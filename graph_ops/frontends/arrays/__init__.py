@@ -10,15 +10,16 @@ import numpy as np
 
 from graph_ops import forks
 from graph_ops.definitions.reducers import Reducer
-from graph_ops.errors import importing_for
+from graph_ops.errors import ArgumentError, importing_for
 from graph_ops.frontends import array_kinds, dispatch
 from graph_ops.frontends.array_kinds import is_instance
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.arrays.masked import pool_masked, writable_mask
 from graph_ops.frontends.arrays.table_libraries import is_table
 from graph_ops.frontends.arrays.tables import pool_table, refuse_other_tables
+from graph_ops.frontends.fusing import Fused
 from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, read_by_numpy
-from graph_ops.frontends.options import options_of
+from graph_ops.frontends.options import are_several, options_of
 from graph_ops.frontends.tap_arrays import read_taps, weights_like
 from graph_ops.frontends.taps import as_numpy
 
@@ -29,7 +30,7 @@ Axes: TypeAlias = Hashable | Sequence[Hashable] | None
 
 def rolling(
     x: Any,
-    how: str | Reducer,
+    how: str | Sequence[str] | Reducer,
     size: Sizes | None = None,
     *,
     footprint: Any = None,
@@ -44,7 +45,7 @@ def rolling(
     where: Any = None,
     min_count: int = 1,
     fill: float | None = None,
-    q: float | None = None,
+    q: float | Sequence[float] | None = None,
     method: str = "linear",
     ddof: float = 0,
     dtype: Any = None,
@@ -55,9 +56,10 @@ def rolling(
     """A statistic, such as "max", "mean" or "median", of a window that moves over `axes`. The shape is kept.
 
     The window is a box of `size`, the true elements of a `footprint`, or `weights`: an array, or a tuple with one 1-D
-    array for each axis. `mode` is "shrink", which uses only real elements, or one of scipy.ndimage's: "reflect",
-    "mirror", "nearest", "wrap" or "constant". `align` is "center" or "trailing", and `origin` moves the window from
-    there. `step` computes only every so many outputs.
+    array for each axis. `mode` is "shrink", which uses only real elements; "valid", which keeps only whole windows;
+    or one of scipy.ndimage's: "reflect", "mirror", "nearest", "wrap" or "constant". `align` is "center" or "trailing",
+    and `origin` moves the window from there. `step` computes only every so many outputs. A list of statistics, or of
+    values of `q`, gives a tuple.
 
     `x` may be a tuple of arrays that broadcast to the first. Elements where `where` is false do not count, and a window
     with fewer than `min_count` that do gives `fill`.
@@ -77,7 +79,7 @@ def rolling(
 
 def coarsen(
     x: Any,
-    how: str | Reducer,
+    how: str | Sequence[str] | Reducer,
     factors: Sizes,
     *,
     axes: Axes = None,
@@ -86,7 +88,7 @@ def coarsen(
     where: Any = None,
     min_count: int = 1,
     fill: float | None = None,
-    q: float | None = None,
+    q: float | Sequence[float] | None = None,
     method: str = "linear",
     ddof: float = 0,
     dtype: Any = None,
@@ -149,12 +151,34 @@ def _labelled() -> Any:
     return labelled
 
 
+def _pool_several(
+    arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, weights: Sequence[Any]
+) -> Any:
+    """They are fused, unless a mask is among the arrays."""
+    if out is not None:
+        raise ArgumentError("out is given, but several statistics give new arrays")
+
+    def each_statistic(*given: Any) -> tuple[Any, ...]:
+        calls = [arguments._replace(how=how, options=own) for how, own in arguments.options.for_each(arguments.how)]
+        return tuple([_pool_arrays(call, given, None, target, False, weights) for call in calls])
+
+    refuse_other_tables(arguments.array_names[0], arrays[0])
+    if any(isinstance(getattr(each, "_meta", each), np.ma.MaskedArray) for each in arrays):
+        return each_statistic(*arrays)
+    return Fused(each_statistic, target)(
+        *[read_by_numpy("x", each) if isinstance(each, list) else each for each in arrays]
+    )
+
+
 def _pool_arrays(
     arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, tune: bool, weights: Sequence[Any]
 ) -> Any:
     """The `arrays` are the inputs and then any `where`. The first one's kind is the result's."""
     x = arrays[0]
-    if _is_in_memory(x) and (len(arrays) == 1 or array_kinds.is_torch(x)):
+    if are_several(arguments.how, arguments.options) and not (_is_labelled(x) or is_table(x)):
+        return _pool_several(arguments, arrays, out, target, weights)
+    is_traced = array_kinds.stand_in_among(arrays) is not None and not _is_labelled(x)
+    if is_traced or (_is_in_memory(x) and (len(arrays) == 1 or array_kinds.is_torch(x))):
         return _pool_in_memory(arguments, arrays, out, target, tune, weights)
     unwrapped = partial(_pool_arrays, target=target, tune=tune, weights=weights)
     if _is_labelled(x):
@@ -174,9 +198,16 @@ def _pool_arrays(
 def _pool(
     arguments: ArrayArguments, x: Any, where: Any, out: Any, target: str | None, tune: bool, weights: Sequence[Any] = ()
 ) -> Any:
-    if type(x) is np.ndarray and type(arguments.how) is str and where is None and out is None:
+    if (
+        type(x) is np.ndarray
+        and type(arguments.how) is str
+        and where is None
+        and out is None
+        and type(arguments.options.q) is not tuple
+    ):
         return dispatch.run(arguments, (x, *weights_like(x, weights)) if weights else (x,), None, target, tune)
     arrays = as_inputs(x)
+    arguments = arguments._replace(how=tuple(arguments.how)) if type(arguments.how) is list else arguments
     if len(arrays) > 1 or where is not None:
         options = arguments.options._replace(inputs=len(arrays), has_where=where is not None)
         arguments, arrays = arguments._replace(options=options), arrays if where is None else [*arrays, where]

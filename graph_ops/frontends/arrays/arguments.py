@@ -16,7 +16,7 @@ from graph_ops.definitions.reducers.statistics import STATISTICS
 from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.windows import BORDER_MODES, MAX_ATTRIBUTE, AxisWindow, Window
 from graph_ops.errors import ArgumentError, ArgumentTypeError
-from graph_ops.frontends.array_kinds import is_torch
+from graph_ops.frontends.array_kinds import ArrayStandIn, is_torch
 from graph_ops.frontends.checks import as_python, choice, exact, integers, is_integer
 from graph_ops.frontends.inputs import input_names
 from graph_ops.frontends.options import NO_OPTIONS, StatisticOptions
@@ -69,6 +69,8 @@ def _dtype_name(given: Any) -> str:
 
 def in_memory_order(request: Request, x: Any) -> Request:
     """Takes a transposed array's dimensions in the order of its memory, if the reducer's taps may come in any order."""
+    if isinstance(x, ArrayStandIn):  # a chain has one order for all its values
+        return request
     strides, unit = (x.stride(), 1) if is_torch(x) else (x.strides, x.itemsize)
     singles = [number for number, size in enumerate(x.shape) if size == 1]
     others: list[int] = []
@@ -133,16 +135,35 @@ class ArrayArguments(NamedTuple):
             raise ArgumentError(f"axes is {self.axes!r}, which repeats an axis")
         return axes
 
+    def _own_tap(self, kernel: int, origin: int) -> int:
+        """The number of the tap at the output's own position."""
+        return (kernel // 2 if choice("align", self.align, ("center", "trailing")) == "center" else kernel - 1) + origin
+
+    def own_taps(self, rank: int) -> list[int]:
+        """The same on every axis. In `coarsen`, it is a block's first element."""
+        axes, windows = self.pooled_axes(rank), self.axis_windows(rank)
+        origins = dict(zip(axes, _whole_numbers("origin", self.origin, len(axes), -MAX_ATTRIBUTE), strict=False))
+        return [0 if self.coarsens else self._own_tap(a.kernel, origins.get(n, 0)) for n, a in enumerate(windows)]
+
+    def labels(self, shape: Sequence[int]) -> list[slice]:
+        """For each axis, the input positions that label the outputs."""
+        rows = zip(self.axis_windows(len(shape)), self.own_taps(len(shape)), shape, strict=True)
+        starts = ((axis, own - axis.begin - axis.border[0], size) for axis, own, size in rows)
+        return [slice(start, start + max(a.output_size(n), 0) * a.stride, a.stride) for a, start, n in starts]
+
     def _moving(self, kernel: int, mode: Any, origin: int, step: int) -> AxisWindow:
-        is_centred = choice("align", self.align, ("center", "trailing")) == "center"
-        begin = (kernel // 2 if is_centred else kernel - 1) + origin
+        begin = self._own_tap(kernel, origin)
         if not 0 <= begin < kernel:
             raise ArgumentError(
                 f"origin is {self.origin!r}, which lies outside a window of {kernel}; "
                 f"it must be from {origin - begin} to {origin - begin + kernel - 1}"
             )
-        pads = begin, kernel - 1 - begin
-        if choice("mode", mode, ("shrink", *BORDER_MODES)) == "shrink" or kernel == 1:
+        pads = (
+            (0, 0)
+            if choice("mode", mode, ("shrink", "valid", *BORDER_MODES)) == "valid"
+            else (begin, kernel - 1 - begin)
+        )
+        if mode in ("shrink", "valid") or kernel == 1:
             return AxisWindow(kernel, step, 1, *pads)
         return AxisWindow(kernel, step, border=pads, mode=mode)
 
@@ -188,7 +209,7 @@ class ArrayArguments(NamedTuple):
         if self.is_labelled and not asked and result_dtype(reduction, dtypes[0]) not in FLOATS:
             taps = window.tap_count(shape)
             is_short = fewest > 1 and (skipna or not taps.is_exact or fewest > taps.most)
-            needs_a_tap = name != "count" and (fewest > 0 or name not in ("sum", ""))
+            needs_a_tap = name != "count" and (fewest > 0 or name not in ("sum", "prod", ""))
             is_emptied = needs_a_tap and (skipna or reduction.has_where or taps.may_be_empty)
             may_be_missing = (is_short or is_emptied) and not self.is_masked and reduction.fill is None
             if may_be_missing or name in ("mean", "median", "quantile"):
@@ -204,7 +225,18 @@ class ArrayArguments(NamedTuple):
         require_dtype(dtypes[0], ALL, self.array_names[0])
         window = self._window(len(shape))
         request = Request(window, self._reduction(window, shape, dtypes), parameters)
+        if not self.coarsens and (request.reduction.name == "rank" or '"center"' in self.text):
+            request = self._with_centre(request, self.own_taps(len(shape)))
         return self.taps.with_weights(request, self.pooled_axes(len(shape)), dtypes[0]) if self.taps else request
+
+    def _with_centre(self, request: Request, own: Sequence[int]) -> Request:
+        window, reduction, place = request.window, request.reduction, 0
+        for axis, number in zip(window.axes, own, strict=True):
+            place = place * (axis.kernel if axis else 1) + number
+        if reduction.name and window.footprint and window.footprint[place] == "0":
+            reduction = reduction._replace(argument=1.0)
+        centre = tuple([number for axis, number in zip(window.axes, own, strict=True) if axis and axis.kernel > 1])
+        return request._replace(reduction=reduction, centre=centre)
 
     def request(self, arrays: Sequence[Any]) -> Request:
         parameters = len(arrays) - len(self.array_names) - self.is_masked

@@ -134,11 +134,12 @@ def _is_time_bounds(x: Any, name: Any) -> bool:
     return holds_dates and (name in named or str(name).endswith(("_bnds", "_bounds")))
 
 
-def _pooled_bounds(arguments: ArrayArguments, bounds: Any, strides: Mapping[Any, int]) -> Any:
+def _pooled_bounds(arguments: ArrayArguments, bounds: Any, kept: Mapping[Any, slice]) -> Any:
     """`coarsen` gives what xarray's does, or the mean for a statistic that dates lack."""
-    steps = {dimension: strides[dimension] for dimension in bounds.dims if strides[dimension] > 1}
-    if not (arguments.coarsens and steps):
-        return bounds[{dimension: slice(None, None, step) for dimension, step in steps.items()}]
+    kept = {dimension: kept[dimension] for dimension in bounds.dims if dimension in kept}
+    if not (arguments.coarsens and kept):
+        return bounds[kept]
+    steps = {dimension: rows.step for dimension, rows in kept.items()}
     how = arguments.how if arguments.how in ("max", "min") else "mean"
     return _coarsened_labels(bounds, steps, arguments.edges != "trim", how)
 
@@ -182,10 +183,12 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
     strides = {
         name: axis.stride for name, axis in zip(dimensions, arguments.axis_windows(len(dimensions)), strict=True)
     }
+    labels = zip(dimensions, arguments.labels([x.sizes[name] for name in dimensions]), strict=True)
+    kept = {name: rows for name, rows in labels if rows != slice(0, x.sizes[name], 1)}
     if arguments.coarsens:
         coordinates = _coarsened_coordinates(x, strides, arguments.edges != "trim")
     else:
-        coordinates = x.isel({name: slice(None, None, step) for name, step in strides.items() if step > 1}).coords
+        coordinates = x.isel(kept).coords
     if isinstance(x, xarray.DataArray):
         into = None if out is None else tuple(_values_of_out(each, dimensions) for each in as_outputs(out) or ())
         results = results_of(arguments, x, into)
@@ -199,7 +202,7 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
     for name, array in x.data_vars.items():
         variables[name] = [array.variable]
         if _is_time_bounds(x, name):
-            variables[name] = [_pooled_bounds(arguments, array.variable, strides)]
+            variables[name] = [_pooled_bounds(arguments, array.variable, kept)]
         elif set(pooled).intersection(array.dims):
             with naming(f"variable {name!r}"):
                 results = results_of(_for_variable(arguments, pooled, array.dims), array, None)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import operator
-import statistics
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,69 +14,50 @@ import numpy as np
 from dask.array import overlap
 from dask.base import tokenize
 
-from graph_ops.definitions.dtypes import ALL, FLOATS, dtype_name, numpy_dtype, require_dtype
+from graph_ops.definitions.dtypes import FLOATS, dtype_name, numpy_dtype
 from graph_ops.definitions.problems import fills_of, reducer_of
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.definitions.reducers.resolve import value_count
 from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.windows import AxisWindow
-from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
-from graph_ops.frontends import array_kinds, dispatch
+from graph_ops.errors import ArgumentError
+from graph_ops.frontends import dispatch
 from graph_ops.frontends.arrays.arguments import ArrayArguments, in_memory_order
 from graph_ops.frontends.arrays.masked import pool_masked
-from graph_ops.frontends.inputs import check_other, read_by_numpy
+from graph_ops.frontends.dask_arrays import as_dask, narrowed, rechunked, usable_chunks
+from graph_ops.frontends.inputs import check_other
 from graph_ops.runtime.memory.outputs import single_or_tuple
 from graph_ops.runtime.prepared import prepared
 from graph_ops.runtime.targets import check_target
 
-Chunks = tuple[int, ...]
+
+def _is_valid(axis: AxisWindow) -> bool:
+    """Whether it has only the windows that lie wholly inside."""
+    return not (axis.mode or axis.begin or axis.end)
+
+
+def _output_chunks(axis: AxisWindow, lengths: Sequence[int]) -> tuple[int, ...]:
+    added = _halo(axis)[1] * _is_valid(axis)
+    return tuple(max(axis.output_size(n + added * (place < len(lengths))), 0) for place, n in enumerate(lengths, 1))
 
 
 def _halo(axis: AxisWindow) -> tuple[int, int]:
     """How far a chunk's windows reach into the chunk before it, and into the one after it."""
-    return axis.border if axis.mode else (axis.begin, axis.end)
+    return (
+        axis.border
+        if axis.mode
+        else (0, max(axis.kernel - axis.stride, 0))
+        if _is_valid(axis)
+        else (axis.begin, axis.end)
+    )
 
 
 def _with_halo(axis: AxisWindow, before: bool, after: bool) -> AxisWindow:
     """The window of a chunk that was given real elements on these sides, where it then needs no padding or border."""
+    if _is_valid(axis):
+        return axis
     begin, end = (0 if is_given else length for length, is_given in zip(_halo(axis), (before, after), strict=True))
     return axis._replace(border=(begin, end)) if axis.mode else axis._replace(begin=begin, end=end)
-
-
-def _usable_chunks(chunks: Chunks, axis: AxisWindow) -> Chunks:
-    """Each starts at a whole block, and is longer than a halo, so that a border never reaches past its own chunk."""
-    size, shortest = sum(chunks), max(max(_halo(axis)) + 1, axis.stride)
-    cuts = [0]
-    for stop in itertools.accumulate(chunks):
-        stop -= stop % axis.stride
-        if min(stop - cuts[-1], size - stop) >= shortest:
-            cuts.append(stop)
-    return tuple(stop - start for start, stop in itertools.pairwise([*cuts, size]))
-
-
-def _conformed(block: Any, dtype: np.dtype[Any], chunks: Sequence[Chunks], block_id: Sequence[int] = ()) -> Any:
-    """Dask declares a type and chunk sizes, but checks neither. A chunk of a narrower type is widened here."""
-    block = np.asanyarray(block) if isinstance(block, np.generic | int | float) else block
-    shape = tuple(lengths[number] for lengths, number in zip(chunks, block_id, strict=True))
-    if not isinstance(block, np.ndarray) and array_kinds.kind_of(block) != "CuPy":
-        raise ArgumentTypeError(f"a chunk is a {type_name(block)}; it must be a NumPy or CuPy array")
-    if block.shape != shape:
-        raise ArgumentError(f"chunk {tuple(block_id)} has shape {block.shape}, but the Dask array declares {shape}")
-    require_dtype(dtype_name(block), ALL, "a chunk")
-    return block.astype(dtype) if block.dtype != dtype and np.can_cast(block.dtype, dtype) else block
-
-
-def _narrowed(block: Any, dtype: str) -> Any:
-    """A chunk of a wider type than Dask declares, in the declared type, which must hold its values."""
-    with np.errstate(all="ignore"):
-        narrowed = block.astype(numpy_dtype(dtype))
-    is_kept = np.isfinite(narrowed) == np.isfinite(block) if dtype in FLOATS else narrowed == block
-    if not np.ma.filled(is_kept, True).all():
-        raise ArgumentTypeError(
-            f"a chunk has type {dtype_name(block)} and values that {dtype}, which the Dask array declares, cannot "
-            f"hold; declare its real type with x.astype({dtype_name(block)!r})"
-        )
-    return narrowed
 
 
 class _ChunkArguments(NamedTuple):
@@ -97,7 +76,7 @@ def _as_declared(block: Any, dtype: str, reduction: Reduction) -> Any:
         raise ArgumentError("a chunk is a masked array, but the Dask array does not say so; use dask.array.ma")
     has_fractions = dtype_name(block) in FLOATS and reduction.result_dtype not in FLOATS
     must_match = reduction.text or reduction.other_dtypes or has_fractions or dtype == "bool"
-    return _narrowed(block, dtype) if dtype_name(block) != dtype and must_match else block
+    return narrowed(block, dtype) if dtype_name(block) != dtype and must_match else block
 
 
 def _pool_block(
@@ -158,27 +137,6 @@ def _with_halos(x: Any, axes: Sequence[AxisWindow]) -> Any:
     return overlap.overlap(x, depths, boundaries, allow_rechunk=False) if halos else x
 
 
-def _from_zarr(stored: Any) -> Any:
-    """Each chunk is several of the stored ones, which are often too small to be worth a task."""
-    shards = getattr(stored, "shards", None)  # Zarr 2 has none
-    options = {"dtype": stored.dtype, "previous_chunks": shards or stored.chunks}
-    return dask.array.from_zarr(stored, chunks=dask.array.core.normalize_chunks("auto", stored.shape, **options))
-
-
-def _as_dask(name: str, value: Any) -> Any:
-    if array_kinds.is_torch(value):
-        raise ArgumentTypeError(f"{name} is a PyTorch tensor, which cannot be pooled together with a Dask array")
-    if array_kinds.is_instance(value, "zarr", "Array"):
-        value = _from_zarr(value)
-    if not isinstance(value, dask.array.Array):
-        return dask.array.from_array(value if array_kinds.is_cupy(value) else read_by_numpy(name, value))
-    if any(math.isnan(size) for size in value.shape):
-        raise ArgumentError(
-            f"{name} has shape {value.shape}, with unknown chunk sizes; call {name}.compute_chunk_sizes() first"
-        )
-    return value.map_blocks(partial(_conformed, dtype=value.dtype, chunks=value.chunks), meta=value._meta)
-
-
 def _broadcast(array: Any, like: Any) -> Any:
     if isinstance(array._meta, np.ma.MaskedArray) and array.shape != like.shape:  # broadcasting would drop the mask
         parts = (_broadcast(part(array), like) for part in (dask.array.ma.getdata, dask.array.ma.getmaskarray))
@@ -192,7 +150,7 @@ def pool_lazily(
     if out is not None:
         raise ArgumentError("out is given, but a Dask array's result is lazy; write it with .store or .to_zarr")
     check_target(target)
-    arrays = [*map(_as_dask, arguments.array_names, given)]
+    arrays = [*map(as_dask, arguments.array_names, given)]
     for number in range(1, len(arrays)):
         check_other(arguments.array_names, number, arrays)
     x, inputs, text, parameters = arrays[0], arrays[: arguments.options.inputs], "", list[Any]()
@@ -202,10 +160,8 @@ def pool_lazily(
     metas = [array._meta for array in arrays if isinstance(array._meta, np.ma.MaskedArray)]
     request = _whole_request(arguments._replace(text=text, is_masked=bool(metas)), inputs, len(parameters))
     axes = [axis or AxisWindow() for axis in request.window.axes]
-    usable = x.rechunk(tuple(map(_usable_chunks, x.chunks, axes)))
-    chunks = tuple(
-        tuple(max(axis.output_size(n), 0) for n in lengths) for axis, lengths in zip(axes, usable.chunks, strict=True)
-    )
+    usable = x.rechunk(tuple(usable_chunks(n, max(_halo(a)), a.stride) for n, a in zip(x.chunks, axes, strict=True)))
+    chunks = tuple(map(_output_chunks, axes, usable.chunks))
     blocks = [_with_halos(each, axes) for each in (usable, *(_broadcast(array, usable) for array in arrays[1:]))]
     name = f"{'coarsen' if arguments.coarsens else 'rolling'}-{tokenize(blocks, repr(request), parameters, target)}"
     dtypes, counts = [*map(dtype_name, arrays)], usable.numblocks
@@ -220,13 +176,4 @@ def pool_lazily(
     results = [dask.array.map_blocks(pool, *blocks, name=name, chunks=chunks, meta=meta)]
     if (count := value_count(request.reduction, dtypes[0])) > 1:
         results = [results[0].map_blocks(operator.itemgetter(number), meta=meta) for number in range(count)]
-    return single_or_tuple([_rechunked(result, x) for result in results])
-
-
-def _rechunked(result: Any, x: Any) -> Any:
-    """A result of the input's shape gets the input's chunks. Any other gets regular ones, as Zarr requires."""
-    if 0 in (*x.shape, *result.shape):
-        return result
-    if result.shape == x.shape:
-        return result.rechunk(x.chunks)
-    return result.rechunk(tuple(max(statistics.mode(lengths[:-1] or lengths), 1) for lengths in result.chunks))
+    return single_or_tuple([rechunked(result, x) for result in results])

@@ -58,11 +58,10 @@ def pool_table(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool:
     ]
     groups = list(by_type([*zip(*(frame.dtypes() for frame in frames), strict=True)]).values())
     others = [_other_blocks(table, groups, *pair) for pair in zip(arguments.array_names[1:], arrays[1:], strict=True)]
-    axis, results = memo.recall(("rows", arguments.key()), arguments.axis_windows, 2)[1], []
+    rows, results = memo.recall(("rows", arguments.key(), table.shape[0]), arguments.labels, (1, table.shape[0]))[1], []
     for block, *beside in zip(table.blocks(groups), *others, strict=True):
         with naming(f"column {table.names()[block.numbers[0]]!r}"):
             results.append([block._replace(values=result) for result in _pooled(arguments, block, beside, pool)])
-    rows = slice(0, max(axis.output_size(table.shape[0]), 0) * axis.stride, axis.stride)
     return single_or_tuple(
         [table.rebuilt(blocks, rows) for blocks in zip(*results, strict=True)] or [table.rebuilt([], rows)]
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ def _max_unpool(rank: int) -> Callable[..., Any]:
     ) -> Any:
         """Puts each value where its index says, in a plane of zeros. Of equal indices the last wins."""
         arguments = UnpoolArguments(rank, channels_last, kernel_size, stride, padding, output_size)
-        if out is None and array_kinds.is_torch(input):
+        if out is None and array_kinds.is_torch(input) and not isinstance(indices, array_kinds.ArrayStandIn):
             return dispatch.for_torch().unpool(arguments, input, indices, target)
         # The kernel checks as it goes, which is faster, but by then it has changed `out`.
         if out is not None and (values := _values_on_host(arguments, (input, indices), out)) is not None:
@@ -77,8 +78,13 @@ def _fractional_max_pool(rank: int) -> Callable[..., Any]:
             return dispatch.for_torch().fractional(arguments, input, _random_samples, return_indices, target)
         array_kinds.kind_of(input)
         spatial_shape(input.shape, rank)
-        samples, wanted = _random_samples, ((*(1, *input.shape[:-rank])[-2:], rank), dtype_name(input))
-        if samples is None:
+        samples, wanted = (
+            array_kinds.given("_random_samples", _random_samples),
+            ((*(1, *input.shape[:-rank])[-2:], rank), dtype_name(input)),
+        )
+        if samples is None and array_kinds.is_torch(array_kinds.like(input)):  # in a fused function
+            samples = sys.modules["torch"].rand(wanted[0], dtype=input.dtype, device=input.device)
+        elif samples is None:
             with forks.postponed:  # NumPy imports this module on first use
                 drawn = np.random.random(wanted[0])
             samples = dispatch.as_array_like(input, drawn.astype(input.dtype))

@@ -17,9 +17,10 @@ from graph_ops.errors import ArgumentError
 from graph_ops.frontends import dispatch
 from graph_ops.frontends.array_kinds import is_torch
 from graph_ops.frontends.checks import choice
+from graph_ops.frontends.fusing import Fused
 from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, input_names
 from graph_ops.frontends.layer_arguments import PoolArguments
-from graph_ops.frontends.options import options_of
+from graph_ops.frontends.options import are_several, options_of
 from graph_ops.frontends.tap_arrays import read_taps, weights_like
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -149,7 +150,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
 
 def pool(
     input: Any,
-    reducer: Reducer | str,
+    reducer: Reducer | str | Sequence[str],
     kernel_size: Sizes | None = None,
     stride: Sizes | None = None,
     padding: Pads = 0,
@@ -159,7 +160,7 @@ def pool(
     output_size: OutputSizes | None = None,
     footprint: Any = None,
     weights: Any = None,
-    q: float | None = None,
+    q: float | Sequence[float] | None = None,
     method: str = "linear",
     ddof: float = 0,
     out: Any = None,
@@ -174,6 +175,22 @@ def pool(
     broadcast to the first.
     """
     taps, options, inputs = None, options_of(q, method, ddof), as_inputs(input)
+    if are_several(reducer, options):
+        sizes = kernel_size, stride, padding, dilation, ceil_mode
+        shared = {
+            "output_size": output_size,
+            "footprint": footprint,
+            "weights": weights,
+            "channels_last": channels_last,
+        }
+
+        def each_statistic(x: Any) -> tuple[Any, ...]:
+            each = options.for_each(reducer)
+            return tuple(
+                [pool(x, how, *sizes, q=o.q, method=o.method, ddof=o.ddof, out=out, **shared) for how, o in each]
+            )
+
+        return Fused(each_statistic, target)(input)
     weight_arrays: list[Any] = []
     if len(inputs) > 1:
         inputs = broadcast_inputs(input_names("input", len(inputs), False), inputs)

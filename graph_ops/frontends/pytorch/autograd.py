@@ -72,11 +72,11 @@ class Pooling(_SingleLevelFunction):
         return *found, *[None] * (ctx.results - len(found))
 
 
-_record: Any = Pooling.apply  # type: ignore[attr-defined]
+record: Any = Pooling.apply  # type: ignore[attr-defined]
 
 
 def record_task(inputs: Tensors, forward: Callable[[Tensors], Tensors], backward: Callable[[Tensors], Tensors]) -> Any:
-    return _record(TaskDerivative(backward, tuple(x.requires_grad for x in inputs)), forward, *inputs)
+    return record(TaskDerivative(backward, tuple(x.requires_grad for x in inputs)), forward, *inputs)
 
 
 def _derivative(
@@ -126,7 +126,7 @@ def apply(arguments: Arguments, inputs: Tensors, target: str | None, tune: bool)
             request = arguments.request(inputs)
         return call_operator(request, inputs, target, tune)
     derivative, call, memory = _eager(arguments, inputs, target, tune)
-    results: Tensors = _record(derivative, partial(call, memory), *inputs) if derivative else call(memory, inputs)
+    results: Tensors = record(derivative, partial(call, memory), *inputs) if derivative else call(memory, inputs)
     return results
 
 
@@ -139,32 +139,44 @@ def warm_apply(arguments: Arguments, x: Tensor, target: str | None, tune: bool) 
     forward: Callable[[Any], Tensors] | None = call.warm(memory, (x,))
     if forward is None or not (torch.is_grad_enabled() and x.requires_grad):
         return forward
-    return partial(_record, derivative, forward) if derivative else None
+    return partial(record, derivative, forward) if derivative else None
+
+
+def with_gradients(inputs: Tensors) -> tuple[bool, ...]:
+    """For each tensor, whether reverse or forward mode follows it."""
+    is_reverse, is_forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    return tuple(
+        (is_reverse and x.requires_grad)
+        or (is_forward and x.is_floating_point() and unpack_dual(x).tangent is not None)
+        for x in inputs
+    )
+
+
+def below_autograd(operator: Any, keys: Any, tensors: Tensors, *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, list(tensors), *arguments)
+
+
+def recorded(derivative: Derivative, forward: Callable[[Tensors], Tensors], inputs: Tensors) -> list[Tensor]:
+    """For an autograd kernel, which sees one level of transforms."""
+
+    def with_outer_levels(tensors: Tensors) -> Any:
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            return forward(tensors)
+
+    with enable_single_level_autograd_function():
+        return list(record(derivative, with_outer_levels, *inputs))
 
 
 def _autograd_kernel(
     keys: Any, inputs: Tensors, text: str, sizes: Sequence[int], target: str | None, tune: bool
 ) -> Any:
-    def below(text: str, sizes: Sequence[int], tensors: Tensors) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return POOLING.redispatch(keys & torch._C._after_autograd_keyset, list(tensors), text, sizes, target, tune)
-
-    is_reverse, is_forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
-    needs = tuple(
-        (is_reverse and x.requires_grad)
-        or (is_forward and x.is_floating_point() and unpack_dual(x).tangent is not None)
-        for x in inputs
-    )
+    needs = with_gradients(inputs)
     derivative = _derivative(decode(text, sizes), inputs, needs, target, tune, is_eager=False) if any(needs) else None
     if derivative is None:
-        return below(text, sizes, inputs)
-
-    def forward(tensors: Tensors) -> Any:
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # for the transforms further out
-            return below(*encode(derivative.forward), tensors)
-
-    with enable_single_level_autograd_function():
-        return list(_record(derivative, forward, *inputs))
+        return below_autograd(POOLING, keys, inputs, text, sizes, target, tune)
+    arguments = *encode(derivative.forward), target, tune
+    return recorded(derivative, lambda tensors: below_autograd(POOLING, keys, tensors, *arguments), inputs)
 
 
 LIBRARY.impl("pooling", _autograd_kernel, "Autograd", with_keyset=True)

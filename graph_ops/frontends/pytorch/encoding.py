@@ -3,18 +3,24 @@
 Stored programs hold both. The text is an object with a "version" and the fields of `Request`, by name; a field that has
 its default is left out. The window's integers travel as the sizes instead, so that they can be symbolic: `_AXIS_SIZES`
 for each pooled axis, and then a backward pass's `input_sizes`.
+
+A chain's text has its terms as rows for `from_table`, and the text of each request. Their sizes follow one another.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from graph_ops import memo
-from graph_ops.definitions.dtypes import ALL
+from graph_ops.definitions.chains import TermChain
+from graph_ops.definitions.dtypes import ALL, FLOATS
 from graph_ops.definitions.requests import Gradient, Reduction, Request
+from graph_ops.definitions.terms import Term, from_table, number_of, subterms
+from graph_ops.definitions.terms.operators import OPERATORS
 from graph_ops.definitions.windows import BORDER_MODES, FITS, AxisWindow, Window, check_range
 from graph_ops.errors import ArgumentError, one_line
 from graph_ops.frontends.pytorch.dynamo import constant, constant_result
@@ -70,7 +76,7 @@ def _as_tuples(value: Any) -> Any:
 
 
 @memo.remembered
-def _parsed(text: str) -> Request:
+def parsed(text: str) -> Request:
     """A program may come from anywhere, and its names of types go into generated source, so it is checked."""
     try:
         fields = _as_tuples(json.loads(text))
@@ -93,6 +99,7 @@ def _parsed(text: str) -> Request:
         )
         spans = [number for weight_axes in request.weight_axes for number in weight_axes or ()]
         has_taps = set(window.footprint) <= {"0", "1"} and set(spans) <= set(range(len(axes)))
+        has_taps = has_taps and all(type(number) is int and number >= 0 for number in request.centre or ())
         has_taps = has_taps and len(request.weight_axes) in (0, request.parameters)
         if not (has_names and has_numbers and has_taps and sorted(request.order) in ([], list(range(len(axes))))):
             raise ValueError("a field has a value that it cannot take")
@@ -101,9 +108,23 @@ def _parsed(text: str) -> Request:
     return request
 
 
+def _has_real_centre(axes: Sequence[AxisWindow | None], centre: Sequence[int]) -> bool:
+    """A kernel reads it with no check."""
+    long = [axis for axis in axes if axis and axis.kernel > 1]
+    is_plain = all(a.fit == "floor" and (a.kernel > 1 or not a.begin + a.end + sum(a.border)) for a in axes if a)
+    return (
+        is_plain
+        and len(long) == len(centre)
+        and all(
+            axis.begin + axis.border[0] <= number * axis.dilation < axis.extent - axis.end - axis.border[1]
+            for axis, number in zip(long, centre, strict=True)
+        )
+    )
+
+
 def decode(text: str, sizes: Sequence[int]) -> Request:
     """Only the number of bins and the input's sizes stay symbolic, since kernels take those as arguments."""
-    request, axes, left = _parsed(text), [], list(sizes)
+    request, axes, left = parsed(text), [], list(sizes)
     if len(left) != _AXIS_SIZES * len(request.window.pooled) + len(request.window.axes) * request.is_backward:
         raise ArgumentError(f"the stored request does not take {len(left)} sizes")
     for axis in request.window.axes:
@@ -122,5 +143,51 @@ def decode(text: str, sizes: Sequence[int]) -> Request:
         axes.append(axis)
     if request.window.footprint and len(request.window.footprint) != math.prod(axis.kernel for axis in axes if axis):
         raise ArgumentError("the stored request's footprint does not have the shape of its window")
+    if request.centre is not None and not _has_real_centre(axes, request.centre):
+        raise ArgumentError("the stored request's center is not an element of its input")
     gradient = request.gradient and request.gradient._replace(input_sizes=tuple(left))
     return request._replace(window=request.window._replace(axes=tuple(axes)), gradient=gradient)
+
+
+def chain_text(fields: tuple[Any, Any, Any], requests: Sequence[tuple[str, int]]) -> str:
+    """`fields` are a `TermChain`'s, apart from its requests. Each of those is its text and its number of sizes."""
+    dtypes, results, numbers = fields
+    rows = {term: number for number, term in enumerate(subterms(results))}
+    table = [[t.op, t.dtype, number_of(t) if t.op == "constant" else t.value, [rows[a] for a in t.args]] for t in rows]
+    named = {"dtypes": dtypes, "numbers": numbers, "terms": table, "results": [rows[term] for term in results]}
+    return json.dumps({"version": _VERSION, **named, "requests": requests}, separators=(",", ":"))
+
+
+@memo.remembered
+def encode_chain(chain: TermChain) -> tuple[str, list[int]]:
+    encoded = [encode(request) for request in chain.requests]
+    text = chain_text((chain.dtypes, chain.results, chain.numbers), [(text, len(sizes)) for text, sizes in encoded])
+    return text, [size for _, sizes in encoded for size in sizes]
+
+
+def _is_valid(term: Term, dtypes: Sequence[str], numbers: Sequence[int], requests: int) -> bool:
+    counts = {"array": len(dtypes), "number": numbers[term.dtype not in FLOATS], "pool": requests, "result": math.inf}
+    if term.op == "constant":
+        return type(number_of(term)) in (bool, int, float)
+    is_in_range = type(term.value) is int and 0 <= term.value < counts.get(term.op, term.op in OPERATORS)
+    return is_in_range and (term.op != "array" or term.dtype == dtypes[int(term.value)])
+
+
+@memo.remembered
+def _decoded_chain(text: str, sizes: tuple[int, ...]) -> TermChain:
+    try:
+        fields, left = _as_tuples(json.loads(text)), iter(sizes)
+        if fields["version"] != _VERSION:
+            raise ValueError(f"it has version {fields['version']}, and this release reads {_VERSION}")
+        requests = tuple(decode(each, [*itertools.islice(left, count)]) for each, count in fields["requests"])
+        terms, dtypes, numbers = from_table(fields["terms"]), fields["dtypes"], tuple(map(int, fields["numbers"]))
+        has_types = {*dtypes, *(term.dtype for term in terms if term.dtype)} <= set(ALL)
+        if not (has_types and all(_is_valid(term, dtypes, numbers, len(requests)) for term in terms)):
+            raise ValueError("a field has a value that it cannot take")
+        return TermChain(dtypes, requests, tuple(terms[row] for row in fields["results"]), numbers)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ArgumentError(f"the stored fused function cannot be read: {one_line(error)}") from None
+
+
+def decode_chain(text: str, sizes: Sequence[int]) -> TermChain:
+    return _decoded_chain(text, tuple(map(int, sizes)))

@@ -14,7 +14,8 @@ from graph_ops.definitions.gradients.tangents import degree_in
 from graph_ops.definitions.problems import fills_of, reducer_of
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, WEIGHT, TracedReducer, weight_product
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.terms import Term, number_of, substituted
+from graph_ops.definitions.terms import Term, mentions, number_of, substituted
+from graph_ops.errors import ArgumentError
 from graph_ops.frontends.pytorch.export_windows import AxisOrder, ExportedWindows, refusal
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -123,6 +124,8 @@ def pool(request: Request, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> S
     """`sizes` are those of the pooled axes."""
     reduction, x, arrays = request.reduction, tensors[0], len(tensors) - request.parameters
     reducer, layout = _reducer(request, dtype_name(x)), AxisOrder(request.window, x)
+    if mentions(reducer.element, "center"):
+        raise ArgumentError(f"{reduction.name or 'a reducer that reads its center'} cannot be exported to ONNX")
     operators, windows = reducer.operators, ExportedWindows(request.window, sizes)
     fills = [*map(number_of, fills_of(request, dtype_name(x)))] or [0] * arrays
     inputs = [layout.apply(_cast(each, _carrier(dtype_name(each)))) for each in tensors[:arrays]]

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-import graph_ops.frontends.pytorch.stored_operators  # noqa: F401  (registers them)
+import graph_ops.frontends.pytorch.chains
+import graph_ops.frontends.pytorch.stored_operators  # noqa: F401  (these two register operators)
 from graph_ops import memo
 from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.frontends.checks import per_axis

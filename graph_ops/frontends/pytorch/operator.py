@@ -1,4 +1,4 @@
-"""`graph_ops::pooling`, the one operator that PyTorch sees. It takes any request, and any number of tensors.
+"""`graph_ops::pooling`, the operator that PyTorch sees for any one window. It takes any request.
 
 `autograd.py` adds its autograd kernel.
 """
@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,8 @@ LIBRARY.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 POOLING = torch.ops.graph_ops.pooling.default
+# Calls an operator on tensors of which some have a leading batch. It takes those, which do, its size, and the rest.
+Batched = Callable[..., Any]
 
 
 def call_operator(request: Request, tensors: Sequence[Tensor], target: str | None, tune: bool) -> list[Tensor]:
@@ -119,25 +122,31 @@ def _with_leading_batch(tensors: Sequence[Tensor], is_batched: Sequence[bool], s
     return POOLING(batched, *arguments)
 
 
-def _vmap(info: Any, dims: Sequence[Any], tensors: Sequence[Tensor], *arguments: Any) -> tuple[list[Tensor], list[int]]:
+def _vmap(
+    with_batch: Batched, info: Any, dims: Sequence[Any], tensors: Sequence[Tensor], *arguments: Any
+) -> tuple[list[Tensor], list[int]]:
     moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims[0], strict=True)]
-    results = _with_leading_batch(moved, [dim is not None for dim in dims[0]], info.batch_size, *arguments)
+    results = with_batch(moved, [dim is not None for dim in dims[0]], info.batch_size, *arguments)
     return results, [0] * len(results)
 
 
-def _legacy_vmap(tensors: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
+def _legacy_vmap(with_batch: Batched, tensors: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
     """The batching behind `is_grads_batched` and vectorised Jacobians. Its fallback cannot take lists of tensors."""
     torch._C._vmapmode_increment_nesting()
     for level in range(torch._C._vmapmode_decrement_nesting(), 0, -1):
         moved = [torch._remove_batch_dim(x, level, 0, 0) for x in tensors]  # a tensor with no batch gets an empty one
         if size := max(len(x) for x in moved):
             given = [new if len(new) else old for new, old in zip(moved, tensors, strict=True)]
-            results = _with_leading_batch(given, [len(x) > 0 for x in moved], size, *arguments)
+            results = with_batch(given, [len(x) > 0 for x in moved], size, *arguments)
             return [torch._add_batch_dim(result, 0, level) for result in results]
     raise ArgumentError("a batch of gradients is empty")
 
 
-torch.library.register_kernel(POOLING, ("cpu", "cuda"), _run, lib=LIBRARY)
-torch.library.register_fake(POOLING, _fake, lib=LIBRARY)
-torch.library.register_vmap(POOLING, _vmap, lib=LIBRARY)
-LIBRARY.impl("pooling", _legacy_vmap, "Batched")
+def register(operator: Any, run: Callable[..., Any], fake: Callable[..., Any], with_batch: Batched) -> None:
+    torch.library.register_kernel(operator, ("cpu", "cuda"), run, lib=LIBRARY)
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    torch.library.register_vmap(operator, partial(_vmap, with_batch), lib=LIBRARY)
+    LIBRARY.impl(operator, partial(_legacy_vmap, with_batch), "Batched")
+
+
+register(POOLING, _run, _fake, _with_leading_batch)

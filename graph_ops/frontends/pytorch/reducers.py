@@ -139,7 +139,7 @@ def record(
     reducer: Reducer, inputs: Sequence[Tensor], channel_axis: int | None, is_weighted: bool
 ) -> tuple[str, list[Tensor]]:
     """The reducer's text, and its tensors on the input's device."""
-    if not isinstance(x := inputs[0], Tensor):
+    if isinstance(x := inputs[0], torch.fx.Proxy):
         raise ArgumentError("torch.fx does not know the input's type, so make the module that uses a reducer a leaf")
     if torch.compiler.is_dynamo_compiling():
         recorder = _recorded_by_dynamo

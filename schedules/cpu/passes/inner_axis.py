@@ -60,7 +60,7 @@ def is_spread(axis: Axis, lanes: Lanes) -> bool:
 
 def padding_gap(axis: Axis) -> int:
     """How far the taps of a shuffled pass reach past either end of a row."""
-    if not is_shuffled(axis):
+    if not is_shuffled(axis) or not axis.is_padded:
         return 0
     if not axis.is_static:
         return axis.extent - 1

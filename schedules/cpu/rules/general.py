@@ -62,7 +62,7 @@ def _with_plain_loops(stage: Stage, coord: Expr | None) -> Stage:
     return replace(stage, stores=with_values(stage.stores, with_tap_arithmetic(rewrite(stage.values, change))))
 
 
-def _merged(stage: Stage) -> Stage:
+def with_long_rows(stage: Stage) -> Stage:
     """Merges the last two loops for as long as every tensor is dense across them, so that rows are long."""
     ranges = ranges_of(stage)
 
@@ -138,7 +138,7 @@ def _invariants(stage: Stage, column: Expr) -> list[Expr]:
 
 def general(stage: Stage, processor: Processor) -> CpuFunction:
     kernel, count = CpuFunction(processor), _lane_count(stage, processor)
-    _, number, stage = min(_options(_merged(stage), count), key=lambda option: option[0])
+    _, number, stage = min(_options(with_long_rows(stage), count), key=lambda option: option[0])
     builder, types = kernel.builder, [stored.tensor.dtype for stored in stage.stores]
     per_item = _REDUCTIONS_PER_ITEM if folds(stage.values) else _OUTPUTS_PER_ITEM
     # A fold whose length differs between lanes runs for one lane at a time, with its taps in the lanes.

@@ -6,12 +6,13 @@ to multiply.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hidet.ir import dtypes, expr, stmt
 from hidet.ir.type import DataType
 
+from ...ir.builder import EXPRESSION_FIELDS, statements_in
 from ...ir.expressions import Expr, Interner, call, called, children, rewrite, uses, with_children
 
 _ARITHMETIC = (expr.Add, expr.Sub, expr.Multiply, expr.Div, expr.Mod, expr.Neg)
@@ -25,14 +26,6 @@ _CONDITIONS = (
     expr.LogicalNot,
 )
 _PROMOTIONS = ("int32", "uint32", "int64", "uint64")  # C promotes two operands to the later of their types
-_EXPRESSION_FIELDS = ("init", "expr", "value", "extent", "cond")
-
-
-def _statements(statement: Any) -> Iterator[Any]:
-    yield statement
-    bodies = (getattr(statement, field, None) for field in ("body", "then_body", "else_body"))
-    for inner in (*getattr(statement, "seq", ()), *filter(None, bodies)):
-        yield from _statements(inner)
 
 
 class Hoisting:
@@ -42,12 +35,12 @@ class Hoisting:
         self._formulas: dict[Expr, Expr | None] = {size: size for size in sizes}
         self._types: dict[Expr, DataType | None] = {}
         self._sizes, self._interned, self._parameters = set(sizes), Interner(), dict[Expr, Expr]()
-        statements = list(_statements(body))
+        statements = list(statements_in(body))
         assigned = {statement.var for statement in statements if isinstance(statement, stmt.AssignStmt)}
         for statement in statements:
             if isinstance(statement, stmt.DeclareStmt) and statement.init is not None and statement.var not in assigned:
                 self._formulas[statement.var] = self._formula(statement.init) if self._type(statement.var) else None
-            for field in _EXPRESSION_FIELDS:
+            for field in EXPRESSION_FIELDS:
                 if getattr(statement, field, None) is not None:
                     setattr(statement, field, rewrite([getattr(statement, field)], self._hoisted)[0])
             if isinstance(statement, stmt.BufferStoreStmt):

@@ -39,7 +39,7 @@ def _candidates(siblings: Sequence[WindowReduction]) -> list[Candidate]:
 
 
 def register_tiles(stage: Stage, card: GpuModel) -> Offer:
-    siblings = reductions_of(stage, *Feature)
+    siblings = reductions_of(stage, *set(Feature) - {Feature.CENTRED})
     if all(map(_has_few_channels, siblings)):
         siblings = tuple(sibling.with_channels_in_rows() for sibling in siblings)
     first, axes = siblings[0], [axis for sibling in siblings for axis in sibling.axes]
