@@ -38,7 +38,7 @@ def needed_bytes(problem):
         sum(math.prod(shape) * numpy_dtype(dtype).itemsize for shape, dtype in zip(*tensors, strict=True))
         for tensors in ((problem.input_shapes, problem.input_dtypes), (problem.output_shapes, problem.output_dtypes))
     )
-    axes = problem.spec.branches[0].axes if isinstance(problem.spec, PoolSpec) else ()
+    axes = problem.spec.branch.axes if isinstance(problem.spec, PoolSpec) else ()
     pitch = numpy_dtype(problem.input_dtypes[0]).itemsize
     for axis in reversed(axes if any(axis.stride > 1 or axis.step > 1 for axis in axes) else ()):
         read = np.zeros(axis.size, bool)

@@ -78,7 +78,7 @@ def _pytorch(torch: Any, workload: FilterWorkload, x: Array, threads: int) -> Ca
     return convolved
 
 
-PEERS: Peers[FilterWorkload] = {
+PEERS: Peers[FilterWorkload, Array] = {
     "opencv": ("cv2", _opencv),
     "scipy": ("scipy.ndimage", _scipy),
     "diplib": ("diplib", _diplib),

@@ -122,7 +122,7 @@ def _scipy(ndimage: Any, workload: ImageWorkload, x: Array, threads: int) -> Cal
     return partial(function, x, workload.size, mode="nearest" if is_clipped else workload.mode, origin=origin)
 
 
-_PEERS: Peers[ImageWorkload] = {
+_PEERS: Peers[ImageWorkload, Array] = {
     "opencv": ("cv2", _opencv),
     "bottleneck": ("bottleneck", _bottleneck),
     "tinybrain": ("tinybrain", _tinybrain),

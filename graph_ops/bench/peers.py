@@ -7,15 +7,13 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from graph_ops.definitions.dtypes import Array
-
 Call = Callable[[], Any]
-Work = TypeVar("Work")
+Work, Input = TypeVar("Work"), TypeVar("Input")
 # For each peer: its module, and a function of that module, a workload, its input and a number of threads.
-Peers: TypeAlias = dict[str, tuple[str, Callable[[Any, Work, Array, int], Call | None]]]
+Peers: TypeAlias = dict[str, tuple[str, Callable[[Any, Work, Input, int], Call | None]]]
 
 
-def calls_of(peers: Peers[Work], workload: Work, x: Array, threads: int) -> dict[str, Call]:
+def calls_of(peers: Peers[Work, Input], workload: Work, x: Input, threads: int) -> dict[str, Call]:
     calls = {}
     for name, (module, prepare) in peers.items():
         is_installed = importlib.util.find_spec(module.partition(".")[0])

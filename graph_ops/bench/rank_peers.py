@@ -64,7 +64,7 @@ def _tensorstore(tensorstore: Any, workload: RankWorkload, x: Array, threads: in
     return lambda: view.read().result()
 
 
-PEERS: Peers[RankWorkload] = {
+PEERS: Peers[RankWorkload, Array] = {
     "opencv": ("cv2", _opencv),
     "scipy": ("scipy.ndimage", _scipy),
     "diplib": ("diplib", _diplib),

@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from tabulate import tabulate
 
-from graph_ops.bench.suites import COPY, Result, by_group, geometric_means
+from graph_ops.bench.suites import COPY, OURS, UNFUSED, Result, by_group, geometric_means
 
 
 def as_json(results: Sequence[Result]) -> str:
@@ -22,6 +22,8 @@ def _summary(group: str, results: Sequence[Result]) -> str:
     leads, copies = [r.speedup or 1 for r in results], [r.copies for r in results if r.copies]
     text = f"{group}: {statistics.geometric_mean(leads):.2f}x the best peer (geometric mean)"
     text += f", median {statistics.median(leads):.2f}x, worst {min(leads):.2f}x"
+    if gains := [r.seconds[UNFUSED] / r.seconds[OURS] for r in results if UNFUSED in r.seconds]:
+        text += f"; {statistics.geometric_mean(gains):.2f}x our separate calls, worst {min(gains):.2f}x"
     return text + (f"; {statistics.geometric_mean(copies):.2f}x the copy's time" if copies else "")
 
 

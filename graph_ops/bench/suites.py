@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 
 import graph_ops
-from graph_ops.bench import filter_peers, rank_peers, timing
+from graph_ops.bench import chain_peers, filter_peers, rank_peers, timing
+from graph_ops.bench.chains import MARGIN, ChainWorkload, Operations
 from graph_ops.bench.filters import FilterWorkload
 from graph_ops.bench.images import ImageWorkload, peers_for
 from graph_ops.bench.peers import Peers, calls_of
@@ -25,7 +26,7 @@ from graph_ops.testing import peers
 from graph_ops.testing.comparison import difference, rounding_bound
 from graph_ops.testing.models import feeds, node_model
 
-OURS, COPY = "graph_ops", "copy"
+OURS, UNFUSED, COPY = "graph_ops", "unfused", "copy"
 _SLICES, _MOST_LAG = 10, 4
 _Calls = dict[str, Callable[[], Any]]
 
@@ -40,7 +41,7 @@ class Result:
     @property
     def speedup(self) -> float | None:
         """The best peer's time divided by ours."""
-        others = [seconds for engine, seconds in self.seconds.items() if engine not in (OURS, COPY)]
+        others = [seconds for engine, seconds in self.seconds.items() if engine not in (OURS, UNFUSED, COPY)]
         return min(others) / self.seconds[OURS] if others else None
 
     @property
@@ -176,7 +177,7 @@ def time_image(workload: ImageWorkload, threads: int, rounds: int = timing.ROUND
 
 def _contenders(workload: FilterWorkload, x: Array, threads: int) -> tuple[_Calls, dict[str, str]]:
     """Some peers would take minutes, so each is first timed on a slice, and only those near the best go on."""
-    peers: Peers[Any] = rank_peers.PEERS if isinstance(workload, RankWorkload) else filter_peers.PEERS
+    peers: Peers[Any, Array] = rank_peers.PEERS if isinstance(workload, RankWorkload) else filter_peers.PEERS
     part = x[: max(len(x) // _SLICES, len(workload.kernel))]
     seconds = {
         name: min(timeit.repeat(call, number=1, repeat=2))
@@ -207,6 +208,23 @@ def time_filter(workload: FilterWorkload, threads: int, rounds: int = timing.ROU
     result = _measure(workload.name, workload.group, calls, [exact], [allowed], rounds, leniency, checked)
     result.left_out |= slow
     return result
+
+
+def time_chain(workload: ChainWorkload, threads: int, rounds: int = timing.ROUNDS) -> Result:
+    """The reference is our separate calls in float64, which the tests compare with SciPy."""
+    inputs, function = workload.inputs(), partial(workload.function, Operations())
+    calls: _Calls = {OURS: partial(graph_ops.fuse(function), *inputs), UNFUSED: partial(function, *inputs)}
+    calls |= calls_of(chain_peers.PEERS, workload, inputs, threads)
+    calls[COPY] = copy_of(sum(x.nbytes for x in (*inputs, calls[OURS]())), threads)
+
+    def checked(result: Any) -> list[Array]:
+        return [np.asarray(result)[MARGIN:-MARGIN, MARGIN:-MARGIN].astype(np.float64)]
+
+    exact = checked(function(*(x if x.dtype.kind == "u" else x.astype(np.float64) for x in inputs)))
+    timing.settle(calls[UNFUSED])
+    return _measure(
+        workload.name, workload.group, calls, exact, [workload.allowed], rounds, 9 * workload.allowed, checked
+    )
 
 
 def time_workload(workload: Workload, mode: str, threads: int, rounds: int = timing.ROUNDS) -> Result:

@@ -10,6 +10,7 @@ from functools import partial
 from tqdm import tqdm
 
 from graph_ops.bench import report, suites
+from graph_ops.bench.chains import CHAINS
 from graph_ops.bench.workloads import filter_workloads, image_workloads, workloads
 from graph_ops.cli import files
 from graph_ops.errors import ArgumentError
@@ -31,13 +32,15 @@ def _jobs(arguments: Namespace) -> list[Callable[[], suites.Result]]:
         jobs[image.name] = partial(suites.time_image, image, threads, rounds)
     for each in filter_workloads(*groups) if mode == "forward" else ():
         jobs[each.name] = partial(suites.time_filter, each, threads, rounds)
+    for chain in CHAINS if mode == "forward" and "chains" in groups else ():
+        jobs[chain.name] = partial(suites.time_chain, chain, threads, rounds)
     if not (chosen := [job for name, job in jobs.items() if arguments.only in name]):
         raise ArgumentError(f"no workload matches --only {arguments.only!r} in mode {mode}")
     return chosen
 
 
 def main(arguments: Namespace) -> int:
-    os.environ["GRAPH_OPS_THREADS"] = str(arguments.threads)
+    os.environ["GRAPH_OPS_THREADS"] = os.environ["HL_NUM_THREADS"] = str(arguments.threads)
     with tqdm(_jobs(arguments), unit="workload", leave=False) as jobs:
         results = [job() for job in jobs]
     print(report.as_json(results) if arguments.json else report.as_table(results))

@@ -36,7 +36,7 @@ def with_broadcasts(problem: Problem, repeated: Sequence[Sequence[bool]]) -> Pro
     spec = problem.spec
     if not isinstance(spec, PoolSpec) or any(spec.borders) or problem.is_empty or not any(map(any, repeated)):
         return problem
-    axes, flags, broadcasts = spec.branches[0].axes, [], []
+    axes, flags, broadcasts = spec.branch.axes, [], []
     for number, (shape, given_flags) in enumerate(
         zip(problem.input_shapes[: len(spec.sources + spec.operands)], repeated, strict=False)
     ):

@@ -22,6 +22,7 @@ from graph_ops.definitions.requests import Request
 from graph_ops.definitions.specs import (
     Border,
     ChainSpec,
+    CountExtent,
     Dimensions,
     Extent,
     FixedExtent,
@@ -101,6 +102,8 @@ class _Frame:
             else:
                 self.runs.append([number])
         self._is_long = [any(not is_exactly(self.size(term, run), 1) for term in values) for run in self.runs]
+        pooled = (n for n, run in enumerate(self.runs) if any(r.window.axes[run[0]] for r in self.requests.values()))
+        self._planes = next(pooled, 0)  # how many runs come before the first pooled one
 
     def _merges(self, values: Sequence[Term], run: Sequence[int], number: int) -> bool:
         if any(request.window.axes[n] for request in self.requests.values() for n in (run[-1], number)):
@@ -117,7 +120,8 @@ class _Frame:
     def extent(self, place: int, size: Int) -> int:
         """The number of the extent that has this size at this dimension."""
         is_fixed = isinstance(size, int) and 0 < place == len(self.runs) - 1 and size <= self._most_channels()
-        self.extents.setdefault((place, size), (FixedExtent if is_fixed else Extent)(size))
+        extent = CountExtent() if 0 <= place < self._planes else (FixedExtent if is_fixed else Extent)(size)
+        self.extents.setdefault((place, size), extent)
         return list(self.extents).index((place, size))
 
     def _most_channels(self) -> float:
@@ -178,7 +182,7 @@ class _Frame:
             for w, (n, _) in places
         ]
         branch = replace(branch, axes=measured(branch.axes), counted=measured(branch.counted))
-        spec = PoolSpec(tuple(dtypes), (branch,), tuple(borders) if any(borders) else (), fills_of(request, dtypes[0]))
+        spec = PoolSpec(tuple(dtypes), branch, tuple(borders) if any(borders) else (), fills_of(request, dtypes[0]))
         return Link(request.reduction.name or "a reducer", spec, written), geometry
 
 
@@ -194,16 +198,17 @@ def chain_problem(chain: TermChain, shapes: Sequence[Shape], order: Sequence[int
     spec = ChainSpec(tuple(frame.extents.values()), arrays, links, tuple(done[term] for term in results), chain.numbers)
     parameters = []
     for link, geometry in zip(links, geometries, strict=True):
-        (branch,), dtypes = link.spec.branches, link.spec.parameters
+        branch, dtypes = link.spec.branch, link.spec.parameters
         forms = enumerate(zip(geometry.parameter_shapes(len(dtypes)), dtypes, strict=True))
         parameters += [(number >= branch.unweighted_parameters, form) for number, form in forms]
     inputs = [(frame.in_memory_order(term), term.dtype) for term in data]
     inputs += [form for _, form in sorted(parameters, key=lambda pair: pair[0])]
     inputs += [((count,), dtype) for count, dtype in zip(chain.numbers, NUMBER_DTYPES, strict=True) if count]
     outputs = [(frame.in_memory_order(term), term.dtype) for term in chain.results]
-    failing = (pool for pool, link in zip(chain.pools, links, strict=True) if link.spec.branches[0].reducer.failure)
+    failing = (pool for pool, link in zip(chain.pools, links, strict=True) if link.spec.branch.reducer.failure)
     outputs += [(frame.in_memory_order(pool), "bool") for pool in failing]
     for shape, _ in outputs:
         check_size("a result", shape)
     (input_shapes, input_dtypes), (output_shapes, output_dtypes) = zip(*inputs, strict=True), zip(*outputs, strict=True)
-    return Problem(spec, (), input_shapes, output_shapes, output_dtypes, input_dtypes, order=tuple(order))
+    counts = tuple(size for (_, size), extent in frame.extents.items() if isinstance(extent, CountExtent))
+    return Problem(spec, counts, input_shapes, output_shapes, output_dtypes, input_dtypes, order=tuple(order))

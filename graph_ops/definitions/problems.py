@@ -113,20 +113,12 @@ def branch_of(
     return Branch.of(axes, reducer, inputs, (), geometry.taps)
 
 
-def pool_problem(
-    geometry: Geometry,
-    branches: Sequence[Branch],
-    sources: Sequence[str],
-    fills: tuple[Term, ...],
-    operands: Sequence[str] = (),
-) -> Problem:
-    """The problem for pools that share their input and their output's shape."""
-    spec = PoolSpec(tuple(sources), tuple(branches), geometry.borders(), fills, operands=tuple(operands))
-    inputs = (geometry.input_shape,) * len(sources) + (geometry.output_shape,) * len(operands)
-    inputs += geometry.parameter_shapes(len(spec.parameters))
-    results = tuple(result.dtype for branch in branches for result in branch.results)
-    outputs, dtypes = (geometry.output_shape,) * len(results), (*sources, *operands, *spec.parameters)
-    return Problem(spec, geometry.counts, inputs, outputs, results, dtypes, branches[0].reducer.failure, geometry.order)
+def pool_problem(geometry: Geometry, branch: Branch, sources: Sequence[str], fills: tuple[Term, ...]) -> Problem:
+    spec = PoolSpec(tuple(sources), branch, geometry.borders(), fills)
+    inputs = (geometry.input_shape,) * len(sources) + geometry.parameter_shapes(len(spec.parameters))
+    results = tuple(result.dtype for result in branch.results)
+    outputs, dtypes = (geometry.output_shape,) * len(results), (*sources, *spec.parameters)
+    return Problem(spec, geometry.counts, inputs, outputs, results, dtypes, branch.reducer.failure, geometry.order)
 
 
 def check_inputs(reduction: Reduction, dtypes: Sequence[str]) -> None:
@@ -146,7 +138,7 @@ def problem_of(request: Request, shapes: Sequence[Shape], dtypes: Sequence[str])
     reducer, sources = reducer_of(request, dtypes[0], shapes[0]), dtypes[: len(dtypes) - request.parameters]
     geometry = Geometry.of(without_redundant_borders(request, reducer), shapes[0])
     branch = branch_of(request, reducer, geometry, source_terms(sources))
-    return pool_problem(geometry, [branch], sources, fills_of(request, dtypes[0]))
+    return pool_problem(geometry, branch, sources, fills_of(request, dtypes[0]))
 
 
 def results_of(request: Request, shapes: Sequence[Shape], dtype: str) -> list[tuple[Shape, str]]:

@@ -72,12 +72,12 @@ def repairs_of(problem: Problem) -> Iterator[Problem]:
         yield at_full_range(problem)
         return
     assert not spec.operands
-    (branch,), dtype, sources = spec.branches, problem.output_dtypes[0], len(spec.sources)
+    branch, dtype, sources = spec.branch, problem.output_dtypes[0], len(spec.sources)
     for reducer, result in _repairing(branch.reducer, branch.results[0]):
         repair = replace(branch, reducer=reducer, results=(result.cast(dtype),))
         yield replace(
             problem,
-            spec=replace(spec, branches=(repair,), operands=(dtype,)),
+            spec=replace(spec, branch=repair, operands=(dtype,)),
             input_shapes=(*problem.input_shapes[:sources], problem.output_shapes[0], *problem.input_shapes[sources:]),
             input_dtypes=(*problem.input_dtypes[:sources], dtype, *problem.input_dtypes[sources:]),
             output_shapes=problem.output_shapes[:1],

@@ -72,7 +72,7 @@ def run_time_window(
         or any(a.fit == "bins" for a in pooled)
     ):
         return None
-    (branch,), size = spec.branches, tuple(axis.kernel for axis in pooled)
+    branch, size = spec.branch, tuple(axis.kernel for axis in pooled)
     reducer, is_global = branch.reducer, branch.axes[0].is_global
     if (
         branch.taps
@@ -101,11 +101,11 @@ def run_time_window(
         return None
     assert isinstance(problem.spec, PoolSpec)
     # The axes are taken from the new problem, since it may keep a border that the fixed one turned into padding.
-    (general,) = problem.spec.branches
+    general = problem.spec.branch
     if problem.failure != fixed.failure or general.counted or not (axes := _moving_axes(general)):
         return None
     if not reducer.is_exact and general.reducer.state_dtypes[0] != reducer.state_dtypes[0]:
         return None
-    spec = replace(problem.spec, branches=(replace(general, axes=axes),), min_count=min_count)
+    spec = replace(problem.spec, branch=replace(general, axes=axes), min_count=min_count)
     statistic = reduction, tuple(dtypes), tuple(axis and axis.mode for axis in request.window.axes), is_global
     return RunTimeWindow(statistic, (*size, fewest), replace(problem, spec=spec))

@@ -91,7 +91,7 @@ class TapLayout:
 
 @dataclass(frozen=True)
 class Branch:
-    """One pool of a kernel: `results(reduce(inputs(sources)), operands)`. Fusion adds to the inputs and the results."""
+    """What a pooling kernel computes: `results(reduce(inputs(sources)), operands)`."""
 
     axes: tuple[Axis, ...]
     reducer: TracedReducer
@@ -130,7 +130,7 @@ def source_terms(dtypes: Iterable[str]) -> list[Term]:
 @dataclass(frozen=True)
 class WindowSpec:
     sources: tuple[str, ...]  # the types of the tensors that the windows slide over
-    branches: tuple[Branch, ...]
+    branch: Branch
     borders: tuple[Border | None, ...] = ()  # of the sources, on each axis
     fills: tuple[Term, ...] = ()  # the first sources' values in a constant border; the others' is 0
     # Of the sources' planes and of each axis, where they are not dense. The last axis has one only if it is gathered.
@@ -138,16 +138,13 @@ class WindowSpec:
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        return self.branches[0].reducer.parameter_dtypes
+        return self.branch.reducer.parameter_dtypes
 
     def map_axes(self, change: Resize) -> Self:
-        branches = tuple(
-            replace(branch, axes=tuple(map(change, branch.axes)), counted=tuple(map(change, branch.counted)))
-            for branch in self.branches
-        )
+        axes, counted = (tuple(map(change, each)) for each in (self.branch.axes, self.branch.counted))
         borders = tuple(border and change(border) for border in self.borders)
         pitches = tuple(pitch and change(pitch) for pitch in self.pitches)
-        return replace(self, branches=branches, borders=borders, pitches=pitches)
+        return replace(self, branch=replace(self.branch, axes=axes, counted=counted), borders=borders, pitches=pitches)
 
 
 @dataclass(frozen=True)
@@ -155,7 +152,6 @@ class PoolSpec(WindowSpec):
     """A pooling kernel. It takes the sources, then the operands, which have the output's shape, then the parameters."""
 
     operands: tuple[str, ...] = ()
-    concatenated: bool = False  # the branches' results are joined along the channels, into one output
     broadcasts: tuple[Broadcast | None, ...] = ()  # of the sources and then the operands, if any has one
     min_count: MinCount | None = None  # the value of the reducer's "min_count" leaf
     reports_failure: bool = False  # a failure flag goes to the fault record, as a bad index does, and is not stored
@@ -164,7 +160,7 @@ class PoolSpec(WindowSpec):
 
     @property
     def each_pitch(self) -> tuple[Pitch | None, ...]:
-        return (*self.pitches, None)[: 1 + len(self.branches[0].axes)]
+        return (*self.pitches, None)[: 1 + len(self.branch.axes)]
 
     def map_axes(self, change: Resize) -> Self:
         resized = super().map_axes(change)
@@ -174,7 +170,7 @@ class PoolSpec(WindowSpec):
 
 @dataclass(frozen=True)
 class ChainRuleSpec(WindowSpec):
-    """The gradient of its one branch, for any reducer. It takes the results' gradients, the sources and parameters."""
+    """The gradient of its branch, for any reducer. It takes the results' gradients, the sources and parameters."""
 
     taps: tuple[int, ...] = ()  # a bound for each pooled axis
     wanted: tuple[int, ...] = ()  # the sources whose gradients it gives
@@ -205,6 +201,15 @@ class Extent(Sized):
 @dataclass(frozen=True)
 class FixedExtent(Extent):
     stays_fixed = True
+
+
+@dataclass(frozen=True)
+class CountExtent(Extent):
+    """A number of planes. It is one of the problem's `counts`, so no kernel is specialised for it."""
+
+    size: Int = None
+
+    size_fields: ClassVar[tuple[str, ...]] = ()
 
 
 class Measure(NamedTuple):
@@ -295,18 +300,18 @@ def reducers_of(spec: Spec) -> list[TracedReducer]:
     """Those whose totals the kernel computes."""
     if isinstance(spec, ChainSpec):
         return [reducer for link in spec.links for reducer in reducers_of(link.spec)]
-    return [branch.reducer for branch in spec.branches] if isinstance(spec, PoolSpec | ChainRuleSpec) else []
+    return [spec.branch.reducer] if isinstance(spec, PoolSpec | ChainRuleSpec) else []
 
 
 def with_reducers(spec: Any, change: Callable[[TracedReducer], TracedReducer]) -> Any:
     if isinstance(spec, ChainSpec):
         return replace(spec, links=tuple(replace(link, spec=with_reducers(link.spec, change)) for link in spec.links))
-    return replace(spec, branches=tuple(replace(branch, reducer=change(branch.reducer)) for branch in spec.branches))
+    return replace(spec, branch=replace(spec.branch, reducer=change(spec.branch.reducer)))
 
 
 def _pooled_channels(spec: Spec) -> Axis | None:
     """The last axis, if it is as short as a pixel's channels and follows a long one."""
-    if not isinstance(spec, PoolSpec) or any(spec.borders) or len(axes := spec.branches[0].axes) < 2:
+    if not isinstance(spec, PoolSpec) or any(spec.borders) or len(axes := spec.branch.axes) < 2:
         return None
     before, last = axes[-2:]
     is_fixed = before.is_static and last.is_static
@@ -331,7 +336,7 @@ def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[In
 
 def has_short_rows(spec: Spec) -> bool:
     """Whether its only axis is as short as a pixel's channels. Then a kernel is fast only if it knows that length."""
-    if not isinstance(spec, PoolSpec) or len(axes := spec.branches[0].axes) > 1 or not axes[0].is_static:
+    if not isinstance(spec, PoolSpec) or len(axes := spec.branch.axes) > 1 or not axes[0].is_static:
         return False
     return bool(((spec.borders and spec.borders[0]) or axes[0]).size <= SHORT_ROW >= axes[0].out)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import sys
 from collections.abc import Sequence
@@ -77,4 +78,11 @@ def integers(name: str, value: Any, rank: int, lowest: int = 1, keeps_symbols: b
 def choice(name: str, value: Any, allowed: Sequence[str], alternative: str = "") -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}{alternative}")
+    return value
+
+
+def positive(name: str, value: Any) -> Any:
+    """A number is checked. An array, which may be learned, is returned as it is."""
+    if not hasattr(value, "ndim") and not (isinstance(value, (int, float)) and 0 < value < math.inf):
+        raise ArgumentError(f"{name} is {value!r}; it must be a finite number above 0")
     return value

@@ -5,18 +5,22 @@ Python evaluates the formulas. For the ONNX Runtime operator and for `emit`, the
 
 from __future__ import annotations
 
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from graph_ops._schedules.size_formulas import Formula, Size, Statements, evaluate, formula_of
 from graph_ops.definitions.specs import Problem, Spec, erase_sizes, with_sizes
 from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_ELEMENTS, MAX_RANK, Shape
 from graph_ops.errors import ArgumentError, naming
 from graph_ops.graph.dataflow import TensorInfo
-from graph_ops.graph.operators import PoolOperator, RoiOperator, UnpoolOperator
-from graph_ops.graph.steps import Step
+from graph_ops.graph.operators import Operator, PoolOperator, RoiOperator, UnpoolOperator
+from graph_ops.graph.steps import FusedStep, OperatorStep, Step
 
 KINDS = {PoolOperator: "pool", UnpoolOperator: "unpool", RoiOperator: "roi"}
+_PLAIN = string.ascii_letters + string.digits + " ,.:;'*_-"
+_Check: TypeAlias = tuple[Size | int, str]  # a condition, and what to say if it does not hold
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class RankCase:
     rank: int
     checks: tuple[tuple[Formula, str], ...]  # in order, since an earlier check may keep a later one from overflowing
     output: tuple[Formula, ...]
+    others: tuple[tuple[Formula, ...], ...]  # the shapes of the kernel's later inputs
     integers: tuple[Formula, ...]
 
 
@@ -37,7 +42,6 @@ class Descriptor:
     input_dtypes: tuple[str, ...]  # of the kernel
     output_dtypes: tuple[str, ...]
     takes_shape: bool  # whether one more input holds the output's shape
-    sources: int  # how many inputs have the first one's shape; a pool's others have the output's
     counts: int  # how many integers come before the spec's sizes
     cases: tuple[RankCase, ...]
 
@@ -50,9 +54,9 @@ class Descriptor:
         for text in failed:
             raise ArgumentError(f"{self.title}: the input has shape {shape}; {text}")
         assert case
-        output, integers = (tuple(evaluate(f, given) for f in group) for group in (case.output, case.integers))
-        others = (*more, 5) if self.kind == "roi" else output
-        inputs = (shape,) * self.sources + (others,) * (len(self.input_dtypes) - self.sources)
+        groups = case.output, case.integers, *case.others
+        output, integers, *others = (tuple(evaluate(formula, given) for formula in group) for group in groups)
+        inputs = (shape, *others)
         counts, sizes, outputs = integers[: self.counts], integers[self.counts :], (output,) * len(self.output_dtypes)
         return Problem(
             with_sizes(self.spec, sizes), counts, inputs, outputs, self.output_dtypes, self.input_dtypes
@@ -62,55 +66,69 @@ class Descriptor:
     def _wrong_rank(self) -> str:
         return f"it must have {self.cases[0].rank}{f' to {self.cases[-1].rank}' * (len(self.cases) > 1)} axes"
 
+    @property
+    def shape_words(self) -> int:
+        """The room that the C function needs for its `shapes`."""
+        return max(sum(1 + len(shape) for shape in (case.output, *case.others)) for case in self.cases)
+
     def in_c(self, name: str) -> str:
-        """A C function that does what `bind` does. It returns an error message, or null."""
-        parameters = "const int64_t* given, int64_t rank, int64_t* output, int64_t* output_rank, int64_t* integers"
-        text = f"static const char* {name}({parameters}) {{\n"
+        """A C function that does what `bind` does. It returns an error message, or null.
+
+        `shapes` gets the outputs' rank and sizes, and then those of each later input.
+        """
+        text = f"static const char* {name}(const int64_t* given, int64_t rank, int64_t* shapes, int64_t* integers) {{\n"
         for case in self.cases:
             value = Statements("given[{}]".format)
             for test, message in case.checks:
-                value.lines.append(f'if (!{value(test)}) return "{message}";')
-            for array, formulas in (("output", case.output), ("integers", case.integers)):
+                value.lines.append(f"if (!{value(test)}) return {_in_quotes(message)};")
+            shapes = [word for shape in (case.output, *case.others) for word in (len(shape), *shape)]
+            for array, formulas in (("shapes", shapes), ("integers", case.integers)):
                 for number, formula in enumerate(formulas):
                     value.lines.append(f"{array}[{number}] = {value(formula)};")
-            lines = [*value.lines, f"*output_rank = {len(case.output)};", "return 0;"]
-            text += f"  if (rank == {case.rank}) {{\n" + "".join(f"    {line}\n" for line in lines) + "  }\n"
+            lines = "".join(f"    {line}\n" for line in (*value.lines, "return 0;"))
+            text += f"  if (rank == {case.rank}) {{\n{lines}  }}\n"
         return f'{text}  return "{self._wrong_rank}";\n}}\n'
 
 
+def _in_quotes(text: str) -> str:
+    """A C string. A message may hold a node's name, which must stay text."""
+    plain = (chr(byte) if chr(byte) in _PLAIN else f"\\{byte:03o}" for byte in text.encode(errors="replace"))
+    return f'"{"".join(plain)}"'
+
+
 def _ranks(step: Step, info: TensorInfo) -> Sequence[int]:
-    operator = step.parts[0].operator
-    if info.rank is not None or isinstance(operator, RoiOperator):
+    if isinstance(step, FusedStep):
+        return [len(step.layouts[step.inputs[0]].places)]
+    assert isinstance(step, OperatorStep)
+    if info.rank is not None or isinstance(step.operator, RoiOperator):
         return [4 if info.rank is None else info.rank]
-    others = 1 + getattr(operator, "batched", True)
-    return [len(operator.axes) + others] if operator.axes else range(1 + others, MAX_RANK + 1 + others)
+    others = 1 + getattr(step.operator, "batched", True)
+    return [len(step.operator.axes) + others] if step.operator.axes else range(1 + others, MAX_RANK + 1 + others)
 
 
-def _pooled_axes(step: Step, rank: int) -> range:
-    operator = step.parts[0].operator
-    if not isinstance(operator, PoolOperator) or step.block:
-        return range(2, rank)
-    first = operator.batched + (not operator.channels_last)
-    return range(first, rank - operator.channels_last)
+def _pooled_axes(step: OperatorStep, rank: int) -> range:
+    is_plain = isinstance(step.operator, PoolOperator) and not step.block
+    return step.operator.pooled_axes(rank) if is_plain else range(2, rank)  # type: ignore[union-attr]
 
 
-def _fits(name: str, shape: Shape) -> tuple[Size | int, str]:
+def _plane_axes(step: Step, rank: int) -> int:
+    """How many of the first input's axes only count planes. That number is an argument of every kernel."""
+    if isinstance(step, OperatorStep):
+        return 0 if isinstance(step.operator, UnpoolOperator) else _pooled_axes(step, rank).start
+    assert isinstance(step, FusedStep)
+    first_pooled = min(pool.operator.pooled_axes(step.rank).start for pool in step.pools)
+    return sum(place < first_pooled for place in step.layouts[step.inputs[0]].places)
+
+
+def _fits(name: str, shape: Shape) -> _Check:
     room: Size | int = MAX_ELEMENTS
     for size in shape:
         room = Size.applied("floor_divide", room, Size.applied("most", size, 1))
     return Size.applied("LessThan", 0, room), f"{name} is over the limit of 2**40 elements"
 
 
-def _checks(step: Step, shape: Shape, more: Shape, output: Shape) -> Iterator[tuple[Size | int, str]]:
-    operator, holds, pooled = step.parts[0].operator, Size.applied, _pooled_axes(step, len(shape))
-    for axis, size in enumerate(shape):
-        given = Size(("size", axis))
-        yield (
-            (holds("LessEqual", 0, given), "no size can be negative")
-            if size == given
-            else (holds("Equal", given, size), f"axis {axis} must have the size {size}")
-        )
-    yield _fits("it", shape)
+def _window_checks(operator: Operator, pooled: range, shape: Shape, output: Shape) -> Iterator[_Check]:
+    holds = Size.applied
     for number, axis in enumerate(pooled):
         if isinstance(operator, UnpoolOperator):
             yield holds("LessEqual", shape[axis], MAX_ATTRIBUTE), f"axis {axis} is over the limit of {MAX_ATTRIBUTE}"
@@ -121,18 +139,40 @@ def _checks(step: Step, shape: Shape, more: Shape, output: Shape) -> Iterator[tu
         if isinstance(operator, PoolOperator) and operator.axes:
             text = f"no window fits spatial axis {number}: with its pads it is under {operator.axes[number].extent}"
             yield holds("LessThan", 0, output[axis]), text
-    for size, asked in zip(shape[:2], more if isinstance(operator, UnpoolOperator) else (), strict=False):
-        yield holds("Equal", size, asked), "output_shape must start with the same two sizes"
+
+
+def _checks(step: Step, shape: Shape, more: Shape, output: Shape) -> Iterator[_Check]:
+    holds = Size.applied
+    for axis, size in enumerate(shape):
+        given = Size(("size", axis))
+        yield (
+            (holds("LessEqual", 0, given), "no size can be negative")
+            if size == given
+            else (holds("Equal", given, size), f"axis {axis} must have the size {size}")
+        )
+    yield _fits("it", shape)
+    if isinstance(step, FusedStep):
+        for (own, operator, _), (read, result) in zip(step.pools, step.shapes(shape)[1], strict=True):
+            checks = (
+                *_window_checks(operator, operator.pooled_axes(step.rank), read, result),
+                _fits("the output", result),
+            )
+            yield from ((test, f"in {own.title}, " * (own.node is not step.node) + text) for test, text in checks)
+    elif isinstance(step, OperatorStep):
+        yield from _window_checks(step.operator, _pooled_axes(step, len(shape)), shape, output)
+        for size, asked in zip(shape[:2], more if isinstance(step.operator, UnpoolOperator) else (), strict=False):
+            yield holds("Equal", size, asked), "output_shape must start with the same two sizes"
     yield _fits("the output", output)
 
 
 def describe(step: Step, infos: Sequence[TensorInfo], requested: Sequence[int] | None = None) -> Descriptor:
     """`infos` are of the step's inputs. `requested` is unpooling's output shape, if that is a constant."""
-    kind, dtypes, cases = KINDS[type(step.parts[0].operator)], [str(info.dtype) for info in infos], []
-    takes_shape = kind == "unpool" and len(infos) == 3
+    kind = KINDS[type(step.operator)] if isinstance(step, OperatorStep) else "pool"
+    dtypes, takes_shape, cases = [str(info.dtype) for info in infos], kind == "unpool" and len(infos) == 3, []
     for rank in _ranks(step, infos[0]):
-        planes = 0 if kind == "unpool" else _pooled_axes(step, rank).start  # the number of planes is always an argument
-        known = infos[0].shape or (None,) * rank
+        planes, known = _plane_axes(step, rank), infos[0].shape or (None,) * rank
+        if len(known) != rank:
+            raise ArgumentError(f"{step.title}: the input has shape {known}; it must have {rank} axes")
         shape = tuple(
             n if isinstance(n, int) and axis >= planes else Size(("size", axis)) for axis, n in enumerate(known)
         )
@@ -143,10 +183,9 @@ def describe(step: Step, infos: Sequence[TensorInfo], requested: Sequence[int] |
             for text in (text for test, text in checks if test == 0):
                 raise ArgumentError(f"the input has shape {known}; {text}")
         spec, sizes = erase_sizes(problem.spec, only_symbolic=True)
-        output, integers = (
-            tuple(map(formula_of, group)) for group in (problem.output_shapes[0], problem.counts + sizes)
-        )
-        cases.append(RankCase(rank, tuple((formula_of(test), text) for test, text in checks), output, integers))
-    sources = {"pool": len(step.sources), "unpool": 2, "roi": 1}[kind]
+        groups = problem.output_shapes[0], problem.counts + sizes, *problem.input_shapes[1:]
+        output, integers, *others = (tuple(map(formula_of, group)) for group in groups)
+        tests = tuple(dict.fromkeys((formula_of(test), text) for test, text in checks))
+        cases.append(RankCase(rank, tests, output, tuple(others), integers))
     types = problem.input_dtypes, problem.output_dtypes
-    return Descriptor(step.title, kind, spec, *types, takes_shape, sources, len(problem.counts), tuple(cases))
+    return Descriptor(step.title, kind, spec, *types, takes_shape, len(problem.counts), tuple(cases))

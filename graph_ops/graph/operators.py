@@ -10,7 +10,6 @@ from graph_ops.definitions.dtypes import FLOATS, require_dtype
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.specs import Problem
-from graph_ops.definitions.terms import Term
 from graph_ops.definitions.windows import AxisWindow, Shape, Window, check_rank, into_bins, is_symbolic, layer_window
 from graph_ops.errors import ArgumentError
 
@@ -22,7 +21,7 @@ class PoolOperator:
     channels_last: bool = False
     batched: bool = True
     empty_axes: tuple[int, ...] = ()  # spatial axes that may be empty, because this came from a Pad or a reduction
-    fill: Term | None = None  # the value in a constant border
+    fill: float | None = None  # the value in a constant border
 
     @property
     def is_maximum(self) -> bool:
@@ -41,7 +40,11 @@ class PoolOperator:
             wanted = f"{len(self.axes)}, as kernel_shape has" if self.axes else "at least 1"
             raise ArgumentError(f"the input has shape {tuple(shape)}; its spatial axes must number {wanted}")
         check_rank(rank)
-        return Request(layer_window(self.axes or [into_bins(1)] * rank, self.channels_last), self.reduction)
+        window = layer_window(self.axes or [into_bins(1)] * rank, self.channels_last)
+        return Request(window._replace(fill=0 if self.fill is None else self.fill), self.reduction)
+
+    def pooled_axes(self, rank: int) -> range:
+        return range(self.batched + (not self.channels_last), rank - self.channels_last)
 
     def without_indices(self) -> PoolOperator:
         return replace(self, reduction=self.reduction._replace(index_dtype="", index_numbering=""))

@@ -33,9 +33,9 @@ _SHORTEST_ROW = 64  # shorter rows would leave vector lanes idle
 def can_cut(problem: Problem) -> bool:
     """Whether the problem is a single pool whose planes can be computed separately."""
     spec = problem.spec
-    if not isinstance(spec, PoolSpec) or len(spec.branches) > 1 or spec.concatenated:
+    if not isinstance(spec, PoolSpec):
         return False
-    (branch,) = spec.branches
+    branch = spec.branch
     has_weights_last = not branch.taps or None not in branch.taps.weight_axes[branch.unweighted_parameters :]
     return has_weights_last and not mentions(branch.reducer.results, "plane")
 
@@ -51,7 +51,7 @@ def is_worth_reading_in_place(problem: Problem) -> bool:
     spec = problem.spec
     if not isinstance(spec, PoolSpec) or not can_cut(problem):
         return False
-    if mentions(spec.branches[0].reducer.element, "count"):
+    if mentions(spec.branch.reducer.element, "count"):
         return False
     return math.prod(problem.input_shapes[0]) * numpy_dtype(problem.input_dtypes[0]).itemsize >= SMALL_BYTES
 
@@ -59,7 +59,7 @@ def is_worth_reading_in_place(problem: Problem) -> bool:
 def _can_gather(plan: Plan, memory: Memory, array: Any) -> bool:
     """Whether the tile loop is likely to serve it, and can copy the array's rows by shuffles as it goes."""
     assert isinstance(plan.problem.spec, PoolSpec)
-    axes = plan.problem.spec.branches[0].axes
+    axes = plan.problem.spec.branch.axes
     pooled, has_channels = spatial(axes), axes[-1].is_channels
     if (
         plan.target.name != "cpu"
@@ -170,7 +170,7 @@ def _view_axes(
     memory: Memory, spec: PoolSpec, planes: int, sources: Sequence[Any], results: Sequence[Any]
 ) -> Iterator[tuple[Axis, Border | None, Axis | None]]:
     """Each axis with its border and its `counted` axis. One that merges dimensions which lie apart is split again."""
-    (branch,) = spec.branches
+    branch = spec.branch
     axes = list(itertools.zip_longest(branch.axes, spec.borders, branch.counted))
     stored, outs = [(border or axis).size for axis, border, _ in axes], [axis.out for axis in branch.axes]
     found = [_merged_dimensions(memory, array, planes, stored) for array in sources]
@@ -197,7 +197,7 @@ class _Run:
     def __init__(self, plan: Plan, memory: Memory, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         problem = plan.problem
         assert isinstance(problem.spec, PoolSpec)
-        self.plan, self.memory, self.spec, (self.branch,) = plan, memory, problem.spec, problem.spec.branches
+        self.plan, self.memory, self.spec, self.branch = plan, memory, problem.spec, problem.spec.branch
         sources, beside = len(self.spec.sources), len(self.spec.sources) + len(self.spec.operands)
         sizes = [size for size in problem.input_shapes[0] if size != 1]
         self.planes = next(sizes[:n] for n in range(len(sizes) + 1) if math.prod(sizes[:n]) == problem.counts[0])
@@ -232,7 +232,7 @@ class _Run:
         counted = tuple(axis if given == whole else given for given, whole, axis in uncut if given)
         spec = replace(
             self.spec,
-            branches=(replace(self.branch, axes=axes, counted=counted),),
+            branch=replace(self.branch, axes=axes, counted=counted),
             borders=borders if any(borders) else (),
             pitches=tuple(pitches) if any(pitches) else (),
         )

@@ -69,14 +69,24 @@ class Emitted:
             names = ("BOXES", "BATCH", "CHANNELS") if descriptor.kind == "roi" else ("PLANES", "CHANNELS")
             yield from zip(names, problem.counts, strict=False)
 
+    def _shape_text(self, number: int) -> str:
+        case = self.descriptor.cases[0]
+        own = [("size", axis) for axis in range(case.rank)]
+        shape = (own, *case.others)[number] if number <= len(case.others) else case.output
+        if self.descriptor.kind == "roi" and number == 1:
+            return "the shape (boxes, 5)"
+        pairs = zip(shape, own, self.source_info.shape or own, strict=False)
+        if number <= len(case.others) and len(shape) == case.rank and all(size in others for size, *others in pairs):
+            return "the input's shape"
+        return "the output's shape" if shape == case.output else "the shape that it has in the model"
+
     def _comment(self, arguments: Sequence[str]) -> Iterator[str]:
         """Says which of the model's tensors each of the C functions' `arguments` is."""
         descriptor = self.descriptor
         yield _plain(descriptor.title)
         dtypes = descriptor.input_dtypes + descriptor.output_dtypes
         for number, (argument, name, dtype) in enumerate(zip(arguments, self.tensors, dtypes, strict=True)):
-            is_source, is_boxes = number < descriptor.sources, descriptor.kind == "roi" and number == 1
-            shape = "the input's shape" if is_source else "the shape (boxes, 5)" if is_boxes else "the output's shape"
+            shape = self._shape_text(number)
             role = "reads" if number < len(descriptor.input_dtypes) else "writes"
             yield f"  {argument}: {role} '{_plain(name)}', {dtype}, of {shape}"
         if descriptor.kind == "roi" or descriptor.takes_shape:
@@ -104,20 +114,21 @@ class Emitted:
             f"const char* {name}_shape({given}, int64_t* output_shape)",
             f"int {name}_run({', '.join([given, *tensors, *stream])})",
         )
-        variables = f"int64_t output_rank, integers[{count}];"
+        variables = f"int64_t shapes[{descriptor.shape_words}], integers[{max(count, 1)}];"
         functions = f"""
 {descriptor.in_c("describe")}
 extern "C" {shape} {{
   {variables}
-  return describe(input_shape, {rank}, output_shape, &output_rank, integers);
+  const char* const problem = describe(input_shape, {rank}, shapes, integers);
+  for (int axis = 0; !problem && axis < shapes[0]; ++axis) output_shape[axis] = shapes[1 + axis];
+  return problem;
 }}
 
 extern "C" {run} {{
   {variables}
-  int64_t output_shape[{len(descriptor.cases[-1].output)}];
-  if (describe(input_shape, {rank}, output_shape, &output_rank, integers)) return -1;
-  for (int axis = 0; axis < output_rank; ++axis)
-    if (!output_shape[axis]) return 0;
+  if (describe(input_shape, {rank}, shapes, integers)) return -1;
+  for (int axis = 0; axis < shapes[0]; ++axis)
+    if (!shapes[1 + axis]) return 0;
   return {name}({", ".join(passed)});
 }}
 """

@@ -10,7 +10,7 @@
 namespace {
 
 constexpr int driver_version = 12000, major_attribute = 75, minor_attribute = 76, alignment = 16;
-constexpr int portable_and_mapped = 3, relaxed_capture = 2, size_bits = 41;
+constexpr int portable_and_mapped = 3, relaxed_capture = 2, shared_bytes_attribute = 8, size_bits = 41;
 struct LaunchConfig {
   unsigned grid[3], block[3], shared_bytes;
   void *stream, *attributes;
@@ -113,7 +113,7 @@ const char* run_on_gpu(Call& call, const GpuKernel& kernel) {
   }
   volatile int64_t* fault = kernel.checks_indices ? fault_record(call) : nullptr;
   std::vector<int64_t> launch_integers(kernel.most_integers);
-  Grid grid = {0, 0, launch_integers.data()};
+  Grid grid = {0, 0, 0, launch_integers.data()};
   std::vector<void*> parameters;
   for (int64_t& address : addresses) parameters.push_back(&address);
   if (kernel.checks_indices) parameters.push_back(&fault);
@@ -121,7 +121,12 @@ const char* run_on_gpu(Call& call, const GpuKernel& kernel) {
   for (int number = 0; number < kernel.launches; ++number) {
     kernel.size_grid(number, integers, is_aligned, &grid);
     if (grid.blocks > INT32_MAX) snprintf(call.message, sizeof call.message, "the input needs too many blocks; split the batch");
-    const LaunchConfig config = {{(unsigned)grid.blocks, 1, 1}, {(unsigned)grid.threads, 1, 1}, 0, call.stream};
+    const LaunchConfig config = {{(unsigned)grid.blocks, 1, 1}, {(unsigned)grid.threads, 1, 1}, (unsigned)grid.shared_bytes, call.stream};
+    if (grid.shared_bytes) {
+      int device = 0;
+      DRIVER(cuCtxGetDevice, &device);
+      DRIVER(cuKernelSetAttribute, shared_bytes_attribute, (int)grid.shared_bytes, functions[number], device);
+    }
     if (grid.blocks) DRIVER(cuLaunchKernelEx, &config, functions[number], parameters.data(), nullptr);
   }
   for (int number = inputs; number < tensors; ++number)

@@ -46,8 +46,8 @@ class Library:
                 step.in_c(f"describe_{number}"),
                 f"const int types_{number}[] = {{{', '.join(map(str, types))}}};",
             ]
-            counts = len(step.input_dtypes), len(step.output_dtypes), int(step.takes_shape), step.sources, step.counts
-            sizes = len(step.cases[0].integers), max(len(case.output) for case in step.cases)
+            counts = len(step.input_dtypes), len(step.output_dtypes), int(step.takes_shape), step.counts
+            sizes = len(step.cases[0].integers), step.shape_words
             fields = f'"Pool{number}"', step.kind, *counts, *sizes, f"types_{number}"
             rows.append(f"  {{{', '.join(map(str, fields))}, describe_{number}}},")
         lines += ["const Step steps[] = {", *rows, "  {}};", f'const char domain[] = "{self.domain}";']

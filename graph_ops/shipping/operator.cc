@@ -92,23 +92,28 @@ Status* compute(void* kernel, void* context) {
   const Step& step = *node.op->step;
   const int tensors = step.inputs + step.outputs;
   std::vector<Shape> shapes(step.inputs + step.takes_shape);
-  Shape arguments(tensors + step.integers), bytes(tensors), output(step.most_output_axes);
+  Shape arguments(tensors + step.integers), bytes(tensors), described(step.shape_words);
   void* address;
   for (size_t number = 0; number < shapes.size(); ++number) {
     TRY(read_input(context, number, shapes[number], address));
     arguments[number] = (int64_t)address;
   }
   Shape given = shapes[0];
-  int64_t rank = given.size(), output_rank;
+  int64_t rank = given.size();
   const char* problem = nullptr;
   if (step.kind == roi) given.push_back(shapes[1].empty() ? 0 : shapes[1][0]);
   if (step.takes_shape && elements_of(shapes.back()) != rank) problem = "output_shape must have a value for each axis";
   else if (step.takes_shape) given.insert(given.end(), (int64_t*)address, (int64_t*)address + rank);
-  if (problem || (problem = step.describe(given.data(), rank, output.data(), &output_rank, &arguments[tensors])))
+  if (problem || (problem = step.describe(given.data(), rank, described.data(), &arguments[tensors])))
     return refuse("the input has shape " + text_of(shapes[0]) + "; " + problem);
-  output.resize(output_rank);
+  auto word = described.begin();
+  const auto next_shape = [&] {
+    const auto first = word + 1;
+    return Shape(first, word = first + *word);
+  };
+  const Shape output = next_shape();
   for (int number = 1; number < step.inputs; ++number) {
-    const Shape& wanted = number < step.sources ? shapes[0] : step.kind == roi ? Shape{given.back(), 5} : output;
+    const Shape wanted = next_shape();
     if (shapes[number] != wanted)
       return refuse((step.kind == pool ? "an input" : step.kind == roi ? "rois" : "indices") + (" has shape " + text_of(shapes[number])) +
                     "; it must be " + text_of(wanted));

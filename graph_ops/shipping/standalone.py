@@ -75,8 +75,6 @@ def _gpu_image(spec: Spec, architecture: str) -> cache.Entry:
 def _sizing(details: dict[str, Any], integers: int) -> str:
     """The fields of a GpuKernel after its images."""
 
-    assert not any(details["shared_bytes"]), "only rules for operators that ONNX lacks ask for more shared memory"
-
     def assigning(targets: dict[str, Any]) -> str:
         value = Statements(lambda number: f"integers[{number}]" if number < integers else "is_aligned")
         for target, formula in targets.items():
@@ -87,7 +85,7 @@ def _sizing(details: dict[str, Any], integers: int) -> str:
     grids = [
         f"if (launch == {number}) "
         + assigning(
-            {"grid->blocks": blocks, "grid->threads": threads}
+            {"grid->blocks": blocks, "grid->threads": threads, "grid->shared_bytes": details["shared_bytes"][number]}
             | {f"grid->integers[{n}]": f for n, f in enumerate(formulas)}
         )
         for number, (blocks, threads, formulas) in enumerate(

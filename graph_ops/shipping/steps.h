@@ -7,9 +7,9 @@ enum Kind { pool, unpool, roi };
 struct Step {
   const char* name;
   Kind kind;
-  int inputs, outputs, takes_shape, sources, counts, integers, most_output_axes;
+  int inputs, outputs, takes_shape, counts, integers, shape_words;
   const int* types;  // ONNX's numbers, for the kernel's inputs and then its outputs
-  const char* (*describe)(const int64_t* given, int64_t rank, int64_t* output, int64_t* output_rank, int64_t* integers);
+  const char* (*describe)(const int64_t* given, int64_t rank, int64_t* shapes, int64_t* integers);
 };
 
 struct Call {
@@ -32,7 +32,7 @@ struct Image {
   const char* code;
 };
 struct Grid {
-  int64_t blocks, threads;
+  int64_t blocks, threads, shared_bytes;
   int64_t* integers;  // room for the kernel's `most_integers`
 };
 struct GpuKernel {

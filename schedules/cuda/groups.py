@@ -98,6 +98,7 @@ class GpuMachine:
         return float(idle * self.work(member) + is_in_memory * product(lengths[:-1]) * _ROW_BYTES)
 
     def private_bytes(self, member: Member, lengths: Sequence[int]) -> int:
+        self.work(member)  # it declines the windows that have no bound
         arrays = private_arrays(window, lengths, True) if (window := _plain(member)) else []
         return int(sum(product(shape) * dtype.nbytes for shape, types in arrays for dtype in types))
 

@@ -36,8 +36,8 @@ def _tiling(stages: Sequence[Stage], later: Sequence[Stage], machine: Machine) -
     return best_tiling(Group(members, _escaping(stages, later)), machine)
 
 
-def _first_section(stages: Sequence[Stage], machine: Machine) -> Section:
-    """The group that gains most, of those that start with the first stage."""
+def _first_section(stages: Sequence[Stage], machine: Machine, is_forced: bool) -> Section:
+    """The group that gains most, of those that start with the first stage. If it `is_forced`, the longest."""
     options, reasons = dict[int, GroupTiling](), dict[int, str]()
     for count in range(min(len(stages), _MOST_MEMBERS), 0, -1):
         try:
@@ -45,6 +45,8 @@ def _first_section(stages: Sequence[Stage], machine: Machine) -> Section:
         except Declined as reason:
             reasons[count] = str(reason)
             continue
+        if is_forced:
+            return Section(stages[:count], tiling, reasons.get(count + 1, ""))
         reasons[count] = (
             f"it would gain nothing in tiles of {tiling.label}, which do {tiling.repeats:.2f}x the work "
             f"(modelled cost {tiling.cost():.0f}, and {tiling.cost_apart():.0f} with every step apart)"
@@ -56,10 +58,10 @@ def _first_section(stages: Sequence[Stage], machine: Machine) -> Section:
     return Section(stages[: max(count, 1)], options.get(count), ending * (len(stages) > max(count, 1)))
 
 
-def sections(stages: Sequence[Stage], machine: Machine) -> Iterator[Section]:
+def sections(stages: Sequence[Stage], machine: Machine, is_forced: bool = False) -> Iterator[Section]:
     if len(stages) == len(stages[0].stores) == 1 if stages else True:
         yield from (Section([stage], None, "") for stage in stages)  # the usual case needs no analysis
         return
     while stages:
-        yield (section := _first_section(stages, machine))
+        yield (section := _first_section(stages, machine, is_forced))
         stages = stages[len(section.stages) :]

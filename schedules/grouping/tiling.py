@@ -111,7 +111,7 @@ class GroupTiling:
     @property
     def rows(self) -> TileAxis | None:
         """The innermost axis that is cut, unless that is the planes."""
-        return next((axis for axis in reversed([*self.extents]) if axis is not self.planes), None)
+        return next((axis for axis in [*self.extents][-1:] if axis is not self.planes), None)
 
     def slots(self, clamps: bool = False) -> list[Slot]:
         """With `clamps`, no intermediate gets more room than its whole size."""

@@ -12,7 +12,9 @@ from typing import Any, Generic, TypeVar
 from ..grouping.partition import Section, sections
 from ..grouping.tiling import GroupTiling, Machine
 from ..ir.expressions import Expr, reads
-from ..ir.stage import Declined, Stage, StagedTask, Tensor
+from ..ir.stage import Declined, Stage, StagedTask, Tensor, require
+
+GROUP_RULE = "tile_group"  # what a group's kernel has in place of a rule's name
 
 Kernel = TypeVar("Kernel")
 Target = TypeVar("Target")
@@ -75,12 +77,12 @@ class Schedule(Generic[Kernel]):
         self.program, self._rules, self._target, self._contest = program, rules, target, contest
         self.decisions: list[Decision | Section] = []
         self._used: list[Tensor] = []
-        if tiler is None or only:
+        if tiler is None or only not in (None, GROUP_RULE):
             self.steps = [step for stage in program.stages for step in self._lower(stage, 0, only)]
         else:
-            self.steps = [
-                step for each in sections(program.stages, tiler.machine) for step in self._section(each, tiler)
-            ]
+            parts = sections(program.stages, tiler.machine, is_forced=only is not None)
+            self.steps = [step for each in parts for step in self._section(each, tiler)]
+            require(not only or any(step.rule == only for step in self.steps), "no stages can form a group")
 
     def _section(self, section: Section, tiler: Tiler[Kernel]) -> Iterator[Lowered[Kernel]]:
         members: list[Schedule[Kernel]] = []
@@ -99,7 +101,7 @@ class Schedule(Generic[Kernel]):
             inner = (each for member in members for each in member.decisions if isinstance(each, Decision))
             self.decisions += [section, *(replace(each, depth=each.depth + 1) for each in inner)]
             self._used += tiling.group.tensors_in_memory()
-            yield Lowered("tile_group", kernel)
+            yield Lowered(GROUP_RULE, kernel)
             return
         self.decisions += [section] * (len(self.program.stages) > 1)
         yield from self._lower(section.stages[0], 0, None)

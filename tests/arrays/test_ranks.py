@@ -223,9 +223,9 @@ def test_a_gradient_goes_to_the_first_of_equals(target):
 @pytest.mark.parametrize(
     ("how", "options", "message"),
     [
-        ("quantile", {"q": 1.5}, "q is 1.5; it must be one number from 0 to 1"),
+        ("quantile", {"q": 1.5}, "q is 1.5; it must be a number from 0 to 1"),
         ("quantile", {"q": np.nan}, "q is nan"),
-        ("quantile", {"q": [0.1, 0.9]}, r"q is \[0.1, 0.9\]"),
+        ("quantile", {"q": [0.1, 9]}, "q is 9"),
         ("quantile", {}, "q is None"),
         ("median", {"q": 0.2}, "q is 0.2, but it is only for 'quantile'"),
         ("median", {"method": "hazen"}, "method is 'hazen'; it must be one of 'linear'"),

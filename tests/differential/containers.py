@@ -1,7 +1,7 @@
 """Makes a drawn call: lays its arrays out, wraps them in its container, and unwraps the result."""
 
 import numpy as np
-from draws import Range, numpy_type
+from draws import Range, Ruggedness, numpy_type
 
 import graph_ops
 
@@ -94,12 +94,31 @@ def unwrapped(call, result):
     return from_tensor(result) if call.container == "torch" else _from_table(call, result)
 
 
-def made(call, arrays, target):
+def _fused(function, target):
+    """The call between two windows that change nothing, so that its input and its result are intermediates."""
+
+    def chain(x, how, target=None, **options):
+        before = [
+            graph_ops.rolling(each, "first", 2, axes=-1, origin=-1) if each.ndim else each
+            for each in (x if type(x) is tuple else [x])
+        ]
+        result = function(tuple(before) if before[1:] else before[0], how, **options)
+        return graph_ops.rolling(result, "last", 2, axes=0)
+
+    return graph_ops.fuse(chain, target)
+
+
+def can_be_fused(call):
+    return call.container in ("numpy", "torch", "xarray", "dask") and not call.has_out
+
+
+def made(call, arrays, target, fuses=False):
     """The call's result and its inputs, each in the container."""
     inputs = [wrapped(call, arrays[0], call.mask), *(wrapped(call, array) for array in arrays[1:])]
     options, function = dict(call.options), getattr(graph_ops, call.function)
     if call.has_out:
         out = np.zeros([*map(len, call.taps)], numpy_type(call.result_dtype))
         options["out"] = wrapped(call, out) if call.layout != "swapped" else wrapped(call, out).astype(out.dtype)
-    how = Range() if call.how == "range" else call.how
+    how = {"range": Range(), "ruggedness": Ruggedness()}.get(call.how, call.how)
+    function = _fused(function, target) if fuses else function
     return function(inputs[0] if len(inputs) == 1 else tuple(inputs), how, target=target, **options), inputs

@@ -18,6 +18,7 @@ from graph_ops import scalar
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "bool")
 WEIGHTED, PAIRED, SPREADS = ("sum", "mean", "var", "std"), ("cov", "corr", "weighted_mean"), ("var", "std", "cov")
+REDUCERS, CENTRED = ("range", "ruggedness"), ("rank", "ruggedness")
 STATISTICS = (
     *WEIGHTED * 2,
     *PAIRED,
@@ -28,9 +29,10 @@ STATISTICS = (
     "argmax",
     "argmin",
     "count",
-    "range",
+    *("first", "last", "prod", "skew", "kurt", "rank", "mad"),
+    *REDUCERS,
 )
-MODES = ("shrink", "reflect", "mirror", "nearest", "wrap", "constant")
+MODES = ("shrink", "valid", "reflect", "mirror", "nearest", "wrap", "constant")
 LAYOUTS = ("dense", "dense", "fortran", "crop", "reversed", "strided", "swapped")
 TABLES = ("pandas", "polars", "arrow")
 CONTAINERS = ("numpy", "numpy", "numpy", "torch", "torch", "masked", "xarray", "dask", *TABLES)
@@ -55,13 +57,31 @@ class Range(graph_ops.Reducer):
         return state[0] - state[1]
 
 
+class Ruggedness(graph_ops.Reducer):
+    """Stands for those that read the window's centre."""
+
+    dtypes = FLOATS
+
+    def identity(self, dtype):
+        return 0
+
+    def map(self, x, center):
+        return (x - center) ** 2
+
+    def combine(self, earlier, later):
+        return earlier + later
+
+    def finish(self, state, count):
+        return state
+
+
 def numpy_type(name):
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
 @dataclass
 class Call:
-    """`options` are the function's keywords. The reference reads the window from the last three fields instead."""
+    """`options` are the function's keywords. The reference reads the window from the last four fields instead."""
 
     seed: int
     function: str
@@ -79,18 +99,24 @@ class Call:
     taps: list = field(default_factory=list, repr=False)  # for each axis and each output, the taps' indices
     footprint: object = field(default=True, repr=False)  # flat, as `weights` is
     weights: object = field(default=None, repr=False)
+    centre: int = field(default=0, repr=False)  # the place in a window of the output's own element
 
     @property
     def result_dtype(self):
         how, dtype, floats = self.how, self.dtypes[0], {each for each in self.dtypes if each in FLOATS}
         if "dtype" in self.options or how in ("argmax", "argmin", "count"):
             return self.options.get("dtype", "int64")
+        if how == "rank" and dtype in FLOATS[2:]:
+            return "float32"
         if dtype in FLOATS:
             return "float64" if "float64" in floats else dtype if len(floats) == 1 else "float32"
-        if how == "sum" and self.weights is None:
+        if how in ("sum", "prod") and self.weights is None:
             return "uint64" if dtype.startswith("u") else "int64"
         is_promoted = how in ("mean", "median", "quantile") and self.container in ("xarray", *TABLES)
-        is_fractional = how in ("sum", "var", "std", *PAIRED) or (how, dtype) == ("mean", "bool")
+        is_fractional = how in ("sum", "var", "std", "skew", "kurt", "rank", "mad", *PAIRED) or (how, dtype) == (
+            "mean",
+            "bool",
+        )
         return "float64" if is_promoted or is_fractional else dtype
 
 
@@ -106,14 +132,17 @@ def drawn_values(call, generator, shape, dtype, is_weight=False):
         return generator.random(shape) < 0.6
     if dtype in FLOATS:
         values = generator.standard_normal(shape) + (100 if call.seed % 5 == 0 and not call.has_gradient else 0)
-        values = np.round(values * 2) if call.how in ("mode", "argmax", "argmin") else values
+        values = np.round(values * 2) if call.how in ("mode", "argmax", "argmin", "rank") else values
+        values = np.tanh(values) + 0.5 if call.how == "prod" else values
         values = abs(values) + 0.1 if is_weight else values
         has_nan = not call.has_gradient and (call.options.get("skipna") or call.seed % 4 == 0)
         return np.where(generator.random(shape) < 0.06 * has_nan, np.nan, values).astype(numpy_type(dtype))
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if dtype.endswith("64") and (call.how == "sum" or call.weights is not None):  # the result must fit
         low, high = low >> 28, high >> 28
-    if call.how == "mode" or is_weight:
+    if call.how == "prod":  # the result must fit
+        return np.where(generator.random(shape) < 0.05, max(low, -2) or 2, 1).astype(dtype)
+    if call.how in ("mode", "rank") or is_weight:
         low = high - 4
     return generator.integers(low, high, shape, dtype, endpoint=True)
 
@@ -154,8 +183,15 @@ def _draw_rolling(call, draw, generator, axes):
     steps = [draw.choice((1, 2, 3)) for _ in axes] if draw.random() < 0.2 else [1] * len(axes)
     usual = [length - 1 for length in lengths] if draw.random() < 0.3 else [length // 2 for length in lengths]
     begins = [*map(draw.randrange, lengths)] if draw.random() < 0.15 else usual
-    options |= {"mode": tuple(modes), "step": tuple(steps), "origin": tuple(np.subtract(begins, usual).tolist())}
+    options |= {"step": tuple(steps), "origin": tuple(np.subtract(begins, usual).tolist())}
     options["align"] = "center" if usual == [length // 2 for length in lengths] else "trailing"
+    modes = [
+        "shrink" if mode == "valid" and length > call.shape[axis] else mode
+        for axis, length, mode in zip(axes, lengths, modes, strict=True)
+    ]
+    options["mode"] = tuple(modes)
+    own = dict(zip(axes, zip(begins, lengths, strict=True), strict=True))
+    call.centre = np.ravel_multi_index(*zip(*(own[axis] for axis in sorted(axes)), strict=True))
     if "constant" in modes:
         takes_any = call.result_dtype in FLOATS and call.how in WEIGHTED and call.dtypes[0] not in INTEGERS[-3:-1]
         options["cval"] = draw.choice((0, 1, 0.25, -3) if takes_any else (0, 1))
@@ -206,7 +242,7 @@ def _draw_missing(call, draw, generator):
             generator.random(call.shape[draw.randrange(len(call.shape)) * (call.container not in TABLES) :]) < 0.7
         )
     if draw.random() < 0.4:
-        options["min_count"] = draw.choice((int(call.how == "range"), 2, 2, max(volume // 2, 1), volume, volume + 1))
+        options["min_count"] = draw.choice((int(call.how in REDUCERS), 2, 2, max(volume // 2, 1), volume, volume + 1))
     if call.container == "masked" or (call.container in TABLES[1:] and draw.random() < 0.5):
         call.mask = generator.random(call.shape) < 0.15
     elif call.result_dtype not in FLOATS or draw.random() < 0.15:
@@ -219,7 +255,7 @@ def _draw_types(draw, how, container):
         for each in (*FLOATS * 2, *FLOATS[:2] * 2, *INTEGERS)
         if each not in FLOATS[2:] or container in ("numpy", "torch")
     ]
-    known = [each for each in known if each in FLOATS or how != "range"]
+    known = [each for each in known if each in FLOATS or how not in REDUCERS]
     known = [each for each in known if each != "bool" or how not in ("median", "quantile")]
     return [draw.choice(known) for _ in range(1 + (how in PAIRED))]
 
@@ -230,7 +266,10 @@ def drawn(seed, **fixed):
     choices = {"how": STATISTICS, "container": CONTAINERS, "layout": LAYOUTS}
     how, container, layout = (fixed.get(name, draw.choice(each)) for name, each in choices.items())
     function = draw.choice(("rolling",) * 4 + ("coarsen",) + ("pool",) * (container in ("numpy", "torch")))
-    function, dtypes = fixed.get("function", function), _draw_types(draw, how, container)
+    function, dtypes = (
+        fixed.get("function", "rolling" if how in CENTRED else function),
+        _draw_types(draw, how, container),
+    )
     rank = draw.choice((3, 4, 4, 5) if function == "pool" else (1, 2) if container in TABLES else (1, 2, 2, 3, 3, 4))
     call = Call(seed, function, how, dtypes, _shape(draw, rank), container, layout, draw.random() < 0.6)
     call.taps, options = [[np.array([at]) for at in range(size)] for size in call.shape], call.options
@@ -242,13 +281,13 @@ def drawn(seed, **fixed):
     if function == "pool":
         _draw_layer(call, draw, generator)
     else:
-        if how != "range" and draw.random() < 0.15:
+        if how not in REDUCERS and draw.random() < 0.15:
             options["dtype"] = draw.choice(("float32", "float64"))
         axes = [0] if container in TABLES else draw.sample(range(rank), draw.randint(1, min(rank, 3)))
         options["axes"] = tuple(axes)
         _draw_rolling(call, draw, generator, axes) if function == "rolling" else _draw_coarsen(call, draw, axes)
         _draw_missing(call, draw, generator)
-    is_smooth = how not in ("mode", "argmax", "argmin", "count") and set(dtypes) <= set(FLOATS[:2])
+    is_smooth = how not in ("mode", "argmax", "argmin", "count", "rank", "mad") and set(dtypes) <= set(FLOATS[:2])
     call.has_gradient = container == "torch" and is_smooth
     call.has_out = container in ("numpy", "masked") and draw.random() < 0.2
     is_broadcast = container not in TABLES and draw.random() < 0.4

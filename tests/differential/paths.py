@@ -5,7 +5,7 @@ Each function patches the runtime, and returns a list that is not empty once the
 
 import random
 
-from forcing import FILTER_RULES, force_cuda_rule
+from forcing import FILTER_RULES, force_rule
 
 from graph_ops.compiler import background
 from graph_ops.definitions.specs import has_short_rows
@@ -84,8 +84,17 @@ def forced_rule(patch, seed):
     """Small arrays seldom get the CUDA rules for large windows, so the first of those that applies is forced."""
     draw = random.Random(seed)
     simulator(patch, seed)
-    return force_cuda_rule(patch, draw.sample(FILTER_RULES, len(FILTER_RULES)), draw.randrange(4))
+    return force_rule(patch, draw.sample(FILTER_RULES, len(FILTER_RULES)), draw.randrange(4))
 
 
-ON_CUDA = (simulator, forced_rule)
-PATHS = (fixed_size, run_time_size, specialised, in_pieces, full_range, *ON_CUDA)
+def in_a_group(patch, seed):
+    """The test makes the call a link of a chain. The chain is tiled, whether or not the model would gain by that."""
+    return force_rule(patch, ["tile_group"], on_cpu=True)
+
+
+def in_a_cuda_group(patch, seed):
+    return in_a_group(patch, seed)
+
+
+ON_CUDA, FUSED = (simulator, forced_rule, in_a_cuda_group), (in_a_group, in_a_cuda_group)
+PATHS = (fixed_size, run_time_size, specialised, in_pieces, full_range, in_a_group, *ON_CUDA)

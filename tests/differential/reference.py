@@ -17,6 +17,8 @@ _NUMPY_MODES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", 
 def rolling_taps(size, length, mode, begin, step):
     """For each output along one axis, the index of each tap."""
     pads = begin, length - 1 - begin
+    if mode == "valid":
+        return sliding_taps(size, length, step)
     if mode in _NUMPY_MODES:
         indices = np.pad(np.arange(size), pads, _NUMPY_MODES[mode])
     else:
@@ -63,16 +65,43 @@ def _spread(how, inputs, weights, ddof):
     return (np.sqrt(product / divisor), 0) if how == "std" else (product / divisor, size / divisor)
 
 
-def _statistic(call, inputs, weights, places):
+def _shape_moment(how, values):
+    """With pandas' corrections for bias, and its results for equal values."""
+    n, centred = len(values), _centred(values, np.ones(len(values), np.longdouble))
+    second, third, fourth = ((centred**power).mean() for power in (2, 3, 4))
+    if n < 3 + (how == "kurt") or not second:
+        return math.nan if n < 3 + (how == "kurt") else -3 * (how == "kurt"), 0
+    if how == "skew":
+        return third / second**1.5 * math.sqrt(n * (n - 1)) / (n - 2), 100
+    return ((n * n - 1) * fourth / second**2 - 3 * (n - 1) ** 2) / ((n - 2) * (n - 3)), 1000
+
+
+def _statistic(call, inputs, weights, places, centre):
     """The statistic of the taps that count, and the size that its rounding errors are in proportion to."""
     how, values, options = call.how, inputs[0], call.options
     if how == "count" or (how == "sum" and not values):
         return len(values), 0
+    if how == "prod":
+        return math.prod(values), 0
+    if how in ("first", "last"):
+        return values[-(how == "last")], 0
     if how in ("argmax", "argmin"):
         nans = [place for place, value in zip(places, values, strict=True) if value != value]
         return nans[0] if nans else places[values.index({"argmax": max, "argmin": min}[how](values))], 0
     if any(value != value for each in inputs for value in each):
         return math.nan, 0
+    if how == "ruggedness":
+        return sum((value - centre[0]) ** 2 for value in values), 0
+    if how == "rank":
+        others = [value for value, place in zip(values, places, strict=True) if place != call.centre]
+        rank = 1 + sum((value < centre[0]) + (value == centre[0]) / 2 for value in others)
+        return rank if centre[1] and centre[0] == centre[0] else math.nan, 0
+    if how in ("skew", "kurt"):
+        return _shape_moment(how, values)
+    if how == "mad":
+        values = [*map(np.longdouble, values)]
+        median = _quantile(values, 0.5, "linear")
+        return _quantile([abs(value - median) for value in values], 0.5, "linear"), max(map(abs, values))
     if how in ("max", "min", "range"):
         return {"max": max(values), "min": min(values), "range": max(values) - min(values)}[how], 0
     if how in ("median", "quantile"):
@@ -106,7 +135,7 @@ def expected(call, arrays):
     fills = [cval if isinstance(each[0], int) and isinstance(cval, int) else np.longdouble(cval) for each in numbers]
     counts = (np.broadcast_to(options.get("where", True), shape) & ~np.broadcast_to(call.mask, shape)).ravel()
     fewest = options.get("min_count", 1)
-    fewest = fewest * (fewest > 1) if call.how == "count" else max(fewest, call.how != "sum")
+    fewest = fewest * (fewest > 1) if call.how == "count" else max(fewest, call.how not in ("sum", "prod"))
     results, sizes = (np.zeros([*map(len, call.taps)], object) for _ in range(2))
     for at, window in zip(np.ndindex(results.shape), itertools.product(*call.taps), strict=True):
         grids = np.stack([grid.ravel() for grid in np.meshgrid(*window, indexing="ij")])
@@ -123,8 +152,11 @@ def expected(call, arrays):
         inputs = [[tap[number] for tap in taps] for number in range(len(arrays))]
         inputs = [each if len(set(map(type, each))) < 2 else [*map(np.longdouble, each)] for each in inputs]
         weights = None if call.weights is None else [*call.weights[places]]
+        centre = numbers[0][flat[call.centre]], counts[flat[call.centre]]
         with np.errstate(all="ignore"):
-            results[at], sizes[at] = _statistic(call, inputs, weights, places) if len(taps) >= fewest else (None, 0)
+            results[at], sizes[at] = (
+                _statistic(call, inputs, weights, places, centre) if len(taps) >= fewest else (None, 0)
+            )
     return results, sizes
 
 

@@ -71,7 +71,8 @@ def check_every_path(call, record):
     slopes = slopes_by_differences(call, usual[0]) if call.has_gradient else None
     for path in paths.PATHS:
         is_extreme = path is paths.full_range or (path in paths.ON_CUDA and extreme and call.seed % 3 == 0)
-        if is_extreme and not extreme:
+        is_extreme = is_extreme or (path is paths.in_a_group and extreme and call.seed % 3 == 1)
+        if (is_extreme and not extreme) or (path in paths.FUSED and not containers.can_be_fused(call)):
             continue
         with pytest.MonkeyPatch.context() as patch:
             memo.forget()
@@ -83,7 +84,7 @@ def check_every_path(call, record):
                     extreme if is_extreme else call.arrays,
                     CUDA_TARGET if path in paths.ON_CUDA else "cpu",
                 )
-                result, inputs = containers.made(call, arrays, target)
+                result, inputs = containers.made(call, arrays, target, path in paths.FUSED)
                 wanted = reference.expected(call, extreme) if is_extreme else usual
                 check_values(call, containers.unwrapped(call, result), *wanted)
                 if slopes:
@@ -133,10 +134,15 @@ def test_a_view_whose_unpooled_axes_lie_apart(record_property):
 
 def test_every_path_is_taken():
     def is_plain(call):
-        return "size" in call.options and set(call.options["step"]) == {1} and max(call.options["size"]) > 2
+        return (
+            "size" in call.options
+            and set(call.options["step"]) == {1}
+            and max(call.options["size"]) > 2
+            and not call.has_out
+        )
 
     taken = []
-    fixed = {"how": "std", "function": "rolling", "container": "numpy"}
+    fixed = {"how": "mean", "function": "rolling", "container": "numpy"}
     call = _first(lambda call: draws.at_the_ends_of_the_range(call) and min(call.shape) > 8 and is_plain(call), **fixed)
     check_every_path(call, lambda _, name: taken.append(name))
     assert taken == [path.__name__ for path in paths.PATHS]

@@ -43,7 +43,7 @@ def test_networks_match_onnx_runtime(name, dynamo, dynamic):
 def test_a_float16_network():
     network, x = NETWORKS["random_network"]("resnet18")
     program = check_against_runtime(export(network.half(), x.half()), {"x": x.half().numpy()})
-    assert [program.graph.info(step.sources[0]).dtype for step in program.steps] == ["float16"] * 2
+    assert [program.graph.info(step.inputs[0]).dtype for step in program.steps] == ["float16"] * 2
 
 
 @pytest.mark.parametrize("activations", ["QUInt8", "QInt8"])

@@ -59,6 +59,15 @@ def test_transforms_match_the_same_map_as_a_matrix_or_in_pytorch(name):
         assert_close(outer(inner(ours))(X[0]), hessian)
 
 
+def fused_call(x):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return graph_ops.fuse(lambda x: x - graph_ops.rolling(x * x, "mean", 3, axes=-1))(x)
+
+    (node,) = (n for n in torch.export.export(Module(), (x,)).graph.nodes if "graph_ops" in str(n.target))
+    return [x], *(list(each) if isinstance(each, list) else each for each in node.args[1:])
+
+
 def operators_and_arguments():
     x, indices = X.clone().requires_grad_(), functional.max_pool2d(X, 2, return_indices=True)[1]
     y, p = functional.lp_pool2d(X, 2, 2).requires_grad_(), torch.rand(3, 2, dtype=X.dtype, requires_grad=True)
@@ -84,6 +93,7 @@ def operators_and_arguments():
         ("take", (x, indices, [2, 3], False, None)),
         ("fractional_pool", (x, SAMPLES.expand(3, 2, 2), [2, 2], [2, 3], None)),
         ("fractional_pool_backward", (y, indices, x.shape, [2, 2], None)),
+        ("fused", fused_call(x)),
         ("reduce", (x, [p], *user)),
         ("reduce_backward", (y, x, [p], [True, True], *user)),
     ]

@@ -227,7 +227,7 @@ WARM_CALLS = [
 
 def warm_call(how, place, dtype, cupy):
     """The call's arrays and keywords, on the host and on the device."""
-    x = (abs(random_array((9, 12))) * 50).astype(dtype)
+    x = (abs(random_array((9, 12))) * (2 if how == "prod" else 50) + (how == "prod")).astype(dtype)
     inputs, weights = [x, x[::-1] + 1][: 1 + (how in PAIRED_STATISTICS)], (graph_ops.gaussian(0.5), np.ones(3))
     options = {"mode": "reflect", **({"weights": weights} if place else {"size": (5, 3)})}
     options |= {"q": 0.3} if how == "quantile" else {}
@@ -243,7 +243,9 @@ def test_a_warm_call_neither_copies_nor_waits(how, place, dtype, driver, cupy):
     np.testing.assert_allclose(result.array, graph_ops.rolling(inputs, how, **options), 1e-4, 1e-3)
 
 
-@pytest.mark.parametrize(("how", "place"), [case for case in WARM_CALLS if not case[0].startswith(("arg", "count"))])
+@pytest.mark.parametrize(
+    ("how", "place"), [case for case in WARM_CALLS if not case[0].startswith(("arg", "count", "mad"))]
+)
 def test_nor_does_a_gradient(how, place, driver, cupy, monkeypatch):
     """PyTorch has no tensors on the mock device, so the two passes are run as its autograd function runs them."""
     inputs, options, on_device, device_options = warm_call(how, place, "float32", cupy)

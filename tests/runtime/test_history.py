@@ -61,7 +61,7 @@ def test_a_window_of_run_time_size_sums_as_the_fixed_one_does(seed, monkeypatch)
 
 
 def is_general(spec):
-    return not spec.branches[0].axes[0].is_static
+    return not spec.branch.axes[0].is_static
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import user_reducers
-from forcing import force_cuda_rule
+from forcing import force_rule
 from graph_ops._schedules.algorithms import selecting
 from helpers import CUDA_TARGET, ROOT
 from numpy.lib.stride_tricks import sliding_window_view
@@ -83,7 +83,7 @@ def expected(x, how, size=None, footprint=None, weights=None, mode="shrink", ste
 def rolled(monkeypatch):
     def call(rule, x, how, **options):
         memo.forget()
-        taken = force_cuda_rule(monkeypatch, [rule])
+        taken = force_rule(monkeypatch, [rule])
         window = options.get("size") or options.get("weights", options.get("footprint"))
         axes = range(len(window) if isinstance(window, tuple) else window.ndim)
         found = graph_ops.rolling(x, how, axes=tuple(axes), target=CUDA_TARGET, **options)

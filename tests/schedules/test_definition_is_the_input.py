@@ -10,12 +10,17 @@ from helpers import CUDA_TARGET, assert_same, first_problem, parse, random_array
 from hidet.ir import expr
 from layers import LAYERS, Layer, indexed_problem
 
+import graph_ops
+from graph_ops import scalar
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import grid
 from graph_ops.compiler import nodes
+from graph_ops.definitions.chain_problems import chain_problem
 from graph_ops.definitions.problems import problem_of
+from graph_ops.definitions.reducers.user import recorded
 from graph_ops.definitions.run_time_windows import run_time_window
 from graph_ops.frontends.arrays.arguments import ArrayArguments
+from graph_ops.frontends.fusing import FusedCall
 from graph_ops.frontends.tap_arrays import read_taps
 
 
@@ -78,6 +83,28 @@ def moving_mean():
     return run_time_window(request, *given, problem_of(request, *given)).problem, [x]
 
 
+class Rise(graph_ops.Reducer):
+    def identity(self, dtype):
+        return -np.inf
+
+    def map(self, x, center):
+        return x - center
+
+    def combine(self, earlier, later):
+        return scalar.maximum(earlier, later)
+
+
+def steepest_rise():
+    x = random_array((40, 50))
+    arguments = ArrayArguments(False, None, 3, None, "shrink", text=recorded(Rise(), "float32")[0])
+    return problem_of(arguments.request([x]), [x.shape], ["float32"]), [x]
+
+
+def first_problem_of(function, x):
+    call = FusedCall(function, ((x,), {}), [x])
+    return chain_problem(call.trace.chain(call.results), [x.shape]), [x]
+
+
 CASES = {
     "moving_windows": moving_mean,
     "short_rows": lambda: pooling(Layer("max", (2, 50, 4), (2,))),
@@ -103,6 +130,8 @@ CASES = {
     "undilated": lambda: pooling(Layer("max", (1, 1, 400), (100,), 1, 0, 2)),
     "long_axis": lambda: pooling(Layer("avg", (1, 1, 900), (600,))),
     "shared_scan": lambda: pooling(Layer("avg", (1, 1, 900), (600,))),
+    "centred_taps": steepest_rise,
+    "elementwise": lambda: first_problem_of(lambda x: x + x, random_array((9, 40))),
     "general": lambda: pooling(LAYERS["stride 2"]),
 }
 

@@ -34,6 +34,9 @@ def test_windows_get_the_fast_rules(name, symbolic, target):
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_are_computed_as_written(name, target):
     compiled = check(NEAR_MISSES[name], target, symbolic=len(name) % 2)
+    if name == "distance from the centre":
+        assert compiled.rules == ["centred_taps"]
+        return
     assert compiled.rules == ["gather" if name == "a gather" and target != "cpu" else "general"]
     assert "declined: long_axis, because" in compiled.explain()
 

@@ -217,7 +217,7 @@ def _gathered(
 
 class _ChainRule:
     def __init__(self, spec: ChainRuleSpec, planes: Expr) -> None:
-        (self._branch,), self._spec = spec.branches, spec
+        self._branch, self._spec = spec.branch, spec
         self._reducer, self._axes = self._branch.reducer, self._branch.axes
         self._wide = "float64" if "float64" in (*spec.sources, *self._reducer.state_dtypes) else "float32"
         self._shape, self._outs = [planes, *(a.size for a in self._axes)], [planes, *(a.out for a in self._axes)]
@@ -441,7 +441,7 @@ class _ChainRule:
 
 def chain_gradient(spec: ChainRuleSpec, sizes: list[Expr]) -> Definition:
     rule = _ChainRule(spec, planes := size_symbol("planes"))
-    (branch,) = spec.branches
+    branch = spec.branch
     taps, terms = math.prod(a.kernel for a in branch.axes), subterms(branch.reducer.element + branch.reducer.combined)
     is_small = taps <= _MOST_UNROLLED_TAPS and taps * len(terms) <= _MOST_UNROLLED_TERMS
     if (

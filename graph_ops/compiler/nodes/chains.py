@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from hidet.ir.compute import tensor_input
 from hidet.ir.type import data_type
 
 from graph_ops._schedules.generate import Definition, Tensor
-from graph_ops._schedules.nodes import Bordered, Expr, cast, grid, index_var, select, unguarded
+from graph_ops._schedules.nodes import Bordered, Expr, cast, grid, index_var, select, size_symbol, unguarded
 from graph_ops._schedules.window import Int, Sized
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.pooling import Parameters, border_values, pooled_values, read, source_view
 from graph_ops.definitions.chains import NUMBER_DTYPES
 from graph_ops.definitions.dtypes import FLOATS, stored_as
-from graph_ops.definitions.specs import ChainSpec, Dimensions, Measure
+from graph_ops.definitions.specs import ChainSpec, CountExtent, Dimensions, Extent, Measure
 from graph_ops.definitions.terms import Term, subterms
 
 
@@ -99,7 +100,7 @@ class _Nodes:
     def _pool(self, term: Term) -> list[Expr]:
         link, dimensions = self._spec.links[int(term.value)], self.dimensions[term.args[0]]
         spec, outs = link.spec.map_axes(self._resolved), self._shape(link.results)
-        (branch,), coords = spec.branches, [index_var("at") for _ in outs]
+        branch, coords = spec.branch, [index_var("at") for _ in outs]
         planes = outs[: -len(branch.axes)]
         sources = [
             self.nodes[x] if self.dimensions[x] == dimensions else self.grid_of(x, dimensions) for x in term.args
@@ -120,7 +121,9 @@ class _Nodes:
 
 
 def chain_definition(spec: ChainSpec, sizes: list[Expr]) -> Definition:
-    nodes = _Nodes(spec)
+    counts = {n: size_symbol(f"planes{n}") for n, each in enumerate(spec.extents) if isinstance(each, CountExtent)}
+    extents = tuple(Extent(counts.get(n, each.size)) for n, each in enumerate(spec.extents))
+    nodes, sizes = _Nodes(replace(spec, extents=extents)), [*counts.values(), *sizes]
     outputs = [nodes.grid_of(t, nodes.dimensions[t]) if t.op == "array" else nodes.nodes[t] for t in spec.results]
     parameters = [tensor for _, tensor in sorted(nodes.parameters, key=lambda pair: pair[0])]
     inputs = [*nodes.arrays, *parameters, *(tensor for tensor in nodes.numbers if tensor.length)]

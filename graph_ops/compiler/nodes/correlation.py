@@ -23,7 +23,7 @@ _FEW_CHANNELS = 4  # so few are better skipped over by a vector of columns than 
 
 
 def correlation(spec: CorrelationSpec, sizes: list[Expr]) -> Definition:
-    (branch,), planes, plane = spec.branches, size_symbol("planes"), index_var("plane")
+    branch, planes, plane = spec.branch, size_symbol("planes"), index_var("plane")
     reducer, axes, parameters = branch.reducer, branch.axes, Parameters(branch, [planes])
     monoid, wide, weight_axes = monoid_of(reducer), reducer.state_dtypes[0], parameters.along[spec.wanted] or []
     sources = source_inputs(spec, [planes], axes)

@@ -20,7 +20,6 @@ from graph_ops._schedules.nodes import (
     Selection,
     State,
     all_of,
-    call,
     cast,
     fold,
     grid,
@@ -270,12 +269,6 @@ class _Expanded:
         return read(self.stored, [at[0] // broadcast.repeats % broadcast.planes, *places])
 
 
-def _over_one_input(branches: Sequence[Branch]) -> list[Branch]:
-    """Gives every branch the first one's size symbols, since they all read one input and fill one output shape."""
-    shapes = [{"size": axis.size, "out": axis.out} for axis in branches[0].axes]
-    return [replace(b, axes=tuple(replace(a, **s) for a, s in zip(b.axes, shapes, strict=True))) for b in branches]
-
-
 def source_view(spec: WindowSpec, shape: Sequence[Int]) -> list[ViewAxis]:
     """The `shape` includes the borders, which are not stored."""
     view: list[ViewAxis] = []
@@ -300,36 +293,22 @@ def source_inputs(spec: WindowSpec, planes: Sequence[Int], axes: Sequence[Axis])
 
 
 def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
-    branches, counts = _over_one_input(spec.branches), [size_symbol("planes")]
-    axes, leading = branches[0].axes, list(counts)
-    if spec.concatenated:
-        counts.append(size_symbol("channels"))
-        leading = [call("floor_divide", *counts), counts[1]]
-    outs, plane, coords = [a.out for a in axes], [index_var("plane") for _ in leading], [index_var("at") for _ in axes]
-    sources = source_inputs(spec, leading, axes)
-    operands = [tensor_input("operand", stored_as(dtype), [*leading, *outs]) for dtype in spec.operands]
+    branch, planes, plane = spec.branch, size_symbol("planes"), index_var("plane")
+    outs, coords = [axis.out for axis in branch.axes], [index_var("at") for _ in branch.axes]
+    sources = source_inputs(spec, [planes], branch.axes)
+    operands = [tensor_input("operand", stored_as(dtype), [planes, *outs]) for dtype in spec.operands]
     given = [
         _Expanded.of(t, broadcast) if broadcast else t
         for t, broadcast in itertools.zip_longest([*sources, *operands], spec.broadcasts)
     ]
-    sources, operands = given[: len(sources)], given[len(sources) :]
-    parameters = Parameters(branches[0], leading, spec.carries_weights)
-    values = [
-        v for branch in branches for v in pooled_values(spec, branch, sources, operands, parameters, plane, coords)
+    parameters = Parameters(branch, [planes], spec.carries_weights)
+    values = pooled_values(spec, branch, given[: len(sources)], given[len(sources) :], parameters, [plane], coords)
+    if spec.stores_planar:
+        outs, coords = [outs[-1], *outs[:-1]], [coords[-1], *coords[:-1]]
+    outputs = [
+        grid("result", [planes, *outs], [plane, *coords], value, stored_as(term.dtype))
+        for value, term in zip(values, branch.results, strict=True)
     ]
-    dtypes = [stored_as(term.dtype) for branch in branches for term in branch.results]
-    if spec.concatenated:
-        part, joined = index_var("part"), values[-1]
-        for number in reversed(range(len(values) - 1)):
-            joined = select(part < number + 1, values[number], joined)
-        shape = [leading[0], len(values), leading[1], *outs]
-        outputs = [grid("result", shape, [plane[0], part, plane[1], *coords], joined, dtypes[0])]
-    else:
-        if spec.stores_planar:
-            outs, coords = [outs[-1], *outs[:-1]], [coords[-1], *coords[:-1]]
-        outputs = [
-            grid("result", [*leading, *outs], [*plane, *coords], v, d) for v, d in zip(values, dtypes, strict=True)
-        ]
     stored = [each.stored if isinstance(each, _Expanded) else each for each in given]
-    failures = [branches[0].reducer.failure] * spec.reports_failure
-    return Definition([*stored, *parameters.tensors], outputs, [*counts, *sizes], failures)
+    failures = [branch.reducer.failure] * spec.reports_failure
+    return Definition([*stored, *parameters.tensors], outputs, [planes, *sizes], failures)

@@ -27,7 +27,7 @@ from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.gradients import rescaled
 from graph_ops.definitions.gradients.kernels import GradientKernel, KernelList, Value
 from graph_ops.definitions.gradients.selections import with_positions
-from graph_ops.definitions.gradients.structure import Group, groups_of
+from graph_ops.definitions.gradients.structure import PartGroup, groups_of
 from graph_ops.definitions.gradients.tangents import (
     degree_in,
     one,
@@ -152,7 +152,7 @@ class _Derivation:
         if mentions(whole.results, "with_gradient_of"):
             saving = saving.without_unused_parts()
         branch = Branch.of(self._axes, saving, source_terms(dtypes[:count]), (), geometry.taps)
-        self.forward = pool_problem(geometry, [branch], dtypes[:count], self._fills)
+        self.forward = pool_problem(geometry, branch, dtypes[:count], self._fills)
 
     def _linear_form(self, has_tangents: bool) -> tuple[tuple[Term, ...], list[int | None]]:
         """Each part of the element with a weight of 1, and the power of the weight that multiplies it, if one does."""
@@ -169,7 +169,7 @@ class _Derivation:
         slopes = tangents(self.reducer.results, {Term("total", value=part): one(self.wide)})
         return self.reducer.state_dtypes[part] in FLOATS and any(slopes)
 
-    def _has_a_method(self, group: Group) -> bool:
+    def _has_a_method(self, group: PartGroup) -> bool:
         """Only sums may have weights. Rescaled gradients cannot be folded in from a border."""
         if group.kind == "sum":
             return self._weight_powers[group.parts[0]] is not None
@@ -194,13 +194,13 @@ class _Derivation:
         reducer = replace(TracedReducer.of_sums(self.wide, element), parameter_dtypes=self.reducer.parameter_dtypes)
         dtypes, geometry = tuple(value.dtype for value in self._arrays), self._geometry
         branch = Branch(self._axes, reducer, tuple(source_terms(dtypes)), (), (), geometry.taps)
-        spec = CorrelationSpec(dtypes, (branch,), geometry.borders(), self._fills, (), number, powers)
+        spec = CorrelationSpec(dtypes, branch, geometry.borders(), self._fills, (), number, powers)
         self._list.launch(spec, [*self._arrays, *shares], [self._parameters[number].gradient])
 
-    def _position_dtype(self, group: Group) -> str:
+    def _position_dtype(self, group: PartGroup) -> str:
         return position_dtype(self.reducer.state_dtypes[group.parts[0]], self._geometry.plane_size)
 
-    def _positions(self, group: Group) -> list[Value]:
+    def _positions(self, group: PartGroup) -> list[Value]:
         """For each part of a selection, the position of the tap that it came from, or -1."""
         if self.reducer.ranks:
             return [self._first_tap_with(group.parts[0])]
@@ -232,7 +232,7 @@ class _Derivation:
         )
         dtypes, index = tuple(value.dtype for value in self._arrays), Value(f"index {part}", key.shape, dtype)
         branch = Branch.of(self._axes, finding, source_terms(dtypes), (), geometry.taps)
-        spec = PoolSpec(dtypes, (branch,), geometry.borders(), self._fills, (), (key.dtype,))
+        spec = PoolSpec(dtypes, branch, geometry.borders(), self._fills, (), (key.dtype,))
         self._list.launch(spec, [*self._arrays, key], [index])
         return index
 
@@ -261,7 +261,7 @@ class _Derivation:
         return TracedReducer.of_sums(self.wide, shares)
 
     def _with_rescaled(
-        self, gathering: TracedReducer, group: Group, windows: _WindowGradients
+        self, gathering: TracedReducer, group: PartGroup, windows: _WindowGradients
     ) -> tuple[TracedReducer, Sequence[Term]]:
         dtypes = [self.reducer.state_dtypes[group.parts[0]], *[self.wide] * len(group.parts[1:])]
         element = [
@@ -333,7 +333,7 @@ class _Derivation:
         fields = geometry.borders(), self._fills, (), tuple(taps), tuple(wanted), tuple(weights)
         results = [self._arrays[n].gradient for n in wanted] + [self._parameters[n].gradient for n in weights]
         self._list.launch(
-            ChainRuleSpec(dtypes, (branch,), *fields), [*self.gradients, *self._arrays], results, bool(wanted)
+            ChainRuleSpec(dtypes, branch, *fields), [*self.gradients, *self._arrays], results, bool(wanted)
         )
 
     def _to_parameter(self, number: int) -> None:

@@ -109,7 +109,7 @@ class KernelList:
         window = [axis.transposed() for axis in self._axes] if axes is None else axes
         counted = self._axes if mentions(reducer.element, "count") else ()
         branch = Branch.of(window, reducer, [Term("source", self._wide)], counted, taps)
-        spec = PoolSpec(tuple(v.dtype for v in sources), (branch,), operands=tuple(v.dtype for v in operands))
+        spec = PoolSpec(tuple(v.dtype for v in sources), branch, operands=tuple(v.dtype for v in operands))
         self.launch(spec, [*sources, *operands], list(results), axes is None)
 
     def _spread(
@@ -127,7 +127,7 @@ class KernelList:
             parameter_dtypes=(*self._forward.parameter_dtypes, *(value.dtype for value in sources)),
         )
         branch = Branch.of(self.elementwise([self._axes[0].size]), spreading, [Term("source", self._wide)], self._axes)
-        self.launch(PoolSpec(tuple(v.dtype for v in operands), (branch,)), operands, list(results), False, sources)
+        self.launch(PoolSpec(tuple(v.dtype for v in operands), branch), operands, list(results), False, sources)
 
     def elementwise(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
         return self._geometry.with_channels([Sliding(size, size) for size in sizes])

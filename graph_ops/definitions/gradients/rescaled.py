@@ -19,7 +19,7 @@ import numpy as np
 
 from graph_ops.definitions.dtypes import FLOATS, limits
 from graph_ops.definitions.gradients.selections import outranks
-from graph_ops.definitions.gradients.structure import LEVEL, PEAK, Group
+from graph_ops.definitions.gradients.structure import LEVEL, PEAK, PartGroup
 from graph_ops.definitions.gradients.tangents import one, tangents, total_of
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.terms import ZERO, Term, leaves, substituted, subterms, term
@@ -34,14 +34,14 @@ def _product(matrix: Sequence[Sequence[Term]], vector: Sequence[Term], level: Te
     return substituted([*rows], {LEVEL: level, PEAK: peak})
 
 
-def with_peak_position(reducer: TracedReducer, group: Group, dtype: str) -> tuple[TracedReducer, Term]:
+def with_peak_position(reducer: TracedReducer, group: PartGroup, dtype: str) -> tuple[TracedReducer, Term]:
     """Adds the position of the tap that set the peak to the state, and also returns its total."""
     (a, b), (at_a, at_b, total) = (Term(side, value=group.parts[0]) for side in ("earlier", "later")), reducer.next_part
     combined = term("where", outranks(b, at_b, a, at_a, group.is_maximum), at_b, at_a)
     return reducer.with_part(dtype, Term.constant(limits(dtype)[1]), Term("position"), combined), total
 
 
-def tangents_by_the_peak(group: Group, dtype: str) -> dict[Term, Term]:
+def tangents_by_the_peak(group: PartGroup, dtype: str) -> dict[Term, Term]:
     """How each part of a window's total changes when only its peak moves."""
     peak, *sums = (Term("total", value=part) for part in group.parts)
     slopes = [[slope or ZERO for slope in tangents(row, {PEAK: one(dtype)})] for row in group.factors]
@@ -49,7 +49,7 @@ def tangents_by_the_peak(group: Group, dtype: str) -> dict[Term, Term]:
 
 
 @np.errstate(all="ignore")
-def is_blind_to_the_peak(reducer: TracedReducer, group: Group) -> bool:
+def is_blind_to_the_peak(reducer: TracedReducer, group: PartGroup) -> bool:
     """An analytic function that is zero at random points is zero everywhere, so each branch is sampled by itself."""
     slopes = [slope or ZERO for slope in tangents(reducer.results, tangents_by_the_peak(group, "float64"))]
     conditions = list(dict.fromkeys(node.args[0] for node in subterms(slopes) if node.op == "where"))
@@ -66,12 +66,12 @@ def is_blind_to_the_peak(reducer: TracedReducer, group: Group) -> bool:
     return True
 
 
-def _farthest(group: Group) -> Term:
+def _farthest(group: PartGroup) -> Term:
     return Term.constant(math.inf if group.is_maximum else -math.inf)
 
 
 def with_gathering(
-    reducer: TracedReducer, group: Group, element: Sequence[Term], dtypes: Sequence[str]
+    reducer: TracedReducer, group: PartGroup, element: Sequence[Term], dtypes: Sequence[str]
 ) -> tuple[TracedReducer, tuple[Term, ...]]:
     """Adds the gathering to a reducer over the transposed windows, and also returns its totals.
 
@@ -98,7 +98,7 @@ def with_gathering(
     return reducer, totals
 
 
-def element_gradient(reducer: TracedReducer, group: Group, totals: Sequence[Term], seeds: dict[Term, Term]) -> Term:
+def element_gradient(reducer: TracedReducer, group: PartGroup, totals: Sequence[Term], seeds: dict[Term, Term]) -> Term:
     """One input's gradient through the group, from the `totals` that its element has gathered."""
     (level, *sums), (peak, *shares) = (reducer.element[part] for part in group.parts), totals[: len(group.parts)]
     values = list(_product(group.factors, sums, level, peak))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graph_ops.definitions.dtypes import limits
-from graph_ops.definitions.gradients.structure import Group
+from graph_ops.definitions.gradients.structure import PartGroup
 from graph_ops.definitions.reducers.traced import SIDES, TracedReducer
 from graph_ops.definitions.terms import Term, term
 
@@ -20,7 +20,7 @@ def outranks(value: Term, position: Term, other: Term, other_position: Term, is_
     return term("logical_or", is_beyond, is_first)
 
 
-def with_positions(reducer: TracedReducer, group: Group, dtype: str) -> tuple[TracedReducer, list[Term]]:
+def with_positions(reducer: TracedReducer, group: PartGroup, dtype: str) -> tuple[TracedReducer, list[Term]]:
     """Adds a position to the state for each part of the group. Also returns each one's index, or -1."""
     first, none = len(reducer.element), nowhere(dtype)
     found = {

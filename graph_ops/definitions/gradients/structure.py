@@ -25,7 +25,7 @@ _SAMPLED_LEVELS = ((1.5, 1.5), (2.25, 0.5), (0.75, 1.25), (3.0, 2.0))
 
 
 @dataclass(frozen=True)
-class Group:
+class PartGroup:
     """| Kind | Its parts |
     |---|---|
     | "sum" | One that is added |
@@ -130,7 +130,7 @@ def _candidates(node: Term) -> set[int] | None:
 _candidates_of = functools.lru_cache(1024)(_candidates)
 
 
-def _as_selection(reducer: TracedReducer, parts: Sequence[int]) -> Group | None:
+def _as_selection(reducer: TracedReducer, parts: Sequence[int]) -> PartGroup | None:
     """A tap's position says where a value came from only if each part can hold just one term of the element."""
     feeds = {part: _candidates_of(reducer.combined[part]) for part in parts}
     if None in feeds.values():
@@ -148,11 +148,11 @@ def _as_selection(reducer: TracedReducer, parts: Sequence[int]) -> Group | None:
         if len({elements[varying_part] for varying_part in varying}) > 1 or not reached <= set(parts):
             return None
         origins.append(varying[0] if varying else None)
-    return Group("selection", tuple(parts), number_of(reducer.identity[parts[0]]) <= 0, tuple(origins))
+    return PartGroup("selection", tuple(parts), number_of(reducer.identity[parts[0]]) <= 0, tuple(origins))
 
 
 @np.errstate(all="ignore")
-def _follows_the_factors(reducer: TracedReducer, combined: Sequence[Term], group: Group) -> bool:
+def _follows_the_factors(reducer: TracedReducer, combined: Sequence[Term], group: PartGroup) -> bool:
     """Whether `combine` is the sum of both sides rescaled, in either order and for equal levels, on samples."""
     (level, *sums), random = group.parts, np.random.default_rng(0)
     given = {"parameter": random.uniform(0.5, 2, len(reducer.parameter_dtypes)).tolist()}
@@ -170,7 +170,9 @@ def _follows_the_factors(reducer: TracedReducer, combined: Sequence[Term], group
     return True
 
 
-def _as_rescaled(reducer: TracedReducer, combined: Sequence[Term], parts: Sequence[int], level: int) -> Group | None:
+def _as_rescaled(
+    reducer: TracedReducer, combined: Sequence[Term], parts: Sequence[int], level: int
+) -> PartGroup | None:
     (earlier, later), sums = _sides(level), [part for part in parts if part != level]
     winners = [_specialised([combined[level]], {}, ahead)[0] for ahead in ((earlier, later), (later, earlier))]
     if set(winners) != {earlier, later} or not sums or any(reducer.state_dtypes[part] not in FLOATS for part in parts):
@@ -191,14 +193,14 @@ def _as_rescaled(reducer: TracedReducer, combined: Sequence[Term], parts: Sequen
         and not any(map(_number, node.args))
         for node in subterms(moved)
     )
-    group = Group("rescaled", (level, *sums), is_maximum, factors=factors)
+    group = PartGroup("rescaled", (level, *sums), is_maximum, factors=factors)
     return group if is_linear and not has_kink and _follows_the_factors(reducer, combined, group) else None
 
 
-def groups_of(reducer: TracedReducer) -> list[Group]:
+def groups_of(reducer: TracedReducer) -> list[PartGroup]:
     if reducer.ranks:
-        return [Group("selection", (part,), origins=(part,)) for part in range(1, len(reducer.element))]
-    combined, groups = _combining_real_taps(reducer), list[Group]()
+        return [PartGroup("selection", (part,), origins=(part,)) for part in range(1, len(reducer.element))]
+    combined, groups = _combining_real_taps(reducer), list[PartGroup]()
     components: list[set[int]] = []
     for part, formula in enumerate(combined):
         linked = {part} | _parts_in(formula)
@@ -208,8 +210,8 @@ def groups_of(reducer: TracedReducer) -> list[Group]:
             combined[parts[0]] in (term("add", *_sides(parts[0])), term("add", *_sides(parts[0])[::-1]))
             and not parts[1:]
         ):
-            groups.append(Group("sum", tuple(parts)))
+            groups.append(PartGroup("sum", tuple(parts)))
             continue
         rescalings = (_as_rescaled(reducer, combined, parts, level) for level in parts)
-        groups.append(_as_selection(reducer, parts) or next(filter(None, rescalings), Group("other", tuple(parts))))
+        groups.append(_as_selection(reducer, parts) or next(filter(None, rescalings), PartGroup("other", tuple(parts))))
     return groups

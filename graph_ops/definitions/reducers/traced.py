@@ -158,24 +158,6 @@ class TracedReducer:
         element = substituted(self.element, {WEIGHT: weight_product(first, count), WEIGHT_MAGNITUDE: magnitude})
         return replace(self, element=element, parameter_dtypes=(*self.parameter_dtypes, *[dtype] * count))
 
-    def beside(self, other: TracedReducer) -> TracedReducer:
-        """Both at once. Each must have one value for each of its inputs, and the other's then follow this one's."""
-        first = len(self.element)
-        moved = {Term(s, value=n): Term(s, value=first + n) for s in SIDES for n in range(len(other.element))}
-        moved[Term("x")] = Term("x", value=self.values)
-        return TracedReducer(
-            self.identity + other.identity,
-            self.element + substituted(other.element, moved),
-            self.combined + substituted(other.combined, moved),
-            self.results + substituted(other.results, moved),
-            self.state_dtypes + other.state_dtypes,
-            self.result_dtypes + other.result_dtypes,
-            self.commutative and other.commutative,
-            self.idempotent and other.idempotent,
-            self.count_padding or other.count_padding,
-            values=self.values + other.values,
-        )
-
     def with_parameters_in_the_state(self) -> TracedReducer:
         """A monoid's `combine` sees only two states, so each parameter that it reads becomes a part of the state.
 

@@ -115,6 +115,10 @@ def _sign(dtype: str, x: Scalar) -> Scalar:
     return apply("stop_gradient", where(x > 0, cast(1, dtype), where(x < 0, cast(-1, dtype), x + 0)))
 
 
+def _copysign(dtype: str, a: Scalar, b: Scalar) -> Scalar:
+    return where(either(b < 0, 1 / b < 0), -abs(a), abs(a))  # the reciprocal shows the sign of a zero
+
+
 def _nan_to_num(dtype: str, x: Scalar, nan: Scalar, high: Scalar, low: Scalar) -> Scalar:
     return where(is_nan(x), nan, where(x == math.inf, high, where(x == -math.inf, low, x)))
 
@@ -152,6 +156,7 @@ FUNCTIONS: dict[str, ElementwiseFunction] = {
     **{name: _Row("float", _named(name)) for name in _FLOAT_FUNCTIONS},
     **{f"arc{name}": _Row("float", _named(f"a{name}")) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "arctan2": _Row("float", _named("atan2"), 2),
+    "copysign": _Row("float", _copysign, 2),
     "hypot": _Row("float", _hypot, 2),
     "rsqrt": _Row("float", lambda dtype, x: 1.0 / scalars.sqrt(x)),
     "sigmoid": _Row("float", lambda dtype, x: scalars.sigmoid(x)),

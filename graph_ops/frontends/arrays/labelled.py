@@ -188,7 +188,7 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
     if arguments.coarsens:
         coordinates = _coarsened_coordinates(x, strides, arguments.edges != "trim")
     else:
-        coordinates = x.isel(kept).coords
+        coordinates = x.coords.to_dataset().isel(kept, missing_dims="ignore").coords if kept else x.coords
     if isinstance(x, xarray.DataArray):
         into = None if out is None else tuple(_values_of_out(each, dimensions) for each in as_outputs(out) or ())
         results = results_of(arguments, x, into)

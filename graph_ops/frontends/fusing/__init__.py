@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -145,7 +146,22 @@ class Fused:
         self._function, self._target = function, target
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else Fused(self._function.__get__(instance), self._target)
+
+    def __getattr__(self, name: str) -> Any:
+        """torch.export and `inspect` look at a function's code and signature."""
+        if name not in ("__code__", "__wrapped__", "__name__"):
+            raise AttributeError(name)
+        return self._function if name == "__wrapped__" else getattr(self._function, name)
+
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by its name, since that name no longer leads to the function itself."""
+        name = getattr(self, "__qualname__", "")
+        return (
+            name
+            if getattr(sys.modules[self.__module__], name, None) is self
+            else (fuse, (self._function, self._target))
+        )
 
     def __call__(self, *positional: Any, **keywords: Any) -> Any:
         arrays = _arrays_in((positional, keywords))

@@ -84,7 +84,7 @@ class _Axis:
         self.depth = -(-reach // self.stride) * self.stride
 
 
-class _Layout(NamedTuple):
+class _Chunking(NamedTuple):
     """What a block needs to know of the whole call."""
 
     chunks: Sequence[Sequence[int]]
@@ -113,7 +113,12 @@ _one_object = memo.remembered(TermChain)
 
 
 def _run_block(
-    *blocks: Any, fields: Any, others: dict[int, Any], layout: _Layout, target: str | None, block_id: Sequence[int] = ()
+    *blocks: Any,
+    fields: Any,
+    others: dict[int, Any],
+    layout: _Chunking,
+    target: str | None,
+    block_id: Sequence[int] = (),
 ) -> Any:
     """Near a cut the results are those of a border that is not there, but they lie in the halo and are dropped."""
     chain, left = _one_object(*fields), iter(blocks)
@@ -167,7 +172,9 @@ def run(chain: TermChain, inputs: Sequence[Any], target: str | None) -> list[Any
     failing = [p for p in chain.pools if reducer_of(chain.request_of(p), p.args[0].dtype, shapes[p.args[0]]).failure]
     terms = [*chain.results, *failing]
     scales = [[axis.halos[term].scale if term in axis.halos else None for axis in axes] for term in terms]
-    layout = _Layout(chunks, [a.depth for a in axes], [a.wraps for a in axes], scales, [shapes[term] for term in terms])
+    layout = _Chunking(
+        chunks, [a.depth for a in axes], [a.wraps for a in axes], scales, [shapes[term] for term in terms]
+    )
     others = {n: np.array(each) for n, each in enumerate(inputs) if n not in data}
     fields = chain.dtypes, chain.requests, chain.results, chain.numbers
     block = functools.partial(_run_block, fields=fields, others=others, layout=layout, target=target)

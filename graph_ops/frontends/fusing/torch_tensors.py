@@ -24,7 +24,7 @@ from graph_ops.frontends.fusing.trace import OPERATOR_METHODS, Trace, TracedArra
 from graph_ops.frontends.pytorch import export
 from graph_ops.frontends.pytorch.autograd import with_gradients
 from graph_ops.frontends.pytorch.chains import FUSED, run_chain, training_steps
-from graph_ops.frontends.pytorch.dynamo import constant_result
+from graph_ops.frontends.pytorch.dynamo import compare_with_symbols, constant_result
 from graph_ops.frontends.pytorch.encoding import chain_text, encode, parsed
 from graph_ops.frontends.pytorch.jit_sizes import is_tracing
 from graph_ops.frontends.pytorch.taps import is_compiling
@@ -37,7 +37,7 @@ _NUMPY_NAMES = {
     "sub": "subtract", "mul": "multiply", "true_divide": "divide", "neg": "negative", "abs": "absolute", "pow": "power",
     "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal",
     "bitwise_not": "invert", "bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift", "fix": "trunc",
-    "sgn": "sign", "clamp_min": "at_least", "clamp_max": "at_most", "special_expit": "sigmoid", "special_erf": "erf",
+    "clamp_min": "at_least", "clamp_max": "at_most", "special_expit": "sigmoid", "special_erf": "erf",
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }  # fmt: skip
 _CONVERSIONS = {
@@ -236,6 +236,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda f, input, negative_slope=0.01: f("where", input > 0, input, input * negative_slope),
     "lerp": lambda f, input, end, weight: input + weight * (end - input),
     "masked_fill": lambda f, input, mask, value: f("where", mask, value, input).to(input.dtype),
+    **dict.fromkeys(("sign", "sgn"), lambda f, input: f("where", f("isnan", input), False, f("sign", input))),
     "clone": lambda f, input: f("positive", input),
     "unsqueeze": _unsqueeze,
     "full_like": _full_like,
@@ -257,8 +258,18 @@ for _name in {*_KINDS, *_NUMPY_NAMES, *_COMPOSITES, *_CONVERSIONS} - {"where"}:
         setattr(TorchTraced, _form, _method(_form))
 
 
+@constant_result
+def _prepare_dynamo() -> None:
+    compare_with_symbols(TorchTraced)
+
+
 class TorchTrace(Trace):
     array_class = TorchTraced
+
+    def __init__(self, like: Any) -> None:
+        super().__init__(like)
+        if is_compiling():
+            _prepare_dynamo()
 
     def describe(self, operand: Any) -> tuple[str, int]:
         if isinstance(operand, TracedArray):

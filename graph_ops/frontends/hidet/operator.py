@@ -40,7 +40,7 @@ def _reshaped(tensor: Expr, shape: Sequence[Int], dtype: str) -> Expr:
 
 def _symbolic_axes(problem: Problem) -> list[Axis]:
     spec = problem.spec
-    axes = spec.axes if isinstance(spec, IndexSpec) else spec.branches[0].axes if isinstance(spec, PoolSpec) else ()
+    axes = spec.axes if isinstance(spec, IndexSpec) else spec.branch.axes if isinstance(spec, PoolSpec) else ()
     return [axis for axis in axes if not axis.is_static]
 
 

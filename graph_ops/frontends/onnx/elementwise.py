@@ -58,6 +58,10 @@ class Elementwise:
         shape = self.graph.info(name).shape
         return shape if shape is not None and None not in shape else name
 
+    def size_labels(self, name: str, rank: int) -> tuple[Hashable, ...]:
+        key = self.shape(name)
+        return key if isinstance(key, tuple) and len(key) == rank else tuple((key, axis) for axis in range(rank))
+
     def _is_single(self, name: str) -> bool:
         """Whether the value is one constant number, which broadcasts without changing a pooled tensor's shape."""
         sizes = self.graph.info(name).sizes()
@@ -88,7 +92,7 @@ class Elementwise:
             return node.inputs[0]
         if isinstance(operator, PoolOperator):  # the same window of the same shape
             return self._first_pooled.setdefault((operator.axes, self.shape(node.inputs[0])), node.outputs[0])
-        tensors = self._tensors(node) if node.op in _ARITY else []
+        tensors = self._tensors(node) if node.op in (*_ARITY, "DequantizeLinear") else []
         return tensors[0] if len({self.shape(name) for name in tensors}) == 1 else self._filled_like(node)
 
     def uniform(self, name: str) -> Term | None:
@@ -130,13 +134,13 @@ class Elementwise:
         has_types = graph.info(stored).dtype in _QUANTISED and graph.info(real).dtype == "float32"
         return (scale.item(), int(zero.item())) if is_plain and has_types else None
 
-    def decoded(self, node: Node) -> Term | None:
-        found = node.op == "DequantizeLinear" and self._scale_and_zero(node, argument(node, 0), node.outputs[0])
-        if not found:
-            return None
-        stored = Term("source", str(self.graph.info(node.inputs[0]).dtype)).cast("float32")
-        centred = Term("sub", "float32", (stored, Term.constant(float(found[1]), "float32")))
-        return Term("mul", "float32", (centred, Term.constant(found[0], "float32")))
+    def is_decoding(self, node: Node) -> bool:
+        return node.op == "DequantizeLinear" and bool(self._scale_and_zero(node, argument(node, 0), node.outputs[0]))
+
+    def _decoded(self, node: Node, value: Term) -> Term:
+        scale, zero = self._scale_and_zero(node, node.inputs[0], node.outputs[0]) or (1, 0)
+        centred = Term("sub", "float32", (value.cast("float32"), Term.constant(float(zero), "float32")))
+        return Term("mul", "float32", (centred, Term.constant(scale, "float32")))
 
     def _quantised(self, node: Node, value: Term) -> Term:
         (scale, zero), dtype = (
@@ -161,7 +165,7 @@ class Elementwise:
         """
         pool = self.graph.produced_by(node.inputs[0], "AveragePool", "GlobalAveragePool", "ReduceMean")
         before = pool and self.graph.produced_by(pool.inputs[0], "DequantizeLinear")
-        return bool(before and self.decoded(before) and self._scale_and_zero(node, node.outputs[0], node.inputs[0]))
+        return bool(before and self.is_decoding(before) and self._scale_and_zero(node, node.outputs[0], node.inputs[0]))
 
     def is_fusible(self, node: Node) -> bool:
         fewest, most = _ARITY.get(node.op, (1, 0))
@@ -187,6 +191,8 @@ class Elementwise:
 
         if node.op == "QuantizeLinear":
             return self._quantised(node, operand(node.inputs[0]))
+        if node.op == "DequantizeLinear":
+            return self._decoded(node, operand(node.inputs[0]))
         if node.op == "Clip":
             result = operand(argument(node, 0))
             for op, name, number, sign in (("max", "min", 1, -1), ("min", "max", 2, 1)):

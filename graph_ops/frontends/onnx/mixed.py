@@ -38,7 +38,7 @@ from graph_ops.frontends.onnx.weights import Weights
 from graph_ops.graph.dataflow import Node, TensorInfo
 from graph_ops.graph.descriptors import Descriptor, describe
 from graph_ops.graph.operators import PoolOperator
-from graph_ops.graph.steps import Part, Step
+from graph_ops.graph.steps import OperatorStep
 from graph_ops.runtime import faults
 from graph_ops.runtime.memory import Memory
 from graph_ops.runtime.targets import Target
@@ -63,7 +63,7 @@ def _in_its_layout(
     """The kernel for a deferred pool in the layout that ONNX Runtime gave it, and the shape of its stored result."""
     operator, source, result = graph.operators[node], graph.info(node.inputs[0]), graph.info(node.outputs[0])
     assert isinstance(operator, PoolOperator)
-    step = Step([Part(replace(operator, channels_last=True), node, {node.outputs[0]: None})], node.inputs, [node])
+    step = OperatorStep(node, node.inputs, node.outputs[:1], [node], replace(operator, channels_last=True))
     (batch, channels, *sizes), outs = source.shape or (), (result.shape or (None,) * 4)[2:]
     if (optimised.domain, optimised.op_type) == (_BLOCKED, node.op):
         padded = ceil_div(channels, _block()) * _block() if isinstance(channels, int) else None

@@ -9,13 +9,12 @@ import numpy as np
 
 from graph_ops.definitions.dtypes import FLOATS, limits, numpy_dtype
 from graph_ops.definitions.requests import Reduction
-from graph_ops.definitions.terms import Term
 from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_RANK
 from graph_ops.frontends.onnx.converters import OPERATORS
 from graph_ops.frontends.onnx.graph import Graph, argument, attribute
 from graph_ops.graph.dataflow import Node
 from graph_ops.graph.operators import PoolOperator
-from graph_ops.graph.steps import Part, Step, TaskGraph
+from graph_ops.graph.steps import OperatorStep, TaskGraph
 
 _KEEPS_A_FEATURE_MAP = ("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "BatchNormalization", "Add", "Mul")
 _PAD_MODES = {b"constant": "constant", b"reflect": "mirror", b"edge": "nearest", b"wrap": "wrap"}
@@ -47,8 +46,10 @@ def _global_reductions(tasks: TaskGraph[Graph]) -> None:
             tasks.unclaimed[node] = "it is a normalisation or a reduction over features, not a pool"
         elif info.dtype in FLOATS or (node.op == "ReduceMax" and info.dtype in ("int8", "uint8")):
             reduction = Reduction("avg_pool" if node.op == "ReduceMean" else "max")
-            part = Part(PoolOperator((), reduction, empty_axes=tuple(range(rank - 2))), node, {node.outputs[0]: None})
-            tasks.claim(Step([part], node.inputs[:1], [node], drops_axes=not attribute(node, "keepdims", 1)))
+            pool = PoolOperator((), reduction, empty_axes=tuple(range(rank - 2)))
+            tasks.claim(
+                OperatorStep(node, node.inputs[:1], node.outputs, [node], pool, not attribute(node, "keepdims", 1))
+            )
 
 
 def _padding(graph: Graph, pad: Node, rank: int) -> tuple[str, list[tuple[int, int]], float] | None:
@@ -100,17 +101,17 @@ def _with_border(
     pool = replace(pool, empty_axes=tuple(number for number, sides in enumerate(added) if any(sides)))
     if (folded := _with_padding(pool, added, value, dtype)) or dtype is None:
         return folded
-    fill = Term.constant(float(np.array(value).astype(numpy_dtype(dtype))) if dtype in FLOATS else int(value), dtype)
+    fill = float(np.array(value).astype(numpy_dtype(dtype))) if dtype in FLOATS else int(value)
     return replace(pool, axes=axes, fill=fill)
 
 
 def _pads(tasks: TaskGraph[Graph]) -> None:
     graph = tasks.graph
-    for step, pool, name in tasks.plain_pools():
-        pad = graph.produced_by(step.sources[0], "Pad")
+    for step, pool in tasks.plain_pools():
+        pad = graph.produced_by(step.inputs[0], "Pad")
         found = pad and pool.axes and _padding(graph, pad, len(pool.axes))
         if pad and found and (folded := _with_border(pool, *found, graph.info(argument(pad, 0)).dtype)):
-            tasks.claim(Step(step.replacing_pool(folded, name), [argument(pad, 0)], [pad, *step.covers]))
+            tasks.claim(replace(step, operator=folded, inputs=[argument(pad, 0)], covers=[pad, *step.covers]))
 
 
 def _between(
@@ -120,13 +121,13 @@ def _between(
 ) -> None:
     """Replaces `ops[1](pool(ops[0](x)))` with one pool of x, where `rewrite` allows it."""
     graph = tasks.graph
-    for step, pool, name in tasks.plain_pools():
-        before = graph.produced_by(step.sources[0], ops[0])
+    for step, pool in tasks.plain_pools():
+        before, (name,) = graph.produced_by(step.inputs[0], ops[0]), step.outputs
         for after in graph.readers[name] if before and argument(before, 0) and not step.drops_axes else ():
             assert before is not None
             if after.op == ops[1] and argument(after, 0) == name and (rewritten := rewrite(graph, before, pool, after)):
-                parts = step.replacing_pool(rewritten, after.outputs[0])
-                tasks.claim(Step(parts, [argument(before, 0)], [before, *step.covers, after]))
+                covers = [before, *step.covers, after]
+                tasks.claim(OperatorStep(step.node, [argument(before, 0)], after.outputs, covers, rewritten))
 
 
 def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
@@ -136,7 +137,7 @@ def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
     numbers = [value.item() for value in (*scales, *zeros) if value is not None and value.size == 1]
     if not pool.is_maximum or len(numbers) < 4 or any(s is None or s.dtype != np.float32 for s in scales):
         return None
-    if pool.fill:  # the constant is not quantised
+    if pool.fill is not None:  # the constant is not quantised
         return None
     same = numbers[0] == numbers[1] and numbers[2] == numbers[3] and dtype == graph.info(after.outputs[0]).dtype
     return pool if same and 1e-30 < numbers[0] < 1e30 and dtype in ("int8", "uint8", "int16", "uint16") else None

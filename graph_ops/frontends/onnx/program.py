@@ -20,7 +20,6 @@ from graph_ops.frontends.onnx.sessions import evaluate_constant
 from graph_ops.graph.dataflow import Node
 from graph_ops.graph.descriptors import Descriptor, describe
 from graph_ops.graph.fusion import fuse as fuse_neighbours
-from graph_ops.graph.operators import UnpoolOperator
 from graph_ops.graph.steps import Step, TaskGraph
 
 PLACEMENTS = ("ours", "fastest")
@@ -36,7 +35,7 @@ class GraphSchedule:
 
 
 def _descriptor(graph: Graph, step: Step) -> Descriptor:
-    is_sized = isinstance(step.parts[0].operator, UnpoolOperator) and len(step.inputs) == 3
+    is_sized = step.node.op == "MaxUnpool" and len(step.inputs) == 3
     requested = graph.constant(step.inputs[2]) if is_sized else None
     return describe(step, list(map(graph.info, step.inputs)), None if requested is None else requested.ravel().tolist())
 
@@ -87,7 +86,7 @@ class Program:
             fuse_neighbours(tasks, Elementwise(tasks.graph))
         if self._placement == "fastest":
             place_for_speed(tasks, is_elsewhere)
-        items = tasks.schedule()
+        items = tasks.needed()
         descriptors = {item: _descriptor(tasks.graph, item) for item in items if isinstance(item, Step)}
         return GraphSchedule(items, descriptors, tasks.unclaimed)
 

@@ -125,7 +125,11 @@ def _without_unrelated_gradients(chain: TermChain, needs: Sequence[bool], result
 
 @memo.remembered
 def _related(chain: TermChain, needs: tuple[bool, ...]) -> list[bool]:
-    return [any(term.op == "array" and needs[int(term.value)] for term in subterms([each])) for each in chain.results]
+    """Whether each result depends on an input that needs a gradient, and is not detached."""
+    return [
+        each.op != "stop_gradient" and any(term.op == "array" and needs[int(term.value)] for term in subterms([each]))
+        for each in chain.results
+    ]
 
 
 def _launch(chain: TermChain, tensors: Tensors, target: str | None) -> list[Tensor]:

@@ -19,8 +19,11 @@ class NodeSemantics(Protocol):
     def shape(self, name: str) -> Hashable:
         """A key that is equal for values that are sure to have the same shape."""
 
-    def decoded(self, node: Node) -> Term | None:
-        """If the node only dequantises, and so is cheap to repeat, its result in terms of the "source" leaf."""
+    def size_labels(self, name: str, rank: int) -> tuple[Hashable, ...]:
+        """The same for each axis of a value of this rank. A size that is known is its own label."""
+
+    def is_decoding(self, node: Node) -> bool:
+        """Whether the node only dequantises, and so is cheap to repeat. It then has a `term`."""
 
     def uniform(self, name: str) -> Term | None:
         """A constant term, if every element of the value is one number."""

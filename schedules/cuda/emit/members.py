@@ -23,7 +23,6 @@ from ...ir.expressions import Expr, State, index_at
 from ...ir.integers import Int, ceil_div, flatten, least, product, replaced
 from ...ir.selection import Selection
 from ...shared.access import Access, Scalars, load_state, store, store_state
-from ...window import Axis
 from ..kernel import THREADS, shared_out, split
 from .repairs import Repairs
 
@@ -226,8 +225,11 @@ class BlockMember:
 
             @functools.cache
             def tap(distance: int) -> State:
-                position = builder.let("tap", axis.origin(first) + distance)
-                at, state = replaced(coords, number, _clamped(position, axis)), access.accumulator()
+                position = axis.origin(first) + distance
+                if distance >= axis.extent:  # the last run may have outputs that do not exist, and are not stored
+                    position = least(position, axis.origin(axis.out - 1) + axis.extent - 1)
+                position = builder.let("tap", position)
+                at, state = replaced(coords, number, position), access.accumulator()
                 with builder.when(not axis.is_padded or within(position, axis.size)):
                     shape, arrays = self._arrays[step - 1] if step else ((), ())
                     builder.assign_state(
@@ -242,8 +244,3 @@ class BlockMember:
                         store_state(builder, self._arrays[step][1], flatten(place, self._arrays[step][0]), total)
                     else:
                         self._write(place, total)
-
-
-def _clamped(position: Int, axis: Axis) -> Int:
-    """The last run may reach past an axis that has no padding. What it reads there is not used."""
-    return position if axis.is_padded else least(position, axis.size - 1)

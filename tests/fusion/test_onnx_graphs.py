@@ -75,7 +75,12 @@ def same_size(kernel, op="MaxPool"):
         (f"n = Neg(x)  a = {same_size(3)}(n)  y = Neg(a)", "y, a, n", 1, ["Neg"]),
         (f"a = {same_size(3)}(x)  b = Sin(a)  y = Add(a, b)", "y", 1, ["Sin", "Add"]),
         ("a = GlobalAveragePool(x)  b = Relu(a)  y = Mul(b, x)", "y", 1, ["Mul"]),
-        (f"a = {same_size(3)}(x)  b = {same_size(3)}(x)  y = Concat<axis = 2>(a, b)", "y", 1, ["Concat"]),
+        (f"a = {same_size(3)}(x)  b = {same_size(3)}(x)  y = Concat<axis = 2>(a, b)", "y", 1, []),
+        (f"a = {same_size(3)}(x)  b = Sin(x)  y = Concat<axis = 1>(a, b)", "y", 1, ["Sin", "Concat"]),
+        (f"a = {same_size(3)}(x)  b = Sin(a)  c = {same_size(3)}(b)  y = Sub(c, a)", "y", 2, ["Sin"]),
+        (f"a = {same_size(3)}(x)  b = Relu(a)  c = MaxPool<kernel_shape = [2, 2]>(b)  y = Neg(c)", "y", 1, []),
+        (f"a = MaxPool<kernel_shape = [2, 2]>(x)  b = GlobalMaxPool(a)  y = {same_size(3)}(a)", "y, b", 3, []),
+        ("n = Neg(x)  a, i = MaxPool<kernel_shape = [2, 2]>(n)  y = Neg(a)", "y, i", 1, []),
     ],
 )
 def test_what_fuses_and_what_is_still_produced(target, body, outputs, kernels, left):
@@ -108,3 +113,19 @@ def test_an_operand_after_a_reduction_that_drops_its_axes(target):
     body = "a = ReduceMean<axes = [2, 3], keepdims = 0>(x)  y = Add(a, z)"
     model = parse(f"g (float[2, 3, 4, 5] x, float[2, 3] z) => (y) {{ {body} }}", opset=17)
     assert runtime_ops(check_against_runtime(model, target=target)) == []
+
+
+def test_a_later_pool_of_a_chain_is_named_when_it_does_not_fit():
+    model = parse(f"g (float[1, 1, H, W] x) => (y) {{ a = {same_size(3)}(x)  y = MaxPool<kernel_shape = [4, 4]>(a) }}")
+    model.graph.node[1].name = 'the "late" pool é\\'
+    assert len(Program(model).steps) == 1
+    for run in (graph_ops.compile_onnx(model, "cpu").run, graph_ops.compile_onnx(with_a_sine(model), "cpu").run):
+        with pytest.raises(ValueError, match='the "late" pool é.*no window fits spatial axis 0'):
+            run({"x": random_array((1, 1, 3, 9))})
+
+
+def with_a_sine(model):
+    """So that it runs in a session, where C checks the shapes."""
+    model.graph.node.add(op_type="Sin", input=["y"], output=["z"])
+    model.graph.output[0].name = "z"
+    return model
