@@ -22,7 +22,7 @@ lint: $(VENV)/installed-dev
 # OpenVINO is a peer, installed without its telemetry package.
 bench: $(VENV)/installed-dev
 	$(BIN)/pip install -q --no-deps openvino
-	$(BIN)/graph-ops bench $(addprefix --group ,cnn wide family image training shapes ranks) --json | $(BIN)/python benchmarks/chart.py docs/speedup.png
+	$(BIN)/graph-ops bench $(addprefix --group ,cnn wide family image training shapes ranks chains) --json | $(BIN)/python benchmarks/chart.py docs/speedup.png
 
 gallery: $(VENV)/installed-dev
 	$(BIN)/python examples/gallery.py --output docs

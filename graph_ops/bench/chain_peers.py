@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -163,7 +164,8 @@ def _halide(search: str, halide: Any, workload: ChainWorkload, inputs: Sequence[
     bounds = [(None, None)] * len(sizes[:-2]) + [(0, size) for size in sizes[-2:]]
     ranges = [halide.Range(*pair) if pair[1] else halide.Range(halide.Expr(), halide.Expr()) for pair in bounds]
     given = [halide.BoundaryConditions.repeat_edge(ops.function(each[ops.place]), ranges) for each in buffers]
-    result = ops.function(workload.function(ops, *(each[ops.place] + 0 for each in given)))
+    with warnings.catch_warnings(action="ignore"):  # that Python's numbers become float32
+        result = ops.function(workload.function(ops, *(each[ops.place] + 0 for each in given)))
     for variable, size in zip(ops.place, sizes, strict=True):
         result.bound(variable, 0, size).set_estimate(variable, 0, size)
     halide.load_plugin(str(next(Path(halide.install_dir()).glob(f"lib*/*autoschedule_{search.lower()}*"))))

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 Call = Callable[[], Any]
-Work, Input = TypeVar("Work"), TypeVar("Input")
+Work = TypeVar("Work")
+Input = TypeVar("Input")
 # For each peer: its module, and a function of that module, a workload, its input and a number of threads.
 Peers: TypeAlias = dict[str, tuple[str, Callable[[Any, Work, Input, int], Call | None]]]
 

@@ -17,6 +17,7 @@ from ..instruction_sets import Processor
 from ..ir.builder import all_of, carrier
 from ..ir.expressions import Expr, State
 from ..ir.integers import Int, product, round_up
+from ..ir.moments import Moments
 from ..ir.selection import Selection
 from ..ir.stage import Stage, Tensor, require
 from ..nodes import size_symbol
@@ -26,7 +27,7 @@ from .kernel import CpuFunction
 # In bytes of a copy, for each byte of a lane. They were fitted to the times of 1080p filters with AVX2.
 _OPERATION, _SLOW_OPERATION, _AXIS, _WEIGHTED_TAP, _SELECTED_TAP = 0.04, 0.6, 0.45, 0.09, 0.3
 _MOST_SELECTED = 400  # the sliding methods cost about this much for any window
-_CALL, _ROW, _ROW_IN_MEMORY = 6000, 300, 1500
+_CALL, _ROW, _ROW_IN_MEMORY, _ROW_OF_A_VARIANCE = 6000, 300, 1500, 4000
 
 
 def _arithmetic(roots: State) -> float:
@@ -72,7 +73,9 @@ class CpuMachine:
         row = next((n for n in reversed(range(len(lengths))) if product(lengths[n:]) >= self.row_multiple), 0)
         halos = (1 + axis.overlap / (2 * length) for axis, length in zip(member.axes, lengths, strict=True) if length)
         repeated = (product(halos) - 1) * product(lengths) * _work(member)  # its first pass covers its own halo
-        return float(_CALL + product(lengths[:row]) * (_ROW_IN_MEMORY if is_in_memory else _ROW) + repeated)
+        is_variance = member.window is not None and isinstance(member.window.monoid, Moments)
+        each_row = (_ROW_IN_MEMORY if is_in_memory else _ROW) + _ROW_OF_A_VARIANCE * is_variance
+        return float(_CALL + product(lengths[:row]) * each_row + repeated)
 
     def private_bytes(self, member: Member, lengths: Sequence[int]) -> int:
         return 0

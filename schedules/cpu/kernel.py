@@ -18,6 +18,7 @@ from ..ir.printer import Printer
 from ..ir.stage import Tensor
 
 CACHE_LINE = 64
+_FAULT_RECORD_BYTES = 16
 MOST_STATEMENTS = 4000  # g++ builds this many in about two seconds
 
 POLL = expr.Var("is_interrupted", OpaqueType("Poll"))
@@ -37,9 +38,7 @@ class CpuFunction:
         self.buffers: dict[int, int] = {}  # each one's offset in scratch, and its bytes
         self.items: Int = 0
         self.workspaces: list[Tensor] = []
-        self.members: dict[
-            str, int
-        ] = {}  # the text of each function that it calls, and where that one's scratch starts
+        self.members: dict[str, int] = {}  # the text of each function that it calls, and where its scratch starts
         self.order: list[str] = []  # names how each axis's taps are combined; kernels that agree give the same bits
 
     def allocate(self, hint: str, dtype: DataType, length: int) -> Expr:
@@ -69,10 +68,13 @@ class CpuFunction:
         if text not in self.members:
             self.members[text] = start = self.scratch_bytes
             self.buffers |= {start + offset: size for offset, size in member.buffers.items()}
-            self.scratch_bytes += member.scratch_bytes
+            self.scratch_bytes += max(member.scratch_bytes, CACHE_LINE * bool(member.builder.checks))
+            self.builder.checks |= member.builder.checks
         given = substitute([*free, 0, member.items], values)
         outcome = call(member_name(text), *given, self.scratch + self.members[text], POLL)
         with self.builder.when((status := self.builder.var("status", dtypes.int32, outcome)) != 0):
+            if member.builder.checks:  # a fault's record lies at the start of a function's scratch
+                self.builder.do("memmove", self.scratch, self.scratch + self.members[text], _FAULT_RECORD_BYTES)
             self.builder.give(status)
 
     def one_after_another(self, parts: Iterable[Callable[[], None]]) -> None:

@@ -20,6 +20,7 @@ from .members import Member
 
 _FEW_CHANNELS = 64  # an innermost axis this short is never cut
 _HEIGHTS = (2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_SPILL = 3  # an intermediate that leaves the chip is written, read, and pushes others out
 _TYPICAL_SIZE = 1024  # of an axis that stays whole, and whose size is known only at run time
 
 
@@ -176,7 +177,7 @@ class GroupTiling:
             starting += machine.overhead(member, self.lengths(member), is_in_memory or member in group.leaves)
         starting *= min(max(self.bytes, 1) / machine.plane_bytes, 1) if self.planes else 1
         held = sum(product(self.lengths(each.producer)) * each.dtype.nbytes for each in {*group.intermediates.values()})
-        spilled = held * max(1 - machine.tile_bytes / max(self.bytes, 1), 0)
+        spilled = _SPILL * held * max(1 - machine.tile_bytes / max(self.bytes, 1), 0)
         return (self._work() + starting + spilled + sum(dict(self._traffic()).values())) / self._outputs()
 
     @property

@@ -142,7 +142,9 @@ def test_every_path_is_taken():
         )
 
     taken = []
-    fixed = {"how": "mean", "function": "rolling", "container": "numpy"}
+    fixed = {"how": "std", "function": "rolling", "container": "numpy"}
     call = _first(lambda call: draws.at_the_ends_of_the_range(call) and min(call.shape) > 8 and is_plain(call), **fixed)
     check_every_path(call, lambda _, name: taken.append(name))
-    assert taken == [path.__name__ for path in paths.PATHS]
+    mean = _first(lambda call: min(call.shape) > 8 and is_plain(call), **fixed | {"how": "mean"})
+    check_every_path(mean, lambda _, name: taken.append(name))  # a variance joins no group on a GPU
+    assert set(taken) == {path.__name__ for path in paths.PATHS}

@@ -120,7 +120,7 @@ def test_a_later_pool_of_a_chain_is_named_when_it_does_not_fit():
     model.graph.node[1].name = 'the "late" pool é\\'
     assert len(Program(model).steps) == 1
     for run in (graph_ops.compile_onnx(model, "cpu").run, graph_ops.compile_onnx(with_a_sine(model), "cpu").run):
-        with pytest.raises(ValueError, match='the "late" pool é.*no window fits spatial axis 0'):
+        with pytest.raises(ValueError, match=r'the "late" pool é.*no window fits spatial axis 0'):
             run({"x": random_array((1, 1, 3, 9))})
 
 

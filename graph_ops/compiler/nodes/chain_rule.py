@@ -232,8 +232,15 @@ class _ChainRule:
             parameter if parameter is None else unguarded(parameter)
             for parameter in self._parameters.at(at[:1], at[1:], numbers)
         ]
-        inputs = [source[tuple(at)] for source in self._sources]
-        return {"parameter": parameters, "position": [position], "x": inputs, **border_leaf(self._spec, at[1:])}
+        return {
+            "parameter": parameters,
+            "position": [position],
+            "x": self._inputs(at),
+            **border_leaf(self._spec, at[1:]),
+        }
+
+    def _inputs(self, at: Sequence[Int]) -> State:
+        return tuple(source[tuple(at)] for source in self._sources)
 
     def _evaluated(self, terms: Sequence[Term], at: Sequence[Int], **known: Any) -> State:
         return tuple(map(Translation(self._leaves(at) | known), terms))
@@ -261,14 +268,13 @@ class _ChainRule:
     ) -> State:
         """The terms at the tap with these `numbers` of the window `at`, or the identity if that tap is not real.
 
-        A caller that goes from a tap to its windows gives the tap's `positions`. Such a window may not exist.
+        A caller may give the tap's `positions`. If it goes from a tap to its windows, some of those may not exist.
         """
-        axes, types, is_output = self._axes, [source.type.dtype for source in self._sources], self._is_output(at)
-        is_real = self._parameters.is_in_footprint(numbers)
-        if not positions:
-            positions = [a.origin(o) + n * a.dilation for a, o, n in zip(axes, at[1:], numbers, strict=True)]
-            inside = (within(position, a.size) for a, position in zip(axes, positions, strict=True) if a.is_padded)
-            is_real, is_output = all_of(is_real, *inside), True
+        axes, types = self._axes, [source.type.dtype for source in self._sources]
+        is_output = not positions or self._is_output(at)
+        positions = positions or [a.origin(o) + n * a.dilation for a, o, n in zip(axes, at[1:], numbers, strict=True)]
+        inside = (within(position, a.size) for a, position in zip(axes, positions, strict=True) if a.is_padded)
+        is_real = all_of(self._parameters.is_in_footprint(numbers), *inside)
         placed = self._leaves([at[0], *positions], numbers)
         placed["x"] = _read_once(placed["x"], types, is_real)
         if centres := self._parameters.centres(self._sources, at[:1], at[1:]):
@@ -355,20 +361,10 @@ class _ChainRule:
         ]
         return self._results(lambda at: tuple(gather(at) for gather in gathered))
 
-    def _at_own_output(self, values: States, at: Sequence[Int]) -> list[Expr]:
-        """The values of the output whose centre is this position, or 0 if there is none."""
+    def _is_centre(self, numbers: Sequence[Int]) -> Expr:
         assert self._branch.taps
-        numbers = dict(zip(self._parameters.long_axes, self._branch.taps.centre or (), strict=False))
-        distances = [
-            p + a.begin - numbers.get(n, 0) * a.dilation
-            for n, (a, p) in enumerate(zip(self._axes, at[1:], strict=True))
-        ]
-        pairs = list(zip(distances, self._axes, strict=True))
-        is_centre = all_of(*(all_of(within(d, a.out * a.stride), a.stride == 1 or d % a.stride == 0) for d, a in pairs))
-        return [
-            select(is_centre, value, cast(0, self._wide))
-            for value in values([at[0], *(d // a.stride for d, a in pairs)])
-        ]
+        centre = zip(self._parameters.long_axes, self._branch.taps.centre or (), strict=True)
+        return all_of(*(numbers[axis] == number for axis, number in centre))
 
     def tap_by_tap(self) -> list[Expr]:
         """A footprint or weights do not factor by axis, so all of a window's taps are laid out at once."""
@@ -379,9 +375,11 @@ class _ChainRule:
         def numbers_of(tap: Int) -> list[Int]:
             return [0 if kernel == 1 else n for n, kernel in zip(unflatten(tap, kernels), kernels, strict=True)]
 
-        def over_taps(monoid: Monoid, states: Callable[[list[Int]], State]) -> State:
-            numbers = [index_var("number") for _ in axes]
-            return fold(monoid, dict(zip(numbers, kernels, strict=True)), states(numbers))
+        def over_taps(monoid: Monoid, states: Callable[..., State], at: Sequence[Int]) -> State:
+            def at_tap(positions: list[Expr]) -> State:
+                return states(self._parameters.tap_numbers(at[1:], positions), at, positions)
+
+            return fold_window(monoid, axes, at[1:], at_tap)
 
         monoid, count = monoid_of(reducer), len(spec.wanted)
         element = functools.partial(self._at_tap, reducer.element, monoid)
@@ -390,11 +388,11 @@ class _ChainRule:
         wanted += [Term("center", value=n) for n in spec.wanted] * has_centre
         pulled, adding = _pulled_back(reducer.element, wanted, wide), _adding(wide, len(wanted))
         if has_centre and set(reducer.operators) == {"add"}:  # a tap's gradient is then its total's, so none is stored
-            of_totals = self._of_totals(lambda at: over_taps(monoid, lambda numbers: element(numbers, at)))
+            of_totals = self._of_totals(functools.partial(over_taps, monoid, element))
 
-            def shares(numbers: Sequence[Int], at: Sequence[Int], positions: Sequence[Int] = ()) -> State:
+            def shares(numbers: Sequence[Int], at: Sequence[Int], positions: Sequence[Int] = (), **known: Any) -> State:
                 given = _read_once(of_totals(at), [wide] * len(monoid.types), not positions or self._is_output(at))
-                return self._at_tap(pulled, adding, numbers, at, positions, operand=given)
+                return self._at_tap(pulled, adding, numbers, at, positions, operand=given, **known)
         else:
             rows = _TapRows(reducer, taps, self._outs, lambda at: element(numbers_of(at[0]), at[1:]))
             of_totals = self._of_totals(rows.totals)
@@ -405,21 +403,31 @@ class _ChainRule:
 
             stored = _stored([taps, *self._outs], [wide] * len(wanted), share)
 
-            def shares(numbers: Sequence[Int], at: Sequence[Int], positions: Sequence[Int] = ()) -> State:
+            def shares(numbers: Sequence[Int], at: Sequence[Int], positions: Sequence[Int] = (), **known: Any) -> State:
                 return stored([flatten(numbers, kernels), *at])
 
         transposed = replace(self._branch, axes=tuple(a.transposed() for a in axes), taps=TapLayout(is_transposed=True))
 
+        inputs: States = self._inputs
+        if has_centre and any(spec.borders):  # the fast rules cannot read a border at an output's own position
+            inputs = _stored(self._shape, [source.type.dtype.name for source in self._sources], inputs)
+
         def gathered(at: Sequence[Int]) -> State:
             def element(outputs: list[Expr]) -> State:
                 numbers = Parameters(transposed, at[:1]).tap_numbers(at[1:], outputs)
-                return shares(numbers, [at[0], *outputs], at[1:])[:count]
+                found = shares(numbers, there := [at[0], *outputs], at[1:], x=[*map(unguarded, inputs(at))])[:count]
+                if not has_centre:
+                    return found
+                is_centre, own = (
+                    self._is_centre(numbers),
+                    _read_once(of_centres(there), [wide] * count, self._is_output(there)),
+                )
+                return tuple(map(expr.Add, found, or_identity(is_centre, own, _adding(wide, count))))
 
-            found = fold_window(_adding(wide, count), transposed.axes, at[1:], element)
-            return tuple(map(expr.Add, found, self._at_own_output(of_centres, at))) if has_centre else found
+            return fold_window(_adding(wide, count), transposed.axes, at[1:], element)
 
         def of_centre(at: Sequence[Int]) -> State:
-            return over_taps(_adding(wide, count), lambda numbers: shares(numbers, at)[-count:])
+            return over_taps(_adding(wide, count), lambda *tap: shares(*tap)[-count:], at)
 
         if has_centre and count:
             of_centres = _stored(self._outs, [wide] * count, of_centre)

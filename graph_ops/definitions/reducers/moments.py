@@ -352,9 +352,7 @@ def second_moments(setting: Setting) -> TypedValue:
         if reduction.weights:  # where the weights add up to 0 the result is NaN, as it is by default with no taps
             is_default = reduction.min_count == 1 and reduction.fill is None and not reduction.is_masked
             count = where(weight != 0, cast(1, wide), 0) if is_default and setting.result_dtype in FLOATS else None
-        layout = MomentLayout(
-            tuple(_PAIRS[name]), setting.float_accumulator, name in ("var", "std") and not reduction.weights
-        )
+        layout = MomentLayout(tuple(_PAIRS[name]), setting.float_accumulator, name != "corr" and not reduction.weights)
         return typed._replace(reducer=replace(found, moments=layout), count=count)
     has_slopes = reduction.weights or any(dtype in FLOATS for dtype in setting.dtypes)
     return typed._replace(reducer=reducer.with_surrogates(found) if setting.has_surrogates and has_slopes else found)

@@ -71,7 +71,11 @@ def _rint(dtype: str, x: Scalar) -> Scalar:
         return x
     whole_from = 2.0 ** float_info(widened(dtype)).nmant  # adding this rounds half to even
     rounded = (abs(x) + whole_from) - whole_from
-    return apply("stop_gradient", where(both(abs(x) < whole_from, x != 0), where(x < 0, -rounded, rounded), x))
+    return where(
+        both(abs(x) < whole_from, x != 0),
+        apply("stop_gradient", where(x < 0, -rounded, rounded)),
+        apply("stop_gradient", x),
+    )
 
 
 def _extreme(name: str, on_booleans: Callable[..., Scalar], skips_nan: bool = False) -> Callable[..., Scalar]:

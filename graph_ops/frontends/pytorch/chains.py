@@ -126,9 +126,10 @@ def _without_unrelated_gradients(chain: TermChain, needs: Sequence[bool], result
 @memo.remembered
 def _related(chain: TermChain, needs: tuple[bool, ...]) -> list[bool]:
     """Whether each result depends on an input that needs a gradient, and is not detached."""
+    roots = (each.args[0] if each.op == "cast" else each for each in chain.results)
     return [
-        each.op != "stop_gradient" and any(term.op == "array" and needs[int(term.value)] for term in subterms([each]))
-        for each in chain.results
+        root.op != "stop_gradient" and any(term.op == "array" and needs[int(term.value)] for term in subterms([root]))
+        for root in roots
     ]
 
 

@@ -34,7 +34,8 @@ def compare_with_symbols(kind: type) -> None:
 
     A number becomes one once it has changed between calls. Dynamo would then take `==` as false, and fail on `<`.
     """
-    from torch._dynamo.variables import BuiltinVariable, SymNodeVariable, UserDefinedObjectVariable
+    from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
+    from torch._dynamo.variables.tensor import SymNodeVariable
 
     def calling(method: str, is_first: bool, tx: Any, *sides: Any) -> Any:
         ours, number = sides if is_first else sides[::-1]

@@ -1,4 +1,4 @@
-"""The variance of a box that skips no element, in the data's own precision.
+"""The variance or covariance of a box that skips no element, in the data's own precision.
 
 A tile is as high as the window, so all its windows hold one row. That row is the pivot of plain sums down the columns.
 Along a row, runs of columns are then merged by Chan's formula, each as a pivot, its mean's distance from that, and its
@@ -43,27 +43,40 @@ _FAR = 1 << 24  # beyond any window
 
 
 class _RowMerger:
-    """`_runs` holds each run's mean and squares along one row, and `_partial` those of each window's first taps."""
+    """`_runs` holds each run's means and products along one row, and `_partial` those of each window's first taps."""
 
-    def __init__(self, tile: Tile, source: Rows, pivot_row: Sequence[Int]) -> None:
+    def __init__(self, tile: Tile, source: Rows, pivot_row: Sequence[Int], moments: Moments) -> None:
         self._tile, self._builder, self._axis, lanes = tile, tile.builder, tile.axes[-1], tile.lanes
         self._lanes, self._taps, self._dtype = lanes, taps_of(self._axis, tile.outputs[-1]), lanes.monoid.types[0]
-        length = (self._taps.bound or 0) + 3 * lanes.count
+        length, self._pairs, inputs = (self._taps.bound or 0) + 3 * lanes.count, moments.pairs, moments.inputs
         self._runs, self._partial = (lanes.allocate_state("runs", length) for _ in range(2))
-        self._pivots, self._loader = (
-            lanes.kernel.allocate("pivots", self._dtype, length),
-            RowLoader(tile, source, self._taps),
+        self._pivots = [lanes.kernel.allocate("pivots", self._dtype, length) for _ in range(inputs)]
+        self._loader = RowLoader(tile, source, self._taps)
+        self._loader.load(
+            self._pivots, True, functools.partial(self._loader.open, pivot_row), lanes.identity()[:inputs]
         )
-        self._loader.load([self._pivots], True, functools.partial(self._loader.open, pivot_row), lanes.identity()[:1])
         # The padding takes the nearest real pivot, which lies in every window that reaches there.
         builder, group, (real, stop) = self._builder, self._axis.dilation, self._loader.real_columns
-        with builder.loop("pad", real) as pad:
-            builder.assign(self._pivots[real - 1 - pad], self._pivots[real - 1 - pad + group])
-        with builder.loop("pad", self._taps.length - stop) as pad:
-            builder.assign(self._pivots[stop + pad], self._pivots[stop + pad - group])
+        for pivots in self._pivots:
+            with builder.loop("pad", real) as pad:
+                builder.assign(pivots[real - 1 - pad], pivots[real - 1 - pad + group])
+            with builder.loop("pad", self._taps.length - stop) as pad:
+                builder.assign(pivots[stop + pad], pivots[stop + pad - group])
 
-    def pivot(self, column: Int) -> Expr:
-        return self._lanes.load(self._pivots, column - self._taps.start)
+    def pivots(self, column: Int) -> State:
+        return self._lanes.load_state(self._pivots, column - self._taps.start)
+
+    def _merged(self, total: State, pivots: State, start: Int, share: Expr, weight: Expr) -> State:
+        """Chan's formula, for the total so far and the run at `start`."""
+        run, count = self._lanes.load_state(self._runs, start), len(pivots)
+        parts = zip(self._lanes.load_state(self._pivots, start), pivots, run, total, strict=False)
+        gaps = [self._value(expr.Add(expr.Sub(a, b), expr.Sub(mean, known))) for a, b, mean, known in parts]
+        means = (call("multiply_add", gap, share, known) for gap, known in zip(gaps, total, strict=False))
+        products = (
+            call("multiply_add", expr.Multiply(gaps[a], weight), gaps[b], expr.Add(known, own))
+            for (a, b), known, own in zip(self._pairs, total[count:], run[count:], strict=True)
+        )
+        return tuple(map(self._value, (*means, *products)))
 
     def _value(self, formula: Expr) -> Expr:
         return self._lanes.evaluator().results([formula], [self._dtype])[0]
@@ -90,7 +103,7 @@ class _RowMerger:
         return Evaluator(self._builder, lanes, {}).results([share, earlier * share], [self._dtype] * 2)
 
     def _merger(self, done: Int, run: Int, count: Int, most_count: int) -> Callable[[Int], State]:
-        """Returns what gives a position's count, mean and squares: of `done` taps, and then of `count` runs."""
+        """Returns what gives a position's count, means and products: of `done` taps, and then of `count` runs."""
         lanes, builder, group, taps = (
             self._lanes,
             self._builder,
@@ -103,24 +116,19 @@ class _RowMerger:
             return builder.var("taps", self._dtype, expr.convert(number))
 
         usual = [
-            lanes.converted(self._coefficients(as_float(ends[n]), as_float(ends[n + 1]), 1)) for n in range(most_count)
+            tuple(map(self._value, self._coefficients(as_float(ends[n]), as_float(ends[n + 1]), 1)))
+            for n in range(most_count)
         ]
 
         def merged(at: Int, coefficients: Callable[[int], State]) -> State:
-            pivot, total = lanes.load(self._pivots, at), lanes.accumulator()
+            pivots, total = lanes.load_state(self._pivots, at), lanes.accumulator()
             with builder.when(done > 0):
                 builder.assign_state(total, lanes.load_state(self._partial, at))
             with builder.when(done == 0):
                 builder.assign_state(total, lanes.load_state(self._runs, at))
             for number in range(most_count):
                 with builder.when(all_of(count > number, number > 0 or done > 0)):
-                    start, (share, weight) = at + ends[number] * group, coefficients(number)
-                    mean, squares = lanes.load_state(self._runs, start)
-                    gap = self._value(
-                        expr.Add(expr.Sub(lanes.load(self._pivots, start), pivot), expr.Sub(mean, total[0]))
-                    )
-                    squares = call("multiply_add", expr.Multiply(gap, weight), gap, expr.Add(total[1], squares))
-                    lanes.assign(total, (self._value(call("multiply_add", gap, share, total[0])), self._value(squares)))
+                    lanes.assign(total, self._merged(total, pivots, at + ends[number] * group, *coefficients(number)))
             return total
 
         def at_position(at: Int) -> State:
@@ -154,7 +162,7 @@ class _RowMerger:
                 self._builder.assign(self._run, self._run * _RADIX)
 
     def windows(self, columns: Callable[[bool], Row]) -> Callable[[Int], State]:
-        """`columns` gives each one's mean and squares. A window takes as many runs of a length as its digits say."""
+        """`columns` gives each one's means and products. A window takes as many runs of a length as its digits say."""
         lanes, builder, outputs, group = self._lanes, self._builder, self._tile.outputs[-1].length, self._axis.dilation
         self._loader.load(self._runs, True, columns, lanes.identity())
         taps = builder.let("taps", self._axis.full_taps)
@@ -170,12 +178,13 @@ class _RowMerger:
 
 
 class MomentsPass(Pass):
-    """Takes the elements' values. Gives each window's count, a pivot and a first moment of 0, and its squares."""
+    """Takes the elements' values. Gives each window's count, pivots and first moments of 0, and its products."""
 
     def __init__(self, reduction: WindowReduction, moments: Moments, down: int | None) -> None:
-        sums = Monoid.of([moments.precision.zero] * 2, lambda a, b: [*map(expr.Add, a, b)], commutative=True)
+        parts = moments.inputs + len(moments.pairs)
+        sums = Monoid.of([moments.precision.zero] * parts, lambda a, b: [*map(expr.Add, a, b)], commutative=True)
         super().__init__(reduction.axes, sums)
-        self.input_types, self._down = [moments.precision], down
+        self.input_types, self._down, self._moments = [moments.precision] * moments.inputs, down, moments
 
     def run(self, tile: Tile, source: Rows) -> Rows:
         lanes, builder, down, dtype = tile.lanes, tile.builder, self._down, self.monoid.types[0]
@@ -183,14 +192,14 @@ class MomentsPass(Pass):
         if down is not None:
             last = self.axes[down].origin(pivot_row[down + 1]) + self.axes[down].full_taps - 1
             pivot_row[down + 1] = builder.let("pivot_row", least(last, self.axes[down].size - 1))
-        merger = _RowMerger(tile, source, pivot_row)
+        merger, pairs = _RowMerger(tile, source, pivot_row, self._moments), self._moments.pairs
 
         def about_pivots(coords: Sequence[Int]) -> Row:
             values = source.row(coords)
 
             def sums(column: Int, may_overrun: bool) -> State:
-                gap = expr.Sub(*values(column, may_overrun), merger.pivot(column))
-                return lanes.converted((gap, expr.Multiply(gap, gap)))
+                gaps = [*map(expr.Sub, values(column, may_overrun), merger.pivots(column))]
+                return lanes.converted((*gaps, *(expr.Multiply(gaps[a], gaps[b]) for a, b in pairs)))
 
             return sums
 
@@ -208,19 +217,21 @@ class MomentsPass(Pass):
                     totals = sums.row(coords)
 
                 def for_each_row(column: Int, may_overrun: bool) -> State:
-                    first, second = totals(column, may_overrun)
-                    mean = expr.Multiply(first, share)
-                    return lanes.converted(
-                        (mean, expr.Multiply(call("multiply_add", expr.Neg(first), mean, second), share))
+                    found = totals(column, may_overrun)
+                    means = [expr.Multiply(first, share) for first in found[: -len(pairs)]]
+                    products = (
+                        expr.Multiply(call("multiply_add", expr.Neg(found[a]), means[b], second), share)
+                        for (a, b), second in zip(pairs, found[-len(pairs) :], strict=True)
                     )
+                    return lanes.converted((*means, *products))
 
                 return for_each_row
 
             windows = merger.windows(columns)
 
             def read(column: Int, may_overrun: bool) -> State:
-                count, _, squares = windows(column - tile.outputs[-1].start)
-                state = expr.Multiply(count, rows), dtype.zero, dtype.zero, expr.Multiply(squares, rows)
+                count, *found = (expr.Multiply(each, rows) for each in windows(column - tile.outputs[-1].start))
+                state = count, *[dtype.zero] * (2 * self._moments.inputs), *found[-len(pairs) :]
                 return lanes.evaluator().results(state, [dtype] * len(state))
 
             return read
@@ -252,18 +263,22 @@ def box_moments(stage: Stage, processor: Processor) -> CpuFunction:
     require(rows * columns >= _FEWEST_TAPS, "the window is small")
     is_short = rows <= _MOST_ROWS and columns <= _MOST_COLUMNS and rows * columns <= _MOST_TAPS
     moments = moments if is_short else replace(moments, precision=dtypes.float64)
-    plain, first = in_own_precision(reduction, moments), moments.left[2]
-    require(not uses(plain.results, moments.left[1:2]), "a split keeps the pivot, for its next stage")
+    plain, inputs = in_own_precision(reduction, moments), moments.inputs
+    pivots, firsts = moments.left[1 : 1 + inputs], set(moments.left[1 + inputs : 1 + 2 * inputs])
+    require(not uses(plain.results, pivots), "a split keeps the pivot, for its next stage")
     results = rewrite(
-        plain.results, lambda n, _: moments.precision.zero if isinstance(n, expr.Multiply) and n.a is first else None
+        plain.results, lambda n, _: moments.precision.zero if isinstance(n, expr.Multiply) and n.a in firsts else None
     )
     plain, lanes = (
         replace(plain, stores=with_values(plain.stores, results)),
         processor.vector_bytes // moments.precision.nbytes,
     )
     window = MomentsPass(plain, moments, pooled[0] if pooled else None)
-    chain = Chain.of(plain, window, lanes, replace(plain, element=(_narrow(plain.element[1], moments),)))
-    return in_tiles([chain], block_tiling(plain.axes, moments.precision.nbytes, lanes, 1), processor, unrolled=True)
+    values = tuple(_narrow(value, moments) for value in plain.element[1 : 1 + inputs])
+    chain = Chain.of(plain, window, lanes, replace(plain, element=values))
+    return in_tiles(
+        [chain], block_tiling(plain.axes, inputs * moments.precision.nbytes, lanes, 1), processor, unrolled=True
+    )
 
 
 def _narrow(value: Expr, moments: Moments) -> Expr:
