@@ -31,7 +31,7 @@ EXAMPLES = ROOT / "examples"
         ("keypoint_suppression", "keypoints", "keypoints.png"),
         ("open_close_mask", "pixels changed", "mask.png"),
         ("remove_background", "foreground", "remove_background.png"),
-        ("gallery", "14 pictures", "gallery/a-footprint.png"),
+        ("gallery", "24 pictures", "gallery/a-footprint.png"),
         ("yolo_sppf", "(1, 1024, 20, 20)", None),
         ("train_with_pooling", "matching PyTorch's", None),
     ],
@@ -66,7 +66,7 @@ def test_its_network_builds_for_cuda_with_no_driver(tmp_path):
     assert b".target sm_80" in (tmp_path / "built/kernels.so").read_bytes()  # the PTX, for cards yet to come
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("keypoint_suppression", 5), ("open_close_mask", 3), ("yolo_sppf", 1)])
+@pytest.mark.parametrize(("name", "kernels"), [("keypoint_suppression", 1), ("open_close_mask", 1), ("yolo_sppf", 1)])
 def test_example_models_are_wholly_fused(name, kernels):
     program = check_against_runtime(*runpy.run_path(str(EXAMPLES / f"{name}.py"))["build"]())
     assert (len(program.steps), len(program.runtime_nodes)) == (kernels, 0)

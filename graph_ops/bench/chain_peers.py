@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ class _OpenCv(_PeerOperations):
         return self.library.sepFilter2D(x, -1, across, down)
 
 
-def _opencv(cv2: Any, workload: ChainWorkload, inputs: Sequence[Array], threads: int) -> Call:
+def _opencv(cv2: Any, workload: ChainWorkload, inputs: list[Array], threads: int) -> Call:
     cv2.setNumThreads(threads)
     x, square = inputs[0], partial(np.ones, dtype=np.uint8)
     whole: dict[Callable[..., Any], Call] = {
@@ -62,7 +63,7 @@ def _opencv(cv2: Any, workload: ChainWorkload, inputs: Sequence[Array], threads:
     return whole.get(workload.function, lambda: workload.function(_OpenCv(cv2), *inputs))
 
 
-def _scikit_image(skimage: Any, workload: ChainWorkload, inputs: Sequence[Array], threads: int) -> Call | None:
+def _scikit_image(skimage: Any, workload: ChainWorkload, inputs: list[Array], threads: int) -> Call | None:
     x, similarity = inputs[0], {"data_range": 1, "use_sample_covariance": False, "full": True}
     whole: dict[Callable[..., Any], Call] = {
         chains.top_hat: partial(skimage.morphology.white_tophat, x, np.ones((7, 7), bool)),
@@ -102,7 +103,7 @@ class _Torch(_PeerOperations):
         return a.where(condition, b)
 
 
-def _torch_compile(torch: Any, workload: ChainWorkload, inputs: Sequence[Array], threads: int) -> Call:
+def _torch_compile(torch: Any, workload: ChainWorkload, inputs: list[Array], threads: int) -> Call:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     torch.set_num_threads(threads)
@@ -158,7 +159,7 @@ class _Halide(_PeerOperations):
         return self.library.select(condition, a, self.library.f32(b))
 
 
-def _halide(search: str, halide: Any, workload: ChainWorkload, inputs: Sequence[Array], threads: int) -> Call:
+def _halide(search: str, halide: Any, workload: ChainWorkload, inputs: list[Array], threads: int) -> Call:
     ops, sizes = _Halide(halide, len(workload.shape)), workload.shape[::-1]
     buffers, target = [halide.Buffer(x) for x in inputs], halide.get_jit_target_from_environment()
     bounds = [(None, None)] * len(sizes[:-2]) + [(0, size) for size in sizes[-2:]]
@@ -170,8 +171,10 @@ def _halide(search: str, halide: Any, workload: ChainWorkload, inputs: Sequence[
         result.bound(variable, 0, size).set_estimate(variable, 0, size)
     halide.load_plugin(str(next(Path(halide.install_dir()).glob(f"lib*/*autoschedule_{search.lower()}*"))))
     pipeline = halide.Pipeline(result)
-    pipeline.apply_autoscheduler(target, halide.AutoschedulerParams(search, {"parallelism": str(threads)}))
-    compiled, dtype = pipeline.compile_to_callable([], target), np.uint8 if result.type().is_uint() else np.float32
+    with contextlib.redirect_stdout(None):  # it prints its warnings there
+        pipeline.apply_autoscheduler(target, halide.AutoschedulerParams(search, {"parallelism": str(threads)}))
+        compiled = pipeline.compile_to_callable([], target)
+    dtype = np.uint8 if result.type().is_uint() else np.float32
 
     def call() -> Array:
         compiled(output := np.empty(workload.shape, dtype))
@@ -180,7 +183,7 @@ def _halide(search: str, halide: Any, workload: ChainWorkload, inputs: Sequence[
     return call
 
 
-PEERS: Peers[ChainWorkload, Sequence[Array]] = {
+PEERS: Peers[ChainWorkload, list[Array]] = {
     "opencv": ("cv2", _opencv),
     "scikit-image": ("skimage", _scikit_image),
     "torch.compile": ("torch", _torch_compile),
