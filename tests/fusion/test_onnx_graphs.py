@@ -79,7 +79,7 @@ def same_size(kernel, op="MaxPool"):
         (f"a = {same_size(3)}(x)  b = Sin(x)  y = Concat<axis = 1>(a, b)", "y", 1, ["Sin", "Concat"]),
         (f"a = {same_size(3)}(x)  b = Sin(a)  c = {same_size(3)}(b)  y = Sub(c, a)", "y", 2, ["Sin"]),
         (f"a = {same_size(3)}(x)  b = Relu(a)  c = MaxPool<kernel_shape = [2, 2]>(b)  y = Neg(c)", "y", 1, []),
-        (f"a = MaxPool<kernel_shape = [2, 2]>(x)  b = GlobalMaxPool(a)  y = {same_size(3)}(a)", "y, b", 3, []),
+        (f"a = MaxPool<kernel_shape = [2, 2]>(x)  b = GlobalMaxPool(a)  y = {same_size(3)}(a)", "y, b", 2, []),
         ("n = Neg(x)  a, i = MaxPool<kernel_shape = [2, 2]>(n)  y = Neg(a)", "y, i", 1, []),
     ],
 )

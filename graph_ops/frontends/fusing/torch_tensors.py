@@ -259,6 +259,11 @@ for _name in {*_KINDS, *_NUMPY_NAMES, *_COMPOSITES, *_CONVERSIONS} - {"where"}:
 
 
 @constant_result
+def _default_type_name() -> str:
+    return _NAMES[torch.get_default_dtype()]
+
+
+@constant_result
 def _prepare_dynamo() -> None:
     compare_with_symbols(TorchTraced)
 
@@ -277,7 +282,7 @@ class TorchTrace(Trace):
         return "float64" if isinstance(operand, float) else "bool" if isinstance(operand, bool) else "int64", 2
 
     def types(self, name: str, operands: tuple[Any, ...]) -> tuple[tuple[str, ...], str]:
-        return (_types if is_compiling() else _remembered_types)(name, operands, _NAMES[torch.get_default_dtype()])
+        return (_types if is_compiling() else _remembered_types)(name, operands, _default_type_name())
 
     def lifted(self, value: Any) -> Any:
         if isinstance(value, (np.generic, int, float)):

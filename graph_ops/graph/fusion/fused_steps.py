@@ -18,7 +18,7 @@ from graph_ops.graph.steps import FusedStep, Layout, OperatorStep, PoolInChain, 
 _MOST_LEADING_NODES = 40
 
 
-class _Cutting:
+class _Splitting:
     """Cuts one cluster. `readers` has the items that will read each value, in the whole graph."""
 
     def __init__(
@@ -147,4 +147,4 @@ def fused_steps(
                 readers[name].append(item)
             live.update(reads)
     for cluster in clusters:
-        yield from _Cutting(tasks, semantics, cluster, readers).steps()
+        yield from _Splitting(tasks, semantics, cluster, readers).steps()

@@ -16,6 +16,7 @@ from ...ir.builder import carrier, within
 from ...ir.evaluator import FLOAT_FUNCTIONS
 from ...ir.expressions import (
     Expr,
+    State,
     call,
     called,
     dependencies,
@@ -31,7 +32,7 @@ from ...ir.integers import Int, ceil_div, flatten, least, product
 from ...ir.monoid import Monoid
 from ...ir.selection import Selection
 from ...ir.stage import Stage, Store, with_values
-from ...nodes import folds, is_fold, select, window_parts, with_tap_arithmetic
+from ...nodes import folds, is_fold, select, unguarded, window_parts, with_tap_arithmetic
 from ...shared.access import store
 from ..kernel import CpuFunction
 from ..vectors.lanes import Lanes
@@ -39,6 +40,17 @@ from ..vectors.lowering import VectorFolding, VectorLowering, folds_in_lanes, is
 
 _OUTPUTS_PER_ITEM, _REDUCTIONS_PER_ITEM = 4096, 64
 _TYPICAL_TAPS = 16  # the weight of what lies inside a reduction of unknown length
+
+
+def _guarded_again(state: State, tap: Expr, is_real: Expr) -> State:
+    """What is `unguarded` can be computed at any real tap, but a plain loop also visits the padding."""
+
+    def change(node: Expr, _: object) -> Expr | None:
+        if called(node) != "unguarded" or not uses(reads([node]), [tap]):
+            return None
+        return unguarded(select(is_real, node.args[0], 0))
+
+    return rewrite(state, change)
 
 
 def _with_plain_loops(stage: Stage, coord: Expr | None) -> Stage:
@@ -52,8 +64,9 @@ def _with_plain_loops(stage: Stage, coord: Expr | None) -> Stage:
             if parts and parts[0].is_regular and uses([parts[1]], [coord]):
                 (axis, output), tap, number = parts, axes[depth], index_var("number")
                 position = axis.origin(output) + number * axis.dilation
-                asked = [part for part in walk([value]) if called(part) == "tap_number" and part.args[1] is tap]
-                state = substitute(value.args, {tap: position} | dict.fromkeys(asked, number))
+                state = _guarded_again(value.args, tap, within(tap, axis.size)) if axis.is_padded else value.args
+                asked = [part for part in walk(state) if called(part) == "tap_number" and part.args[1] is tap]
+                state = substitute(state, {tap: position} | dict.fromkeys(asked, number))
                 pairs = zip(state, node.reduce_operation.identity, strict=True)
                 state = tuple(select(within(position, axis.size), *pair) for pair in pairs) if axis.is_padded else state
                 axes[depth], shape[depth], value = number, expr.convert(axis.kernel), call("state", *state)
