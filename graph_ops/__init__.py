@@ -11,7 +11,7 @@ from graph_ops import errors, forks
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import GraphOpsError, ToolError
 from graph_ops.frontends import dispatch
-from graph_ops.frontends.arrays import coarsen, rolling
+from graph_ops.frontends.arrays import coarsen, expanding, rolling, segments
 from graph_ops.frontends.functional.indexed import (
     fractional_max_pool2d,
     fractional_max_pool3d,
@@ -62,6 +62,7 @@ __all__ = [
     "coarsen",
     "compile_onnx",
     "compile_task",
+    "expanding",
     "fractional_max_pool2d",
     "fractional_max_pool3d",
     "fuse",
@@ -82,6 +83,7 @@ __all__ = [
     "pool",
     "register_with_hidet",
     "rolling",
+    "segments",
 ]
 
 if "torch" in sys.modules:  # so that saved programs find our operators

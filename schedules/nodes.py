@@ -1,7 +1,8 @@
 """The compute nodes that definitions are written in, and that hidet's own are lifted into.
 
 They are hidet's `GridCompute` and `ReduceCompute`, with two additions. A reduction's operation may be any
-`Monoid`, and its extent may be a `window`, in which case its variable runs over that window's real taps.
+`Monoid`, and its extent may be a `window`, in which case its variable runs over that window's real taps, or lie
+`between` two positions that the data gives.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from hidet.ir import dtypes, expr
 from hidet.ir.compute import GridCompute, ReduceCompute
@@ -32,8 +34,11 @@ __all__ = [
     "Selection",
     "State",
     "all_of",
+    "between",
+    "bisection",
     "call",
     "cast",
+    "checked",
     "fold",
     "grid",
     "in_footprint",
@@ -122,6 +127,38 @@ def window_parts(node: Expr) -> tuple[Axis, Expr] | None:
     return _WINDOWS[called(node)](*(f.value if isinstance(f, expr.Constant) else f for f in fields)), output
 
 
+class Between(NamedTuple):
+    first: Expr
+    stop: Expr
+    size: Int
+    # Unless it is "any", neither end falls from one output to the next. "disjoint" windows also share no position.
+    order: str
+
+
+def between(first: Int, stop: Int, size: Int, order: Literal["any", "rising", "disjoint"] = "any") -> Expr:
+    """The positions from `first` to before `stop`. Both are clamped to `[0, size]`, so they may be any data.
+
+    If the promised `order` does not hold, the results are undefined, but every access stays in bounds.
+    """
+    return call("between", first, stop, size, order)
+
+
+def between_parts(node: Expr) -> Between | None:
+    if called(node) != "between":
+        return None
+    first, stop, size, order = node.args
+    return Between(first, stop, as_int(size), order.value)
+
+
+BISECTION = Monoid.of([expr.Constant(0, dtypes.int64)], lambda a, b: [expr.Add(*a, *b)])
+
+
+def bisection(first: Int, stop: Int, size: Int, holds: Callable[[Expr], Expr]) -> Expr:
+    """For how many of these positions a condition `holds`. It must hold for some first ones, and for no others."""
+    at = index_var("at")
+    return fold(BISECTION, {at: between(first, stop, size)}, [select(holds(at), 1, 0)], "bisection")[0]
+
+
 def tap_count(axis: Axis, output: Int, padding: bool) -> Int:
     """A window's factor in an average's divisor, with or without its padding. It is never below 1."""
     count = axis.count(index_var("any"), padding)
@@ -189,6 +226,11 @@ def unguarded(value: Expr) -> Expr:
 def required_within(index: Expr, size: Int, message: str) -> Expr:
     """Whether the index is in `[0, size)`. Where it is not, the call also fails; see `Builder.check_index`."""
     return call("required_within", index, size, message)
+
+
+def checked(value: Expr, is_valid: Expr, position: Int, size: Int, message: str) -> Expr:
+    """The value. Unless it `is_valid` the call also fails, with the `position` as the message's {index}."""
+    return call("checked", value, is_valid, position, size, message)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graph_ops._schedules.window import Axis, Carried, Channels, Columns, Int, Sliding, Whole, is_exactly
+from graph_ops.definitions.bounds import MOST_ROWS, Bounds
 from graph_ops.definitions.requests import Request
 from graph_ops.definitions.specs import Border, TapLayout
 from graph_ops.definitions.windows import MAX_RANK, AxisWindow, Shape, check_size, footprint_text, is_symbolic
@@ -60,18 +61,20 @@ class Geometry:
         return tuple(axis.bordered(n) if axis else n for axis, n in zip(self.windows, self.spatial, strict=True))
 
     @property
+    def bounds(self) -> Bounds | None:
+        return self.windows[0].bounds if self.windows and self.windows[0] else None
+
+    @property
     def plane_size(self) -> int | None:
-        size = math.prod(self.bordered)
+        size = MOST_ROWS if self.bounds else math.prod(self.bordered)
         return None if is_symbolic(size) else size
 
     def parameter_shapes(self, count: int) -> tuple[Shape, ...]:
         """A kernel takes weights flat, which keeps them out of any reordering of the arrays' dimensions."""
         kernels = [axis.kernel for axis in self.windows if axis and axis.kernel > 1]
-        along = (self.taps and self.taps.weight_axes) or (None,) * count
-        return tuple(
-            self.shape(()) if weight_axes is None else (math.prod(kernels[n] for n in weight_axes),)
-            for weight_axes in along
-        )
+        bounds = self.bounds.shapes(*self.spatial, *self.pooled) if self.bounds else []
+        along = (self.taps and self.taps.weight_axes) or (None,) * (count - len(bounds))
+        return *(self.shape(()) if axes is None else (math.prod(kernels[n] for n in axes),) for axes in along), *bounds
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -98,11 +101,11 @@ class Geometry:
 
     @property
     def is_global(self) -> bool:
-        return not self.taps and all(axis and _is_global(axis, size) for axis, size in self._runs())
+        return not (self.taps or self.bounds) and all(axis and _is_global(axis, size) for axis, size in self._runs())
 
     def axes(self, may_flatten: bool = True) -> tuple[Axis, ...]:
         """The kernel's axes. If it `may_flatten`, a window that is exactly the plane becomes one global axis."""
-        if not self.windows or (0 in self.pooled and 0 in self.spatial):
+        if not self.windows or (0 in self.pooled and 0 in self.spatial and not self.bounds):
             return self.with_channels([Sliding(size := math.prod(self.pooled), size)])
         runs = self._runs()
         if may_flatten and self.is_global:

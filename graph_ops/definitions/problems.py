@@ -49,13 +49,16 @@ def reducer_of(request: Request, dtype: str, shape: Shape | None = None, has_sur
         given = zip((dtype, *reduction.other_dtypes), flags, strict=True)
         dtype, *others = ("float64" if flag else each for each, flag in given)
         reduction = reduction._replace(other_dtypes=tuple(others), result_dtype=result)
-    reducer = reducer_for(reduction, dtype, taps, has_surrogates and not request.tangents)
+    decays = bool(request.window.bounds and request.window.bounds.decay)
+    reducer = reducer_for(reduction, dtype, taps, has_surrogates and not request.tangents, decays)
+    if has_surrogates and decays:  # the transposed windows of a gradient know only the true weights
+        reducer = replace(reducer, total_weight=None)
     if widened:
         reducer = _reading(with_full_range(reducer), widened)  # a later rescaling would miss the border's value
     if request.centre is None and not reducer.pivot and mentions(reducer.element, "center"):
         raise ArgumentError(f"{reduction.name or 'the reducer'} reads a window's center, and only rolling has one")
     for has_tangent in request.tangents:
-        reducer = with_tangents(reducer, has_tangent)
+        reducer = with_tangents(reducer, has_tangent[: len(has_tangent) - request.bound_arrays])
     return reducer
 
 

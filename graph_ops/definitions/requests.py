@@ -69,7 +69,10 @@ class Gradient(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Its arrays are the inputs and any masks, all of one shape, and then the reducer's `parameters`."""
+    """Its arrays are the inputs and any masks, all of one shape, and then the `parameters`.
+
+    Those are the reducer's own, then any weights, then the arrays of the window's `bounds`.
+    """
 
     window: Window
     reduction: Reduction
@@ -92,6 +95,10 @@ class Request(NamedTuple):
     @property
     def is_backward(self) -> bool:
         return self.gradient is not None and len(self.gradient.input_dtypes) > 0
+
+    @property
+    def bound_arrays(self) -> int:
+        return len(self.window.bounds.dtypes) if self.window.bounds else 0
 
     def key(self) -> tuple[Request, str]:
         """Implements the `Arguments` protocol, so that a request can be prepared directly."""
@@ -129,8 +136,8 @@ class Request(NamedTuple):
         sizes = list(enumerate(self.in_memory_order(shape)))
         unpooled = tuple(size for n, size in sizes if not (any(is_pooled[: n + 1]) and any(is_pooled[n:])))
         kernels = [axis.kernel if axis else 1 for axis in self.window.axes]
-        along = self.weight_axes or (None,) * self.parameters
-        return [
-            unpooled if weight_axes is None else tuple(kernels[number] for number in weight_axes)
-            for weight_axes in along
-        ]
+        along = self.weight_axes or (None,) * (self.parameters - self.bound_arrays)
+        shapes = [unpooled if axes is None else tuple(kernels[number] for number in axes) for axes in along]
+        for axis, size in zip(self.window.over(len(shape)), shape, strict=True):
+            shapes += axis.bounds.shapes(size, axis.output_size(size)) if axis and axis.bounds else []
+        return shapes

@@ -69,6 +69,7 @@ def run_time_window(
         or fixed.is_empty
         or has_short_rows(spec)
         or request.gradient
+        or request.window.bounds
         or any(a.fit == "bins" for a in pooled)
     ):
         return None

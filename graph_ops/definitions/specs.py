@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from graph_ops._schedules.window import LONG_NEIGHBOUR, SHORT_ROW, Axis, Int, Sized, stored_positions
+from graph_ops.definitions.bounds import Bounded, Bounds
 from graph_ops.definitions.reducers.traced import TracedReducer
 from graph_ops.definitions.terms import Term, mentions
 
@@ -138,7 +139,8 @@ class WindowSpec:
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        return self.branch.reducer.parameter_dtypes
+        bounds = bounds_of(self)
+        return self.branch.reducer.parameter_dtypes + (bounds.dtypes if bounds else ())
 
     def map_axes(self, change: Resize) -> Self:
         axes, counted = (tuple(map(change, each)) for each in (self.branch.axes, self.branch.counted))
@@ -296,6 +298,13 @@ class ArgumentsSpec:
 Spec: TypeAlias = PoolSpec | ChainSpec | IndexSpec | ChainRuleSpec | CorrelationSpec | SourceSpec | ArgumentsSpec
 
 
+def bounds_of(spec: object) -> Bounds | None:
+    """If the data gives its windows, a kernel takes those arrays after all its other inputs."""
+    axes = spec.axes if isinstance(spec, IndexSpec) else ()
+    axes = (*spec.branch.axes, *spec.branch.counted) if isinstance(spec, WindowSpec) else axes
+    return next((axis.bounds for axis in axes if isinstance(axis, Bounded)), None)
+
+
 def reducers_of(spec: Spec) -> list[TracedReducer]:
     """Those whose totals the kernel computes."""
     if isinstance(spec, ChainSpec):
@@ -336,7 +345,7 @@ def erase_sizes(spec: Spec, only_symbolic: bool = False) -> tuple[Spec, tuple[In
 
 def has_short_rows(spec: Spec) -> bool:
     """Whether its only axis is as short as a pixel's channels. Then a kernel is fast only if it knows that length."""
-    if not isinstance(spec, PoolSpec) or len(axes := spec.branch.axes) > 1 or not axes[0].is_static:
+    if not isinstance(spec, PoolSpec) or len(axes := spec.branch.axes) > 1 or not axes[0].is_static or bounds_of(spec):
         return False
     return bool(((spec.borders and spec.borders[0]) or axes[0]).size <= SHORT_ROW >= axes[0].out)
 

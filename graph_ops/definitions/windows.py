@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from graph_ops._schedules.window import Adaptive, Axis, Int, ceil_div, most, power_of_two_from, sliding
+from graph_ops.definitions.bounds import MOST_ROWS, Bounded, Bounds
 from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import ArgumentError
 
@@ -49,6 +50,8 @@ class AxisWindow(NamedTuple):
 
     `fit` decides the number of outputs. It is "floor" or "ceil", for how a last partial window is rounded;
     "same_upper" or "same_lower", for ONNX's automatic padding; or "bins", for that many adaptive windows.
+
+    With `bounds`, arrays give the windows instead, and only `fit` and `bins` matter. No other axis may then be pooled.
     """
 
     kernel: int = 1
@@ -60,6 +63,7 @@ class AxisWindow(NamedTuple):
     fit: str = "floor"
     border: tuple[int, int] = (0, 0)
     mode: str = ""
+    bounds: Bounds | None = None
 
     @property
     def extent(self) -> int:
@@ -108,6 +112,12 @@ class AxisWindow(NamedTuple):
 
     def axis(self, size: Int) -> Axis:
         """The scheduler's form of this window, over `size` inputs and their border."""
+        if self.bounds:
+            if not is_symbolic(size) and max(size, self.bins) > MOST_ROWS:
+                raise ArgumentError(
+                    f"the axis has {size} rows and {self.output_size(size)} windows; the limit is {MOST_ROWS}"
+                )
+            return Bounded(size, self.output_size(size), self.bounds)
         if self.fit != "bins":
             window = self.kernel, self.stride, self.dilation
             return sliding(self.bordered(size), self.output_size(size), *window, *self.pads(size))
@@ -129,6 +139,8 @@ class TapCount(NamedTuple):
     has_footprint: bool = False  # then the real taps are not a box, so they must be counted one by one
     may_be_empty: bool = False  # a footprint may lie wholly in the padding
     has_run_time_min_count: bool = False  # the kernel takes `min_count` as an argument
+    has_known_ends: bool = False  # the data gives each window's ends, so an empty one shows without counting
+    is_scattered: bool = False  # a window's taps are no range, so they must be counted one by one
 
 
 class Window(NamedTuple):
@@ -145,6 +157,13 @@ class Window(NamedTuple):
     @property
     def pooled(self) -> list[AxisWindow]:
         return [axis for axis in self.axes if axis is not None]
+
+    @property
+    def bounds(self) -> Bounds | None:
+        for axis in self.axes:
+            if axis is not None:
+                return axis.bounds
+        return None
 
     def over(self, rank: int) -> tuple[AxisWindow | None, ...]:
         """The window of every dimension, for an array of this rank."""
@@ -173,6 +192,11 @@ class Window(NamedTuple):
 
     def tap_count(self, shape: Sequence[Int] | None = None) -> TapCount:
         """Without a shape, the answer holds for every input."""
+        if bounds := self.bounds:
+            is_scattered = bounds.kind == "ids"
+            return TapCount(
+                MOST_ROWS, MOST_ROWS, False, False, bounds.may_be_empty, False, not is_scattered, is_scattered
+            )
         real, padded, is_exact = 1, 1, True
         sizes: Sequence[Int] = shape or [None] * len(self.axes)
         for axis, size in zip(self.axes[::-1], sizes[::-1], strict=False):

@@ -63,6 +63,14 @@ def is_cupy(x: object) -> bool:
     return is_instance(x, "cupy", "ndarray")
 
 
+def is_lazy(x: object) -> bool:
+    return is_instance(x, "dask.array", "Array") or is_instance(x, "zarr", "Array")
+
+
+def is_labelled(x: object) -> bool:
+    return is_instance(x, "xarray", "DataArray") or is_instance(x, "xarray", "Dataset")
+
+
 def kind_of(x: object) -> str:
     for kind, module, name in _ARRAY_TYPES:
         if is_instance(like(x), module, name):

@@ -39,7 +39,8 @@ def _conformed(block: Any, dtype: np.dtype[Any], chunks: Sequence[Chunks], block
         raise ArgumentTypeError(f"a chunk is a {type_name(block)}; it must be a NumPy or CuPy array")
     if block.shape != shape:
         raise ArgumentError(f"chunk {tuple(block_id)} has shape {block.shape}, but the Dask array declares {shape}")
-    require_dtype(dtype_name(block), ALL, "a chunk")
+    if dtype.kind not in "Mm":
+        require_dtype(dtype_name(block), ALL, "a chunk")
     return block.astype(dtype) if block.dtype != dtype and np.can_cast(block.dtype, dtype) else block
 
 
@@ -75,6 +76,13 @@ def as_dask(name: str, value: Any) -> Any:
             f"{name} has shape {value.shape}, with unknown chunk sizes; call {name}.compute_chunk_sizes() first"
         )
     return value.map_blocks(partial(_conformed, dtype=value.dtype, chunks=value.chunks), meta=value._meta)
+
+
+def broadcast_like(array: Any, like: Any) -> Any:
+    if isinstance(array._meta, np.ma.MaskedArray) and array.shape != like.shape:  # broadcasting would drop the mask
+        parts = (broadcast_like(part(array), like) for part in (dask.array.ma.getdata, dask.array.ma.getmaskarray))
+        return dask.array.ma.masked_array(*parts)
+    return dask.array.broadcast_to(array, like.shape).rechunk(like.chunks)
 
 
 def rechunked(result: Any, x: Any) -> Any:

@@ -136,7 +136,10 @@ class PoolArguments(NamedTuple):
             axes = _adaptive_axes(rank, self.size)
         else:
             axes = sliding_axes(rank, self.size, self.stride, self.padding, self.dilation, self.ceil_mode)
-        reduction = self._reduction(arrays[1 : (inputs := self.options.inputs)])
+        reduction, inputs = (
+            self._reduction(arrays[1 : self.options.inputs]),
+            self.options.inputs + self.options.has_where,
+        )
         spatial_shape(x.shape, rank, last)
         for parameter in arrays[inputs : len(arrays) - (self.taps.arrays if self.taps else 0)]:
             check_parameter(parameter, x.shape, self.channel_axis)

@@ -116,7 +116,8 @@ def fusible_steps(chain: TermChain, is_empty: bool) -> list[ChainStep]:
     """The chain cut at the operators that take indices or boxes, or at every pool if a value is empty."""
 
     def runs_alone(pool: Term) -> bool:
-        return is_empty or chain.request_of(pool).reduction.name in INDEX_OPERATORS
+        request = chain.request_of(pool)
+        return is_empty or request.reduction.name in INDEX_OPERATORS or request.window.bounds is not None
 
     return [*steps_of(chain, runs_alone)] if any(map(runs_alone, chain.pools)) else []
 

@@ -25,6 +25,7 @@ from graph_ops.runtime.targets import resolve_target
 
 _WORD_BYTES = 8
 _LAUNCH_BYTES = (128, 2048)  # there is a kernel for each; a launch's arguments may take 4 KB in all
+_MOST_LAUNCHED_BYTES = 1 << 20  # a larger array, such as a table's bounds, is copied in the usual way
 _MOST_CARRIED_BYTES = 2048  # they stay in the constant cache
 
 
@@ -66,7 +67,7 @@ def on_device(memory: Memory, values: Array, dtype: str) -> Any:
     """The values, converted to `dtype`, as a dense array of the memory's kind."""
     with np.errstate(over="ignore"):
         values = values.astype(numpy_dtype(dtype), copy=False)
-    if memory.device is None:
+    if memory.device is None or values.nbytes > _MOST_LAUNCHED_BYTES:
         return memory.from_numpy(values)
     content = values.tobytes()
     length = next((size for size in _LAUNCH_BYTES if len(content) <= size), _LAUNCH_BYTES[-1])

@@ -22,6 +22,7 @@ from graph_ops.definitions.specs import (
     PoolSpec,
     Problem,
     Spec,
+    bounds_of,
     erase_sizes,
     has_short_rows,
     reducers_of,
@@ -71,7 +72,7 @@ def _gives_the_same_bits(spec: Spec, general: Spec, target: Target) -> bool:
 
 
 def _gains_nothing(spec: Spec) -> bool:
-    return isinstance(spec, IndexSpec) and spec.kind in ("unpool", "take")
+    return bounds_of(spec) is not None or (isinstance(spec, IndexSpec) and spec.kind in ("unpool", "take"))
 
 
 def _is_cached(spec: Spec, target: Target) -> bool:
@@ -181,6 +182,8 @@ _sized_kernel = memo.remembered(SizedKernel)
 
 def _is_built_at_once(spec: Spec, erased: Spec, sizes: tuple[int, ...], target: Target) -> bool:
     """Most programs use only one size, so the first size that an operator meets gets a specialised kernel at once."""
+    if _gains_nothing(spec):
+        return False
     if has_short_rows(spec) and target.name == "cpu":
         return True
     if isinstance(spec, PoolSpec) and any(spec.broadcasts) and not _is_exact(spec):
@@ -188,7 +191,7 @@ def _is_built_at_once(spec: Spec, erased: Spec, sizes: tuple[int, ...], target: 
     operator = _operator(erased, target)
     operator.first_sizes = operator.first_sizes or sizes
     is_first = sizes == operator.first_sizes and not _is_cached(erased, target)
-    is_wanted = not (_gains_nothing(spec) or operator.is_general) and (is_first or _is_cached(spec, target))
+    is_wanted = not operator.is_general and (is_first or _is_cached(spec, target))
     if is_wanted and _gives_the_same_bits(spec, erased, target):
         return True
     operator.is_general = True

@@ -15,7 +15,7 @@ from typing import Any, cast
 from graph_ops import memo
 from graph_ops._schedules.window import Adaptive, Axis, Carried, Columns, ceil_div, spatial
 from graph_ops.definitions.dtypes import dtype_name, numpy_dtype
-from graph_ops.definitions.specs import Border, BorderRun, Branch, Pitch, PoolSpec, Problem
+from graph_ops.definitions.specs import Border, BorderRun, Branch, Pitch, PoolSpec, Problem, bounds_of
 from graph_ops.definitions.terms import mentions
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime.cpu import strided_copy
@@ -33,7 +33,7 @@ _SHORTEST_ROW = 64  # shorter rows would leave vector lanes idle
 def can_cut(problem: Problem) -> bool:
     """Whether the problem is a single pool whose planes can be computed separately."""
     spec = problem.spec
-    if not isinstance(spec, PoolSpec):
+    if not isinstance(spec, PoolSpec) or bounds_of(spec):
         return False
     branch = spec.branch
     has_weights_last = not branch.taps or None not in branch.taps.weight_axes[branch.unweighted_parameters :]

@@ -13,7 +13,7 @@ from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.gpu_problems import for_a_gpu
 from graph_ops.definitions.reducers.full_range import suffers_from_underflow
 from graph_ops.definitions.repairs import repairable_reducers
-from graph_ops.definitions.specs import Problem
+from graph_ops.definitions.specs import Problem, bounds_of
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cpu, cuda
 from graph_ops.runtime.kernels import ANY_KERNEL, SizedKernel, Sizing, sized_kernel
@@ -73,7 +73,9 @@ class Plan:
         self._useful_threads = max(elements // _ELEMENTS_PER_THREAD, 1)
         self.threads = min(1 if is_worker else threads or default_threads(), self._useful_threads)
         reducers = repairable_reducers(problem.spec)
-        self._watched_flags = cpu.OVERFLOW * bool(reducers) | cpu.UNDERFLOW * any(map(suffers_from_underflow, reducers))
+        decays = (bounds := bounds_of(problem.spec)) is not None and bounds.decay  # old weights are meant to underflow
+        underflows = not decays and any(map(suffers_from_underflow, reducers))
+        self._watched_flags = cpu.OVERFLOW * bool(reducers) | cpu.UNDERFLOW * underflows
 
     @memo.lazy_property
     def kernel(self) -> SizedKernel:

@@ -21,7 +21,7 @@ from graph_ops.errors import ArgumentError
 from graph_ops.runtime.borders import folded
 from graph_ops.runtime.execution import WarmCall, execute, warm_call
 from graph_ops.runtime.host_values import can_carry, carried_bytes, carrying, on_device
-from graph_ops.runtime.kernels import problem_to_run
+from graph_ops.runtime.kernels import Sizing, problem_to_run
 from graph_ops.runtime.memory import Memory, TensorForm
 from graph_ops.runtime.memory.gate import forms_of
 from graph_ops.runtime.plan import SMALL_BYTES, shared_plan
@@ -139,7 +139,7 @@ class PreparedBackward:
             with_broadcasts(kernel.problem, [repeated.get(name, ()) for name in kernel.reads])
             for kernel in backward.kernels
         )
-        self._plans = [shared_plan(problem, target) for problem in problems]
+        self._plans = [shared_plan(problem, target, Sizing(request.window.bounds is not None)) for problem in problems]
         inputs, first = (
             forms_of(backward.forward)[: len(request.gradient.needs)],
             len(request.gradient.needs) - request.parameters,

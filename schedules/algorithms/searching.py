@@ -1,4 +1,4 @@
-"""A search for order statistics that is right for any window, and takes one reduction for each step."""
+"""Bisection, and a search for order statistics that is right for any window and takes a reduction for each step."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from hidet.ir.type import DataType
 
 from ..ir.builder import Builder, Condition, all_of, c_type, choose
 from ..ir.expressions import Expr, State, call
+from ..ir.integers import Int
 from ..ir.monoid import Folding, Monoid
 from ..ir.selection import Selection
 from ..nodes import cast, fold, select
@@ -17,6 +18,19 @@ Evaluate = Callable[[State, Mapping[Expr, Expr]], State]  # emits these expressi
 # Emits a window's total in a monoid. The element is a function of a tap's presence and key. The mapping gives
 # values to its other variables.
 Reduce = Callable[[Monoid, Callable[[Expr, Expr], Expr], Mapping[Expr, Expr]], Expr]
+
+
+def bisected(builder: Builder, first: Int, stop: Int, holds: Callable[[Expr], Condition]) -> Expr:
+    """The first position where the condition fails, or else `stop`. Its only branch is on the number of steps."""
+    low, left = (
+        builder.var(hint, dtypes.int64, expr.convert(n)) for hint, n in (("low", first), ("left", stop - first))
+    )
+    with builder.while_(left > 0):
+        half = builder.var("half", dtypes.int64, left >> 1)
+        is_low = holds(builder.var("middle", dtypes.int64, low + half))
+        builder.assign(low, low + ((left - half) & -cast(is_low, dtypes.int64)))
+        builder.assign(left, half)
+    return low
 
 
 def searched(builder: Builder, node: Expr, evaluate: Evaluate) -> State:

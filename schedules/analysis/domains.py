@@ -10,15 +10,21 @@ from hidet.ir import expr
 from ..ir.expressions import Expr, State, called, index_var, substitute, walk
 from ..ir.integers import Int
 from ..ir.monoid import Monoid
-from ..nodes import select, window_parts
+from ..nodes import between_parts, select, window_parts
 from .guards import literal
 from .ranges import Ranges
 
 
+def axis_size(extent: Int) -> Int:
+    """How many positions a reduction's variable may take, over all outputs."""
+    if parts := window_parts(extent):
+        return parts[0].size
+    return bounds.size if (bounds := between_parts(extent)) else extent
+
+
 def with_taps(ranges: Ranges, extents: Mapping[Expr, Int]) -> Ranges:
     """Adds the ranges of these tap variables. A window's variable ranges over the positions of its axis."""
-    sizes = [parts[0].size if (parts := window_parts(extent)) else extent for extent in extents.values()]
-    return ranges.counting(list(extents), sizes)
+    return ranges.counting(list(extents), [*map(axis_size, extents.values())])
 
 
 @dataclass(frozen=True)

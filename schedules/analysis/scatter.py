@@ -13,7 +13,7 @@ from ..ir.expressions import Expr, called, index_var, reads, substitute, uses, w
 from ..ir.integers import Int, flatten, is_exactly, product
 from ..ir.stage import Stage, Tensor, require
 from ..nodes import latest, window_parts
-from .domains import with_taps
+from .domains import axis_size, with_taps
 from .guards import are_same, literal
 from .stages import ranges_of
 
@@ -58,7 +58,7 @@ def scatter_of(stage: Stage) -> Scatter:
     ranges = with_taps(ranges_of(stage), dict(zip(fold.axes, fold.shape, strict=True)))
     coords = [0 if is_exactly(size, 1) else coord for coord, size in zip(stage.coords, stage.shape, strict=True)]
     windows = [window_parts(extent) for extent in fold.shape]
-    counts = [parts[0].size if parts else ranges.size(n).as_int() for parts, n in zip(windows, fold.shape, strict=True)]
+    counts = [ranges.size(axis_size(extent)).as_int() for extent in fold.shape]
     (planes, *sizes), channels = stage.shape[: rank + 1], stage.shape[rank + 1 :]
     source = flatten([coords[0], *fold.axes, *coords[rank + 1 :]], [planes, *counts, *channels])
     routed = [part for share in shares for part in (share.cond.args[0], share.then_expr)]

@@ -17,7 +17,7 @@ from ..ir.selection import Selection
 from ..ir.stage import Declined, Stage, Store, Tensor, require
 from ..ir.stencil import Stencil
 from ..ir.views import ViewAxis
-from ..nodes import folds, with_states
+from ..nodes import between_parts, folds, with_states
 from ..window import Axis, Channels, Sliding, Whole
 from .domains import domain_of
 from .geometry import Dimension
@@ -139,6 +139,7 @@ def _analyse(stage: Stage, merges: bool = True) -> tuple[WindowReduction, ...]:
     stores = list(map(Store, (store.tensor for store in stage.stores), placed[::2], placed[1::2]))
     found = folds(placed)
     require(found, "there is no reduction")
+    require(not any(between_parts(extent) for fold in found for extent in fold.shape), "the data gives the bounds")
     lifted = dict(zip(found, lift(stage, [domain_of(fold) for fold in found]), strict=True))
     windows: dict[object, tuple[dict[Expr, Lifted], list[Store]]] = {}
     for fold, part in lifted.items():

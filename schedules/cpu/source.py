@@ -21,6 +21,8 @@ from ..shared.rules import Schedule, Tiler
 from . import passes
 from .groups import CpuMachine, in_one_kernel
 from .kernel import CACHE_LINE, POLL, CpuFunction, member_name
+from .rules.bounded import labelled_rows, rounds, segments
+from .rules.bounded_selections import ranked_rows, selected_segments
 from .rules.counted_windows import counted_windows
 from .rules.elementwise import elementwise
 from .rules.gathered_gradient import gathered_gradient
@@ -60,11 +62,17 @@ _VECTOR_FUNCTIONS = ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "floo
 for _module in pkgutil.iter_modules(passes.__path__):  # so that a new pass needs only its own file
     importlib.import_module(f"{passes.__name__}.{_module.name}")
 RULES = (
+    splitting.one_range_at_a_time,
     short_rows,
     whole_planes,
     small_planes,
     gathered_gradient,
+    labelled_rows,
     scatter,
+    segments,
+    rounds,
+    ranked_rows,
+    selected_segments,
     constant_totals,
     counted_windows,
     *sorted(PASS_RULES, key=PASS_RULES.__getitem__),
@@ -139,6 +147,7 @@ class CpuSource:
         if any(re.search(r"_key\(|key_of_code|selected_into", kernel) for kernel in kernels):
             headers += [header_text("shared/include/keys.h"), header_text("cpu/include/selections.h")]
             headers += [header_text("cpu/include/counting.h")] * any("needs_a_pass(" in kernel for kernel in kernels)
+            headers += [header_text("cpu/include/bounded.h")] * any("start_keys(" in kernel for kernel in kernels)
         if called := sorted(set(re.findall(rf"math_({'|'.join(_VECTOR_FUNCTIONS)})\(", "".join(kernels)))):
             overloads = (f"VECTOR_{name}" if name in ("pow", "erf") else f"OF_EACH_WIDTH({name})" for name in called)
             headers += [header_text("cpu/include/exponentials.h"), *overloads]

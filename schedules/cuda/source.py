@@ -24,6 +24,7 @@ from .emit.uniform import Hoisting
 from .groups import GpuMachine, centred_taps, in_one_kernel
 from .kernel import IS_ALIGNED, PLAIN_ORDER, Offer
 from .rules.bins import bins, whole_planes
+from .rules.bounded import bounded
 from .rules.general import gather, general
 from .rules.histograms.rule import histograms
 from .rules.long_axis import long_axis
@@ -51,12 +52,14 @@ _HEADERS = {  # each is included if a kernel matches its pattern
     "cuda/include/histograms.cuh": r"Histogram<",
 }
 RULES = (
+    splitting.one_range_at_a_time,
     whole_planes,
     moments,
     constant_totals,
     strips,
     register_tiles,
     claims,
+    bounded,
     bins,
     *splitting.RULES,
     stencil_tiles,

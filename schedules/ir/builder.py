@@ -287,9 +287,13 @@ class Builder:
 
         A CPU kernel stops there, and a CUDA kernel goes on.
         """
+        self.check(within(index, size), index, size, message)
+
+    def check(self, condition: Condition, index: Int, size: Int, message: str) -> None:
+        """The same for any condition."""
         code = check_code(message)
         self.checks[code] = message
-        with self.when(negated(within(index, size))):
+        with self.when(negated(condition)):
             self.do("OUT_OF_RANGE", code, index, size)
 
     def give(self, value: Expr = None) -> None:

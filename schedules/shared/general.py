@@ -8,18 +8,18 @@ from collections.abc import Mapping, Sequence
 
 from hidet.ir import dtypes, expr
 
-from ..algorithms.searching import searched
+from ..algorithms.searching import bisected, searched
 from ..analysis.domains import with_taps
 from ..analysis.ranges import Ranges
 from ..analysis.stages import ranges_of
 from ..ir.builder import Builder, all_of, carrier, negated, within
 from ..ir.evaluator import common_type
 from ..ir.expressions import Expr, State, called, children, index_at
-from ..ir.integers import Int
+from ..ir.integers import Int, least, most
 from ..ir.monoid import LONGEST_FLOAT32_RUN, Folding
 from ..ir.selection import Selection
 from ..ir.stage import Stage
-from ..nodes import is_fold, select, window_parts, with_tap_arithmetic
+from ..nodes import BISECTION, Between, between_parts, is_fold, select, window_parts, with_tap_arithmetic
 from .access import Scalars, load_element
 
 
@@ -52,7 +52,13 @@ class ScalarLowering(Scalars):
         if is_fold(node) and isinstance(node.reduce_operation, Selection):
             return searched(self.builder, node, self._evaluated_with)
         if is_fold(node):
-            return self.fold_from(node, 0)
+            return self._bisected(node) if node.reduce_operation is BISECTION else self.fold_from(node, 0)
+        if called(node) == "checked":
+            value, is_valid, position, size, message = node.args
+            with self.builder.when(negated(self.cast(self(is_valid), dtypes.boolean))):
+                position, size = self.nested(self.ranges, {}).integers(position, size)
+                self.builder.check(False, position, size, message.value)
+            return self(value)
         if called(node) == "required_within":
             return self._required(*node.args)
         if called(node) == "footprint_at":
@@ -85,6 +91,26 @@ class ScalarLowering(Scalars):
             builder.assign(value, load_element(builder, tensor, indices))
         return value
 
+    def integers(self, *roots: Int) -> State:
+        return self.results([*map(expr.convert, roots)], [dtypes.int64] * len(roots))
+
+    def clamped(self, bounds: Between) -> tuple[Int, Int]:
+        """The first position and the stop, in order and inside the axis."""
+        (first, stop, size), ranges, let = self.integers(*bounds[:3]), self.ranges, self.builder.let
+        if not ranges.is_within(ranges.polynomial(bounds.stop), ranges.size(bounds.size) + 1):
+            stop = least(most(stop, 0), size)
+        stop = let("stop", stop, dtypes.int64)
+        return let("first", least(most(first, 0), stop), dtypes.int64), stop
+
+    def _bisected(self, node: Expr) -> State:
+        (tap,), (extent,) = node.axes, node.shape
+        (first, count, *_), ranges = self.taps_of(extent), with_taps(self.ranges, {tap: extent})
+
+        def holds(at: Expr) -> Expr:
+            return self.nested(ranges, {tap: at}).results([node.value.args[0].cond], [dtypes.boolean])[0]
+
+        return (self.builder.var("count", dtypes.int64, bisected(self.builder, first, first + count, holds) - first),)
+
     def _required(self, index: Expr, size: Expr, message: Expr) -> Expr:
         at, size = (self.cast(self(value), dtypes.int64) for value in (index, size))
         self.builder.check_index(at, size, message.value)
@@ -93,6 +119,9 @@ class ScalarLowering(Scalars):
     def taps_of(self, extent: Expr) -> tuple[Int, Int, int, int | None]:
         """A loop's first tap, its number of taps, the step between them, and a bound on that number."""
         self.builder.checkpoint(LONGEST_FLOAT32_RUN)  # short reductions have no checkpoint, but may nest deeply
+        if bounds := between_parts(extent):
+            first, stop = self.clamped(bounds)
+            return first, stop - first, 1, None
         if not (parts := window_parts(extent)):
             return 0, self(extent), 1, None
         axis, let = parts[0], self.builder.let

@@ -24,6 +24,7 @@ from graph_ops._schedules.nodes import (
     Monoid,
     State,
     all_of,
+    between,
     cast,
     fold,
     grid,
@@ -35,15 +36,18 @@ from graph_ops._schedules.nodes import (
     within,
 )
 from graph_ops._schedules.window import Axis, Covering, Int, Sliding, ceil_div, flatten, least, most, spatial, unflatten
+from graph_ops.compiler.nodes.bounded import Ranged
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.pooling import (
     Parameters,
     border_leaf,
+    count_leaves,
     fold_window,
     monoid_of,
     or_identity,
     source_inputs,
     window_count,
+    with_bounds,
 )
 from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.gradients.tangents import one, tangents, total_of, zero_where_zero
@@ -217,13 +221,13 @@ def _gathered(
 
 class _ChainRule:
     def __init__(self, spec: ChainRuleSpec, planes: Expr) -> None:
-        self._branch, self._spec = spec.branch, spec
-        self._reducer, self._axes = self._branch.reducer, self._branch.axes
+        (self.branch, bounds), self._spec = with_bounds(spec.branch), spec
+        self._reducer, self._axes = self.branch.reducer, self.branch.axes
         self._wide = "float64" if "float64" in (*spec.sources, *self._reducer.state_dtypes) else "float32"
         self._shape, self._outs = [planes, *(a.size for a in self._axes)], [planes, *(a.out for a in self._axes)]
         self._gradients = [tensor_input("gradient", dtype, self._outs) for dtype in self._reducer.result_dtypes]
-        self._sources, self._parameters = source_inputs(spec, [planes], self._axes), Parameters(self._branch, [planes])
-        self.inputs = [*self._gradients, *self._sources, *self._parameters.tensors]
+        self._sources, self._parameters = source_inputs(spec, [planes], self._axes), Parameters(self.branch, [planes])
+        self.inputs = [*self._gradients, *self._sources, *self._parameters.tensors, *bounds]
 
     def _leaves(self, at: Sequence[Int], numbers: Sequence[Int] = ()) -> dict[str, Sequence[Expr]]:
         pooled = slice(1, 1 + len(spatial(self._axes)))
@@ -249,7 +253,8 @@ class _ChainRule:
         taps = window_count(self._axes, at[1:], self._reducer.count_padding, self._wide)
         pulled = _pulled_back(self._reducer.results, leaves("total", len(self._reducer.element)), self._wide)
         given = [unguarded(gradient[tuple(at)]) for gradient in self._gradients]
-        return self._evaluated(pulled, at, total=[*map(unguarded, total)], count=[taps], operand=given)
+        counts = [taps, *count_leaves(self.branch, at[1:])[1:]]
+        return self._evaluated(pulled, at, total=[*map(unguarded, total)], count=counts, operand=given)
 
     def _of_totals(self, totals: States) -> States:
         return _stored(self._outs, [self._wide] * len(self._reducer.element), lambda at: self._of_total(at, totals(at)))
@@ -331,6 +336,44 @@ class _ChainRule:
 
         return self._results(gradients)
 
+    def over_segments(self, axis: Ranged) -> list[Expr]:
+        """Each row has one window. The totals before and after it there are moving windows, in the segments' order."""
+        reducer, monoid, owners, size = self._reducer, monoid_of(self._reducer), axis.transposed(), axis.size
+
+        def element(at: Sequence[Int], row: Expr) -> State:
+            return self._evaluated(reducer.element, [at[0], row, *at[2:]])
+
+        def beside(is_after: bool) -> States:
+            def total(at: Sequence[Int]) -> State:
+                (first, stop), tap = axis.ends(owners.owner(axis.row_at(at[1]))[1]), index_var("tap")
+                ends = (at[1] + 1, most(stop, at[1] + 1)) if is_after else (least(first, at[1]), at[1])
+                return fold(monoid, {tap: between(*ends, size, "rising")}, element(at, axis.row_at(tap)))
+
+            return _stored(self._shape, reducer.state_dtypes, total)
+
+        def total(at: Sequence[Int]) -> State:
+            return axis.fold(monoid, at[1], functools.partial(element, at), "total")
+
+        before, after, of_totals = (
+            beside(False),
+            beside(True),
+            self._of_totals(_stored(self._outs, reducer.state_dtypes, total)),
+        )
+        row = index_var("row")
+        places = grid("place", [size], [row], axis.place_of(row, owners.owner(row)[1]), "int64", is_kept=True)
+        of_inputs = _pulled_back(reducer.element, [Term("x", value=n) for n in self._spec.wanted], self._wide)
+
+        def gradients(at: Sequence[Int]) -> State:
+            (has_owner, owner), place = owners.owner(at[1]), places[at[1]]
+            (first, stop), there = axis.ends(owner), [at[0], place, *at[2:]]
+            states = {"x": element(at, at[1]), "before": before(there), "after": after(there)}
+            states |= {"operand": of_totals([at[0], owner, *at[2:]]), "has": (first < place, place + 1 < stop)}
+            known = {name: [*map(unguarded, values)] for name, values in states.items()}
+            found = self._evaluated(of_inputs, at, operand=_tap_gradient(reducer, known, self._wide))
+            return tuple(select(has_owner, unguarded(value), 0) for value in found)
+
+        return self._results(gradients)
+
     def in_registers(self) -> list[Expr]:
         reducer, wide, wanted = self._reducer, self._wide, [Term("x", value=n) for n in self._spec.wanted]
         taps, monoid, count = (
@@ -338,7 +381,7 @@ class _ChainRule:
             monoid_of(reducer),
             len(reducer.element),
         )
-        footprint = self._branch.taps.footprint if self._branch.taps else ""
+        footprint = self.branch.taps.footprint if self.branch.taps else ""
         taps = [tap for tap, bit in zip(taps, footprint or "1" * len(taps), strict=True) if bit == "1"]
         of_sides = _pulled_back(reducer.combined, (*leaves("earlier", count), *leaves("later", count)), wide)
         of_inputs = _pulled_back(reducer.element, wanted, wide)
@@ -362,8 +405,8 @@ class _ChainRule:
         return self._results(lambda at: tuple(gather(at) for gather in gathered))
 
     def _is_centre(self, numbers: Sequence[Int]) -> Expr:
-        assert self._branch.taps
-        centre = zip(self._parameters.long_axes, self._branch.taps.centre or (), strict=True)
+        assert self.branch.taps
+        centre = zip(self._parameters.long_axes, self.branch.taps.centre or (), strict=True)
         return all_of(*(numbers[axis] == number for axis, number in centre))
 
     def tap_by_tap(self) -> list[Expr]:
@@ -383,7 +426,7 @@ class _ChainRule:
 
         monoid, count = monoid_of(reducer), len(spec.wanted)
         element = functools.partial(self._at_tap, reducer.element, monoid)
-        has_centre = self._branch.taps is not None and self._branch.taps.centre is not None
+        has_centre = self.branch.taps is not None and self.branch.taps.centre is not None
         wanted = [Term("x", value=n) for n in spec.wanted] + [Term("parameter", value=n) for n in spec.wanted_weights]
         wanted += [Term("center", value=n) for n in spec.wanted] * has_centre
         pulled, adding = _pulled_back(reducer.element, wanted, wide), _adding(wide, len(wanted))
@@ -406,7 +449,7 @@ class _ChainRule:
             def shares(numbers: Sequence[Int], at: Sequence[Int], positions: Sequence[Int] = (), **known: Any) -> State:
                 return stored([flatten(numbers, kernels), *at])
 
-        transposed = replace(self._branch, axes=tuple(a.transposed() for a in axes), taps=TapLayout(is_transposed=True))
+        transposed = replace(self.branch, axes=tuple(a.transposed() for a in axes), taps=TapLayout(is_transposed=True))
 
         inputs: States = self._inputs
         if has_centre and any(spec.borders):  # the fast rules cannot read a border at an output's own position
@@ -449,7 +492,7 @@ class _ChainRule:
 
 def chain_gradient(spec: ChainRuleSpec, sizes: list[Expr]) -> Definition:
     rule = _ChainRule(spec, planes := size_symbol("planes"))
-    branch = spec.branch
+    branch = rule.branch
     taps, terms = math.prod(a.kernel for a in branch.axes), subterms(branch.reducer.element + branch.reducer.combined)
     is_small = taps <= _MOST_UNROLLED_TAPS and taps * len(terms) <= _MOST_UNROLLED_TERMS
     if (
@@ -459,6 +502,8 @@ def chain_gradient(spec: ChainRuleSpec, sizes: list[Expr]) -> Definition:
         and not (branch.taps and branch.taps.centre is not None)
     ):
         results = rule.in_registers()
+    elif isinstance(branch.axes[0], Ranged):
+        results = rule.over_segments(branch.axes[0])
     elif branch.axes[0].is_global:
         results = rule.over_whole_planes()
     else:

@@ -25,10 +25,12 @@ from graph_ops._schedules.nodes import (
     required_within,
     select,
     size_symbol,
+    unguarded,
     window,
     within,
 )
 from graph_ops._schedules.window import Axis, Carried, ceil_div, channel_count, flatten, least, most, product, spatial
+from graph_ops.compiler.nodes.bounded import Ranged, with_arrays
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.pooling import fold_window, monoid_of
 from graph_ops.definitions.dtypes import widened
@@ -111,19 +113,22 @@ def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
         return Definition([*gradients, *indices], gathered, [planes, *sizes])
     plane, coords = index_var("plane"), [index_var("at") for _ in spec.axes]
     position = flatten(coords[: len(pooled)], [axis.size for axis in pooled])
+    bounds, (axes,) = with_arrays(spec.axes)
+    has_one_window = isinstance(axes[0], Ranged) and axes[0].bounds.are_disjoint
 
     def share(window: list[Expr]) -> list[Expr]:
-        at, routes = (plane, *window), zip(indices, gradients, strict=True)
-        return [
-            functools.reduce(
-                expr.Add, (select(points_to(index[at], position), gradient[at], 0) for index, gradient in routes)
-            )
-        ]
+        at, shares = (plane, *window), []
+        for index, gradient in zip(indices, gradients, strict=True):
+            if has_one_window:  # a plain comparison then lets a row's channels share a vector
+                shares.append(select(index[at] == cast(position, spec.index_dtype), unguarded(gradient[at]), 0))
+            else:
+                shares.append(select(points_to(index[at], position), gradient[at], 0))
+        return [functools.reduce(expr.Add, shares)]
 
     adding = monoid_of(_traced(Sum(), spec))
-    (total,) = fold_window(adding, [axis.transposed() for axis in spec.axes], coords, share)
+    (total,) = fold_window(adding, [axis.transposed() for axis in axes], coords, share)
     output = grid("result", [planes, *(axis.size for axis in spec.axes)], [plane, *coords], total, spec.dtype)
-    return Definition([*gradients, *indices], [output], [planes, *sizes])
+    return Definition([*gradients, *indices, *bounds], [output], [planes, *sizes])
 
 
 def fractional_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:

@@ -33,9 +33,11 @@ from graph_ops._schedules.nodes import (
     within,
 )
 from graph_ops._schedules.window import Axis, Int, flatten, product, spatial, unflatten
+from graph_ops.compiler.nodes.bounded import Ranged, with_arrays
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.peepholes import with_shared_exponentials
 from graph_ops.definitions.dtypes import FLOATS, count_dtype, stored_as
+from graph_ops.definitions.reducers.decay import with_decay
 from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer
 from graph_ops.definitions.specs import Branch, Broadcast, PoolSpec, TapLayout, WindowSpec
 from graph_ops.definitions.terms import number_of, subterms
@@ -72,11 +74,15 @@ def fold_window(
     name: str = "total",
 ) -> State:
     """Combines `element(positions)` over an output's real taps. A channel's position is its own coordinate."""
+    if isinstance(axes[0], Ranged):
+        return axes[0].fold(monoid, coords[0], lambda tap: element([tap, *coords[1:]]), name)
     windows = {index_var("tap"): window(axis, coord) for axis, coord in zip(spatial(axes), coords, strict=False)}
     return fold(monoid, windows, element([*windows, *coords[len(windows) :]]), name)
 
 
 def window_count(axes: Sequence[Axis], coords: Sequence[Int], padding: bool, dtype: str) -> Expr:
+    if isinstance(axes[0], Ranged):
+        return cast(axes[0].count(coords[0], padding), dtype)
     factors = [tap_count(axis, coord, padding) for axis, coord in zip(spatial(axes), coords, strict=False)]
     constant = product(factor for factor in factors if isinstance(factor, int))
     count = expr.Constant(float(constant) if dtype in FLOATS else constant, data_type(dtype))
@@ -85,9 +91,27 @@ def window_count(axes: Sequence[Axis], coords: Sequence[Int], padding: bool, dty
     return count
 
 
-def _count(branch: Branch, coords: Sequence[Int]) -> Expr:
-    dtype = count_dtype(branch.inputs[0].dtype)
-    return window_count(branch.counted or branch.axes, coords, branch.reducer.count_padding, dtype)
+def count_leaves(branch: Branch, coords: Sequence[Int]) -> list[Expr]:
+    """The leaf "count", then `COUNT_AS_STATE`, and for bounds from the data `REAL_TAPS`."""
+    axes, reducer = branch.counted or branch.axes, branch.reducer
+    counts = [window_count(axes, coords, reducer.count_padding, count_dtype(branch.inputs[0].dtype))]
+    is_read = COUNT_AS_STATE in subterms((*reducer.element, *reducer.results))
+    counts.append(window_count(axes, coords, False, reducer.state_dtypes[0]) if is_read else None)
+    return counts + ([axes[0].reach(coords[0])[1]] if isinstance(axes[0], Ranged) else [])
+
+
+def with_bounds(branch: Branch) -> tuple[Branch, list[Expr]]:
+    """The branch as the data bounds it, and the tensors of those bounds."""
+    arrays, (axes, counted) = with_arrays(branch.axes, branch.counted)
+    decays = isinstance(axes[0], Ranged) and axes[0].bounds.decay
+    reducer = (
+        with_decay(branch.reducer, axes[0].runs_backwards) if isinstance(axes[0], Ranged) and decays else branch.reducer
+    )
+    return replace(branch, axes=axes, counted=counted, reducer=reducer), arrays
+
+
+def decay_leaf(axes: Sequence[Axis], positions: Sequence[Int]) -> dict[str, list[Expr]]:
+    return {"decay": [axes[0].decay_at(positions[0])]} if isinstance(axes[0], Ranged) and axes[0].bounds.decay else {}
 
 
 class Parameters:
@@ -135,7 +159,8 @@ class Parameters:
         """Each source's element at the output's own position, which is always stored."""
         numbers = dict(zip(self.long_axes, self._layout.centre or (), strict=False))
         rows = enumerate(zip(self._axes, coords, strict=True))
-        place = [*plane, *(axis.origin(at) + numbers.get(n, 0) * axis.dilation for n, (axis, at) in rows)]
+        own = (at if isinstance(a, Ranged) else a.origin(at) + numbers.get(n, 0) * a.dilation for n, (a, at) in rows)
+        place = [*plane, *own]
         return [read_stored(source, place) for source in sources] if self._layout.centre is not None else []
 
     def is_in_footprint(self, numbers: Sequence[Int]) -> Expr:
@@ -175,6 +200,8 @@ def _place(axes: Sequence[Axis], positions: Sequence[Int]) -> Int:
 
 def _place_in_window(axes: Sequence[Axis], coords: Sequence[Int], place: Expr) -> Expr:
     """The row-major number of the tap with this `_place`. Taps in the padding are numbered too."""
+    if isinstance(axes[0], Ranged):
+        return axes[0].place_of(place, coords[0]) - axes[0].reach(coords[0])[0]
     if all(axis.slides for axis in axes):
         return place - _place(axes, [axis.origin(coord) for axis, coord in zip(axes, coords, strict=False)])
     reaches = [axis.reach(coord) for axis, coord in zip(axes, coords, strict=False)]
@@ -211,9 +238,9 @@ def pooled_values(
         given["parameter"] = parameters.at(plane, positions, numbers)
         position = cast(flatten(positions[: len(sizes)], sizes), position_dtype)
         inputs = list(map(Translation(given), branch.inputs))
-        leaves = {"x": inputs, "position": [position], "count": [_count(branch, positions)]}
+        leaves = {"x": inputs, "position": [position], "count": count_leaves(branch, positions)}
         leaves |= {"place": [_place(spatial(branch.axes), positions)], "operand": beside, "center": centres}
-        leaves |= border_leaf(spec, positions)
+        leaves |= border_leaf(spec, positions) | decay_leaf(branch.axes, positions)
         state = list(map(Translation(given | leaves), reducer.element))
         return or_identity(parameters.is_in_footprint(numbers), state, monoid)
 
@@ -228,12 +255,9 @@ def pooled_values(
         shape = [*parameters.planes, *(axis.out for axis in branch.axes)]
         centres = [read(grid("pivot", shape, at, value, pivot.result_dtypes[0], is_kept=True), [*plane, *coords])]
     total = fold_window(monoid, branch.axes, coords, element, name)
-    counts = [_count(branch, coords)]
-    if COUNT_AS_STATE in subterms(reducer.results):
-        counts.append(window_count(branch.counted or branch.axes, coords, False, reducer.state_dtypes[0]))
     known = {
         "total": total,
-        "count": counts,
+        "count": count_leaves(branch, coords),
         "plane": [flatten(plane, parameters.planes)],
         "plane_shape": sizes,
         "operand": beside,
@@ -293,7 +317,7 @@ def source_inputs(spec: WindowSpec, planes: Sequence[Int], axes: Sequence[Axis])
 
 
 def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
-    branch, planes, plane = spec.branch, size_symbol("planes"), index_var("plane")
+    (branch, bounds), planes, plane = with_bounds(spec.branch), size_symbol("planes"), index_var("plane")
     outs, coords = [axis.out for axis in branch.axes], [index_var("at") for _ in branch.axes]
     sources = source_inputs(spec, [planes], branch.axes)
     operands = [tensor_input("operand", stored_as(dtype), [planes, *outs]) for dtype in spec.operands]
@@ -311,4 +335,4 @@ def pool_definition(spec: PoolSpec, sizes: list[Expr]) -> Definition:
     ]
     stored = [each.stored if isinstance(each, _Expanded) else each for each in given]
     failures = [branch.reducer.failure] * spec.reports_failure
-    return Definition([*stored, *parameters.tensors], outputs, [planes, *sizes], failures)
+    return Definition([*stored, *parameters.tensors, *bounds], outputs, [planes, *sizes], failures)

@@ -39,6 +39,7 @@ from graph_ops.definitions.gradients.tangents import (
 )
 from graph_ops.definitions.index_problems import fractional_gradient_problem
 from graph_ops.definitions.problems import check_inputs, fills_of, pool_problem, problem_of, reducer_of
+from graph_ops.definitions.reducers.decay import weight_powers
 from graph_ops.definitions.reducers.indices import position_dtype, with_position
 from graph_ops.definitions.reducers.resolve import value_count
 from graph_ops.definitions.reducers.statistics import STATISTICS
@@ -123,7 +124,8 @@ class _Derivation:
         self._index_dtype = request.reduction.index_dtype or request.gradient.index_dtype
         self._arrays = [Value(f"input {n}", geometry.input_shape, dtype) for n, dtype in enumerate(dtypes[:count])]
         shapes = geometry.parameter_shapes(request.parameters)
-        self._parameters = [Value(f"input {count + n}", shapes[n], t) for n, t in enumerate(whole.parameter_dtypes)]
+        types = whole.parameter_dtypes + (geometry.bounds.dtypes if geometry.bounds else ())
+        self._parameters = [Value(f"input {count + n}", shapes[n], dtype) for n, dtype in enumerate(types)]
         self._weights = [number for number, weight_axes in enumerate(request.weight_axes) if weight_axes is not None]
         self.gradients = [Value(f"gradient {n}", geometry.output_shape, result) for n in range(values)]
         self.saved: dict[Term, Value] = {}
@@ -144,7 +146,8 @@ class _Derivation:
                 self._to_weights(number)
         elif wanted or wanted_weights:
             self._through_any_reducer(wanted, wanted_weights)
-        for number in (n for n in range(request.parameters) if needs[count + n] and n not in self._weights):
+        own = range(len(whole.parameter_dtypes))
+        for number in (n for n in own if needs[count + n] and n not in self._weights):
             self._to_parameter(number)
         results = without_surrogates([*self.reducer.results, *self.saved, *whole.results[values:]])
         types = (*self.reducer.result_dtypes, *(v.dtype for v in self.saved.values()), *whole.result_dtypes[values:])
@@ -157,6 +160,8 @@ class _Derivation:
     def _linear_form(self, has_tangents: bool) -> tuple[tuple[Term, ...], list[int | None]]:
         """Each part of the element with a weight of 1, and the power of the weight that multiplies it, if one does."""
         element = self.reducer.element
+        if mentions(element, "weight"):  # the weights decay
+            return substituted(element, {WEIGHT: one(self.wide)}), [*weight_powers(element)]
         if not self._weights:
             return element, [0] * len(element)
         if has_tangents:
@@ -257,7 +262,8 @@ class _Derivation:
         shares = [*map(windows.of_part, added)]
         for number, part in enumerate(added):
             for _ in range(self._weight_powers[part] or 0):
-                shares[number] = weight_product(self._weights[0], len(self._weights)) * shares[number]
+                weight = weight_product(self._weights[0], len(self._weights)) if self._weights else WEIGHT
+                shares[number] = weight * shares[number]
         return TracedReducer.of_sums(self.wide, shares)
 
     def _with_rescaled(
@@ -325,6 +331,11 @@ class _Derivation:
         return self._list.pool(axes, sources, gathering, results, operands)
 
     def _through_any_reducer(self, wanted: Sequence[int], weights: Sequence[int]) -> None:
+        if (bounds := self._geometry.bounds) and not bounds.are_disjoint:
+            raise ArgumentError(
+                "a tensor requires grad, but this statistic's state is not made of sums and extremes; it has a "
+                "gradient in segments, and not in overlapping windows that the data defines"
+            )
         # A bound that depends on the input's size is rounded up, so that few kernels serve all sizes.
         taps = [min(power_of_two_from(a.max_taps() or 1), a.taps_at_any_size() or 2**62) for a in spatial(self._axes)]
         dtypes, geometry = tuple(value.dtype for value in self._arrays), self._geometry
@@ -367,7 +378,7 @@ def saving_of(request: Request, dtypes: Sequence[str]) -> Saving:
     weight_axes = tuple(weight_axes and (0,) for weight_axes in request.weight_axes)
     has_border = any(axis.mode for axis in window.pooled)
     trivial = request._replace(
-        window=Window((AxisWindow(mode="wrap" * has_border),)),
+        window=Window((AxisWindow(mode="wrap" * has_border, bounds=window.bounds),)),
         order=(),
         taps=taps,
         gradient=gradient,

@@ -10,7 +10,16 @@ from graph_ops._schedules.window import Axis, Sliding, spatial
 from graph_ops.definitions.dtypes import INTEGERS
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.reducers.traced import TracedReducer
-from graph_ops.definitions.specs import Border, Branch, ChainRuleSpec, CorrelationSpec, IndexSpec, PoolSpec, Problem
+from graph_ops.definitions.specs import (
+    Border,
+    Branch,
+    ChainRuleSpec,
+    CorrelationSpec,
+    IndexSpec,
+    PoolSpec,
+    Problem,
+    bounds_of,
+)
 from graph_ops.definitions.terms import Term, leaves, mentions, substituted, subterms
 from graph_ops.definitions.windows import Shape
 
@@ -44,13 +53,9 @@ class KernelList:
     def __init__(
         self, geometry: Geometry, axes: Sequence[Axis], forward: TracedReducer, parameters: Sequence[Value], wide: str
     ) -> None:
-        self._geometry, self._axes, self._forward, self._parameters, self._wide = (
-            geometry,
-            axes,
-            forward,
-            parameters,
-            wide,
-        )
+        self._geometry, self._axes, self._forward, self._wide = geometry, axes, forward, wide
+        own = len(forward.parameter_dtypes)
+        self._parameters, self._bounds = parameters[:own], parameters[own:]
         self.kernels: list[GradientKernel] = []
 
     def launch(
@@ -64,7 +69,8 @@ class KernelList:
         """With `has_border`, the kernel writes at every position that the forward pass read."""
         geometry, borders = self._geometry, tuple[Border | None, ...]()
         if not isinstance(spec, IndexSpec):
-            reads = [*reads, *[*self._parameters, *more_parameters][: len(spec.parameters)]]
+            reads = [*reads, *[*self._parameters, *more_parameters][: len(spec.branch.reducer.parameter_dtypes)]]
+        reads = [*reads, *self._bounds] if bounds_of(spec) else reads
         bordered = has_border * (len(spec.wanted) if isinstance(spec, ChainRuleSpec) else len(writes))
         outputs = tuple(
             geometry.shape(geometry.bordered) if n < bordered else value.shape for n, value in enumerate(writes)

@@ -276,10 +276,14 @@ class _SecondMoments(Reducer):
             )
             sums.append((x, -functools.reduce(operator.add, shares)))
         if self.is_weighted:
-            (mean,), (slope,), tap_weight = means, slopes, traced(WEIGHT) * cast(1, "float64")
-            by_divisor = -(result * (result * slope) if self.name == "std" else result * slope)
-            by_weight = mean * (mean * slope) + by_divisor
+            tap_weight = traced(WEIGHT) * cast(1, "float64")
+            by_weight = functools.reduce(
+                operator.add, (means[a] * (means[b] * slope) for (a, b), slope in zip(pairs, slopes, strict=True))
+            )
             sums = [(traced(WEIGHT) * x, each) for x, each in sums]
+            if self.name != "corr":
+                by_divisor = -(result * (result * slopes[0]) if self.name == "std" else result * slopes[0])
+                by_weight = by_weight + by_divisor
             for total in state.squared_weights:
                 by_weight = by_weight + by_divisor * (self.ddof * (total / weight) / weight)
                 sums.append((traced(WEIGHT) * tap_weight, -by_divisor * (self.ddof / weight)))

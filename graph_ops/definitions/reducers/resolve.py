@@ -58,11 +58,16 @@ def _built_in(setting: Setting) -> TypedValue:
 
 
 @memo.remembered
-def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates: bool = False) -> TracedReducer:
+def reducer_for(
+    reduction: Reduction, dtype: str, taps: TapCount, has_surrogates: bool = False, decays: bool = False
+) -> TracedReducer:
     """The reducer for a first input of type `dtype`. Indices are added later, since they depend on the plane's size.
 
-    With `has_surrogates`, a statistic may add plain sums to its state, which stand in for it in a gradient.
+    With `has_surrogates`, a statistic may add plain sums to its state, which stand in for it in a gradient. If its
+    weights come from `decays`, they stay the leaf `WEIGHT`.
     """
+    if decays:
+        reduction = reduction._replace(weights=1, is_convex=True, has_extreme_weights=True)
     dtypes = dtype, *reduction.other_dtypes
     for input_dtype in dtypes:
         require_dtype(input_dtype, ALL)
@@ -97,7 +102,9 @@ def reducer_for(reduction: Reduction, dtype: str, taps: TapCount, has_surrogates
             "give a fill, or ask for a float dtype"
         )
     reducer = with_result_checks(typed, dtype, reduction._replace(min_count=fewest), taps)
+    if decays and reduction.skips_taps and reduction.name != "sum":
+        reducer = replace(reducer, total_weight=int(reduction.name == "mean"))
     if reduction.name == "mad":
         median = reduction._replace(name="median", result_dtype=distance_dtype(dtype), min_count=1, fill=None)
         reducer = replace(reducer, pivot=reducer_for(median, dtype, taps))
-    return reducer.with_weights(reduction.weights, typed.weight_dtype) if reduction.weights else reducer
+    return reducer.with_weights(reduction.weights, typed.weight_dtype) if reduction.weights and not decays else reducer

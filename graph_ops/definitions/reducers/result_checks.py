@@ -17,7 +17,7 @@ from graph_ops.definitions.dtypes import (
     widened,
 )
 from graph_ops.definitions.reducers.full_range import with_full_range
-from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, TracedReducer, TypedValue
+from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, REAL_TAPS, TracedReducer, TypedValue
 from graph_ops.definitions.requests import Reduction
 from graph_ops.definitions.terms import Term, constant_of, leaves, mentions, scalars, substituted, term
 from graph_ops.definitions.terms.scalars import Scalar, cast, where
@@ -109,11 +109,13 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
         reducer = with_full_range(reducer)
     if typed.count is not None:
         count = typed.count
+    elif tap_count.has_known_ends and not reduction.skips_taps:
+        count = traced(REAL_TAPS)
     elif tap_count.has_footprint and not skips and (tap_count.is_exact or reducer.count_padding):
         known = {Term("count"): count_dtype(dtype), COUNT_AS_STATE: reducer.state_dtypes[0]}
         counted = {leaf: Term.constant(tap_count.with_padding, leaf_dtype) for leaf, leaf_dtype in known.items()}
         reducer, count = replace(reducer, results=substituted(reducer.results, counted)), traced(counted[Term("count")])
-    elif skips or (tap_count.has_footprint and is_counted):
+    elif skips or ((tap_count.has_footprint or tap_count.is_scattered) and is_counted):
         reducer, count = _counting(reducer, dtype, reduction, taps)
     elif dtype not in FLOATS and not tap_count.has_run_time_min_count and _state_can_count(reducer, taps):
         count = traced(COUNT_AS_STATE)  # an integer input's own count is int64, which would take many more vectors
@@ -160,5 +162,6 @@ def with_result_checks(typed: TypedValue, dtype: str, reduction: Reduction, tap_
         [functools.reduce(scalars.either, failures)] if failures else []
     )
     message = f"a window's result does not fit dtype {result}, or {', or '.join(causes)}; ask for a dtype that holds it"
+    message += ", or give a fill for an empty window" * (tap_count.may_be_empty and fill is None)
     results, dtypes = terms_of((*values, *flags)), (*[result] * len(values), *["bool"] * len(flags))
     return replace(reducer, results=results, result_dtypes=dtypes, failure=message if failures else "")

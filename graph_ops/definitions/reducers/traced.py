@@ -16,6 +16,7 @@ SIDES = ("earlier", "later", "total")  # the leaves that stand for a state: two 
 WEIGHT = Term("weight")  # a tap's weight, until `with_weights` spells it out
 WEIGHT_MAGNITUDE = Term("weight", value=1)
 COUNT_AS_STATE = Term("count", value=1)  # a window's number of real taps, in the type of the state's first part
+REAL_TAPS = Term("count", value=2)  # the same as an int64, which unlike the others may be 0
 
 
 def weight_product(first: int, count: int) -> Term:
@@ -90,6 +91,7 @@ class TracedReducer:
     moments: MomentLayout | None = None
     values: int = 1  # how many results `finish` gives; any others are indices or flags
     pivot: TracedReducer | None = None  # if given, "center" is its first result on the same window
+    total_weight: int | None = None  # the part that sums decaying weights, if only their ratios matter; see `decay.py`
 
     def __hash__(self) -> int:
         return hash(self.results)
@@ -192,6 +194,7 @@ class TracedReducer:
             results=substituted(self.results, moved),
             state_dtypes=tuple(self.state_dtypes[part] for part in kept),
             scaled=tuple(kept.index(part) for part in self.scaled if part in kept),
+            total_weight=kept.index(self.total_weight) if self.total_weight in kept else None,
             moments=self.moments if len(kept) == len(self.element) else None,
         )
 

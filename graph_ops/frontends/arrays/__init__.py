@@ -1,4 +1,4 @@
-"""`rolling` and `coarsen`: windows over any axes of any array."""
+"""`rolling`, `coarsen`, `segments` and `expanding`: windows over any axes of any array."""
 
 from __future__ import annotations
 
@@ -12,14 +12,18 @@ from graph_ops import forks
 from graph_ops.definitions.reducers import Reducer
 from graph_ops.errors import ArgumentError, importing_for
 from graph_ops.frontends import array_kinds, dispatch
-from graph_ops.frontends.array_kinds import is_instance
-from graph_ops.frontends.arrays.arguments import ArrayArguments
+from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
+from graph_ops.frontends.arrays.dates import holds_times, pool_times
 from graph_ops.frontends.arrays.masked import pool_masked, writable_mask
 from graph_ops.frontends.arrays.table_libraries import is_table
 from graph_ops.frontends.arrays.tables import pool_table, refuse_other_tables
 from graph_ops.frontends.fusing import Fused
 from graph_ops.frontends.inputs import as_inputs, broadcast_inputs, read_by_numpy
 from graph_ops.frontends.options import are_several, options_of
+from graph_ops.frontends.ragged.pooling import RowPooling
+from graph_ops.frontends.ragged.tables import pool_table_rows
+from graph_ops.frontends.ragged.times import is_duration
+from graph_ops.frontends.ragged.windows import RowQuery
 from graph_ops.frontends.tap_arrays import read_taps, weights_like
 from graph_ops.frontends.taps import as_numpy
 
@@ -31,8 +35,11 @@ Axes: TypeAlias = Hashable | Sequence[Hashable] | None
 def rolling(
     x: Any,
     how: str | Sequence[str] | Reducer,
-    size: Sizes | None = None,
+    size: Any = None,
     *,
+    by: Any = None,
+    closed: str = "right",
+    groups: Any = None,
     footprint: Any = None,
     weights: Any = None,
     axes: Axes = None,
@@ -63,8 +70,18 @@ def rolling(
 
     `x` may be a tuple of arrays that broadcast to the first. Elements where `where` is false do not count, and a window
     with fewer than `min_count` that do gives `fill`.
+
+    Along one axis, `size` may be a span of the coordinate `by`, such as "5min", and `closed` says which ends count. A
+    window then stays within its group, if `groups` gives each row a key.
     """
     taps, weight_arrays = None, _NO_WEIGHTS
+    if by is not None or groups is not None or closed != "right" or (type(size) is not int and is_duration(size)):
+        unusable = {"footprint": footprint is not None, "weights": weights is not None, "step": as_list(step) != [1]}
+        for name in [name for name, is_given in {**unusable, "mode": as_list(mode) != ["shrink"]}.items() if is_given]:
+            raise ArgumentError(f"{name} is given, but it cannot be used with by, groups, closed or a duration")
+        options = options_of(q, method, ddof, fill)
+        arguments = ArrayArguments(False, how, size, axes, mode, skipna, min_count, dtype, options, 0, align, origin)
+        return _pool_rows(RowQuery("rolling", size, by, groups, closed), arguments, x, where, out, target, tune)
     if footprint is not None or weights is not None:
         if _is_labelled(first := as_inputs(x)[0]):
             footprint, weights, axes = _labelled().taps_by_name(first, footprint, weights, axes)
@@ -80,8 +97,10 @@ def rolling(
 def coarsen(
     x: Any,
     how: str | Sequence[str] | Reducer,
-    factors: Sizes,
+    factors: Any = None,
     *,
+    by: Any = None,
+    groups: Any = None,
     axes: Axes = None,
     boundary: str = "keep",
     skipna: bool = False,
@@ -99,10 +118,74 @@ def coarsen(
     """A statistic, such as "max", "mean" or "median", of each block of `factors` elements along `axes`.
 
     `boundary` is "keep", which reduces a ragged last block over its real elements, or "trim", which drops it.
+
+    Along one axis, the factor may be a duration or a calendar period of the times `by`, such as "ME". With `groups`,
+    each group has blocks of its own, or with no factor is one block.
     """
     options = options_of(q, method, ddof, fill)
     arguments = ArrayArguments(True, how, factors, axes, boundary, skipna, min_count, dtype, options)
+    if by is not None or groups is not None or (type(factors) is not int and is_duration(factors)):
+        return _pool_rows(RowQuery("coarsen", factors, by, groups), arguments, x, where, out, target, tune)
     return _pool(arguments, x, where, out, target, tune)
+
+
+def segments(
+    x: Any,
+    how: str | Sequence[str] | Reducer,
+    offsets: Any = None,
+    *,
+    ids: Any = None,
+    count: int | None = None,
+    axis: Hashable = 0,
+    skipna: bool = False,
+    where: Any = None,
+    min_count: int = 1,
+    fill: float | None = None,
+    q: float | Sequence[float] | None = None,
+    method: str = "linear",
+    ddof: float = 0,
+    dtype: Any = None,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """A statistic of each run of rows from one of `offsets` to the next, or of the rows with each of `count` `ids`.
+
+    An empty segment gives `fill`. With `min_count=0`, its sum is 0.
+    """
+    options = options_of(q, method, ddof, fill)
+    arguments = ArrayArguments(True, how, None, axis, "keep", skipna, min_count, dtype, options)
+    query = RowQuery("segments", None, None, None, "right", False, offsets, ids, count)
+    return _pool_rows(query, arguments, x, where, out, target, False)
+
+
+def expanding(
+    x: Any,
+    how: str | Sequence[str] | Reducer,
+    *,
+    axis: Hashable = 0,
+    reverse: bool = False,
+    halflife: Any = None,
+    by: Any = None,
+    groups: Any = None,
+    skipna: bool = False,
+    where: Any = None,
+    min_count: int = 1,
+    fill: float | None = None,
+    q: float | Sequence[float] | None = None,
+    method: str = "linear",
+    ddof: float = 0,
+    dtype: Any = None,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """A statistic of everything up to each position in its group, or with `reverse` of everything from there on.
+
+    With a `halflife`, in rows or in the units of `by`, an element's weight halves with that distance.
+    """
+    options = options_of(q, method, ddof, fill)
+    arguments = ArrayArguments(False, how, None, axis, "shrink", skipna, min_count, dtype, options)
+    query = RowQuery("expanding", halflife, by, groups, "right", reverse)
+    return _pool_rows(query, arguments, x, where, out, target, False)
 
 
 def _pool_in_memory(
@@ -113,10 +196,12 @@ def _pool_in_memory(
     if len(arrays) > 1:
         arrays = broadcast_inputs(arguments.array_names, arrays)
     if isinstance(arguments.how, Reducer):
-        text, parameters = dispatch.record(arguments.how, arrays[:inputs], None, len(weights) > 0)
+        text, parameters = dispatch.record(
+            arguments.how, arrays[:inputs], None, len(weights) > 0 and not arguments.bounded
+        )
         arguments = arguments.with_recorded(text)
     if weights:
-        parameters = [*parameters, *weights_like(x, weights)]
+        parameters = [*parameters, *(weights if arguments.bounded else weights_like(x, weights))]
     if isinstance(x, np.ndarray) and any(isinstance(array, np.ma.MaskedArray) for array in arrays):
 
         def run(with_masks: Sequence[Any], into: Any) -> Any:
@@ -140,9 +225,7 @@ def _is_in_memory(x: Any) -> bool:
 
 
 def _is_labelled(x: Any) -> bool:
-    if type(x) is np.ndarray:
-        return False
-    return is_instance(x, "xarray", "DataArray") or is_instance(x, "xarray", "Dataset")
+    return type(x) is not np.ndarray and array_kinds.is_labelled(x)
 
 
 def _labelled() -> Any:
@@ -173,8 +256,13 @@ def _pool_several(
 def _pool_arrays(
     arguments: ArrayArguments, arrays: Sequence[Any], out: Any, target: str | None, tune: bool, weights: Sequence[Any]
 ) -> Any:
-    """The `arrays` are the inputs and then any `where`. The first one's kind is the result's."""
+    """The `arrays` are the inputs and then any `where`. The first one's kind is the result's.
+
+    If the windows are `bounded`, the `weights` are the arrays of their bounds.
+    """
     x = arrays[0]
+    if holds_times(x) and not (_is_labelled(x) or is_table(x)):
+        return pool_times(arguments, arrays, out, partial(_pool_arrays, target=target, tune=tune, weights=weights))
     if are_several(arguments.how, arguments.options) and not (_is_labelled(x) or is_table(x)):
         return _pool_several(arguments, arrays, out, target, weights)
     is_traced = array_kinds.stand_in_among(arrays) is not None and not _is_labelled(x)
@@ -185,7 +273,7 @@ def _pool_arrays(
         return _labelled().pool_labelled(arguments, arrays, out, unwrapped)
     if is_table(x):
         return pool_table(arguments, arrays, out, unwrapped)
-    if any(is_instance(each, "dask.array", "Array") or is_instance(each, "zarr", "Array") for each in arrays):
+    if any(map(array_kinds.is_lazy, arrays)):
         with forks.postponed, importing_for("a Zarr array"):
             from graph_ops.frontends.arrays.lazy import pool_lazily
         return pool_lazily(arguments, arrays, out, target, tune, [as_numpy("weights", each) for each in weights])
@@ -204,11 +292,42 @@ def _pool(
         and where is None
         and out is None
         and type(arguments.options.q) is not tuple
+        and x.dtype.kind not in "Mm"
     ):
         return dispatch.run(arguments, (x, *weights_like(x, weights)) if weights else (x,), None, target, tune)
+    return _pool_arrays(*_with_inputs(arguments, x, where), out, target, tune, weights)
+
+
+def _with_inputs(arguments: ArrayArguments, x: Any, where: Any) -> tuple[ArrayArguments, Sequence[Any]]:
     arrays = as_inputs(x)
     arguments = arguments._replace(how=tuple(arguments.how)) if type(arguments.how) is list else arguments
     if len(arrays) > 1 or where is not None:
         options = arguments.options._replace(inputs=len(arrays), has_where=where is not None)
         arguments, arrays = arguments._replace(options=options), arrays if where is None else [*arrays, where]
-    return _pool_arrays(arguments, arrays, out, target, tune, weights)
+    return arguments, arrays
+
+
+def _pool_rows(
+    query: RowQuery, arguments: ArrayArguments, x: Any, where: Any, out: Any, target: str | None, tune: bool
+) -> Any:
+    """Pools along one axis, by default the first, over windows that the data defines."""
+    arguments, (x, *others) = _with_inputs(arguments._replace(size=None), x, where)
+    if isinstance(query.size, (list, tuple)) and len(query.size) == 1:
+        query = query._replace(size=query.size[0])
+    pooling = RowPooling(query, partial(_pool_arrays, target=target, tune=tune), target)
+    if _is_labelled(x):
+        with forks.postponed:
+            from graph_ops.frontends.ragged.labelled import pool_labelled_rows
+        return pool_labelled_rows(pooling, arguments, [x, *others], out)
+    if not (_is_in_memory(x) or array_kinds.is_lazy(x) or isinstance(x, array_kinds.ArrayStandIn)):
+        if is_table(x):
+            return pool_table_rows(pooling, arguments, [x, *others], out)
+        refuse_other_tables(arguments.array_names[0], x)
+        x = read_by_numpy(arguments.array_names[0], x)
+    arguments = arguments._replace(axes=0) if arguments.axes is None else arguments
+    if len(axes := arguments.pooled_axes(x.ndim)) != 1:
+        raise ArgumentError(f"axes is {arguments.axes!r}, but windows that the data defines lie along one axis")
+    if query.groups is not None:
+        is_several = isinstance(query.groups, tuple) and all(np.ndim(each) == 1 for each in query.groups)
+        pooling = pooling._replace(query=query._replace(groups=list(query.groups) if is_several else [query.groups]))
+    return pooling.over(pooling.windows(arguments, x, axes[0]), arguments, [x, *others], out)

@@ -100,6 +100,7 @@ class ArrayArguments(NamedTuple):
     taps: TapArguments | None = None  # `size` is then its shape
     is_labelled: bool = False  # then an integer mean, or a result that may be missing, is float64 as in xarray
     is_masked: int = 0  # as in `Reduction`
+    bounded: AxisWindow | None = None  # if the data defines the windows; `axes` is then one axis
     text: str = ""  # of a user's reducer, which then replaces `how`
 
     def with_recorded(self, text: str) -> ArrayArguments:
@@ -110,7 +111,7 @@ class ArrayArguments(NamedTuple):
         size, axes, edges, cval, origin, step = self.size, self.axes, self.edges, self.cval, self.origin, self.step
         return (
             self.coarsens, self.how, self.text, self.align, not self.skipna, self.dtype,
-            self.is_labelled, self.is_masked, self.taps, self.options,
+            self.is_labelled, self.is_masked, self.taps, self.options, self.bounded,
             cval if type(cval) is int else repr(cval),
             edges if type(edges) is str else exact(edges),
             origin if type(origin) is int else exact(origin),
@@ -170,6 +171,8 @@ class ArrayArguments(NamedTuple):
     def axis_windows(self, rank: int) -> list[AxisWindow]:
         """The window on every axis, pooled or not."""
         axes = self.pooled_axes(rank)
+        if self.bounded is not None:
+            return [self.bounded if axis in axes else AxisWindow() for axis in range(rank)]
         if self.taps:
             self.taps.check_rank(len(axes))
         elif self.size is None and not self.coarsens:
@@ -188,7 +191,9 @@ class ArrayArguments(NamedTuple):
         return [windows[axes.index(axis)] if axis in axes else AxisWindow() for axis in range(rank)]
 
     def _window(self, rank: int) -> Window:
-        pooled = [axis if axis.kernel > 1 or axis.stride > 1 else None for axis in self.axis_windows(rank)]
+        pooled = [
+            axis if axis.kernel > 1 or axis.stride > 1 or axis.bounds else None for axis in self.axis_windows(rank)
+        ]
         if rank and all(axis is None for axis in pooled):  # kernels are vectorised along a pooled axis or after it
             pooled[-1] = AxisWindow()
         fill = _number(self.cval) if "constant" in as_list(self.edges) else 0
@@ -206,6 +211,8 @@ class ArrayArguments(NamedTuple):
         asked = "" if self.dtype is None else _dtype_name(self.dtype)
         reduction = Reduction(name, self.text, None, False, "", "", asked, skipna, self.is_masked, int(fewest))
         reduction = self.options.added_to(reduction, dtypes[1:])
+        if window.bounds and window.bounds.decay and not asked and dtypes[0] not in FLOATS:
+            return reduction._replace(result_dtype="float64")
         if self.is_labelled and not asked and result_dtype(reduction, dtypes[0]) not in FLOATS:
             taps = window.tap_count(shape)
             is_short = fewest > 1 and (skipna or not taps.is_exact or fewest > taps.most)

@@ -124,7 +124,7 @@ def _coarsened_coordinates(x: Any, factors: Mapping[Any, int], keeps_rest: bool)
     return x.coords.to_dataset().drop_vars(changed).assign_coords(changed).coords
 
 
-def _is_time_bounds(x: Any, name: Any) -> bool:
+def is_time_bounds(x: Any, name: Any) -> bool:
     """Whether a Dataset's variable holds the dates that its rows cover, which label them as a coordinate does."""
     array, named = (
         x[name],
@@ -144,7 +144,7 @@ def _pooled_bounds(arguments: ArrayArguments, bounds: Any, kept: Mapping[Any, sl
     return _coarsened_labels(bounds, steps, arguments.edges != "trim", how)
 
 
-def _values_of_out(out: Any, dimensions: tuple[Any, ...]) -> Any:
+def values_of_out(out: Any, dimensions: tuple[Any, ...]) -> Any:
     if not isinstance(out, xarray.DataArray):
         return out
     if set(out.dims) != set(dimensions):
@@ -152,7 +152,7 @@ def _values_of_out(out: Any, dimensions: tuple[Any, ...]) -> Any:
     return out.data.transpose(out.get_axis_num(dimensions))
 
 
-def _values_beside(x: Any, name: str, other: Any) -> Any:
+def values_beside(x: Any, name: str, other: Any) -> Any:
     """Another array's values, with its dimensions placed as those of `x` are. Their labels must agree."""
     if isinstance(other, xarray.Dataset):
         if x.name not in other.data_vars:
@@ -175,7 +175,7 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
     x = arrays[0]
 
     def results_of(call: ArrayArguments, array: Any, into: Any) -> Sequence[Any]:
-        others = map(partial(_values_beside, array), call.array_names[1:], arrays[1:])
+        others = map(partial(values_beside, array), call.array_names[1:], arrays[1:])
         return as_outputs(pool(call, [array.data, *others], into)) or ()
 
     dimensions = tuple(x.dims)
@@ -190,23 +190,28 @@ def pool_labelled(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, po
     else:
         coordinates = x.coords.to_dataset().isel(kept, missing_dims="ignore").coords if kept else x.coords
     if isinstance(x, xarray.DataArray):
-        into = None if out is None else tuple(_values_of_out(each, dimensions) for each in as_outputs(out) or ())
+        into = None if out is None else tuple(values_of_out(each, dimensions) for each in as_outputs(out) or ())
         results = results_of(arguments, x, into)
         return single_or_tuple(
             [xarray.DataArray(result, coordinates, x.dims, x.name, dict(x.attrs)) for result in results]
         )
-    if out is not None:
-        raise ArgumentError("out is given, but a Dataset has a result for each variable; pool them one at a time")
     pooled = [dimensions[number] for number in arguments.pooled_axes(len(dimensions))]
     variables: dict[Any, list[Any]] = {}
     for name, array in x.data_vars.items():
         variables[name] = [array.variable]
-        if _is_time_bounds(x, name):
+        if is_time_bounds(x, name):
             variables[name] = [_pooled_bounds(arguments, array.variable, kept)]
         elif set(pooled).intersection(array.dims):
             with naming(f"variable {name!r}"):
                 results = results_of(_for_variable(arguments, pooled, array.dims), array, None)
             variables[name] = [xarray.Variable(array.dims, result, dict(array.attrs)) for result in results]
+    return rebuilt_dataset(x, variables, coordinates, out)
+
+
+def rebuilt_dataset(x: Any, variables: Mapping[Any, Sequence[Any]], coordinates: Any, out: Any) -> Any:
+    """One for each statistic. A variable has a result for each, or one for all."""
+    if out is not None:
+        raise ArgumentError("out is given, but a Dataset has a result for each variable; pool them one at a time")
     each_result = (
         {name: results_of_name[number % len(results_of_name)] for name, results_of_name in variables.items()}
         for number in range(max(map(len, variables.values()), default=1))

@@ -24,7 +24,7 @@ from graph_ops.errors import ArgumentError
 from graph_ops.frontends import dispatch
 from graph_ops.frontends.arrays.arguments import ArrayArguments, in_memory_order
 from graph_ops.frontends.arrays.masked import pool_masked
-from graph_ops.frontends.dask_arrays import as_dask, narrowed, rechunked, usable_chunks
+from graph_ops.frontends.dask_arrays import as_dask, broadcast_like, narrowed, rechunked, usable_chunks
 from graph_ops.frontends.inputs import check_other
 from graph_ops.runtime.memory.outputs import single_or_tuple
 from graph_ops.runtime.prepared import prepared
@@ -137,13 +137,6 @@ def _with_halos(x: Any, axes: Sequence[AxisWindow]) -> Any:
     return overlap.overlap(x, depths, boundaries, allow_rechunk=False) if halos else x
 
 
-def _broadcast(array: Any, like: Any) -> Any:
-    if isinstance(array._meta, np.ma.MaskedArray) and array.shape != like.shape:  # broadcasting would drop the mask
-        parts = (_broadcast(part(array), like) for part in (dask.array.ma.getdata, dask.array.ma.getmaskarray))
-        return dask.array.ma.masked_array(*parts)
-    return dask.array.broadcast_to(array, like.shape).rechunk(like.chunks)
-
-
 def pool_lazily(
     arguments: ArrayArguments, given: Sequence[Any], out: Any, target: str | None, tune: bool, weights: Sequence[Any]
 ) -> Any:
@@ -162,7 +155,7 @@ def pool_lazily(
     axes = [axis or AxisWindow() for axis in request.window.axes]
     usable = x.rechunk(tuple(usable_chunks(n, max(_halo(a)), a.stride) for n, a in zip(x.chunks, axes, strict=True)))
     chunks = tuple(map(_output_chunks, axes, usable.chunks))
-    blocks = [_with_halos(each, axes) for each in (usable, *(_broadcast(array, usable) for array in arrays[1:]))]
+    blocks = [_with_halos(each, axes) for each in (usable, *(broadcast_like(array, usable) for array in arrays[1:]))]
     name = f"{'coarsen' if arguments.coarsens else 'rolling'}-{tokenize(blocks, repr(request), parameters, target)}"
     dtypes, counts = [*map(dtype_name, arrays)], usable.numblocks
     pool = partial(

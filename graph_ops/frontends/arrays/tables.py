@@ -12,7 +12,7 @@ from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, type_name
 from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
 from graph_ops.frontends.arrays.table_libraries import ColumnBlock, TableAdapter, by_type, is_table, table_of
-from graph_ops.frontends.options import NO_OPTIONS
+from graph_ops.frontends.options import NO_OPTIONS, are_several
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 
 _GROUPINGS = ("GroupBy", "Groupby", "Resampler", "Resample", "Rolling", "Coarsen", "Expanding")
@@ -44,8 +44,10 @@ def _other_blocks(first: TableAdapter, groups: Sequence[Sequence[int]], name: st
     return [array.T[numbers] if array.ndim == 2 and array.shape[1] == first.shape[1] else array.T for numbers in groups]
 
 
-def pool_table(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool: Callable[..., Any]) -> Any:
-    """A coarsened row is labelled by the first row of its block, as in pandas' `resample`."""
+def pool_table(
+    arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool: Callable[..., Any], rows: Any = None
+) -> Any:
+    """Unless `rows` gives their labels, a coarsened row has that of the first row of its block, as in `resample`."""
     if out is not None:
         raise ArgumentError(f"out is given, but a {type_name(arrays[0])} gives a new one; pass its .to_numpy()")
     table = table_of(arrays[0])
@@ -58,7 +60,9 @@ def pool_table(arguments: ArrayArguments, arrays: Sequence[Any], out: Any, pool:
     ]
     groups = list(by_type([*zip(*(frame.dtypes() for frame in frames), strict=True)]).values())
     others = [_other_blocks(table, groups, *pair) for pair in zip(arguments.array_names[1:], arrays[1:], strict=True)]
-    rows, results = memo.recall(("rows", arguments.key(), table.shape[0]), arguments.labels, (1, table.shape[0]))[1], []
+    if rows is None:
+        rows = memo.recall(("rows", arguments.key(), table.shape[0]), arguments.labels, (1, table.shape[0]))[1]
+    results = []
     for block, *beside in zip(table.blocks(groups), *others, strict=True):
         with naming(f"column {table.names()[block.numbers[0]]!r}"):
             results.append([block._replace(values=result) for result in _pooled(arguments, block, beside, pool)])
@@ -78,11 +82,19 @@ def _pooled(
 ) -> Sequence[Any]:
     """In a nullable column, a window with too few taps is null. The masked form says which those are."""
     values, options = block.values, arguments.options
+    if values.dtype.kind in "Mm":  # NaT stands for a missing one
+        is_nullable = block.is_nullable or arguments.skipna
+        return as_outputs(pool(arguments._replace(skipna=is_nullable), [values, *others], None)) or ()
     has_masks = any(map(np.ma.isMaskedArray, (values, *others)))
+    bounds = arguments.bounded.bounds if arguments.bounded else None
+    may_be_empty = bounds is not None and bounds.may_be_empty and arguments.how != "count"
     if block.is_nullable and options.fill is None:
-        if has_masks or arguments.skipna or options.has_where or arguments.taps:
+        depends_on_statistic = may_be_empty and are_several(arguments.how, options)
+        if has_masks or arguments.skipna or options.has_where or arguments.taps or depends_on_statistic:
             values = np.ma.asarray(values)
-        elif arguments.min_count != 1:  # every column has the same short windows, so no mask need be read
+        elif (
+            arguments.min_count != 1 or may_be_empty
+        ):  # every column has the same short windows, so no mask need be read
             results = as_outputs(pool(arguments._replace(options=options._replace(fill=0)), [values, *others], None))
             is_short = _short_windows(arguments, values.shape[1], pool)
             return [np.ma.MaskedArray(result, is_short.repeat(len(result), 0)) for result in results or ()]

@@ -160,6 +160,8 @@ def pool(
     output_size: OutputSizes | None = None,
     footprint: Any = None,
     weights: Any = None,
+    where: Any = None,
+    fill: float | None = None,
     q: float | Sequence[float] | None = None,
     method: str = "linear",
     ddof: float = 0,
@@ -172,9 +174,9 @@ def pool(
 
     The size has one value for each pooled axis. A single number pools every axis after the batch and the channels.
     A `footprint` or `weights` may stand for `kernel_size`, as in `rolling`. The input may be a tuple of arrays that
-    broadcast to the first.
+    broadcast to the first. Elements where `where` is false do not count, and a window with none left gives `fill`.
     """
-    taps, options, inputs = None, options_of(q, method, ddof), as_inputs(input)
+    taps, options, inputs = None, options_of(q, method, ddof, fill), as_inputs(input)
     if are_several(reducer, options):
         sizes = kernel_size, stride, padding, dilation, ceil_mode
         shared = {
@@ -182,6 +184,8 @@ def pool(
             "footprint": footprint,
             "weights": weights,
             "channels_last": channels_last,
+            "where": where,
+            "fill": fill,
         }
 
         def each_statistic(x: Any) -> tuple[Any, ...]:
@@ -192,9 +196,10 @@ def pool(
 
         return Fused(each_statistic, target)(input)
     weight_arrays: list[Any] = []
-    if len(inputs) > 1:
-        inputs = broadcast_inputs(input_names("input", len(inputs), False), inputs)
-        options = options._replace(inputs=len(inputs))
+    arrays = inputs if where is None else [*inputs, where]
+    if len(arrays) > 1:
+        arrays = broadcast_inputs(input_names("input", len(inputs), where is not None), arrays)
+        inputs, options = arrays[: len(inputs)], options._replace(inputs=len(inputs), has_where=where is not None)
     input = inputs[0]
     if footprint is not None or weights is not None:
         taps, weight_arrays = read_taps("kernel_size", kernel_size, footprint, weights, input, reducer)
@@ -214,7 +219,7 @@ def pool(
         name, axis = "", -1 if channels_last else -1 - rank
         text, parameters = dispatch.record(reducer, inputs, axis, weights is not None)
     arguments = PoolArguments(name, rank, channels_last, *window, False, False, text, taps, "", options)
-    return dispatch.run(arguments, (*inputs, *parameters, *weight_arrays), out, target, tune)
+    return dispatch.run(arguments, (*arrays, *parameters, *weight_arrays), out, target, tune)
 
 
 max_pool1d, max_pool2d, max_pool3d = (_extreme_pool("max", rank) for rank in (1, 2, 3))

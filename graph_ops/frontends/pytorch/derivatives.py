@@ -82,7 +82,8 @@ def _directional(request: Request, inputs: Tensors, tangents: Optionals) -> tupl
             ),
         ),
     )
-    return directional, [*inputs[:first], *of_arrays, *inputs[first:], *of_parameters]
+    bounds = len(inputs) - request.bound_arrays
+    return directional, [*inputs[:first], *of_arrays, *inputs[first:bounds], *of_parameters, *inputs[bounds:]]
 
 
 def _hessian_product(
@@ -95,7 +96,7 @@ def _hessian_product(
         *needs[:first],
         *[False] * (last - first),
         *needs[first:],
-        *[False] * (directional.parameters - request.parameters),
+        *[False] * (directional.parameters - request.parameters),  # bounds need none, so the order does not matter
     )
     backward = _backward_request(directional._replace(recomputes=True), Gradient(wanted), tensors)
     return _placed(run(backward, [*g, *tensors]), needs)

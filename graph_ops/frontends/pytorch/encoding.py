@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graph_ops import memo
+from graph_ops.definitions.bounds import DECAYS, KINDS, Bounds
 from graph_ops.definitions.chains import TermChain
 from graph_ops.definitions.dtypes import ALL, FLOATS
 from graph_ops.definitions.requests import Gradient, Reduction, Request
@@ -43,8 +44,10 @@ def _as_json(value: Any) -> Any:
 @constant_result
 def _text(axes: Any, window: Any, reduction: Any, gradient: Any, rest: Any) -> str:
     """It takes the records as plain tuples, since torch.compile cannot pass it named ones."""
-    older_window = Window(tuple(axis and AxisWindow(fit=axis[0], mode=axis[1]) for axis in axes), *window)
-    request = Request(older_window, Reduction(*reduction), *rest)._replace(gradient=gradient and Gradient(*gradient))
+    kinds = (axis and AxisWindow(fit=axis[0], mode=axis[1], bounds=axis[2] and Bounds(*axis[2])) for axis in axes)
+    request = Request(Window(tuple(kinds), *window), Reduction(*reduction), *rest)._replace(
+        gradient=gradient and Gradient(*gradient)
+    )
     return json.dumps({"version": _VERSION, **_as_json(request)}, separators=(",", ":"))
 
 
@@ -53,7 +56,12 @@ def encode(request: Request) -> tuple[str, list[int]]:
     # Before PyTorch 2.12, torch.compile can neither slice a named tuple nor iterate over a property of one.
     sizes: list[Any] = [size for axis in window.axes if axis is not None for size in (*tuple(axis)[:6], *axis.border)]
     text = _text(
-        tuple([None if axis is None else (axis.fit, axis.mode) for axis in window.axes]),
+        tuple(
+            [
+                None if axis is None else (axis.fit, axis.mode, None if axis.bounds is None else tuple(axis.bounds))
+                for axis in window.axes
+            ]
+        ),
         (constant(window.fill), *tuple(window)[2:]),
         tuple(
             reduction._replace(
@@ -75,6 +83,16 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
+def _has_valid_bounds(request: Request) -> bool:
+    pooled = request.window.pooled
+    if not any(axis.bounds for axis in pooled):
+        return True
+    bounds, has_taps = request.window.bounds, request.window.footprint or request.weight_axes or pooled[0].mode
+    if bounds is None or len(pooled) > 1 or has_taps or pooled[0].fit != ("bins" if bounds.are_disjoint else "floor"):
+        return False
+    return bounds.kind in KINDS and bounds.dtype in ("int32", "int64") and bounds.decay in DECAYS
+
+
 @memo.remembered
 def parsed(text: str) -> Request:
     """A program may come from anywhere, and its names of types go into generated source, so it is checked."""
@@ -83,6 +101,7 @@ def parsed(text: str) -> Request:
         if (version := fields.pop("version")) != _VERSION:
             raise ValueError(f"it has version {version}, and this release reads {_VERSION}")
         axes = tuple(None if axis is None else AxisWindow(**axis) for axis in fields["window"]["axes"])
+        axes = tuple(axis and axis._replace(bounds=axis.bounds and Bounds(**axis.bounds)) for axis in axes)  # type: ignore[arg-type]
         window, reduction = Window(**{**fields["window"], "axes": axes}), Reduction(**fields["reduction"])
         gradient = Gradient(**fields["gradient"]) if "gradient" in fields else None
         request = Request(**{**fields, "window": window, "reduction": reduction, "gradient": gradient, "taps": None})
@@ -101,7 +120,13 @@ def parsed(text: str) -> Request:
         has_taps = set(window.footprint) <= {"0", "1"} and set(spans) <= set(range(len(axes)))
         has_taps = has_taps and all(type(number) is int and number >= 0 for number in request.centre or ())
         has_taps = has_taps and len(request.weight_axes) in (0, request.parameters)
-        if not (has_names and has_numbers and has_taps and sorted(request.order) in ([], list(range(len(axes))))):
+        if not (
+            has_names
+            and has_numbers
+            and has_taps
+            and _has_valid_bounds(request)
+            and sorted(request.order) in ([], list(range(len(axes))))
+        ):
             raise ValueError("a field has a value that it cannot take")
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ArgumentError(f"the stored request cannot be read: {one_line(error)}") from None
@@ -136,8 +161,12 @@ def decode(text: str, sizes: Sequence[int]) -> Request:
             )
             check_range("the kernel, stride and dilation", (kernel, stride, dilation), 1)
             check_range("the pads and borders", (begin, end, before, after), 0)
+            if axis.bounds and (kernel, stride, begin, end) != (1, 1, 0, 0):
+                raise ArgumentError("the stored request has both a kernel and bounds")
             axis, left = (
-                AxisWindow(kernel, stride, dilation, begin, end, bins, axis.fit, (before, after), axis.mode),
+                AxisWindow(
+                    kernel, stride, dilation, begin, end, bins, axis.fit, (before, after), axis.mode, axis.bounds
+                ),
                 left[8:],
             )
         axes.append(axis)

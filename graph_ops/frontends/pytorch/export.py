@@ -153,6 +153,8 @@ class _BySizes(torch.autograd.Function):
 
 def pool(request: Request, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     x = tensors[0]
+    if request.window.bounds:
+        raise ArgumentError("windows that the data defines cannot be exported to ONNX")
     if not (is_tracing() and _depends_on_sizes(request.window)):
         return _at_sizes(request, tensors, x.shape)
     with untraced():

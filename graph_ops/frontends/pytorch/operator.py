@@ -76,6 +76,7 @@ def _results(request: Request, tensors: Sequence[Tensor]) -> list[tuple[Shape, s
     inputs = [(shape, dtype) for dtype in gradient.input_dtypes[:arrays]]
     if request.parameters:
         dtypes = list(reducer_of(request, inputs[0][1], has_surrogates=True).parameter_dtypes)
+        dtypes += request.window.bounds.dtypes if request.window.bounds else ()
         inputs += zip(request.parameter_shapes(shape), dtypes, strict=True)
     return [each for each, need in zip(inputs, gradient.needs, strict=True) if need]
 
@@ -104,8 +105,9 @@ def _with_leading_batch(tensors: Sequence[Tensor], is_batched: Sequence[bool], s
     first_parameter = len(tensors) - request.parameters
     needs = request.gradient.needs[len(request.gradient.needs) - request.parameters :] if request.gradient else ()
     varies = [a or (b and request.is_backward) for a, b in itertools.zip_longest(is_batched[first_parameter:], needs)]
-    if any(weight_axes is not None and each for weight_axes, each in zip(request.weight_axes, varies, strict=False)):
-        # All planes share their weights, so a batch of weights or of their gradients takes a call for each.
+    has_own_weights = any(axes is not None and each for axes, each in zip(request.weight_axes, varies, strict=False))
+    if has_own_weights or any(is_batched[len(tensors) - request.bound_arrays :]):
+        # All planes share their weights and bounds, so a batch of those or of their gradients takes a call for each.
         calls = ([x[n] if has else x for x, has in zip(tensors, is_batched, strict=True)] for n in range(size))
         return [torch.stack(results) for results in zip(*(POOLING(given, *arguments) for given in calls), strict=True)]
     for number, (x, has_batch) in enumerate(zip(tensors, is_batched, strict=True)):

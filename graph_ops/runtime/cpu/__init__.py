@@ -63,6 +63,7 @@ class CpuKernel:
 
     def __init__(self, entry: cache.Entry) -> None:
         self.rules, self.order, library = entry.details["rules"], entry.details["order"], gxx.load(entry)
+        self.library = library
         faults.register(entry.details["checks"])
         functions = (library.pool_run, library.pool_items, library.pool_workspace_bytes)
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
@@ -90,6 +91,12 @@ class CpuKernel:
             return status != 0 and _exceeded_range(status, dispatcher)
 
         return launch
+
+
+def hand_written(name: str, source: str) -> CpuKernel:
+    """C++ that exports the same functions as a generated kernel, and so runs on the same threads."""
+    details = {"rules": [name], "order": "", "checks": [], "scratch_bytes": 0}
+    return CpuKernel(cache.Entry(gxx.built(source).binary, details))
 
 
 def _exceeded_range(status: int, dispatcher: ctypes.CDLL) -> bool:

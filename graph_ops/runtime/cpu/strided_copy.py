@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graph_ops import _schedules, memo
-from graph_ops.runtime import cache
-from graph_ops.runtime.cpu import CpuKernel, gxx
+from graph_ops.runtime.cpu import CpuKernel, gxx, hand_written
 from graph_ops.runtime.memory import Memory, Storage
 
 _LONGEST_GROUP = 16
@@ -19,10 +18,9 @@ _LONG_RUN_BYTES = 256  # the array's own library copies contiguous runs this lon
 
 @memo.remembered
 def _kernel() -> CpuKernel:
-    details = {"rules": ["strided_copy"], "order": "", "checks": [], "scratch_bytes": 0}
     header = (Path(_schedules.__path__[0]) / "cpu/include/gather.h").read_text()
     source = "#include <stdint.h>\n#include <string.h>\n" + header + gxx.own_source("runtime/cpu/strided_copy.cc")
-    return CpuKernel(cache.Entry(gxx.built(source).binary, details))
+    return hand_written("strided_copy", source)
 
 
 def _dimensions(storage: Storage) -> list[tuple[int, int]]:

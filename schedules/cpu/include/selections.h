@@ -75,6 +75,20 @@ template <class C> static void sort_positions(uint64_t* items, uint64_t* spare, 
   }
 }
 
+// Prepares sorted items for a mode; see `RankedBlock`. Equal keys share the rank of the first of them. The flags are
+// placed by a counting sort, and `sorted` gets each flag's code.
+template <class C> static void place_copies(const uint64_t* items, int count, const C* codes, uint32_t* ranks, uint32_t* places, uint32_t* copies, uint64_t* sorted) {
+  memset(copies, 0, count * sizeof *copies);
+  int longest = -1;
+  for (int at = 0, first = 0; at < count; ++at) {
+    first = codes[(uint32_t)items[at]] == codes[(uint32_t)items[first]] ? first : at;
+    ranks[(uint32_t)items[at]] = first, ++copies[at - first], longest = most(longest, at - first);
+  }
+  for (int copy = longest, total = 0; copy >= 0; --copy) total += copies[copy], copies[copy] = total - copies[copy];
+  for (int at = 0; at < count; ++at) sorted[places[at] = copies[at - ranks[(uint32_t)items[at]]]++] = codes[(uint32_t)items[at]];
+  memset(copies, 0, count * sizeof *copies);
+}
+
 HELPER int nth_set_bit(uint64_t word, int number) {
 #if POOL_VECTOR_BYTES >= 32
   word = __builtin_ia32_pdep_di(uint64_t(1) << number, word);
@@ -127,7 +141,7 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
     sort_positions(items, spare, count, codes);
     memset(flags, 0, count + 64);
     first_word = count / 128;
-    if constexpr (!Ranks) return number_keys() ? void() : place_copies();
+    if constexpr (!Ranks) return number_keys() ? void() : place_copies(items, count, codes, ranks, places, copies, spare);
     for (int at = 0; at < count; ++at) ranks[(uint32_t)items[at]] = at, spare[at] = codes[(uint32_t)items[at]];
   }
   // Labels seldom take many values in a block. If they are few, each key's rank is its number among the distinct ones.
@@ -140,18 +154,6 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
     for (int at = 0, number = 0; at < count; ++at)
       ranks[(uint32_t)items[at]] = number += codes[(uint32_t)items[at]] != (Code<Key>)spare[number];
     return distinct;
-  }
-  // Equal keys share the rank of the first of them. The flags are placed by a counting sort.
-  void place_copies() {
-    memset(copies, 0, count * sizeof *copies);
-    int longest = 0;
-    for (int at = 0, first = 0; at < count; ++at) {
-      first = codes[(uint32_t)items[at]] == codes[(uint32_t)items[first]] ? first : at;
-      ranks[(uint32_t)items[at]] = first, ++copies[at - first], longest = most(longest, at - first);
-    }
-    for (int copy = longest, total = 0; copy >= 0; --copy) total += copies[copy], copies[copy] = total - copies[copy];
-    for (int at = 0; at < count; ++at) spare[places[at] = copies[at - ranks[(uint32_t)items[at]]]++] = codes[(uint32_t)items[at]];
-    memset(copies, 0, count * sizeof *copies);
   }
   Key key_at(int rank) const { return key_of_code<Key>(spare[rank]); }
 

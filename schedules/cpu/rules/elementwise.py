@@ -33,7 +33,8 @@ def elementwise(stage: Stage, processor: Processor) -> CpuFunction:
     )
     bare = substitute(stage.values, dict.fromkeys(found, 0))
     require(
-        not uses(bare, stage.coords) and "required_within" not in map(called, walk(bare)), "it computes with indices"
+        not uses(bare, stage.coords) and not {"required_within", "checked"} & {*map(called, walk(bare))},
+        "it computes with indices",
     )
     types = [store.tensor.dtype for store in stage.stores]
     moving = [node for node in walk(stage.values) if isinstance(node, expr.Cast) and uses([node], [column])]

@@ -21,12 +21,12 @@ from ...ir.integers import Int, ceil_div, flatten, is_exactly, least, most
 from ...ir.monoid import Monoid
 from ...ir.selection import Selection
 from ...ir.stage import Tensor
-from ...nodes import counted, is_fold, select, window_parts
+from ...nodes import BISECTION, counted, is_fold, select, window_parts
 from ...shared.general import ScalarLowering, needs_guard
 from .lanes import Lanes
 
 _LONGEST_SHUFFLED_STRIDE = 4
-_PER_LANE_CALLS = ("required_within", "points_to", "footprint_at")
+_PER_LANE_CALLS = ("required_within", "points_to", "footprint_at", "checked")
 
 
 def lane_step(read: Expr, variable: Expr, ranges: Ranges) -> int | None:
@@ -62,6 +62,12 @@ class VectorLowering(Evaluator):
         inner.values, inner._varies = dict(self.values), self._varies
         return inner
 
+    def knowing(self, vectors: Mapping[Expr, Expr]) -> VectorLowering:
+        """Gives these variables a value in each lane."""
+        self.values |= vectors
+        self._varies |= dict.fromkeys(vectors, True)
+        return self
+
     def varies(self, node: Expr) -> bool:
         if node not in self._varies:
             self._varies[node] = any(map(self.varies, children(node)))
@@ -78,7 +84,8 @@ class VectorLowering(Evaluator):
         if isinstance(node, expr.TensorElement):
             return self._read(node)
         if is_fold(node):
-            is_even = not any(map(self.varies, node.shape)) and not isinstance(node.reduce_operation, Selection)
+            is_searched = isinstance(node.reduce_operation, Selection) or node.reduce_operation is BISECTION
+            is_even = not (is_searched or any(map(self.varies, node.shape)))
             return self._fold(node, 0) if is_even else self._by_lanes(node, node.reduce_operation.types)
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]

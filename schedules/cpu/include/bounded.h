@@ -1,0 +1,167 @@
+// Order statistics of windows whose lengths only the data knows. Their memory comes from the heap.
+
+// One allocation that only grows, from which arrays are taken in turn.
+struct Arena {
+  char *memory = nullptr, *next;
+  int64_t bytes = 0;
+
+  ~Arena() { free(memory); }
+  bool reset(int64_t wanted) {
+    if (wanted > bytes) free(memory), memory = (char*)malloc(bytes = most(wanted, 2 * bytes));
+    return (next = memory);
+  }
+  template <class T> void take(T*& array, int64_t length) { array = (T*)next, next += (length * sizeof(T) + 7) & -8; }
+};
+
+// The present keys of one window. A rank is found by partitioning, in linear time.
+template <class Key, bool IsMode> struct KeyList {
+  Arena arena;
+  Code<Key>* codes;
+  uint64_t *items, *spare;
+  int64_t count, total;
+  // The codes from `low` to before `high` all equal the last one found. None before them is larger, and none after is
+  // smaller. The next larger ones end at `fence`.
+  int64_t low, high, fence;
+  uint32_t seed = 1;
+
+  [[gnu::always_inline]] bool start(int64_t rows) {
+    if (!arena.reset((rows + 2) * (IsMode ? 24 : 8))) return false;
+    arena.take(codes, rows);
+    if (IsMode) arena.take(items, rows), arena.take(spare, rows);
+    count = total = low = high = 0;
+    return true;
+  }
+  [[gnu::always_inline]] void add(Key key, int64_t presence) { codes[count] = code_of_key(key), count += presence > 0, total += presence; }
+  // Moves the codes below `limit` to the front of the range, with no branch on their values, and gives their end.
+  HELPER int64_t partition(Code<Key>* codes, int64_t first, int64_t stop, Code<Key> limit) {
+    int64_t end = first;
+    for (int64_t at = first; at < stop; ++at) {
+      const Code<Key> code = codes[at];
+      codes[at] = codes[end], codes[end] = code, end += code < limit;
+    }
+    return end;
+  }
+  Code<Key> drawn(int64_t first, int64_t stop) { return codes[first + ((seed = seed * 1664525 + 1013904223) * uint64_t(stop - first) >> 32)]; }
+  // A second rank must be the first, or the next.
+  Key at(int64_t rank) {
+    if (rank >= count) return 0;
+    if (high && rank < high) return key_of_code<Key>(codes[low]);
+    if (high) {
+      Code<Key> next = -1;
+      for (int64_t at = high; at < fence; ++at) next = least(next, codes[at]);
+      return key_of_code<Key>(next);
+    }
+    for (high = fence = count; high - low > 1;) {
+      const Code<Key> a = drawn(low, high), b = drawn(low, high), pivot = most(least(a, b), least(most(a, b), drawn(low, high)));
+      int64_t end = partition(codes, low, high, pivot);
+      if (end == low) {  // the pivot is the smallest, so its copies are set apart instead
+        end = pivot == Code<Key>(-1) ? high : partition(codes, low, high, pivot + 1);
+        if (rank < end) {
+          if (end < high) fence = high, high = end;
+          break;
+        }
+      }
+      if (rank < end) fence = high, high = end;
+      else low = end;
+    }
+    return key_of_code<Key>(codes[low]);
+  }
+  Key commonest() {
+    for (int at = 0; at < count; ++at) items[at] = at;
+    sort_positions(items, spare, count, codes);
+    Code<Key> best = 0;
+    for (int at = 0, first = 0, longest = 0; at < count; ++at) {
+      first = codes[(uint32_t)items[at]] == codes[(uint32_t)items[first]] ? first : at;
+      if (at - first >= longest) longest = at - first + 1, best = codes[(uint32_t)items[at]];
+    }
+    return key_of_code<Key>(best);
+  }
+};
+
+// A set of numbers as words of bits. Two more levels mark the words that may be in use, so a search skips any gap in
+// a few steps. Erasing leaves those marks, and a search removes the ones that it finds to be stale.
+struct BitTree {
+  uint64_t* levels[3];
+
+  [[gnu::always_inline]] void insert(uint32_t number) {
+    for (int level = 0; level < 3; ++level, number /= 64) levels[level][number / 64] |= uint64_t(1) << number % 64;
+  }
+  [[gnu::always_inline]] void erase(uint32_t number) { levels[0][number / 64] &= ~(uint64_t(1) << number % 64); }
+  // The nearest word of this level, after or before the given one, that has a bit. There must be one.
+  template <int Level, bool Rising> int64_t next_word(int64_t word) {
+    if constexpr (Level == 2) {
+      while (!levels[2][word += Rising ? 1 : -1]) {}
+      return word;
+    } else {
+      for (;;) {
+        int64_t group = word / 64;
+        uint64_t marks = levels[Level + 1][group] & (Rising ? -uint64_t(2) << word % 64 : (uint64_t(1) << word % 64) - 1);
+        if (!marks) marks = levels[Level + 1][group = next_word<Level + 1, Rising>(group)];
+        word = 64 * group + (Rising ? __builtin_ctzll(marks) : 63 - __builtin_clzll(marks));
+        if (levels[Level][word]) return word;
+        levels[Level + 1][group] &= ~(uint64_t(1) << word % 64);
+      }
+    }
+  }
+};
+
+// `RankedBlock`'s method, for a range of rows of any length, and a window whose ends only move forwards.
+template <class Key, bool IsMode> struct RankedRows {
+  Arena arena;
+  uint64_t *items, *sorted;
+  Code<Key>* codes;
+  int64_t* totals;  // of the presences before each row
+  uint32_t *ranks, *places, *copies;
+  BitTree set;
+  int64_t rows, count, absent, first, stop, held;
+  int64_t word, below;  // a cursor, and how many of the window's ranks lie in the words before it
+
+  bool start(int64_t length) {
+    if (!arena.reset(length * (IsMode ? 45 : 37) + 256)) return false;
+    arena.take(items, length), arena.take(sorted, length), arena.take(codes, length), arena.take(totals, length + 1);
+    arena.take(ranks, length);
+    if (IsMode) arena.take(places, length), arena.take(copies, length + 1);
+    char* const bits = arena.next;
+    for (int level = 0; level < 3; ++level) arena.take(set.levels[level], (length >> 6 * (level + 1)) + 2);
+    memset(bits, 0, arena.next - bits);
+    absent = (length | 63) + 1, totals[0] = rows = count = first = stop = held = word = below = 0;
+    return true;
+  }
+  [[gnu::always_inline]] void add(Key key, int64_t presence) {
+    codes[rows] = code_of_key(key), ranks[rows] = absent, items[count] = rows;
+    totals[rows + 1] = totals[rows] + presence, count += presence > 0, ++rows;
+  }
+  void rank() {
+    sort_positions(items, sorted, count, codes);
+    if constexpr (IsMode) place_copies(items, count, codes, ranks, places, copies, sorted);
+    else for (int at = 0; at < count; ++at) ranks[(uint32_t)items[at]] = at, sorted[at] = codes[(uint32_t)items[at]];
+  }
+  template <int Sign> [[gnu::always_inline]] void change(uint32_t rank) {
+    if (IsMode && rank == absent) return;
+    if (IsMode) rank = places[rank + (Sign > 0 ? copies[rank]++ : --copies[rank])];
+    Sign > 0 ? set.insert(rank) : set.erase(rank);
+    held += Sign * (rank != absent), below += Sign * (rank / 64 < word);
+  }
+  // Gives the window's total presence.
+  [[gnu::always_inline]] int64_t move(int64_t new_first, int64_t new_stop) {
+    for (new_stop = least(new_stop, rows); stop < new_stop; ++stop) change<1>(ranks[stop]);
+    for (new_first = least(new_first, stop); first < new_first; ++first) change<-1>(ranks[first]);
+    return totals[stop] - totals[first];
+  }
+  [[gnu::always_inline]] Key at(int64_t rank) {
+    if (rank >= held) return 0;
+    while (below > rank) below -= __builtin_popcountll(set.levels[0][word = set.next_word<0, false>(word)]);
+    for (int bits; below + (bits = __builtin_popcountll(set.levels[0][word])) <= rank; below += bits) word = set.next_word<0, true>(word);
+    return key_of_code<Key>(sorted[64 * word + nth_set_bit(set.levels[0][word], rank - below)]);
+  }
+  Key commonest() { return at(0); }
+};
+
+// Generated code calls functions, not methods.
+template <class Keys> HELPER bool start_keys(Keys& keys, int64_t rows) { return keys.start(rows); }
+template <class Keys, class Key> HELPER void add_key(Keys& keys, Key key, int64_t presence) { keys.add(key, presence); }
+template <class Keys> HELPER void rank_keys(Keys& keys) { keys.rank(); }
+template <class Keys> HELPER int64_t total_presence(Keys& keys) { return keys.total; }
+template <class Keys> HELPER int64_t move_window(Keys& keys, int64_t first, int64_t stop) { return keys.move(first, stop); }
+template <class Keys> HELPER auto ranked_key(Keys& keys, int64_t rank) { return keys.at(rank); }
+template <class Keys> HELPER auto commonest_key(Keys& keys) { return keys.commonest(); }
