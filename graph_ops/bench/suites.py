@@ -18,6 +18,7 @@ from graph_ops.bench.chains import MARGIN, ChainWorkload, Operations
 from graph_ops.bench.filters import FilterWorkload
 from graph_ops.bench.images import ImageWorkload, peers_for
 from graph_ops.bench.peers import Peers, calls_of
+from graph_ops.bench.ragged import RaggedWorkload
 from graph_ops.bench.ranks import RankWorkload
 from graph_ops.bench.workloads import Workload
 from graph_ops.definitions.dtypes import Array, numpy_dtype
@@ -225,6 +226,19 @@ def time_chain(workload: ChainWorkload, threads: int, rounds: int = timing.ROUND
     return _measure(
         workload.name, workload.group, calls, exact, [workload.allowed], rounds, 9 * workload.allowed, checked
     )
+
+
+def time_ragged(workload: RaggedWorkload, threads: int, rounds: int = timing.ROUNDS) -> Result:
+    import torch
+
+    torch.set_num_threads(threads)
+    calls = workload.calls(threads)
+
+    def checked(result: Any) -> list[Array]:
+        return [np.asarray(result, np.float64)]
+
+    expected, allowed = checked([*calls.values()][1]()), workload.allowed
+    return _measure(workload.name, workload.group, calls, expected, [allowed], rounds, 99 * allowed, checked)
 
 
 def time_workload(workload: Workload, mode: str, threads: int, rounds: int = timing.ROUNDS) -> Result:

@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--group",
         action="append",
-        choices=("cnn", "wide", "family", "image", "training", "shapes", "ranks", "chains"),
+        choices=("cnn", "wide", "family", "image", "training", "shapes", "ranks", "chains", "ragged"),
         help="default: cnn and wide",
     )
     bench.add_argument("--only", metavar="TEXT", default="", help="the workloads whose names hold this")

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from graph_ops.bench import report, suites
 from graph_ops.bench.chains import CHAINS
+from graph_ops.bench.ragged import RAGGED
 from graph_ops.bench.workloads import filter_workloads, image_workloads, workloads
 from graph_ops.cli import files
 from graph_ops.errors import ArgumentError
@@ -34,13 +35,16 @@ def _jobs(arguments: Namespace) -> list[Callable[[], suites.Result]]:
         jobs[each.name] = partial(suites.time_filter, each, threads, rounds)
     for chain in CHAINS if mode == "forward" and "chains" in groups else ():
         jobs[chain.name] = partial(suites.time_chain, chain, threads, rounds)
+    for ragged in RAGGED if mode == "forward" and "ragged" in groups else ():
+        jobs[ragged.name] = partial(suites.time_ragged, ragged, threads, rounds)
     if not (chosen := [job for name, job in jobs.items() if arguments.only in name]):
         raise ArgumentError(f"no workload matches --only {arguments.only!r} in mode {mode}")
     return chosen
 
 
 def main(arguments: Namespace) -> int:
-    os.environ["GRAPH_OPS_THREADS"] = os.environ["HL_NUM_THREADS"] = str(arguments.threads)
+    variables = "GRAPH_OPS_THREADS", "HL_NUM_THREADS", "NUMBA_NUM_THREADS", "POLARS_MAX_THREADS"
+    os.environ.update(dict.fromkeys(variables, str(arguments.threads)))
     with tqdm(_jobs(arguments), unit="workload", leave=False) as jobs:
         results = [job() for job in jobs]
     print(report.as_json(results) if arguments.json else report.as_table(results))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
+import ragged_draws
 import reference
 
 import graph_ops
@@ -100,6 +101,7 @@ class Call:
     footprint: object = field(default=True, repr=False)  # flat, as `weights` is
     weights: object = field(default=None, repr=False)
     centre: int = field(default=0, repr=False)  # the place in a window of the output's own element
+    axis: int | None = None  # along which the data defines the windows; `weights` then has those of each output
 
     @property
     def result_dtype(self):
@@ -113,6 +115,7 @@ class Call:
         if how in ("sum", "prod") and self.weights is None:
             return "uint64" if dtype.startswith("u") else "int64"
         is_promoted = how in ("mean", "median", "quantile") and self.container in ("xarray", *TABLES)
+        is_promoted = is_promoted or "halflife" in self.options
         is_fractional = how in ("sum", "var", "std", "skew", "kurt", "rank", "mad", *PAIRED) or (how, dtype) == (
             "mean",
             "bool",
@@ -234,7 +237,7 @@ def _draw_layer(call, draw, generator):
 
 def _draw_missing(call, draw, generator):
     """The options that leave taps out, and say what a window with too few gives."""
-    options, volume = call.options, math.prod(len(each[0]) for each in call.taps)
+    options, volume = call.options, math.prod(max(map(len, each)) for each in call.taps)
     if draw.random() < 0.3:
         options["skipna"] = True
     if draw.random() < 0.2:
@@ -266,8 +269,10 @@ def drawn(seed, **fixed):
     choices = {"how": STATISTICS, "container": CONTAINERS, "layout": LAYOUTS}
     how, container, layout = (fixed.get(name, draw.choice(each)) for name, each in choices.items())
     function = draw.choice(("rolling",) * 4 + ("coarsen",) + ("pool",) * (container in ("numpy", "torch")))
+    if "is_ragged" in fixed:
+        function = draw.choice(("rolling", "expanding") + ("segments", "segments", "coarsen") * (how not in CENTRED))
     function, dtypes = (
-        fixed.get("function", "rolling" if how in CENTRED else function),
+        fixed.get("function", "rolling" if how in CENTRED and function != "expanding" else function),
         _draw_types(draw, how, container),
     )
     rank = draw.choice((3, 4, 4, 5) if function == "pool" else (1, 2) if container in TABLES else (1, 2, 2, 3, 3, 4))
@@ -280,6 +285,9 @@ def drawn(seed, **fixed):
         options["ddof"] = draw.choice((0, 1))
     if function == "pool":
         _draw_layer(call, draw, generator)
+    elif "is_ragged" in fixed:
+        ragged_draws.draw_windows(call, draw, generator, 0 if container in TABLES else draw.randrange(rank))
+        _draw_missing(call, draw, generator)
     else:
         if how not in REDUCERS and draw.random() < 0.15:
             options["dtype"] = draw.choice(("float32", "float64"))
@@ -288,8 +296,10 @@ def drawn(seed, **fixed):
         _draw_rolling(call, draw, generator, axes) if function == "rolling" else _draw_coarsen(call, draw, axes)
         _draw_missing(call, draw, generator)
     is_smooth = how not in ("mode", "argmax", "argmin", "count", "rank", "mad") and set(dtypes) <= set(FLOATS[:2])
+    if call.axis is not None and function in ("rolling", "expanding"):
+        is_smooth = is_smooth and how not in ("prod", "skew", "kurt", "ruggedness")
     call.has_gradient = container == "torch" and is_smooth
-    call.has_out = container in ("numpy", "masked") and draw.random() < 0.2
+    call.has_out = container in ("numpy", "masked") and draw.random() < 0.2 and "groups" not in options
     is_broadcast = container not in TABLES and draw.random() < 0.4
     shapes = call.shape, tuple(draw.choice((1, size)) if is_broadcast else size for size in call.shape)
     for number, dtype in enumerate(dtypes):

@@ -98,3 +98,4 @@ def in_a_cuda_group(patch, seed):
 
 ON_CUDA, FUSED = (simulator, forced_rule, in_a_cuda_group), (in_a_group, in_a_cuda_group)
 PATHS = (fixed_size, run_time_size, specialised, in_pieces, full_range, in_a_group, *ON_CUDA)
+OF_DATA_DEFINED_WINDOWS = run_time_size, full_range, simulator  # these are never specialised, cut or grouped

@@ -93,7 +93,7 @@ def _statistic(call, inputs, weights, places, centre):
     if how == "ruggedness":
         return sum((value - centre[0]) ** 2 for value in values), 0
     if how == "rank":
-        others = [value for value, place in zip(values, places, strict=True) if place != call.centre]
+        others = [value for value, place in zip(values, places, strict=True) if place != centre[2]]
         rank = 1 + sum((value < centre[0]) + (value == centre[0]) / 2 for value in others)
         return rank if centre[1] and centre[0] == centre[0] else math.nan, 0
     if how in ("skew", "kurt"):
@@ -151,8 +151,13 @@ def expected(call, arrays):
             places, taps = ([*itertools.compress(each, kept)] for each in (places, taps))
         inputs = [[tap[number] for tap in taps] for number in range(len(arrays))]
         inputs = [each if len(set(map(type, each))) < 2 else [*map(np.longdouble, each)] for each in inputs]
-        weights = None if call.weights is None else [*call.weights[places]]
-        centre = numbers[0][flat[call.centre]], counts[flat[call.centre]]
+        weights, own = call.weights, call.centre
+        if call.axis is None:
+            centre = numbers[0][flat[own]], counts[flat[own]], own
+        else:
+            weights, row = weights and weights[at[call.axis]], np.ravel_multi_index(at, shape, "clip")
+            centre = numbers[0][row], counts[row], [*flat, row].index(row)
+        weights = None if weights is None else [*weights[places]]
         with np.errstate(all="ignore"):
             results[at], sizes[at] = (
                 _statistic(call, inputs, weights, places, centre) if len(taps) >= fewest else (None, 0)

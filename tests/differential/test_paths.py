@@ -69,7 +69,7 @@ def check_gradient(result, inputs, weights, directions, terms):
 def check_every_path(call, record):
     extreme, usual = draws.at_the_ends_of_the_range(call), reference.expected(call, call.arrays)
     slopes = slopes_by_differences(call, usual[0]) if call.has_gradient else None
-    for path in paths.PATHS:
+    for path in paths.PATHS if call.axis is None else paths.OF_DATA_DEFINED_WINDOWS:
         is_extreme = path is paths.full_range or (path in paths.ON_CUDA and extreme and call.seed % 3 == 0)
         is_extreme = is_extreme or (path is paths.in_a_group and extreme and call.seed % 3 == 1)
         if (is_extreme and not extreme) or (path in paths.FUSED and not containers.can_be_fused(call)):
@@ -102,6 +102,12 @@ def check_every_path(call, record):
 def test_drawn_calls(first, record_property):
     for seed in range(first, first + 5):
         check_every_path(draws.drawn(seed), record_property)
+
+
+@pytest.mark.parametrize("first", seeds(60)[::5])
+def test_drawn_windows_that_the_data_defines(first, record_property):
+    for seed in range(first, first + 5):
+        check_every_path(draws.drawn(seed, is_ragged=True), record_property)
 
 
 def _first(condition, **fixed):

@@ -165,14 +165,14 @@ def test_host_arrays_stay_on_the_cpu_unless_the_target_is_cuda(text, driver):
     assert_same((compiled := graph_ops.compile_onnx(model)).run(inputs), expected)
     assert (compiled.target, driver.log) == ("cpu", [])
     assert_same(graph_ops.compile_onnx(model, "cuda").run(inputs), expected)
-    assert driver.log.count(LAUNCH) == 2
+    assert driver.log.count(LAUNCH) == (2 if text is MIXED else 1)
 
 
 def test_a_model_keeps_device_arrays_on_their_device_and_stream(driver, cupy):
     x = random_inputs(model := parse(ALL_OURS))["x"]
     (y,) = graph_ops.compile_onnx(model).run({"x": cupy.ndarray(x)})
     assert_same(y.array, onnxruntime_runner(model, 1)({"x": x}))
-    assert driver.log == [("launch", 1, cupy.stream)] * 2
+    assert driver.log == [("launch", 1, cupy.stream)]
     with pytest.raises(ValueError, match="the input is on a GPU"):
         graph_ops.compile_onnx(model, "cpu").run({"x": cupy.ndarray(x)})
 

@@ -73,7 +73,7 @@ class Ranged(Bounded):
         if kind == "spans":
             found.append(_at_most(lambda at: self.ends(at)[1], outputs, rows))
         if kind in ("offsets", "spans", "trailing"):
-            found.append(_at_most(lambda at: self.ends(at)[0], outputs + (kind == "offsets"), rows))
+            found.append(_at_most(lambda at: self.ends(at)[0], outputs + int(kind == "offsets"), rows))
         return replace(self, size=outputs, out=rows, is_transposed=True, found=tuple(found))
 
     def ends(self, index: Int) -> tuple[Int, Int]:

@@ -240,7 +240,10 @@ class ArrayArguments(NamedTuple):
         window, reduction, place = request.window, request.reduction, 0
         for axis, number in zip(window.axes, own, strict=True):
             place = place * (axis.kernel if axis else 1) + number
-        if reduction.name and window.footprint and window.footprint[place] == "0":
+        is_left_out = (
+            window.footprint[place] == "0" if window.footprint else window.bounds and window.bounds.may_be_empty
+        )
+        if reduction.name and is_left_out:
             reduction = reduction._replace(argument=1.0)
         centre = tuple([number for axis, number in zip(window.axes, own, strict=True) if axis and axis.kernel > 1])
         return request._replace(reduction=reduction, centre=centre)
