@@ -73,8 +73,8 @@ def counted(cubin, log, name, arguments, sample, blocks, threads, dynamic_bytes,
     return Launch(blocks, block, counts, local)
 
 
-def sample_of(blocks, threads):
-    return np.random.default_rng(0).choice(blocks, min(blocks, max(_SAMPLED_THREADS // threads, 3)), replace=False)
+def sample_of(blocks, threads, sampled_threads=_SAMPLED_THREADS):
+    return np.random.default_rng(0).choice(blocks, min(blocks, max(sampled_threads // threads, 3)), replace=False)
 
 
 @dataclasses.dataclass
@@ -100,22 +100,26 @@ class Call:
         return sum(cost.fitted_time(CARD, launch.block, launch.blocks, share, fit) for launch, share in shares)
 
 
-def counts_of(name):
-    ((problem, kernel, sizes),) = plans_of(filter_call(name), lambda plan: (plan.problem, *plan.next_call()))
+def counts_of(call, known=lambda workspaces: {}, sampled_threads=_SAMPLED_THREADS):
+    """`known` gives the tensors whose values steer a kernel, by number. It takes the sizes of the workspaces."""
+    ((problem, kernel, sizes),) = plans_of(
+        filter_call(call) if isinstance(call, str) else call, lambda plan: (plan.problem, *plan.next_call())
+    )
     start = time.process_time()
     (cubin, log), seconds = compile_cubin(kernel._source, ARCHITECTURE), time.process_time() - start
     grids, workspaces = grids_of(kernel.details, sizes)
     shapes, dtypes = problem.input_shapes + problem.output_shapes, problem.input_dtypes + problem.output_dtypes
     addresses = [(n + 1) << 36 for n in range(len(shapes) + len(workspaces) + bool(kernel.details["checks"]))]
     contents = {at: np.roll(noise(dtype), at >> 30) for at, dtype in zip(addresses, problem.input_dtypes, strict=False)}
-    contents[addresses[len(problem.input_dtypes)]] = np.int16([-1])  # outputs and workspaces are unknown
+    contents |= dict.fromkeys(addresses[len(problem.input_dtypes) :], np.int16([-1]))  # these are unknown
+    contents |= {addresses[number]: array.view(np.uint8) for number, array in known(workspaces).items()}
     launches = [
         counted(
             cubin,
             log,
             f"pool_{n}",
             [*addresses, *integers],
-            sample_of(blocks, threads),
+            sample_of(blocks, threads, sampled_threads),
             blocks,
             threads,
             shared,

@@ -17,7 +17,7 @@ from hidet.ir.compute import GridCompute, ReduceCompute
 from hidet.ir.type import DataType, data_type
 
 from .ir.builder import all_of, within
-from .ir.expressions import Expr, State, call, called, index_var, rewrite, substitute, walk
+from .ir.expressions import Expr, State, call, called, index_var, rewrite, substitute, walk, with_children
 from .ir.integers import Int
 from .ir.moments import Moments
 from .ir.monoid import Monoid
@@ -56,6 +56,7 @@ __all__ = [
     "tap_number",
     "unguarded",
     "window",
+    "with_unguarded_reads",
     "within",
 ]  # fmt: skip
 
@@ -221,6 +222,16 @@ def repaired(usual: Expr, exact: Expr, is_suspect: Expr) -> Expr:
 def unguarded(value: Expr) -> Expr:
     """Promises that the value can be computed anywhere, so a `select` above it need not become a branch."""
     return call("unguarded", value)
+
+
+def with_unguarded_reads(roots: Sequence[Expr]) -> State:
+    """The same promise for every read in these expressions."""
+
+    def change(node: Expr, again: Callable[[Expr], Expr]) -> Expr | None:
+        is_read = isinstance(node, expr.TensorElement)
+        return unguarded(with_children(node, map(again, node.indices))) if is_read else None
+
+    return rewrite(map(expr.convert, roots), change)
 
 
 def required_within(index: Expr, size: Int, message: str) -> Expr:

@@ -171,14 +171,26 @@ def _sequences(threads: int) -> dict[str, Call]:
 
 
 def _months(threads: int) -> dict[str, Call]:
+    """xarray hands `resample` to flox."""
+    import torch
     import xarray
 
     days = np.arange("2000", "2005", dtype="M8[D]")
     x = np.random.default_rng(0).standard_normal((len(days), 90 * 180), np.float32)
     grid = xarray.DataArray(x, {"time": days}, ("time", "cell"))
-    months = (days.astype("M8[M]") - np.datetime64("2000-01")).astype(np.int64)
-    return _runs("mean", x, months, 60, threads) | {
-        "graph_ops": partial(graph_ops.coarsen, grid, "mean", {"time": "MS"})
+
+    def by_month(pool: Callable[..., Any]) -> Any:
+        months = grid.time.values.astype("M8[M]")
+        ids, labels = (months - months[0]).astype(np.int64), np.arange(months[0], months[-1] + 1).astype("M8[s]")
+        return xarray.DataArray(np.asarray(pool(ids, len(labels))), {"time": labels}, grid.dims)
+
+    tensor = torch.from_numpy(x)
+    return {
+        "graph_ops": partial(graph_ops.coarsen, grid, "mean", {"time": "MS"}),
+        "flox": lambda: grid.resample(time="MS").mean(),
+        "pytorch": partial(
+            by_month, lambda ids, count: _scattered(torch, "mean", tensor, torch.from_numpy(ids), count)
+        ),
     }
 
 

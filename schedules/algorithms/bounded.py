@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
@@ -32,6 +33,11 @@ def limits(builder: Builder, windows: BoundedWindows, output: Int) -> tuple[Int,
     return ScalarLowering(builder, windows.ranges, {windows.output: output}, {}).clamped(windows.bounds)
 
 
+def first_row(builder: Builder, windows: BoundedWindows, output: Int) -> Expr:
+    """The same unclamped, for a search that only compares it."""
+    return ScalarLowering(builder, windows.ranges, {windows.output: output}, {}).integers(windows.bounds.first)[0]
+
+
 class Line:
     """The rows of one plane and one channel, whose coordinates are `place`. A subclass may take several at once.
 
@@ -47,11 +53,10 @@ class Line:
         self, roots: Sequence[Expr], types: Sequence[DataType], indices: Mapping[Expr, Int], total: State = ()
     ) -> State:
         lowering = ScalarLowering(self.builder, self.windows.ranges, {**self.place, **indices}, {})
-        lowering.values |= zip(self.windows.monoid.left, lowering.results(total, self._types(total)), strict=False)
+        lowering.values |= zip(
+            self.windows.monoid.left, lowering.results(total, self.windows.monoid.types if total else []), strict=False
+        )
         return lowering.results(roots, types)
-
-    def _types(self, total: State) -> list[DataType]:
-        return self.windows.monoid.types if total else []
 
     def element(self, row: Int, output: Int = 0) -> State:
         windows, row = self.windows, self.builder.let("row", row, dtypes.int64)
@@ -123,19 +128,19 @@ class Pyramid:
             return line.fold_rows(first, stop, output)
         return line.fold(first, stop, lambda block: self.table.load(line, self._starts[level] + block))
 
-    def parts_of(self, builder: Builder, level: int, block: Int) -> tuple[Int, Int, Int]:
-        """The run that a block combines, and a window that holds it. If none does, its rows are not read."""
-        first, length = builder.let("first", block * self._factors[level]), self._factors[level]
-        if level:
-            return first, first + length, 0
-        after = bisected(builder, 1, self._windows.outputs, lambda at: limits(builder, self._windows, at)[0] <= first)
-        output = builder.let("output", after - 1)
-        low, high = limits(builder, self._windows, output)
-        is_held = expr.LogicalAnd(expr.convert(low <= first), expr.convert(first + length <= high))
-        return first, builder.let("stop", choose(is_held, first + length, first)), output
+    def holder(self, builder: Builder, block: Int) -> Expr:
+        """A window that holds this block of the lowest level, or -1. Then the block's rows need not be read."""
+        windows, first = self._windows, builder.let("first", block * self._factors[0])
+        after = bisected(builder, 1, windows.outputs, lambda at: first_row(builder, windows, at) <= first)
+        low, high = limits(builder, windows, output := builder.let("output", after - 1))
+        is_held = expr.LogicalAnd(expr.convert(low <= first), expr.convert(first + self._factors[0] <= high))
+        return builder.var("holder", dtypes.int64, choose(is_held, output, -1))
 
-    def build(self, line: Line, level: int, block: Int, parts: tuple[Int, Int, Int]) -> None:
-        self.table.store(line, self._starts[level] + block, line.completed(self._fold_run(line, level - 1, *parts)))
+    def build(self, line: Line, level: int, block: Int, holder: Int) -> None:
+        first, length = line.builder.let("first", block * self._factors[level]), self._factors[level]
+        stop = line.builder.let("stop", first + choose(holder >= 0, length, 0))
+        total = self._fold_run(line, level - 1, first, stop, most(holder, 0))
+        self.table.store(line, self._starts[level] + block, line.completed(total))
 
     def fold(self, line: Line, first: Int, stop: Int, output: Int, level: int = -1) -> State:
         """The total of a range that lies within the window `output`."""
@@ -153,6 +158,17 @@ class Pyramid:
         return total
 
 
+class Round(NamedTuple):
+    """The outputs from `start` to `end`. The first one's window is `first` to `stop`, and they all hold its core."""
+
+    start: Int
+    end: Int
+    first: Int
+    stop: Int
+    before: Int  # how many rows of the first window lie before the core
+    after: Int  # and of the last one after it
+
+
 class Rounds:
     """Overlapping windows, at two combines for each row and one for each output, whatever their lengths.
 
@@ -162,64 +178,82 @@ class Rounds:
     """
 
     def __init__(self, line: Line, pyramid: Pyramid, room: int, allocate: Callable[[], list[Expr]], pitch: int) -> None:
-        self._line, self._builder, self._pyramid, self._room, self._pitch = line, line.builder, pyramid, room, pitch
-        self._windows = windows = line.windows
-        self._suffixes = None if windows.slope_of(windows.bounds.first) == 0 else allocate()
-        self._prefixes = None if windows.slope_of(windows.bounds.stop) in (0, 1) else allocate()
+        self.line, self.builder, self.windows = line, line.builder, line.windows
+        self._pyramid, self._room, self._pitch = pyramid, room, pitch
+        self.first_slope, self.stop_slope = map(self.windows.slope_of, self.windows.bounds[:2])
+        self.suffixes = [] if self.first_slope == 0 else allocate()
+        self.prefixes = allocate() if self.stores_prefixes() else []
 
-    def _limits(self, output: Int) -> tuple[Int, Int]:
-        return limits(self._builder, self._windows, output)
+    def stores_prefixes(self) -> bool:
+        """A window that ends one row later each time needs only a running total."""
+        return self.stop_slope not in (0, 1)
 
-    def _scan(self, slots: Sequence[Expr], total: State, first: Int, count: Int, is_backward: bool) -> None:
+    def limits(self, output: Int) -> tuple[Int, Int]:
+        return limits(self.builder, self.windows, output)
+
+    def scan(self, slots: Sequence[Expr], total: State, first: Int, count: Int, is_backward: bool) -> None:
         """Slot n gets the total of the rows before `first + n`, or backwards of those from there on."""
-        line, folding, total = self._line, self._line.folding, self._builder.copy_state("running", total)
+        line, folding, total = self.line, self.line.folding, self.builder.copy_state("running", total)
         line.store(slots, count * self._pitch if is_backward else 0, total)
-        with self._builder.loop("step", count) as step:
-            number = self._builder.let("number", count - 1 - step if is_backward else step)
+        with self.builder.loop("step", count) as step:
+            number = self.builder.let("number", count - 1 - step if is_backward else step)
             element = line.element(first + number)
             folding.assign(total, folding.combine(element, total) if is_backward else folding.combine(total, element))
             line.store(slots, (number + (not is_backward)) * self._pitch, total)
 
-    def _slot(self, slots: Sequence[Expr], number: Int, count: Int) -> State:
-        return self._line.load(slots, self._builder.let("slot", least(most(number, 0), count) * self._pitch))
+    def write(self, turn: Round, core: State) -> None:
+        builder, line = self.builder, self.line
 
-    def _round(self, start: Int, end: Int, first: Int, stop: Int, finish: Callable[[Int, State], None]) -> None:
-        builder, line, folding = self._builder, self._line, self._line.folding
-        last_first, last_stop = self._limits(builder.let("last", end - 1))
-        before = builder.let("before", least(most(last_first - first, 0), least(stop - first, self._room)))
-        after = builder.let("after", least(most(last_stop - stop, 0), self._room))
-        total = self._pyramid.fold(line, builder.let("core", first + before), stop, start)
-        grows = self._windows.slope_of(self._windows.bounds.stop) == 1
-        if self._suffixes:
-            self._scan(self._suffixes, folding.identity() if grows or self._prefixes else total, first, before, True)
-        if self._prefixes:
-            self._scan(self._prefixes, total, stop, after, False)
+        def slot(slots: Sequence[Expr], number: Int, count: Int) -> State:
+            return line.load(slots, builder.let("slot", least(most(number, 0), count) * self._pitch))
 
-        def write(output: Int) -> None:
-            (low, high), parts = self._limits(output), list[State]()
-            if self._suffixes:
-                parts.append(self._slot(self._suffixes, low - first, before))
-            if self._prefixes or grows:
-                parts.append(self._slot(self._prefixes, high - stop, after) if self._prefixes else total)
-            finish(output, folding.combine_all(parts))
+        with builder.loop("step", turn.end - turn.start) as step:
+            low, high = self.limits(output := builder.let("output", turn.start + step))
+            parts = [slot(self.suffixes, low - turn.first, turn.before)] if self.suffixes else []
+            if self.prefixes:
+                parts.append(slot(self.prefixes, high - turn.stop, turn.after))
+            elif self.stop_slope:
+                with builder.when(step > 0):
+                    line.folding.update(core, line.element(turn.stop + step - 1))
+                parts.append(core)
+            line.finish(output, line.folding.combine_all(parts))
 
-        write(start)
-        with builder.loop("step", end - start - 1) as step:
-            if grows:
-                folding.update(total, line.element(stop + step))
-            write(builder.let("output", start + 1 + step))
+    def take_short(self, output: Expr, end: Int, following: Expr) -> None:
+        """If the next windows are short, this computes them, and sets `following` to the output after them."""
+        first, stop = self.limits(output)
+        with self.builder.when(expr.convert(stop - first <= _FEW_TAPS)):
+            self.line.finish(output, self.line.fold_rows(first, stop, output))
+            self.builder.assign(following, output + 1)
 
-    def run(self, start: Int, end: Int, finish: Callable[[Int, State], None]) -> None:
-        """Calls `finish` with each output from `start` to `end`, and its total."""
-        builder, output = self._builder, self._builder.var("output", dtypes.int64, expr.convert(start))
+    def _take_round(self, output: Expr, end: Int, following: Expr) -> None:
+        builder, (first, stop), room = self.builder, self.limits(output), self._room
+
+        def joins(other: Expr) -> Condition:
+            low, high = (builder.var("end", dtypes.int64, expr.convert(n)) for n in self.limits(other))
+            return expr.BitwiseAnd(low <= least(stop, first + room), high <= stop + room)
+
+        # Most rounds are about as long as their windows, so a nearer bound usually saves half of the search.
+        nearer = builder.let("nearer", least(output + 2 * (stop - first) + 1, end - 1))
+        limit = builder.let("limit", choose(joins(nearer), end, nearer))
+        builder.assign(following, bisected(builder, output + 1, limit, joins))
+        last_first, last_stop = self.limits(builder.let("last", following - 1))
+        before = builder.let("before", least(most(last_first - first, 0), least(stop - first, room)))
+        after = builder.let("after", least(most(last_stop - stop, 0), room))
+        core = self._pyramid.fold(self.line, builder.let("core", first + before), stop, output)
+        if self.suffixes:
+            self.scan(
+                self.suffixes, core if self.stop_slope == 0 else self.line.folding.identity(), first, before, True
+            )
+        if self.prefixes:
+            self.scan(self.prefixes, core, stop, after, False)
+        self.write(Round(output, following, first, stop, before, after), core)
+
+    def run(self, start: Int, end: Int) -> None:
+        builder, output = self.builder, self.builder.var("output", dtypes.int64, expr.convert(start))
         with builder.while_(output < end):
-            (first, stop), following = self._limits(output), builder.var("following", dtypes.int64, output + 1)
-
-            def joins(other: Expr) -> Condition:
-                low, high = (builder.var("end", dtypes.int64, expr.convert(n)) for n in self._limits(other))
-                return expr.BitwiseAnd(low <= least(stop, first + self._room), high <= stop + self._room)
-
-            with builder.when(expr.convert(stop - first > _FEW_TAPS)):
-                builder.assign(following, bisected(builder, following, end, joins))
-            self._round(output, following, first, stop, finish)
+            following = builder.var("following", dtypes.int64, output)
+            if self.suffixes and self.stop_slope != 0:
+                self.take_short(output, end, following)
+            with builder.when(following == output):
+                self._take_round(output, end, following)
             builder.assign(output, following)

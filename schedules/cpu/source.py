@@ -21,8 +21,8 @@ from ..shared.rules import Schedule, Tiler
 from . import passes
 from .groups import CpuMachine, in_one_kernel
 from .kernel import CACHE_LINE, POLL, CpuFunction, member_name
-from .rules.bounded import labelled_rows, rounds, segments
-from .rules.bounded_selections import ranked_rows, selected_segments
+from .rules.bounded.monoids import labelled_rows, rounds, segments
+from .rules.bounded.selections import ranked_rows, selected_segments
 from .rules.counted_windows import counted_windows
 from .rules.elementwise import elementwise
 from .rules.gathered_gradient import gathered_gradient

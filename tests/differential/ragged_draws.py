@@ -1,5 +1,7 @@
 """Draws windows that the data defines, and lists each one's rows by testing every row."""
 
+import itertools
+
 import numpy as np
 
 DECAYING = ("sum", "mean", "var", "std", "cov", "corr")
@@ -43,7 +45,7 @@ def _draw_segments(call, draw, generator, rows):
     count = draw.choice((1, 3, 20))
     if draw.random() < 0.5:
         offsets = call.options["offsets"] = np.sort(generator.integers(0, len(rows) + 1, count + 1))
-        return [rows[first:stop] for first, stop in zip(offsets, offsets[1:], strict=False)]
+        return [rows[first:stop] for first, stop in itertools.pairwise(offsets)]
     ids = generator.integers(0, count, len(rows), draw.choice(("int32", "int64", "uint8")))
     call.options |= {"ids": np.sort(ids) if draw.random() < 0.2 else ids, "count": count}
     return [rows[call.options["ids"] == number] for number in range(count)]

@@ -22,7 +22,7 @@ from graph_ops._schedules.nodes import (
     index_var,
     points_to,
     select,
-    unguarded,
+    with_unguarded_reads,
     within,
 )
 from graph_ops._schedules.window import Axis, Int, least, most
@@ -30,7 +30,7 @@ from graph_ops.definitions.bounds import Bounded
 
 _BAD_OFFSET = "offsets is wrong at position {index}: it must not decrease, and must lie from 0 to {size}"
 _BAD_ID = "ids is out of range at position {index}: each must be at least 0, and below the count {size}"
-_ROWS_PER_GUESS = 32
+_ROWS_PER_GUESS = 16
 
 
 def _read(tensor: Expr, index: Int) -> Expr:
@@ -61,6 +61,7 @@ class Ranged(Bounded):
 
     arrays: tuple[Expr, ...] = ()
     found: tuple[Expr, ...] = ()
+    only_tap: str = ""  # if given, only that tap of a segment is read
 
     @staticmethod
     def of(axis: Bounded, arrays: Sequence[Expr]) -> Axis:
@@ -140,14 +141,17 @@ class Ranged(Bounded):
             return fold(monoid, {tap: between(*self.ends(output), self.size, "rising")}, element(tap), name)
         if self.is_transposed:
             has_owner, owner = self.owner(output)
-            return if_any(unguarded(has_owner), [*map(unguarded, element(owner))])
+            has_owner, *state = with_unguarded_reads([has_owner, *element(owner)])
+            return if_any(has_owner, state)
         if self.bounds.kind == "ids":
             label = _read(self.arrays[0], tap)
             is_ours = points_to(checked(label, within(label, self.out), tap, self.out, _BAD_ID), output)
             return fold(monoid, {tap: between(0, self.size, self.size)}, if_any(is_ours, element(tap)), name)
-        return fold(
-            monoid, {tap: between(*self._checked_ends(output), self.size, "disjoint")}, element(self.row_at(tap)), name
+        first, stop = self._checked_ends(output)
+        ends = {"first": (first, least(first + 1, stop)), "last": (most(first, stop - 1), stop)}.get(
+            self.only_tap, (first, stop)
         )
+        return fold(monoid, {tap: between(*ends, self.size, "disjoint")}, element(self.row_at(tap)), name)
 
 
 def with_arrays(*groups: Sequence[Axis]) -> tuple[list[Expr], list[tuple[Axis, ...]]]:

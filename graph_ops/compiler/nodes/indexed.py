@@ -25,7 +25,6 @@ from graph_ops._schedules.nodes import (
     required_within,
     select,
     size_symbol,
-    unguarded,
     window,
     within,
 )
@@ -120,7 +119,7 @@ def extreme_gradient(spec: IndexSpec, sizes: list[Expr]) -> Definition:
         at, shares = (plane, *window), []
         for index, gradient in zip(indices, gradients, strict=True):
             if has_one_window:  # a plain comparison then lets a row's channels share a vector
-                shares.append(select(index[at] == cast(position, spec.index_dtype), unguarded(gradient[at]), 0))
+                shares.append(select(index[at] == cast(position, spec.index_dtype), gradient[at], 0))
             else:
                 shares.append(select(points_to(index[at], position), gradient[at], 0))
         return [functools.reduce(expr.Add, shares)]

@@ -103,10 +103,10 @@ def count_leaves(branch: Branch, coords: Sequence[Int]) -> list[Expr]:
 def with_bounds(branch: Branch) -> tuple[Branch, list[Expr]]:
     """The branch as the data bounds it, and the tensors of those bounds."""
     arrays, (axes, counted) = with_arrays(branch.axes, branch.counted)
-    decays = isinstance(axes[0], Ranged) and axes[0].bounds.decay
-    reducer = (
-        with_decay(branch.reducer, axes[0].runs_backwards) if isinstance(axes[0], Ranged) and decays else branch.reducer
-    )
+    axis, reducer = axes[0], branch.reducer
+    if isinstance(axis, Ranged):
+        axes = (replace(axis, only_tap=reducer.only_tap), *axes[1:])
+        reducer = with_decay(reducer, axis.runs_backwards) if axis.bounds.decay else reducer
     return replace(branch, axes=axes, counted=counted, reducer=reducer), arrays
 
 

@@ -167,9 +167,10 @@ def end_tap(setting: Setting) -> TypedValue:
     kept, other = (earlier, later) if setting.reduction.name == "first" else (later, earlier)
     combined = where(kept[1] != 0, kept[0], other[0]), scalars.maximum(earlier[1], later[1])
     parts = terms_of((0, 0)), (Term("x"), Term.constant(1)), terms_of(combined), (Term("total"),)
+    end = "" if setting.reduction.skips_taps or not setting.taps.has_known_ends else setting.reduction.name
     flag = f"int{8 * numpy_dtype(dtype).itemsize}"
     return TypedValue(
-        TracedReducer(*parts, (dtype, flag), (setting.result_dtype,), idempotent=True),
+        TracedReducer(*parts, (dtype, flag), (setting.result_dtype,), idempotent=True, only_tap=end),
         dtype,
         value_range(setting.dtype),
     )

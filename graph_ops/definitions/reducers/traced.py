@@ -91,6 +91,7 @@ class TracedReducer:
     moments: MomentLayout | None = None
     values: int = 1  # how many results `finish` gives; any others are indices or flags
     pivot: TracedReducer | None = None  # if given, "center" is its first result on the same window
+    only_tap: str = ""  # "first" or "last", if the total is always the state of that tap
     total_weight: int | None = None  # the part that sums decaying weights, if only their ratios matter; see `decay.py`
 
     def __hash__(self) -> int:

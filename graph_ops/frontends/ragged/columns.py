@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from graph_ops.definitions.dtypes import Array
 from graph_ops.errors import ArgumentError, ArgumentTypeError, importing_for, one_line
 from graph_ops.frontends.array_kinds import given, is_cupy, is_instance, is_torch
 from graph_ops.frontends.taps import as_numpy
+from graph_ops.runtime.cpu.row_bounds import rises_in_each_group
 
 NOT_A_TIME = -(2**63)
 
@@ -78,20 +79,19 @@ def coordinate_of(column: Any, rows: int) -> Coordinate:
     return Coordinate(np.asarray(numbers, np.float64 if array.dtype.kind == "f" else np.int64), array.dtype, column)
 
 
-def check_order(by: Coordinate, starts: Array, order: Array | None) -> None:
+def check_order(by: Coordinate, starts: Array, order: Callable[[], Array]) -> None:
     """The coordinate is in the `order` of its groups, which begin at `starts`. A position is the caller's."""
-    values, heads = by.values, starts[:-1][starts[:-1] < starts[1:]]
-    rises = np.empty(len(values), bool)
-    np.greater_equal(values[1:], values[:-1], out=rises[1:])
-    rises[heads] = values[heads] != NOT_A_TIME if by.is_time else values[heads] == values[heads]
-    is_finite = values.dtype.kind != "f" or np.isfinite(values).all()
-    if rises.all() and is_finite:
+    values, is_used = by.values, starts[:-1] < starts[1:]
+
+    def are_missing(values: Array) -> Any:
+        return values == NOT_A_TIME if by.is_time else ~np.isfinite(values)
+
+    heads, tails = starts[:-1][is_used], starts[1:][is_used] - 1
+    if rises_in_each_group(values, starts) and not are_missing(values[np.append(heads, tails)]).any():
         return
-    is_missing = values == NOT_A_TIME if by.is_time else ~np.isfinite(values)
-    places = np.flatnonzero(is_missing if is_missing.any() else ~rises)
-    position = (places if order is None else order[places]).min()
-    if is_missing.any():
-        raise ArgumentError(f"by is missing or infinite at position {position}")
+    if (is_missing := are_missing(values)).any():
+        raise ArgumentError(f"by is missing or infinite at position {order()[is_missing].min()}")
+    position = order()[np.setdiff1d(np.flatnonzero(values[1:] < values[:-1]) + 1, heads)].min()
     raise ArgumentError(
         f"by decreases {'within a group ' * (len(heads) > 1)}at position {position}; sort the rows first"
     )
@@ -138,12 +138,12 @@ def _factorised(column: Any, rows: int) -> tuple[Array, int]:
     pandas = pandas_for("groups of Python objects")
     if isinstance(column.dtype, pandas.CategoricalDtype):
         categorical = pandas.Categorical(column)
-        codes, count = categorical.codes.astype(np.int32), len(categorical.categories)
+        codes, count = categorical.codes, len(categorical.categories)
     else:
         codes, uniques = pandas.factorize(column, sort=True)
         count = len(uniques)
     codes = on_host("groups", codes, rows)
-    return (np.where(codes < 0, count, codes) if codes.min(initial=0) < 0 else codes), count + 1
+    return (np.where(codes < 0, np.int32(count), codes) if codes.min(initial=0) < 0 else codes), count + 1
 
 
 def group_codes(columns: Sequence[Any], rows: int) -> tuple[Array, int]:

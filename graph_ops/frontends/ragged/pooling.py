@@ -16,7 +16,8 @@ from graph_ops.frontends.array_kinds import is_cupy, is_lazy, is_torch, like, st
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.options import are_several
 from graph_ops.frontends.ragged.segments import segment_windows
-from graph_ops.frontends.ragged.windows import RowQuery, RowWindows, row_windows
+from graph_ops.frontends.ragged.windows import Grouping, RowQuery, RowWindows, row_windows
+from graph_ops.runtime.cpu.row_bounds import moved
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 
 
@@ -31,15 +32,35 @@ def _beside(x: Any, array: Any) -> Any:
 
 
 def _taken(array: Any, rows: Array, axis: int) -> Any:
-    """The axis is counted from the end. An array that is broadcast along it stays as it is."""
-    array = array if hasattr(array, "ndim") else np.asarray(array)
-    if array.ndim < -axis or array.shape[axis] == 1 < len(rows):
-        return array
+    """The axis is counted from the end."""
     if is_torch(array):
         return array.index_select(axis, _beside(array, rows))
     if type(array) is np.ndarray:
         return array.take(rows, axis, mode="clip")  # which skips NumPy's slow check
     return array[(..., _beside(array, rows), *[slice(None)] * (-1 - axis))]
+
+
+def _rearranged(array: Any, groups: Grouping | None, axis: int, is_back: bool) -> Any:
+    if groups is None or groups.places is None:
+        return array
+    if isinstance(array, np.ma.MaskedArray):
+        data, mask = (_rearranged(part, groups, axis, is_back) for part in (array.data, np.ma.getmaskarray(array)))
+        return np.ma.MaskedArray(data, mask, fill_value=array._fill_value)  # type: ignore[attr-defined]
+    is_plain = type(array) is np.ndarray and array.itemsize <= 8 and array.dtype.kind not in "OSU"
+    if is_plain and (along := np.moveaxis(array, axis, -1)).flags.c_contiguous:
+        return np.moveaxis(moved(along, groups.places, is_back), -1, axis)
+    return _taken(array, groups.places if is_back else groups.order, axis)
+
+
+def _in_groups(name: str, array: Any, windows: RowWindows, shape: Sequence[int], axis: int) -> Any:
+    """An array that is broadcast along the axis stays as it is."""
+    array = array if hasattr(array, "ndim") else np.asarray(array)
+    if array.ndim < -axis or array.shape[axis] == 1 != shape[axis]:
+        return array
+    if array.shape[axis] != shape[axis]:
+        raise ArgumentError(f"{name} has shape {tuple(array.shape)}, which does not broadcast to {tuple(shape)}")
+    array = _rearranged(array, windows.groups, axis, False)
+    return array if windows.kept is None else _taken(array, windows.kept, axis)
 
 
 class RowPooling(NamedTuple):
@@ -69,17 +90,15 @@ class RowPooling(NamedTuple):
         axis = arguments.pooled_axes(arrays[0].ndim)[0] - arrays[0].ndim
         if self.query.groups is not None and (out is not None or stand_in_among(arrays) is not None):
             raise ArgumentError(f"groups is given, so {'out cannot be' if out is not None else 'it cannot be fused'}")
-        if windows.order is not None:
-            for name, other in zip(arguments.array_names[1:], arrays[1:], strict=True):
-                if len(shape := np.shape(other)) >= -axis and shape[axis] not in (1, arrays[0].shape[axis]):
-                    raise ArgumentError(f"{name} has shape {shape}, which does not broadcast to {arrays[0].shape}")
-            arrays = [_taken(array, windows.order, axis) for array in arrays]
+        if self.query.groups is not None:
+            named = zip(arguments.array_names, arrays, strict=True)
+            arrays = [_in_groups(name, array, windows, arrays[0].shape, axis) for name, array in named]
         if any([is_lazy(array) for array in arrays]):  # noqa: C419  (torch.compile cannot trace a generator)
             with forks.postponed, importing_for("a Zarr array"):
                 from graph_ops.frontends.ragged.lazy import pool_rows_lazily
             results = pool_rows_lazily(windows, arguments, arrays, out, self._in_order)
         else:
             results = self._in_order(windows, arguments, arrays, out)
-        if windows.places is None:
+        if self.query.groups is None or windows.bounds.are_disjoint:
             return results
-        return single_or_tuple([_taken(result, windows.places, axis) for result in as_outputs(results) or ()])
+        return single_or_tuple([_rearranged(each, windows.groups, axis, True) for each in as_outputs(results) or ()])

@@ -18,7 +18,7 @@ from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
 from graph_ops.frontends.checks import is_integer
 from graph_ops.frontends.ragged.columns import on_host
 from graph_ops.frontends.ragged.windows import RowQuery, RowWindows, into_segments
-from graph_ops.runtime.cpu.row_bounds import sorted_rows
+from graph_ops.runtime.cpu.row_bounds import sorted_by_key
 
 _MOST_SCATTERED_CHANNELS = 4  # wider rows are read faster in sorted order than added to a table
 
@@ -75,10 +75,10 @@ def _sorted(ids: Any, count: Any) -> tuple[str, tuple[Any, ...]]:
         order = cupy.argsort(ids)
         return "sorted_ids", (ids, order, cupy.searchsorted(ids[order], cupy.arange(count + 1)))
     ids = on_host("ids", ids, None)
-    offsets, order, _ = sorted_rows(ids, count)
-    if order is None:
-        return "offsets", (offsets,)
-    return "sorted_ids", (ids, order.astype(ids.dtype, copy=False), offsets.astype(ids.dtype, copy=False))
+    offsets, order = sorted_by_key(ids, count, gives_order=True)
+    return (
+        ("offsets", (offsets,)) if order is None else ("sorted_ids", (ids.astype(np.int32, copy=False), order, offsets))
+    )
 
 
 def segment_windows(query: RowQuery, arguments: ArrayArguments, x: Any, axis: int, target: str | None) -> RowWindows:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from graph_ops.frontends.arrays.arguments import ArrayArguments, as_list
 from graph_ops.frontends.checks import choice, integers, is_integer
 from graph_ops.frontends.ragged import times
 from graph_ops.frontends.ragged.columns import Coordinate, check_order, coordinate_of, group_codes
-from graph_ops.runtime.cpu.row_bounds import SortedRows, first_from, sorted_rows
+from graph_ops.runtime.cpu.row_bounds import first_from, moved, sorted_by_key
 
 DECAYING_STATISTICS = ("sum", "mean", "var", "std", "cov", "corr")
 _CLOSED = ("right", "left", "both", "neither")
@@ -52,11 +53,25 @@ class BinLabels(NamedTuple):
     periods: Any = None  # its period's label
 
 
+class Grouping:
+    """Rows in the order of their groups, which start at `offsets`. `places` is None if they are so already."""
+
+    def __init__(self, offsets: Array, places: Array | None = None) -> None:
+        self.offsets, self.places = offsets, places
+
+    def arranged(self, values: Array) -> Array:
+        return values if self.places is None else moved(values, self.places)
+
+    @functools.cached_property
+    def order(self) -> Array:
+        return self.arranged(np.arange(self.offsets[-1], dtype=np.int32))
+
+
 class RowWindows(NamedTuple):
     axis: AxisWindow
     arrays: tuple[Any, ...] = ()
-    order: Array | None = None  # if given, the windows lie over the rows in this order
-    places: Array | None = None  # and these are where each row's result then is
+    groups: Grouping | None = None  # if given, the windows lie over the rows in that order
+    kept: Array | None = None  # or over only these places in it
     labels: BinLabels | None = None
 
     @property
@@ -69,41 +84,40 @@ def into_segments(bounds: Bounds, count: int) -> AxisWindow:
     return AxisWindow(bins=count, fit="bins", bounds=bounds)
 
 
-def _grouped(query: RowQuery, rows: int) -> SortedRows:
+def _grouped(query: RowQuery, rows: int) -> Grouping:
     if rows > MOST_ROWS:
         raise ArgumentError(f"the axis has {rows} rows; the limit is {MOST_ROWS}")
     if query.groups is None:
-        return SortedRows(np.array([0, rows], np.int32), None, None)
-    found = sorted_rows(*group_codes(query.groups, rows))
-    is_used = np.append(True, found.offsets[1:] > found.offsets[:-1])
-    return found._replace(offsets=found.offsets[is_used])
+        return Grouping(np.array([0, rows], np.int32))
+    offsets, places = sorted_by_key(*group_codes(query.groups, rows), gives_order=False)
+    return Grouping(offsets[np.append(True, offsets[1:] > offsets[:-1])], places)
 
 
-def _coordinate(query: RowQuery, rows: int, groups: SortedRows) -> Coordinate:
+def _coordinate(query: RowQuery, rows: int, groups: Grouping) -> Coordinate:
     if query.by is None:
         raise ArgumentError(f"{query.size_name} is {query.size!r}, but the input has no times of its own; give by=")
     by = coordinate_of(query.by, rows)
-    by = by if groups.order is None else by._replace(values=by.values.take(groups.order, mode="clip"))
-    check_order(by, groups.offsets, groups.order)
+    by = by._replace(values=groups.arranged(by.values))
+    check_order(by, groups.offsets, lambda: groups.order)
     return by
 
 
-def _first_beyond(values: Array, starts: Array, shift: Any, skips_equal: bool) -> Array:
+def _first_beyond(values: Array | None, starts: Array, shift: Any, skips_equal: bool) -> Array:
     if isinstance(shift, Fraction):
         shift, skips_equal = math.floor(shift), skips_equal or shift.denominator > 1
-    return first_from(values, starts, values, starts, shift, skips_equal)
+    return first_from(values, starts, shift, skips_equal)
 
 
-def _calendar_starts(query: RowQuery, by: Coordinate, groups: SortedRows, skips_equal: bool) -> Array:
+def _calendar_starts(query: RowQuery, by: Coordinate, groups: Grouping, skips_equal: bool) -> Array:
     try:
         earlier = coordinate_of(by.column.dt.offset_by(f"-{query.size}"), len(by.values))
-        earlier = earlier if groups.order is None else earlier._replace(values=earlier.values[groups.order])
-        check_order(earlier, groups.offsets, groups.order)
+        earlier = earlier._replace(values=groups.arranged(earlier.values))
+        check_order(earlier, groups.offsets, lambda: groups.order)
     except Exception as error:
         raise ArgumentError(
             f"size is {query.size!r}, but a window's start would not keep to the order of by; give a fixed duration"
         ) from error
-    return first_from(by.values, groups.offsets, earlier.values, groups.offsets, 0, skips_equal)
+    return first_from(by.values, groups.offsets, 0, skips_equal, (earlier.values, groups.offsets))
 
 
 def _rolling(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWindows:
@@ -112,7 +126,7 @@ def _rolling(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWindow
     is_trailing = choice("align", arguments.align, ("center", "trailing")) == "trailing"
     if query.by is None and not times.is_duration(query.size):
         window = arguments._replace(size=query.size, axes=0).axis_windows(1)[0]
-        values, before, after = np.arange(rows), window.begin + 1, window.end
+        values, before, after = None, window.begin + 1, window.end
     else:
         by = _coordinate(query, rows, groups)
         if as_list(arguments.origin) != [0]:
@@ -125,9 +139,9 @@ def _rolling(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWindow
     else:
         firsts = _first_beyond(values, starts, -before, not has_left)
     if after == 0 and has_right and not (query.follows_polars and query.by is not None):
-        return RowWindows(AxisWindow(bounds=Bounds("trailing", "int32", False)), (firsts,), groups.order, groups.places)
+        return RowWindows(AxisWindow(bounds=Bounds("trailing", "int32", False)), (firsts,), groups)
     axis = AxisWindow(bounds=Bounds("spans", "int32", after == 0 and not has_right))
-    return RowWindows(axis, (firsts, _first_beyond(values, starts, after, has_right)), groups.order, groups.places)
+    return RowWindows(axis, (firsts, _first_beyond(values, starts, after, has_right)), groups)
 
 
 def _numbered(counts: Array) -> tuple[Array, Array, Array]:
@@ -152,7 +166,7 @@ def _period_bins(query: RowQuery, by: Coordinate, starts: Array) -> tuple[Array,
         raise ArgumentError(f"factors is {query.size!r}, which gives {count} bins; the limit is {MOST_ROWS}")
     bin_starts, runs, bins = _numbered(high - low + 1)
     bins += low[runs]
-    firsts = first_from(values, starts, periods.starts[bins], bin_starts, 0, False)
+    firsts = first_from(values, starts, 0, False, (periods.starts[bins], bin_starts))
     firsts[bin_starts[:-1]] = starts[:-1]
     kept = np.flatnonzero(np.diff(firsts, append=len(values))) if query.follows_polars else slice(None)
     is_whole = len(starts) == 2 and not query.follows_polars  # an index then keeps its frequency
@@ -165,7 +179,7 @@ def _period_bins(query: RowQuery, by: Coordinate, starts: Array) -> tuple[Array,
 
 def _coarsening(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWindows:
     groups, trims = _grouped(query, rows), choice("boundary", arguments.edges, ("keep", "trim")) == "trim"
-    starts, order, periods = groups.offsets, groups.order, None
+    starts, kept, periods = groups.offsets, None, None
     if query.size is None and query.by is None:
         firsts = keys = starts[:-1]
     elif query.by is None and not times.is_duration(query.size):
@@ -173,7 +187,7 @@ def _coarsening(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWin
         if trims:
             _, runs, numbers = _numbered(lengths)
             kept, lengths = np.flatnonzero(numbers < (lengths - lengths % factor)[runs]), lengths - lengths % factor
-            starts, order, rows = np.append(0, np.cumsum(lengths)), kept if order is None else order[kept], len(kept)
+            starts, rows = np.append(0, np.cumsum(lengths)), len(kept)
         _, runs, numbers = _numbered(-(-lengths // factor))
         firsts = keys = starts[runs] + numbers * factor
     elif trims:
@@ -182,11 +196,12 @@ def _coarsening(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWin
         firsts, keys, periods = _period_bins(query, _coordinate(query, rows, groups), starts)
     offsets = np.append(firsts, rows).astype(np.int32)
     bounds = Bounds("offsets", "int32", bool((offsets[1:] == offsets[:-1]).any()))
-    labels = BinLabels(keys if order is None else order[keys], periods)
-    return RowWindows(into_segments(bounds, len(firsts)), (offsets,), order, None, labels)
+    keys = keys if kept is None else kept[keys]
+    labels = BinLabels(keys if groups.places is None else groups.order[keys], periods)
+    return RowWindows(into_segments(bounds, len(firsts)), (offsets,), groups, kept, labels)
 
 
-def _decay(query: RowQuery, arguments: ArrayArguments, rows: int, groups: SortedRows | None) -> tuple[str, Any]:
+def _decay(query: RowQuery, arguments: ArrayArguments, rows: int, groups: Grouping | None) -> tuple[str, Any]:
     for how in as_list(arguments.how):
         choice("how", how, DECAYING_STATISTICS, ", since a halflife is given")
     if query.by is None and not times.is_duration(query.size):
@@ -214,7 +229,7 @@ def _expanding(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWind
     elif query.by is not None:
         raise ArgumentError("by is given, but it only measures distances for a halflife, and there is none")
     axis = AxisWindow(bounds=Bounds(kind, "int32", False, decay, reverse and bool(decay)))
-    return RowWindows(axis, tuple(arrays), *(groups[1:] if groups else ()))
+    return RowWindows(axis, tuple(arrays), groups)
 
 
 def row_windows(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWindows:

@@ -63,7 +63,6 @@ class CpuKernel:
 
     def __init__(self, entry: cache.Entry) -> None:
         self.rules, self.order, library = entry.details["rules"], entry.details["order"], gxx.load(entry)
-        self.library = library
         faults.register(entry.details["checks"])
         functions = (library.pool_run, library.pool_items, library.pool_workspace_bytes)
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
@@ -93,9 +92,9 @@ class CpuKernel:
         return launch
 
 
-def hand_written(name: str, source: str) -> CpuKernel:
+def hand_written(steps: Sequence[str], source: str) -> CpuKernel:
     """C++ that exports the same functions as a generated kernel, and so runs on the same threads."""
-    details = {"rules": [name], "order": "", "checks": [], "scratch_bytes": 0}
+    details = {"rules": steps, "order": "", "checks": [], "scratch_bytes": 0}
     return CpuKernel(cache.Entry(gxx.built(source).binary, details))
 
 

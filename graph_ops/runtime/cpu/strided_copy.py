@@ -20,7 +20,7 @@ _LONG_RUN_BYTES = 256  # the array's own library copies contiguous runs this lon
 def _kernel() -> CpuKernel:
     header = (Path(_schedules.__path__[0]) / "cpu/include/gather.h").read_text()
     source = "#include <stdint.h>\n#include <string.h>\n" + header + gxx.own_source("runtime/cpu/strided_copy.cc")
-    return hand_written("strided_copy", source)
+    return hand_written(["strided_copy"], source)
 
 
 def _dimensions(storage: Storage) -> list[tuple[int, int]]:

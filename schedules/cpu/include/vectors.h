@@ -332,6 +332,12 @@ template <int N, class T> static __attribute__((noinline)) void transpose(T* squ
 HELPER void prefetch(const void* address, int64_t bytes_ahead) {
   __builtin_prefetch((const void*)((uintptr_t)address + bytes_ahead));
 }
+template <class T, class I, int... Lane> HELPER Like<I, T> load_each(const T* from, I at, Numbers<Lane...>) {
+  return Like<I, T>{from[at[Lane]]...};
+}
+template <class T, class I> HELPER Like<I, T> load_each(const T* from, I at) {
+  return load_each(from, at, Numbers<__integer_pack(Lanes<I>::count)...>{});
+}
 template <class V> HELPER V lane_of(V value, int lane) { return splat<V>(value[lane]); }
 template <class V> HELPER Element<V> lane_at(V value, int64_t lane) { return value[lane]; }
 

@@ -127,11 +127,13 @@ def _cost(roots: list[Expr], coord: Expr | None, ranges: Ranges, lanes: int) -> 
 
 def _options(stage: Stage, lanes: int) -> Iterator[tuple[float, int, Stage]]:
     """Each loop that could run in the lanes, with its cost. The number -1 stands for the reductions' own loops."""
-    ranges = ranges_of(stage)
+    ranges, is_gather = ranges_of(stage), any(reads(read.indices) for read in reads(stage.values))
     for number, (coord, extent) in reversed(list(enumerate(zip(stage.coords, stage.shape, strict=True)))):
         plain_stage = _with_plain_loops(stage, coord)
         scattered = sum(slope(stored.offset, coord, stage.coords) != 1 for stored in plain_stage.stores)
         idle = lanes / min(extent, lanes) if isinstance(extent, int) and extent else 1
+        if number < len(stage.coords) - 1 and is_gather and not isinstance(extent, int):
+            idle = lanes  # a gather's planes would look the cheapest, but there is often only one
         yield _cost(list(plain_stage.values), coord, ranges, lanes) * idle + scattered, number, plain_stage
     if folds(stage.values) or not stage.coords:
         stage = _with_plain_loops(stage, None)

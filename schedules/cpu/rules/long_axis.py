@@ -8,7 +8,7 @@ from ...algorithms.scan import Line, Middle, Slots, one_line, scan_block
 from ...analysis.reduction import WindowReduction
 from ...instruction_sets import Processor
 from ...ir.builder import within
-from ...ir.expressions import State, call
+from ...ir.expressions import State
 from ...ir.integers import Int, ceil_div, least
 from ...ir.monoid import LONGEST_FLOAT32_RUN
 from ...ir.stage import Stage
@@ -31,23 +31,6 @@ class _LaneScan:
         self.lanes, self.builder, self.reduction, self.axis, self.blocks = lanes, lanes.builder, reduction, axis, blocks
         self.suffixes = lanes.allocate_state("suffixes", blocks.length)
 
-    def _scan(self, state: State, carry: State, backward: bool = False) -> State:
-        """Returns the inclusive scan of `state`, starting from `carry`. Then it adds the whole vector to `carry`."""
-        lanes, count = self.lanes, self.lanes.count
-
-        def joined(nearer: State, other: State) -> State:
-            return lanes.combine(nearer, other) if backward else lanes.combine(other, nearer)
-
-        for shift in (1 << level for level in range(count.bit_length() - 1)):
-            pair = (state, lanes.identity()) if backward else (lanes.identity(), state)
-            state = joined(state, lanes.slid(*pair, shift if backward else count - shift))
-        scanned = self.builder.copy_state("scanned", joined(state, carry))
-        whole = tuple(
-            self.builder.var("whole", x.type, call("lane_of", x, 0 if backward else count - 1)) for x in state
-        )
-        lanes.assign(carry, joined(whole, carry))  # taking a lane of `scanned` would lengthen the dependency chain
-        return scanned
-
     def windows(self, plane: Int, block: Int, start: Int, outputs: Int) -> None:
         lanes, builder, blocks, axis = self.lanes, self.builder, self.blocks, self.axis
         row, origin = Reader(lanes, self.reduction).row([plane]), builder.let("origin", axis.origin(start))
@@ -55,17 +38,17 @@ class _LaneScan:
         with builder.loop("vector", blocks.length // lanes.count) as vector:
             at = builder.let("at", blocks.length - (vector + 1) * lanes.count)
             taps = lanes.padded(row, origin + at, 0, axis.size)
-            lanes.store_state(self.suffixes, at, self._scan(taps, suffix, backward=True))
+            lanes.store_state(self.suffixes, at, lanes.scanned(taps, suffix, backward=True))
         core = load_state(builder, [tensor.pointer for tensor in blocks.cores], plane * blocks.count + block)
         prefix = builder.copy_state("prefix", lanes.converted(core or lanes.monoid.identity))
         far = builder.let("far", origin + (axis.kernel - blocks.extra))
         with builder.loop("vector", ceil_div(blocks.extra - 1, lanes.count)) as vector:
             shared = least(far + (blocks.extra - 1), axis.size)
-            self._scan(lanes.padded(row, far + vector * lanes.count, 0, shared), prefix)
+            lanes.scanned(lanes.padded(row, far + vector * lanes.count, 0, shared), prefix)
 
         def totals(column: Int, may_overrun: bool) -> State:
             taps = lanes.padded(row, builder.let("last_tap", axis.origin(column) + (axis.kernel - 1)), 0, axis.size)
-            return lanes.combine(lanes.load_state(self.suffixes, column - start), self._scan(taps, prefix))
+            return lanes.combine(lanes.load_state(self.suffixes, column - start), lanes.scanned(taps, prefix))
 
         Writer(lanes, self.reduction).write_row([plane], totals, start, outputs)
 

@@ -107,6 +107,29 @@ class Lanes(Folding):
         pairs = zip(low, high, strict=True)
         return tuple(self.builder.var("mixed", a.type, call(f"slid<{skipped}>", a, b)) for a, b in pairs)
 
+    def scanned(self, state: State, carry: State, backward: bool = False) -> State:
+        """Returns the inclusive scan of `state`, starting from `carry`. Then it adds the whole vector to `carry`."""
+
+        def joined(nearer: State, other: State) -> State:
+            return self.combine(nearer, other) if backward else self.combine(other, nearer)
+
+        for shift in (1 << level for level in range(self.count.bit_length() - 1)):
+            pair = (state, self.identity()) if backward else (self.identity(), state)
+            state = joined(state, self.slid(*pair, shift if backward else self.count - shift))
+        scanned, last = self.builder.copy_state("scanned", joined(state, carry)), 0 if backward else self.count - 1
+        whole = tuple(self.builder.var("whole", x.type, call("lane_of", x, last)) for x in state)
+        self.assign(carry, joined(whole, carry))  # taking a lane of `scanned` would lengthen the dependency chain
+        return scanned
+
+    def in_first_lane(self, state: State) -> State:
+        """Lane 0 of the result is the total of all the lanes, in order."""
+        for distance in (1 << level for level in range(self.count.bit_length() - 1)):
+            state = self.combine(state, self.shuffle(state, state, [lane ^ distance for lane in range(self.count)]))
+        return state
+
+    def first_lane(self, state: State) -> State:
+        return tuple(self.builder.var("total", dtype_of(part), call("lane_at", part, 0)) for part in state)
+
     def load_state(self, buffers: Sequence[Expr], offset: Int) -> State:
         return tuple(self.load(buffer, offset) for buffer in buffers)
 

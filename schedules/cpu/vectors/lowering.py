@@ -14,7 +14,7 @@ from hidet.ir.type import DataType
 from ...analysis.domains import with_taps
 from ...analysis.ranges import Ranges
 from ...analysis.stencils import stored_type_of
-from ...ir.builder import Condition, all_of, negated, value_type, within
+from ...ir.builder import Condition, all_of, is_half, negated, value_type, within
 from ...ir.evaluator import Evaluator, common_type
 from ...ir.expressions import Expr, State, call, called, children, reads, uses, walk
 from ...ir.integers import Int, ceil_div, flatten, is_exactly, least, most
@@ -154,9 +154,33 @@ class VectorLowering(Evaluator):
         outside = self.builder.var("mask", before.type, expr.BitwiseOr(before, expr.BitwiseNot(up_to)))
         return call("is_zero", self._logical(expr.LogicalAnd, outside, self._mask))
 
+    def _can_gather(self, node: Expr) -> bool:
+        """Whether only its last index varies, and the data gives that."""
+        *outer, last = node.indices
+        ranges, is_plain = (
+            self._scalar.ranges,
+            not (node.base.view or is_half(node.base.dtype) or self._mask is not None),
+        )
+        are_inside = all(map(ranges.is_within, map(ranges.polynomial, outer), map(ranges.size, node.base.sizes)))
+        return is_plain and are_inside and bool(reads([last])) and not any(map(self.varies, outer))
+
+    def _gathered(self, node: Expr) -> Expr:
+        builder, tensor, (*outer, last) = self.builder, node.base, node.indices
+        index, size = self.cast(self(last), dtypes.int64), self._scalar(expr.convert(tensor.sizes[-1]))
+        is_outside = self.binary(expr.LessEqual, *(self.cast(each, dtypes.uint64) for each in (size, index)))
+        value = builder.var("x", value_type(tensor.dtype, self.lanes))
+        row = tensor.pointer + flatten([*map(self._scalar, outer), 0], tensor.sizes)
+        with builder.when(call("is_usual", call("is_zero", is_outside))):
+            builder.assign(value, call("load_each", row, index))
+        with builder.otherwise():
+            builder.assign(value, self._by_lanes(node, [tensor.dtype])[0])
+        return value
+
     def _read(self, node: Expr) -> Expr:
         builder, tensor, ranges = self.builder, node.base, self._scalar.ranges
         step, dtype = lane_step(node, self._variable, ranges), stored_type_of(node)
+        if step is None and self._can_gather(node):
+            return self._gathered(node)
         if not step or not is_vector_step(step):
             return self._by_lanes(node, [dtype])[0]
         first = self._in_lane(0)
@@ -234,12 +258,7 @@ class VectorFolding(ScalarLowering):
             lowering = VectorLowering(lanes, self.nested(ranges, {}), tap, start, active)
             return lanes.keep_first(lowering.results(node.value.args, lanes.monoid.types), active)
 
-        total = lanes.fold(ceil_div(most(count, 0), lanes.count), read)
-        for distance in (1 << n for n in range(lanes.count.bit_length() - 1)):
-            total = lanes.combine(total, lanes.shuffle(total, total, [lane ^ distance for lane in range(lanes.count)]))
-        return tuple(
-            builder.var("total", t, call("lane_at", part, 0)) for part, t in zip(total, lanes.monoid.types, strict=True)
-        )
+        return lanes.first_lane(lanes.in_first_lane(lanes.fold(ceil_div(most(count, 0), lanes.count), read)))
 
 
 def folds_in_lanes(fold: Expr, ranges: Ranges) -> bool:

@@ -13,19 +13,19 @@ from ...algorithms.searching import search
 from ...analysis.bounded import BoundedWindows, bounded_windows
 from ...ir.builder import Builder, Condition, choose
 from ...ir.expressions import Expr, State
-from ...ir.integers import Int, ceil_div, least, most
+from ...ir.integers import Int, ceil_div, is_exactly, least, most
 from ...ir.monoid import Folding, Monoid
 from ...ir.selection import Selection
 from ...ir.stage import Stage, require
 from ...nodes import cast
+from ...shared.access import load, store
 from ...shared.general import ScalarLowering
 from ..cost import WARP, GpuModel
 from ..emit.warps import fold_group, lanes_for
-from ..kernel import THREADS, Candidate, LaunchSequence, Offer
+from ..kernel import THREADS, Candidate, LaunchSequence, Offer, split
 
-_LOADS_PER_LANE = 16
-_UNROLLED = 4  # loads in flight
-_SEGMENT_FACTORS, _SEGMENT_FACTORS_OF_CHANNELS = (512, 512, 512), (64, 64, 64)
+_LOADS_PER_LANE = _LOADS_IN_FLIGHT = 16
+_SEGMENT_FACTORS, _SEGMENT_FACTORS_OF_CHANNELS = (512, 512, 512), (128, 64, 64)
 _ROUND_ROWS, _ROUND_FACTORS = 16, (16, 16, 16, 16, 16)
 
 
@@ -33,21 +33,40 @@ class _SharedLine(Line):
     """A `group` of neighbouring threads takes turns along each run. Spare ones repeat a job, and store nothing."""
 
     def __init__(self, kernel: LaunchSequence, windows: BoundedWindows, monoid: Monoid, count: Int, group: Int) -> None:
-        extents = [*windows.plane_extents.values(), count, windows.channels]
-        builder, (copy, *at, lane) = kernel.each_job([1, *extents, group], THREADS, dtypes.int64)
-        *plane, self.number, channel = (builder.let("at", each, dtypes.int64) for each in at)
+        total, channels = windows.planes * count * windows.channels, windows.channels
+        builder, block, thread = kernel.launch(ceil_div(total * group, THREADS), THREADS, dtypes.int64)
+        self._group = builder.let("group", group, dtypes.int32)
+        self._lane = builder.let("lane", 0 if is_exactly(group, 1) else thread & (self._group - 1), dtypes.int32)
+        counter = dtypes.uint32 if kernel.assumes(total * group < 2**32 - THREADS) else dtypes.uint64
+        job = builder.var("job", counter, expr.Cast(block, counter) * THREADS + thread)
+        bits = sum(choose(group > 1 << bit, 1, 0) for bit in range(WARP.bit_length() - 1))
+        job = builder.var("job", counter, job >> builder.let("bits", bits, dtypes.int32))
+        self.is_real, job = (
+            builder.var("is_real", dtypes.boolean, job < total),
+            builder.let("job", least(job, total - 1), counter),
+        )
+        planes = [1 if kernel.assumes(windows.planes < 2) else size for size in windows.plane_extents.values()]
+        has_planes = not all(is_exactly(size, 1) for size in planes)
+        at = split(builder, job, [*planes, count, channels] if has_planes else [count, channels])
+        *plane, self.number, channel = (builder.let("at", each) for each in [0] * len(planes) * (not has_planes) + at)
         place = dict(zip(windows.plane_extents, plane, strict=True))
         super().__init__(
             builder, windows, place if windows.channel is None else place | {windows.channel: channel}, monoid
         )
-        self._group, self._lane = builder.let("group", group, dtypes.int32), builder.let("lane", lane, dtypes.int32)
-        self.is_real = copy < 1
 
     def fold_in(self, folding: Folding, first: Int, stop: Int, read: Callable[[Int], State]) -> State:
-        builder, group = self.builder, self._group
-        start = builder.let("start", first + self._lane)
-        steps = builder.let("steps", stop - start + (group - 1), dtypes.uint32) // group
-        return folding.fold(steps, lambda step: read(start + step * group), unroll=_UNROLLED)
+        """Several loads are in flight at once. They are combined first, which also keeps rounding errors small."""
+        builder, group, total = self.builder, self._group, folding.accumulator()
+        start = builder.var("start", dtypes.int64, expr.convert(first + self._lane))
+        left = builder.var("left", dtypes.int32, stop - start)
+        with builder.while_(left > 0):
+            states = [folding.accumulator() for _ in range(max(_LOADS_IN_FLIGHT // len(total), 1))]
+            for number, state in enumerate(states):
+                with builder.when(number == 0 or left > number * group):
+                    builder.assign_state(state, read(start + number * group))
+            folding.update(total, folding.combine_all(states))
+            builder.assign_state([start, left], (start + len(states) * group, left - len(states) * group))
+        return total
 
     def fold(self, first: Int, stop: Int, read: Callable[[Int], State]) -> State:
         return self.fold_in(self.folding, first, stop, read)
@@ -87,9 +106,14 @@ def _group(windows: BoundedWindows, rows: Int) -> Int:
 def _pyramid(kernel: LaunchSequence, windows: BoundedWindows, monoid: Monoid, factors: tuple[int, ...]) -> Pyramid:
     pyramid = Pyramid(windows, monoid, factors, windows.channels, 2 * factors[0])
     kernel.workspaces += pyramid.table.tensors
+    # Finding a block's window takes a long chain of loads, so one thread does that for all the block's channels.
+    holders = kernel.workspace(dtypes.int32, pyramid.counts[0])
+    builder, (block,) = kernel.each_job([pyramid.counts[0]], THREADS, dtypes.int64)
+    with builder.when(block < pyramid.counts[0]):
+        store(builder, holders, block, cast(pyramid.holder(builder, block), dtypes.int32))
     for level, (count, factor) in enumerate(zip(pyramid.counts, factors, strict=True)):
-        line = _SharedLine(kernel, windows, monoid, count, _group(windows, factor))
-        pyramid.build(line, level, line.number, pyramid.parts_of(line.builder, level, line.number))
+        line = _SharedLine(kernel, windows, monoid, count, _group(windows, factor // 2))
+        pyramid.build(line, level, line.number, 0 if level else load(line.builder, holders, line.number))
     return pyramid
 
 
@@ -118,7 +142,7 @@ def _rounds(windows: BoundedWindows, kernel: LaunchSequence) -> None:
     with builder.when(line.is_real):
         start = builder.let("start", line.number * _ROUND_ROWS)
         end = builder.let("end", least(start + _ROUND_ROWS, windows.outputs))
-        Rounds(line, pyramid, _ROUND_ROWS, allocate, 1).run(start, end, line.finish)
+        Rounds(line, pyramid, _ROUND_ROWS, allocate, 1).run(start, end)
 
 
 def _searched_segments(windows: BoundedWindows, selection: Selection, kernel: LaunchSequence) -> None:

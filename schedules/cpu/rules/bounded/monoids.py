@@ -1,29 +1,27 @@
-"""Windows whose bounds are data, on the CPU. Channels lie in the lanes, and without any the rows of a range do."""
+"""Windows whose bounds are data, for any monoid. `algorithms/bounded.py` has the methods."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hidet.ir import dtypes, expr
-from hidet.ir.type import DataType
 
-from ...algorithms.bounded import Line, Pyramid, Rounds, Table, limits
-from ...algorithms.searching import bisected
-from ...analysis.bounded import BoundedWindows, bounded_windows
-from ...instruction_sets import Processor
-from ...ir.builder import Builder, carrier, within
-from ...ir.expressions import Expr, State, index_at, index_var, reads, uses, walk
-from ...ir.integers import Int, ceil_div, least, most, round_up
-from ...ir.monoid import Monoid
-from ...ir.selection import Selection
-from ...ir.stage import Stage, require
-from ...nodes import between, fold
-from ...shared.general import ScalarLowering
-from ...shared.rules import Split
-from ..kernel import CpuFunction
-from ..vectors.lanes import Lanes
-from ..vectors.lowering import VectorFolding, VectorLowering
+from ....algorithms.bounded import Line, Pyramid, Rounds, Table, first_row, limits
+from ....algorithms.searching import bisected
+from ....analysis.bounded import BoundedWindows, bounded_windows
+from ....instruction_sets import Processor
+from ....ir.builder import Builder, carrier, within
+from ....ir.expressions import Expr, reads, uses
+from ....ir.integers import Int, ceil_div, least, most, round_up
+from ....ir.selection import Selection
+from ....ir.stage import Stage, require
+from ....shared.general import ScalarLowering
+from ....shared.rules import Split
+from ...kernel import CpuFunction
+from ...vectors.lanes import Lanes
+from .lane_rounds import LaneRounds
+from .lines import ChannelLanes, RowLanes
 
 _ITEM_ELEMENTS = 1 << 14
 _ITEM_CHANNELS = 1024
@@ -31,85 +29,6 @@ _STATE_REGISTERS = 4  # this many vectors of state hide a combine's latency
 _ROUND_ROWS, _ROUND_ROWS_OF_CHANNELS = 2048, 512  # a round's slots stay in cache
 _BLOCK_ROWS, _BLOCK_ROWS_OF_CHANNELS, _UPPER_FACTORS = 512, 64, (64, 64)
 _ROWS_FOR_EACH_ENTRY, _FEWEST_PART_ROWS, _MOST_PARTS = 8, 1 << 15, 32
-
-
-class _RowLanes(Line):
-    """A line with no channels."""
-
-    def __init__(self, layout: _Layout, kernel: CpuFunction, place: Mapping[Expr, Int]) -> None:
-        super().__init__(kernel.builder, layout.windows, place, layout.monoid)
-        self._kernel, self._count = kernel, layout.count
-
-    def fold_rows(self, first: Int, stop: Int, output: Int) -> State:
-        windows, ends = self.windows, {index_var("first"): first, index_var("stop"): stop}
-        lowering = VectorFolding(self.builder, windows.ranges, {**self.place, **ends, windows.output: output}, {})
-        lowering.lanes_for = lambda monoid: Lanes(self._kernel, monoid, self._count)
-        total = fold(windows.monoid, {windows.tap: between(*ends, windows.bounds.size)}, windows.element)  # type: ignore[call-arg]
-        return lowering.results(total, self.folding.monoid.types)
-
-    def finish_in_lanes(self, totals: Sequence[Expr], start: Int, end: Int) -> None:
-        """Finishes these outputs, whose `totals` lie in scratch."""
-        windows, lanes = self.windows, Lanes(self._kernel, self.folding.monoid, self._count)
-
-        def vector(offset: Int, left: Int | None) -> None:
-            at, scalar = (
-                self.builder.let("at", start + offset),
-                ScalarLowering(self.builder, windows.ranges, self.place, {}),
-            )
-            lowering = VectorLowering(lanes, scalar, windows.output, at, lanes.count if left is None else left)
-            total = lowering.results(lanes.load_state(totals, offset), windows.monoid.types)
-            lowering.knowing(dict(zip(windows.monoid.left, total, strict=True)))
-            for stored in windows.stores:
-                value = lowering.results([stored.value], [stored.tensor.dtype])
-                lanes.store_state(
-                    [stored.tensor.pointer], index_at(stored.offset, {**self.place, windows.output: at}), value, left
-                )
-
-        lanes.each_vector(end - start, vector)
-
-
-class _ChannelLanes(Line):
-    """Several vectors of channels. A state holds the parts of the first vector, then those of the next, and so on."""
-
-    def __init__(self, layout: _Layout, kernel: CpuFunction, place: Mapping[Expr, Int]) -> None:
-        super().__init__(kernel.builder, layout.windows, place, layout.monoid)
-        self._lanes, count, let = Lanes(kernel, layout.monoid, layout.count), layout.count, self.builder.let
-        self.folding = Lanes(kernel, Monoid.side_by_side([layout.monoid] * layout.vectors), count)
-        self._starts = [let("channel", self.channel + number * count) for number in range(layout.vectors)]
-        self._actives = [let("active", least(most(self.windows.channels - at, 0), count)) for at in self._starts]
-
-    def _parts(self, state: State, number: int) -> State:
-        parts = len(self.windows.monoid.types)
-        return state[number * parts : (number + 1) * parts]
-
-    def evaluated(
-        self, roots: Sequence[Expr], types: Sequence[DataType], indices: Mapping[Expr, Int], total: State = ()
-    ) -> State:
-        windows, found = self.windows, list[Expr]()
-        outer = {coord: at for coord, at in self.place.items() if coord is not windows.channel}
-        scalar = ScalarLowering(self.builder, windows.ranges, {**outer, **indices}, {})
-        for number, (start, active) in enumerate(zip(self._starts, self._actives, strict=True)):
-            lowering = VectorLowering(self._lanes, scalar, windows.channel, start, active)
-            own = lowering.results(self._parts(total, number), self._types(total))
-            found += lowering.knowing(dict(zip(windows.monoid.left, own, strict=False))).results(roots, types)
-        return tuple(found)
-
-    def load(self, buffers: Sequence[Expr], offset: Int) -> State:
-        steps = range(0, len(self._starts) * self._lanes.count, self._lanes.count)
-        return tuple(part for step in steps for part in self._lanes.load_state(buffers, offset + step))
-
-    def store(self, buffers: Sequence[Expr], offset: Int, state: State) -> None:
-        for number in range(len(self._starts)):
-            self._lanes.store_state(buffers, offset + number * self._lanes.count, self._parts(state, number))
-
-    def finish(self, output: Int, total: State) -> None:
-        stores, at = self.windows.stores, {self.windows.output: output}
-        values = iter(self.evaluated([s.value for s in stores], [s.tensor.dtype for s in stores], at, total))
-        for number, active in enumerate(self._actives):
-            for stored in stores:
-                offset = index_at(stored.offset, {**self.place, **at}) + number * self._lanes.count
-                with self.builder.when(active > 0):
-                    self._lanes.store_state([stored.tensor.pointer], offset, (next(values),), active)
 
 
 class _Layout:
@@ -124,6 +43,8 @@ class _Layout:
         self.count = processor.vector_bytes // max(
             4, *(carrier(dtype).nbytes for dtype in (*self.monoid.types, *loaded))
         )
+        if windows.channel is None and windows.bounds.order == "rising":
+            self.count = processor.vector_bytes // 8  # the windows' bounds lie in the lanes too
         self.vectors = max(_STATE_REGISTERS // len(self.monoid.types), 1)
         if isinstance(windows.channels, int):
             self.vectors = min(self.vectors, ceil_div(windows.channels, self.count))
@@ -148,9 +69,9 @@ class _Layout:
         kernels = [CpuFunction(self.processor) for _ in pyramid.counts]
         for level, (kernel, count) in enumerate(zip(kernels, pyramid.counts, strict=True)):
             with self.each_item(kernel, count, rows, _ITEM_CHANNELS) as (block, lines):
-                parts = pyramid.parts_of(kernel.builder, level, block)
+                holder = 0 if level else pyramid.holder(kernel.builder, block)
                 with lines.each() as line:
-                    pyramid.build(line, level, block, parts)
+                    pyramid.build(line, level, block, holder)
         kernels[0].workspaces += pyramid.table.tensors
         return pyramid, kernels
 
@@ -165,11 +86,11 @@ class _Lines:
     def each(self) -> Iterator[Line]:
         layout, builder, channel = self._layout, self._kernel.builder, self._layout.windows.channel
         if channel is None:
-            yield _RowLanes(layout, self._kernel, self._place)
+            yield RowLanes(Lanes(self._kernel, layout.monoid, layout.count), layout.windows, self._place)
             return
         with builder.loop("group", ceil_div(self._count, layout.width)) as group:
             place = self._place | {channel: builder.let("channel", self._first + group * layout.width)}
-            yield _ChannelLanes(layout, self._kernel, place)
+            yield ChannelLanes(Lanes(self._kernel, layout.monoid, layout.count), layout.windows, place, layout.vectors)
 
 
 class RowShares:
@@ -183,7 +104,7 @@ class RowShares:
         windows, work = self._windows, builder.let("work", number * self._length)
         cut = builder.var("cut", dtypes.int64, expr.convert(least(number, 1) * windows.outputs))
         with builder.when(within(number - 1, self.count - 1)):
-            found = bisected(builder, 0, windows.outputs, lambda at: limits(builder, windows, at)[0] + at < work)
+            found = bisected(builder, 0, windows.outputs, lambda at: first_row(builder, windows, at) + at < work)
             builder.assign(cut, found)
         return cut
 
@@ -218,19 +139,14 @@ def rounds(stage: Stage, processor: Processor) -> Split:
     pyramid, levels = layout.pyramid(room)
 
     def allocate() -> list[Expr]:
-        return [kernel.allocate("slots", dtype, (room + layout.count) * layout.width) for dtype in layout.monoid.types]
+        return [
+            kernel.allocate("slots", dtype, (room + 2 * layout.count) * layout.width) for dtype in layout.monoid.types
+        ]
 
     with layout.each_item(kernel, ceil_div(windows.outputs, room), room, 1) as (chunk, lines), lines.each() as line:
         start = builder.let("start", chunk * room)
         end = builder.let("end", least(start + room, windows.outputs))
-        scan = Rounds(line, pyramid, room, allocate, layout.width)
-        divides = any(isinstance(node, expr.Div) for node in walk(stored.value for stored in windows.stores))
-        if isinstance(line, _RowLanes) and divides:
-            totals = allocate()
-            scan.run(start, end, lambda output, total: line.store(totals, output - start, total))
-            line.finish_in_lanes(totals, start, end)
-        else:
-            scan.run(start, end, line.finish)
+        (LaneRounds if windows.channel is None else Rounds)(line, pyramid, room, allocate, layout.width).run(start, end)
     return Split([*levels, kernel])
 
 

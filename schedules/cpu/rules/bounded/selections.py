@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from hidet.ir import dtypes, expr
 from hidet.ir.type import OpaqueType
 
-from ...algorithms.bounded import Line, limits
-from ...analysis.bounded import BoundedWindows, bounded_windows
-from ...instruction_sets import Processor
-from ...ir.builder import STEPS_BETWEEN_CHECKPOINTS, c_type
-from ...ir.expressions import Expr, call
-from ...ir.integers import Int, ceil_div, least, most, product
-from ...ir.selection import Selection
-from ...ir.stage import Stage, require
-from ..kernel import CpuFunction
-from .bounded import RowShares
+from ....algorithms.bounded import Line, limits
+from ....analysis.bounded import BoundedWindows, bounded_windows
+from ....instruction_sets import Processor
+from ....ir.builder import STEPS_BETWEEN_CHECKPOINTS, c_type
+from ....ir.expressions import Expr, call
+from ....ir.integers import Int, ceil_div, least, most, product
+from ....ir.selection import Selection
+from ....ir.stage import Stage, require
+from ...kernel import CpuFunction
+from .monoids import RowShares
 
 _CHUNK_OUTPUTS = 1024
 _ITEM_CHANNELS = 16  # they share cache lines

@@ -1,0 +1,1 @@
+"""The CPU's rules for windows whose bounds are data."""
