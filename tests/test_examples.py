@@ -24,6 +24,8 @@ EXAMPLES = ROOT / "examples"
     [
         ("demo", "ONNX Runtime:", None),
         ("own_task", "CUDA rules: ['register_tiles']", None),
+        ("ticks_to_bars", "both match pandas", None),
+        ("point_clouds", "classified correctly", None),
         ("own_reducer", "matches NumPy", None),
         ("learnable_gem", "both match PyTorch", None),
         ("hidet_graph", "(1, 2, 3, 3)", None),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hidet.ir import expr
 
@@ -127,12 +127,3 @@ def bounded_windows(stage: Stage) -> BoundedWindows:
     require(len(moving) == 1, "the bounds do not move along one axis")
     stores = with_values(stage.stores, with_states(stage.values, {fold: monoid.left}))
     return BoundedWindows(stage, monoid, fold.axes[0], state, stores, moving[0], bounds, label)
-
-
-def by_reduction(stage: Stage) -> list[Stage]:
-    """A stage for the stores of each reduction, if several have bounds from the data and no store mixes them."""
-    parts: dict[tuple[Expr, ...], list[Store]] = {}
-    for store in stage.stores:
-        parts.setdefault(tuple(folds([store.value])), []).append(store)
-    is_bounded = any(between_parts(fold.shape[0]) for found in parts for fold in found if fold.shape)
-    return [replace(stage, stores=tuple(stores)) for stores in parts.values()] if is_bounded else [stage]

@@ -62,7 +62,6 @@ _VECTOR_FUNCTIONS = ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "floo
 for _module in pkgutil.iter_modules(passes.__path__):  # so that a new pass needs only its own file
     importlib.import_module(f"{passes.__name__}.{_module.name}")
 RULES = (
-    splitting.one_range_at_a_time,
     short_rows,
     whole_planes,
     small_planes,

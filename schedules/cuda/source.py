@@ -52,7 +52,6 @@ _HEADERS = {  # each is included if a kernel matches its pattern
     "cuda/include/histograms.cuh": r"Histogram<",
 }
 RULES = (
-    splitting.one_range_at_a_time,
     whole_planes,
     moments,
     constant_totals,

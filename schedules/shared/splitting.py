@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..analysis.bounded import by_reduction
 from ..analysis.reduction import Feature, WindowReduction
 from ..analysis.stages import hoisted
 from ..analysis.windows import has_reductions, only_reduction, reductions_of
@@ -23,11 +22,6 @@ MOST_VISITS = 32  # if each element lies in more windows, extra passes over memo
 
 def has_many_visits(axis: Axis) -> bool:
     return axis.visits > MOST_VISITS
-
-
-def one_range_at_a_time(stage: Stage, target: object) -> Split:
-    require(len(parts := by_reduction(stage)) > 1, "it does not have several reductions with bounds from the data")
-    return Split(parts)
 
 
 def one_window_at_a_time(stage: Stage, target: object) -> Split:

@@ -70,9 +70,9 @@ def test_time_bounds_are_coarsened_as_xarray_does(how, calendar):
     "duration", [np.timedelta64(1, "M"), np.timedelta64(7, "D"), np.array(5, "m8[ns]"), pandas.Timedelta("1D")]
 )
 def test_a_duration_is_not_a_number_of_rows(duration):
-    with pytest.raises(TypeError, match=r"factors is .*; it must be an integer"):
+    with pytest.raises(ValueError, match=r"factors is .*, but the input has no times"):
         coarsen(GRID, "mean", {"lat": duration})
-    with pytest.raises(TypeError, match=r"size is .*; it must be an integer"):
+    with pytest.raises(ValueError, match=r"size is .*, but the input has no times"):
         rolling(GRID.values, "mean", duration)
 
 

@@ -15,10 +15,12 @@ from graph_ops import scalar
 from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import grid
 from graph_ops.compiler import nodes
+from graph_ops.definitions.bounds import Bounds
 from graph_ops.definitions.chain_problems import chain_problem
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.reducers.user import recorded
 from graph_ops.definitions.run_time_windows import run_time_window
+from graph_ops.definitions.windows import AxisWindow
 from graph_ops.frontends.arrays.arguments import ArrayArguments
 from graph_ops.frontends.fusing import FusedCall
 from graph_ops.frontends.tap_arrays import read_taps
@@ -105,7 +107,19 @@ def first_problem_of(function, x):
     return chain_problem(call.trace.chain(call.results), [x.shape]), [x]
 
 
+def bounded(how, kind, *arrays):
+    x, bounds = random_array((3000,)), Bounds(kind, may_be_empty=False)
+    axis = AxisWindow(bins=2, fit="bins", bounds=bounds) if bounds.are_disjoint else AxisWindow(bounds=bounds)
+    request = ArrayArguments(False, how, None, 0, "shrink", bounded=axis).request([x, *arrays])
+    return problem_of(request, [x.shape], ["float32", *bounds.dtypes]), [x, *arrays]
+
+
 CASES = {
+    **dict.fromkeys(["segments", "bounded"], lambda: bounded("sum", "offsets", np.array([0, 9, 3000]))),
+    "rounds": lambda: bounded("sum", "so_far"),
+    "labelled_rows": lambda: bounded("max", "ids", np.arange(3000) % 2),
+    "ranked_rows": lambda: bounded("median", "from_on"),
+    "selected_segments": lambda: bounded("median", "offsets", np.array([0, 9, 3000])),
     "moving_windows": moving_mean,
     "short_rows": lambda: pooling(Layer("max", (2, 50, 4), (2,))),
     "selection_network": lambda: median(3),

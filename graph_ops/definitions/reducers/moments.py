@@ -166,6 +166,7 @@ class _SecondMoments(Reducer):
         if len(self.input_dtypes) == 1:
             return Homogeneity(1 if self.name == "std" else 2, 2)
         factors = [(), *((n,) for n in (*self._pivot_inputs, 0, 1)), *_PAIRS[self.name]]
+        factors += [()] * (self.parts - len(factors))  # the parts that hold only weights
         inputs = (
             InputDegrees(number, int(self.name == "cov"), tuple(part.count(number) for part in factors))
             for number, dtype in enumerate(self.input_dtypes)

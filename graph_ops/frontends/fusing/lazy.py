@@ -144,7 +144,10 @@ def _with_fixed_taps(chain: TermChain, shapes: dict[Term, Shape]) -> TermChain:
 
 def _axes(chain: TermChain, inputs: Sequence[Any]) -> tuple[dict[Term, Shape], list[_Axis]]:
     if fusible_steps(chain, False):
-        raise ArgumentTypeError("unpooling, fractional and RoI pooling do not take Dask arrays")
+        raise ArgumentTypeError(
+            "on Dask arrays, a fused function cannot hold unpooling, fractional or RoI pooling, "
+            "or windows that the data defines"
+        )
     rank = rank_of(chain, given := [tuple(each.shape) for each in inputs])
     shapes = {term: padded(shape, rank) for term, shape in chain.shapes(given).items()}
     return shapes, [_Axis(chain, shapes, number) for number in range(rank)]

@@ -22,6 +22,8 @@ from graph_ops.frontends.ragged.columns import Coordinate, is_arrow, is_cftime, 
 
 def is_duration(size: Any) -> bool:
     """Or a calendar period, or holds either."""
+    if isinstance(size, np.ndarray):
+        return bool(size.dtype.kind == "m")
     if isinstance(size, (list, tuple, Mapping)):
         return any([is_duration(each) for each in (size.values() if isinstance(size, Mapping) else size)])  # noqa: C419
     return isinstance(size, (str, datetime.timedelta, np.timedelta64)) or is_instance(size, "pandas", "DateOffset")
@@ -36,6 +38,7 @@ def _polars_step(text: Any, start: Any) -> Any:
 
 
 def _as_timedelta(name: str, size: Any, by: Coordinate) -> np.timedelta64:
+    size = size[()] if isinstance(size, np.ndarray) else size
     if isinstance(size, (np.timedelta64, datetime.timedelta)):
         return size.to_timedelta64() if hasattr(size, "to_timedelta64") else np.timedelta64(size)
     if is_polars(by.column):
@@ -136,7 +139,8 @@ def _polars_periods(period: Any, by: Coordinate, ends: Array) -> Periods | None:
         length = step if isinstance(step, datetime.timedelta) else step[0]
         if length and (last - first)[0] / length < len(by.values):
             of_range = polars.date_range if kind == polars.Date else polars.datetime_range
-            labels = of_range(first.dt.truncate(period), last, period, eager=True).cast(kind)
+            start, end = polars.lit(first).dt.truncate(period).first(), polars.lit(last).first()
+            labels = polars.select(of_range(start, end, period)).to_series().cast(kind)
         else:  # most bins would be empty, and polars leaves those out
             labels = by.column.dt.truncate(period).unique().sort()
     except polars.exceptions.PolarsError as error:

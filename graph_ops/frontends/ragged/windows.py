@@ -218,7 +218,8 @@ def _decay(query: RowQuery, arguments: ArrayArguments, rows: int, groups: Groupi
 
 def _expanding(query: RowQuery, arguments: ArrayArguments, rows: int) -> RowWindows:
     groups, reverse = None if query.groups is None else _grouped(query, rows), bool(query.reverse)
-    kind, arrays = "from_on" if reverse else "so_far", list[Any]()
+    kind = "from_on" if reverse else "so_far"
+    arrays: list[Any] = []
     if groups:
         ends = np.repeat(groups.offsets[1:] if reverse else groups.offsets[:-1], np.diff(groups.offsets))
         kind, arrays = ("spans", [np.arange(rows, dtype=np.int32), ends]) if reverse else ("trailing", [ends])

@@ -111,12 +111,14 @@ struct Search {
     const T *const from = (const T*)values, *const wanted = (const T*)targets;
     const auto is_before = [](T value, T limit) { return IncludesEqual ? value <= limit : value < limit; };
     const auto start = [&](int64_t target) { return std::lower_bound(from + low, from + high, own.shifted(wanted[target]), is_before) - from; };
-    const auto step = [&](int64_t target, int64_t& at) {
+    const auto step = [&](int64_t target, int64_t& at) __attribute__((always_inline)) {
       const T limit = own.shifted(wanted[target]);
       // The usual step is short and unpredictable, so it is counted with no branch.
       if (at + 4 <= high) at += is_before(from[at], limit) + is_before(from[at + 1], limit) + is_before(from[at + 2], limit) + is_before(from[at + 3], limit);
-      for (const int64_t far = at + 64; at < high && is_before(from[at], limit);)
-        if (++at == far) at = std::lower_bound(from + at, from + high, limit, is_before) - from;
+      if (at < high && is_before(from[at], limit)) {
+        while (at + 32 < high && is_before(from[at + 32], limit)) at += 32;
+        while (at < high && is_before(from[at], limit)) ++at;
+      }
       own.found[target] = at;
     };
     const int64_t half = (stop - first) / 2;

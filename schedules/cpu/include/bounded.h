@@ -13,58 +13,52 @@ struct Arena {
   template <class T> void take(T*& array, int64_t length) { array = (T*)next, next += (length * sizeof(T) + 7) & -8; }
 };
 
-// The present keys of one window. A rank is found by partitioning, in linear time.
+// The present keys of one window. A rank is found in linear time.
 template <class Key, bool IsMode> struct KeyList {
   Arena arena;
   Code<Key>* codes;
   uint64_t *items, *spare;
   int64_t count, total;
-  // The codes from `low` to before `high` all equal the last one found. None before them is larger, and none after is
-  // smaller. The next larger ones end at `fence`.
-  int64_t low, high, fence;
+  int64_t found_until;  // the ranks from the one that was found to before this have the code `found`
+  Code<Key> found, above;  // the second is the least code that was dropped for being too high
   uint32_t seed = 1;
 
   [[gnu::always_inline]] bool start(int64_t rows) {
-    if (!arena.reset((rows + 2) * (IsMode ? 24 : 8))) return false;
-    arena.take(codes, rows);
+    if (!arena.reset((rows + 16) * (IsMode ? 24 : 8))) return false;
+    arena.take(codes, rows + 16);
     if (IsMode) arena.take(items, rows), arena.take(spare, rows);
-    count = total = low = high = 0;
+    count = total = found_until = 0;
     return true;
   }
   [[gnu::always_inline]] void add(Key key, int64_t presence) { codes[count] = code_of_key(key), count += presence > 0, total += presence; }
-  // Moves the codes below `limit` to the front of the range, with no branch on their values, and gives their end.
-  HELPER int64_t partition(Code<Key>* codes, int64_t first, int64_t stop, Code<Key> limit) {
-    int64_t end = first;
-    for (int64_t at = first; at < stop; ++at) {
-      const Code<Key> code = codes[at];
-      codes[at] = codes[end], codes[end] = code, end += code < limit;
-    }
-    return end;
+  Code<Key> drawn() { return codes[(seed = seed * 1664525 + 1013904223) * uint64_t(count) >> 32]; }
+  template <class Test> void keep(Test is_kept) {
+    Code<Key>* end = codes;
+    for (const Code<Key>*at = codes, *stop = codes + count; at < stop; ++at) *end = *at, end += is_kept(*at);
+    count = end - codes;
   }
-  Code<Key> drawn(int64_t first, int64_t stop) { return codes[first + ((seed = seed * 1664525 + 1013904223) * uint64_t(stop - first) >> 32)]; }
+  // Each step counts the codes on either side of a pivot, and keeps the side that has the rank. Neither has a branch.
   // A second rank must be the first, or the next.
   Key at(int64_t rank) {
+    constexpr int lanes = POOL_VECTOR_BYTES / sizeof(Code<Key>);
+    if (found_until) {
+      if (rank < found_until) return key_of_code<Key>(found);
+      for (int64_t at = 0; at < count; ++at) above = least(above, codes[at] > found ? codes[at] : above);
+      return key_of_code<Key>(above);
+    }
     if (rank >= count) return 0;
-    if (high && rank < high) return key_of_code<Key>(codes[low]);
-    if (high) {
-      Code<Key> next = -1;
-      for (int64_t at = high; at < fence; ++at) next = least(next, codes[at]);
-      return key_of_code<Key>(next);
+    above = -1;
+    for (int64_t dropped = 0;;) {
+      const Code<Key> a = drawn(), b = drawn(), pivot = most(least(a, b), least(most(a, b), drawn()));
+      store_raw(codes + count, splat<Vec<Code<Key>, lanes>>(pivot));
+      Vec<Code<Key>, lanes> lower = {}, higher = {};
+      for (int64_t at = 0; at < count; at += lanes) lower -= load<lanes>(codes + at) < pivot, higher -= load<lanes>(codes + at) > pivot;
+      int64_t below = dropped, up_to = dropped + count;
+      for (int lane = 0; lane < lanes; ++lane) below += lower[lane], up_to -= higher[lane];
+      if (rank < below) above = pivot, keep([pivot](Code<Key> code) { return code < pivot; });
+      else if (rank >= up_to) dropped = up_to, keep([pivot](Code<Key> code) { return code > pivot; });
+      else return found_until = up_to, key_of_code<Key>(found = pivot);
     }
-    for (high = fence = count; high - low > 1;) {
-      const Code<Key> a = drawn(low, high), b = drawn(low, high), pivot = most(least(a, b), least(most(a, b), drawn(low, high)));
-      int64_t end = partition(codes, low, high, pivot);
-      if (end == low) {  // the pivot is the smallest, so its copies are set apart instead
-        end = pivot == Code<Key>(-1) ? high : partition(codes, low, high, pivot + 1);
-        if (rank < end) {
-          if (end < high) fence = high, high = end;
-          break;
-        }
-      }
-      if (rank < end) fence = high, high = end;
-      else low = end;
-    }
-    return key_of_code<Key>(codes[low]);
   }
   Key commonest() {
     for (int at = 0; at < count; ++at) items[at] = at;

@@ -8,7 +8,6 @@ from functools import partial
 from hidet.ir import dtypes, expr
 from hidet.ir.type import TensorType
 
-from ...algorithms.bounded import Line, Pyramid, Rounds, limits
 from ...algorithms.searching import search
 from ...analysis.bounded import BoundedWindows, bounded_windows
 from ...ir.builder import Builder, Condition, choose
@@ -19,6 +18,7 @@ from ...ir.selection import Selection
 from ...ir.stage import Stage, require
 from ...nodes import cast
 from ...shared.access import load, store
+from ...shared.bounded import Pyramid, Rounds, RowLine, limits
 from ...shared.general import ScalarLowering
 from ..cost import WARP, GpuModel
 from ..emit.warps import fold_group, lanes_for
@@ -29,7 +29,7 @@ _SEGMENT_FACTORS, _SEGMENT_FACTORS_OF_CHANNELS = (512, 512, 512), (128, 64, 64)
 _ROUND_ROWS, _ROUND_FACTORS = 16, (16, 16, 16, 16, 16)
 
 
-class _SharedLine(Line):
+class _SharedLine(RowLine):
     """A `group` of neighbouring threads takes turns along each run. Spare ones repeat a job, and store nothing."""
 
     def __init__(self, kernel: LaunchSequence, windows: BoundedWindows, monoid: Monoid, count: Int, group: Int) -> None:

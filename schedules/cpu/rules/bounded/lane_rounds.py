@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from hidet.ir import dtypes, expr
 
-from ....algorithms.bounded import Round, Rounds
 from ....ir.builder import stored_type, value_type
 from ....ir.expressions import Expr, State, call
 from ....ir.integers import Int, least
+from ....shared.bounded import Round, Rounds
 from .lines import RowLanes
 
 _MOST_SHORT_ROWS = 96  # over the number of a state's parts; up to here, a vector of windows takes its rows one by one

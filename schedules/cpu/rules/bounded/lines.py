@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 
 from hidet.ir.type import DataType
 
-from ....algorithms.bounded import Line
 from ....analysis.bounded import BoundedWindows
 from ....ir.expressions import Expr, State, index_at, reads, uses
 from ....ir.integers import Int, ceil_div, flatten, least, most
 from ....ir.monoid import Monoid
+from ....shared.bounded import RowLine
 from ....shared.general import ScalarLowering
 from ...vectors.lanes import Lanes
 from ...vectors.lowering import VectorLowering
 
-_ROWS_AHEAD = 12  # of rows that are read through an index
+_ROWS_AHEAD = 16  # of rows that are read through an index
 _BYTES_AHEAD = 512  # along a row of many channels
 
 
-def _prefetch(line: Line, indices: Mapping[Expr, Int], row: Int, offsets: Sequence[int]) -> None:
+def prefetch_rows(line: RowLine, indices: Mapping[Expr, Int], row: Int, offsets: Sequence[int]) -> None:
     """The processor follows consecutive addresses by itself, but neither an index nor a walk down a wide array."""
     windows, builder = line.windows, line.builder
     for read in reads(windows.element):
@@ -34,7 +34,7 @@ def _prefetch(line: Line, indices: Mapping[Expr, Int], row: Int, offsets: Sequen
                     builder.do("prefetch", address, offset * read.base.dtype.nbytes + _BYTES_AHEAD * (not is_indirect))
 
 
-class RowLanes(Line):
+class RowLanes(RowLine):
     def __init__(self, lanes: Lanes, windows: BoundedWindows, place: Mapping[Expr, Int]) -> None:
         super().__init__(lanes.builder, windows, place, lanes.monoid)
         self.lanes = lanes
@@ -73,7 +73,7 @@ class RowLanes(Line):
             self.lanes.store_state([stored.tensor.pointer], offset, value, left)
 
 
-class ChannelLanes(Line):
+class ChannelLanes(RowLine):
     """Several vectors of channels. A state holds the parts of the first vector, then those of the next, and so on."""
 
     def __init__(self, lanes: Lanes, windows: BoundedWindows, place: Mapping[Expr, Int], vectors: int) -> None:
@@ -105,7 +105,7 @@ class ChannelLanes(Line):
         return tuple(found)
 
     def element(self, row: Int, output: Int = 0) -> State:
-        _prefetch(self, {self.windows.output: output}, row, self._steps)
+        prefetch_rows(self, {self.windows.output: output}, row, self._steps)
         return super().element(row, output)
 
     def load(self, buffers: Sequence[Expr], offset: Int) -> State:

@@ -1,4 +1,4 @@
-"""Windows whose bounds are data, for any monoid. `algorithms/bounded.py` has the methods."""
+"""Windows whose bounds are data, for any monoid. `shared/bounded.py` has the methods."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 from hidet.ir import dtypes, expr
 
-from ....algorithms.bounded import Line, Pyramid, Rounds, Table, first_row, limits
 from ....algorithms.searching import bisected
 from ....analysis.bounded import BoundedWindows, bounded_windows
 from ....instruction_sets import Processor
@@ -16,6 +15,7 @@ from ....ir.expressions import Expr, reads, uses
 from ....ir.integers import Int, ceil_div, least, most, round_up
 from ....ir.selection import Selection
 from ....ir.stage import Stage, require
+from ....shared.bounded import Pyramid, Rounds, RowLine, StateTable, first_row, limits
 from ....shared.general import ScalarLowering
 from ....shared.rules import Split
 from ...kernel import CpuFunction
@@ -31,7 +31,7 @@ _BLOCK_ROWS, _BLOCK_ROWS_OF_CHANNELS, _UPPER_FACTORS = 512, 64, (64, 64)
 _ROWS_FOR_EACH_ENTRY, _FEWEST_PART_ROWS, _MOST_PARTS = 8, 1 << 15, 32
 
 
-class _Layout:
+class _LineLayout:
     """How lines map to vectors. With `has_long_runs`, a total takes many elements one by one, so it is widened."""
 
     def __init__(self, windows: BoundedWindows, processor: Processor, has_long_runs: bool) -> None:
@@ -79,11 +79,13 @@ class _Layout:
 class _Lines:
     """Those of one plane, for `count` channels from `first` on."""
 
-    def __init__(self, layout: _Layout, kernel: CpuFunction, place: dict[Expr, Int], first: Int, count: Int) -> None:
+    def __init__(
+        self, layout: _LineLayout, kernel: CpuFunction, place: dict[Expr, Int], first: Int, count: Int
+    ) -> None:
         self._layout, self._kernel, self._place, self._first, self._count = layout, kernel, place, first, count
 
     @contextmanager
-    def each(self) -> Iterator[Line]:
+    def each(self) -> Iterator[RowLine]:
         layout, builder, channel = self._layout, self._kernel.builder, self._layout.windows.channel
         if channel is None:
             yield RowLanes(Lanes(self._kernel, layout.monoid, layout.count), layout.windows, self._place)
@@ -118,7 +120,7 @@ class RowShares:
 def segments(stage: Stage, processor: Processor) -> Split:
     windows = bounded_windows(stage)
     require(windows.is_disjoint, "the windows may overlap")
-    layout, kernel = _Layout(windows, processor, False), CpuFunction(processor)
+    layout, kernel = _LineLayout(windows, processor, False), CpuFunction(processor)
     (pyramid, levels), shares = layout.pyramid(_ROUND_ROWS), RowShares(windows, least(windows.channels, _ITEM_CHANNELS))
     with (
         layout.each_item(kernel, shares.count, _BLOCK_ROWS, _ITEM_CHANNELS) as (number, lines),
@@ -134,7 +136,7 @@ def rounds(stage: Stage, processor: Processor) -> Split:
     windows = bounded_windows(stage)
     require(windows.bounds.order == "rising", "the windows do not overlap")
     require(windows.shares_elements, "a tap's value depends on which output it serves")
-    layout, kernel = _Layout(windows, processor, True), CpuFunction(processor)
+    layout, kernel = _LineLayout(windows, processor, True), CpuFunction(processor)
     room, builder = _ROUND_ROWS if windows.channel is None else _ROUND_ROWS_OF_CHANNELS, kernel.builder
     pyramid, levels = layout.pyramid(room)
 
@@ -155,9 +157,9 @@ def labelled_rows(stage: Stage, processor: Processor) -> Split:
     windows = bounded_windows(stage)
     require(windows.label is not None, "no label names a tap's window")
     require(not uses(windows.element, [windows.output]), "a tap's value depends on which output it serves")
-    layout, size, outputs = _Layout(windows, processor, True), windows.bounds.size, windows.outputs
+    layout, size, outputs = _LineLayout(windows, processor, True), windows.bounds.size, windows.outputs
     parts = least(size // most(outputs * _ROWS_FOR_EACH_ENTRY, _FEWEST_PART_ROWS) + 1, _MOST_PARTS)
-    table, length = Table(windows, layout.monoid, parts * outputs, layout.padded_channels), ceil_div(size, parts)
+    table, length = StateTable(windows, layout.monoid, parts * outputs, layout.padded_channels), ceil_div(size, parts)
     filling, merging = CpuFunction(processor), CpuFunction(processor)
     filling.workspaces += table.tensors
     with layout.each_item(filling, parts, 1, 1) as (part, lines), lines.each() as line:

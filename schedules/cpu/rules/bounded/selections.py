@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from hidet.ir import dtypes, expr
 from hidet.ir.type import OpaqueType
 
-from ....algorithms.bounded import Line, limits
 from ....analysis.bounded import BoundedWindows, bounded_windows
 from ....instruction_sets import Processor
 from ....ir.builder import STEPS_BETWEEN_CHECKPOINTS, c_type
@@ -16,7 +15,9 @@ from ....ir.expressions import Expr, call
 from ....ir.integers import Int, ceil_div, least, most, product
 from ....ir.selection import Selection
 from ....ir.stage import Stage, require
+from ....shared.bounded import RowLine, limits
 from ...kernel import CpuFunction
+from .lines import prefetch_rows
 from .monoids import RowShares
 
 _CHUNK_OUTPUTS = 1024
@@ -29,7 +30,7 @@ def _selection(windows: BoundedWindows) -> Selection:
     return windows.monoid
 
 
-class _Selecting:
+class _KeyKernel:
     """A kernel that puts a range's keys in a C++ `structure`, and then asks it for results."""
 
     def __init__(self, windows: BoundedWindows, processor: Processor, structure: str) -> None:
@@ -46,18 +47,18 @@ class _Selecting:
             yield number
 
     @contextmanager
-    def each_line(self) -> Iterator[Line]:
+    def each_line(self) -> Iterator[RowLine]:
         windows, first = self.windows, self._span * _ITEM_CHANNELS
         with self.builder.loop("channel", least(windows.channels - first, _ITEM_CHANNELS)) as channel:
             place = dict(zip(windows.plane_extents, self._plane, strict=True))
             if windows.channel is not None:
                 place[windows.channel] = self.builder.let("channel", first + channel)
-            yield Line(self.builder, windows, place, windows.monoid)
+            yield RowLine(self.builder, windows, place, windows.monoid)
 
     def member(self, name: str, *arguments: Int) -> Expr:
         return call(name, self.keys, *arguments)
 
-    def fill(self, line: Line, first: Int, stop: Int, output: Int) -> None:
+    def fill(self, line: RowLine, first: Int, stop: Int, output: Int) -> None:
         builder = self.builder
         with builder.when(expr.LogicalNot(self.member("start_keys", stop - first))):
             builder.give(expr.Var(None, dtypes.int32, "out_of_memory"))
@@ -65,10 +66,11 @@ class _Selecting:
             builder.blocks(stop - first, STEPS_BETWEEN_CHECKPOINTS) as (skipped, count),
             builder.loop("step", count) as step,
         ):
+            prefetch_rows(line, {self.windows.output: output}, first + skipped + step, [0])
             presence, key, *_ = line.element(first + skipped + step, output)
             builder.do("add_key", self.keys, key, presence)
 
-    def finish(self, line: Line, output: Int, total: Expr) -> None:
+    def finish(self, line: RowLine, output: Int, total: Expr) -> None:
         selection, builder = self._selection, self.builder
         total = builder.var("total", selection.types[0], total)
         asked = [self.member("ranked_key", rank) for rank in selection.ranks_at(line.folding, total)]
@@ -77,9 +79,9 @@ class _Selecting:
 
 
 def selected_segments(stage: Stage, processor: Processor) -> CpuFunction:
-    """Each window's keys are copied, and partitioned around the wanted rank."""
+    """Each window's keys are copied, and narrowed down to the wanted rank."""
     windows = bounded_windows(stage)
-    selecting, shares = _Selecting(windows, processor, "KeyList"), RowShares(windows, _ITEM_CHANNELS)
+    selecting, shares = _KeyKernel(windows, processor, "KeyList"), RowShares(windows, _ITEM_CHANNELS)
     with selecting.each_item(shares.count) as number, shares.each_output(selecting.builder, number) as output:
         first, stop = limits(selecting.builder, windows, output)
         with selecting.each_line() as line:
@@ -88,7 +90,7 @@ def selected_segments(stage: Stage, processor: Processor) -> CpuFunction:
     return selecting.kernel
 
 
-def _unit(selecting: _Selecting, chunk: Int, chunks: Int) -> tuple[Expr, Expr]:
+def _unit(selecting: _KeyKernel, chunk: Int, chunks: Int) -> tuple[Expr, Expr]:
     """The chunks that are ranked together with this one. A run is halved unless much of it would be sorted twice."""
     builder, windows = selecting.builder, selecting.windows
     low, high, splits = (
@@ -111,7 +113,7 @@ def ranked_rows(stage: Stage, processor: Processor) -> CpuFunction:
     """The rows of many windows are sorted once. A window is then a set of ranks, which changes as it moves."""
     windows = bounded_windows(stage)
     require(windows.shares_elements and not windows.is_disjoint, "the windows share no keys")
-    selecting, chunks = _Selecting(windows, processor, "RankedRows"), ceil_div(windows.outputs, _CHUNK_OUTPUTS)
+    selecting, chunks = _KeyKernel(windows, processor, "RankedRows"), ceil_div(windows.outputs, _CHUNK_OUTPUTS)
     builder = selecting.builder
     with selecting.each_item(chunks) as chunk:
         low, high = _unit(selecting, chunk, chunks)

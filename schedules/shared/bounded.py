@@ -15,15 +15,15 @@ from typing import NamedTuple
 from hidet.ir import dtypes, expr
 from hidet.ir.type import DataType
 
+from ..algorithms.searching import bisected
 from ..analysis.bounded import BoundedWindows
 from ..ir.builder import Builder, Condition, choose
 from ..ir.expressions import Expr, State, index_at
 from ..ir.integers import Int, ceil_div, flatten, least, most
 from ..ir.monoid import Folding, Monoid
 from ..ir.stage import workspace
-from ..shared.access import load_state, store, store_state
-from ..shared.general import ScalarLowering
-from .searching import bisected
+from .access import load_state, store, store_state
+from .general import ScalarLowering
 
 _FEW_TAPS = 4  # a window this short costs less by itself than as part of a round
 
@@ -38,7 +38,7 @@ def first_row(builder: Builder, windows: BoundedWindows, output: Int) -> Expr:
     return ScalarLowering(builder, windows.ranges, {windows.output: output}, {}).integers(windows.bounds.first)[0]
 
 
-class Line:
+class RowLine:
     """The rows of one plane and one channel, whose coordinates are `place`. A subclass may take several at once.
 
     Totals are in the types of `monoid`, which may be wider than the definition's.
@@ -92,21 +92,21 @@ class Line:
                 store(self.builder, stored.tensor.pointer, index_at(stored.offset, {**self.place, **at}), value)
 
 
-class Table:
+class StateTable:
     """A workspace with `length` states for each plane and each of `channels`."""
 
     def __init__(self, windows: BoundedWindows, monoid: Monoid, length: Int, channels: Int) -> None:
         self._shape = windows.planes, length, channels
         self.tensors = [workspace(dtype, self._shape) for dtype in monoid.types]
 
-    def _place(self, line: Line, number: Int) -> tuple[list[Expr], Int]:
+    def _place(self, line: RowLine, number: Int) -> tuple[list[Expr], Int]:
         offset = line.builder.let("at", flatten([line.plane, number, line.channel], self._shape), dtypes.int64)
         return [tensor.pointer for tensor in self.tensors], offset
 
-    def load(self, line: Line, number: Int) -> State:
+    def load(self, line: RowLine, number: Int) -> State:
         return line.load(*self._place(line, number))
 
-    def store(self, line: Line, number: Int, state: State) -> None:
+    def store(self, line: RowLine, number: Int, state: State) -> None:
         line.store(*self._place(line, number), state)
 
 
@@ -120,9 +120,9 @@ class Pyramid:
         covered = size * least(size // (flat_size + 1), 1)
         self.counts = [covered // math.prod(factors[: level + 1]) for level in range(len(factors))]
         *self._starts, length = itertools.accumulate(self.counts, initial=0)
-        self.table = Table(windows, monoid, length, channels)
+        self.table = StateTable(windows, monoid, length, channels)
 
-    def _fold_run(self, line: Line, level: int, first: Int, stop: Int, output: Int) -> State:
+    def _fold_run(self, line: RowLine, level: int, first: Int, stop: Int, output: Int) -> State:
         """Combines rows if the level is -1, and otherwise blocks."""
         if level < 0:
             return line.fold_rows(first, stop, output)
@@ -136,13 +136,13 @@ class Pyramid:
         is_held = expr.LogicalAnd(expr.convert(low <= first), expr.convert(first + self._factors[0] <= high))
         return builder.var("holder", dtypes.int64, choose(is_held, output, -1))
 
-    def build(self, line: Line, level: int, block: Int, holder: Int) -> None:
+    def build(self, line: RowLine, level: int, block: Int, holder: Int) -> None:
         first, length = line.builder.let("first", block * self._factors[level]), self._factors[level]
         stop = line.builder.let("stop", first + choose(holder >= 0, length, 0))
         total = self._fold_run(line, level - 1, first, stop, most(holder, 0))
         self.table.store(line, self._starts[level] + block, line.completed(total))
 
-    def fold(self, line: Line, first: Int, stop: Int, output: Int, level: int = -1) -> State:
+    def fold(self, line: RowLine, first: Int, stop: Int, output: Int, level: int = -1) -> State:
         """The total of a range that lies within the window `output`."""
         builder, folding = line.builder, line.folding
         if level + 1 == len(self._factors):
@@ -177,7 +177,9 @@ class Rounds:
     `pitch` elements apart.
     """
 
-    def __init__(self, line: Line, pyramid: Pyramid, room: int, allocate: Callable[[], list[Expr]], pitch: int) -> None:
+    def __init__(
+        self, line: RowLine, pyramid: Pyramid, room: int, allocate: Callable[[], list[Expr]], pitch: int
+    ) -> None:
         self.line, self.builder, self.windows = line, line.builder, line.windows
         self._pyramid, self._room, self._pitch = pyramid, room, pitch
         self.first_slope, self.stop_slope = map(self.windows.slope_of, self.windows.bounds[:2])
