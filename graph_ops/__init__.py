@@ -19,6 +19,7 @@ from graph_ops.frontends.functional.indexed import (
     max_unpool1d,
     max_unpool2d,
     max_unpool3d,
+    roi_align,
 )
 from graph_ops.frontends.functional.pooling import (
     adaptive_avg_pool1d,
@@ -82,6 +83,7 @@ __all__ = [
     "min_pool3d",
     "pool",
     "register_with_hidet",
+    "roi_align",
     "rolling",
     "segments",
 ]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .analysis.plain_hidet import ImportedTask
+from .analysis.recorded_task import recorded, restored
 from .analysis.stages import Definition, stages_of
 from .cpu.source import CpuSource
 from .cuda.source import CudaSource
@@ -26,6 +27,8 @@ __all__ = [
     "ViewAxis",
     "as_data",
     "check_differentiable",
+    "recorded",
+    "restored",
 ]
 
 

@@ -47,7 +47,6 @@ __all__ = [
     "latest",
     "points_to",
     "repaired",
-    "required_within",
     "rounded_mean",
     "select",
     "size_symbol",
@@ -55,6 +54,7 @@ __all__ = [
     "tap_count",
     "tap_number",
     "unguarded",
+    "weighed",
     "window",
     "with_unguarded_reads",
     "within",
@@ -234,9 +234,9 @@ def with_unguarded_reads(roots: Sequence[Expr]) -> State:
     return rewrite(map(expr.convert, roots), change)
 
 
-def required_within(index: Expr, size: Int, message: str) -> Expr:
-    """Whether the index is in `[0, size)`. Where it is not, the call also fails; see `Builder.check_index`."""
-    return call("required_within", index, size, message)
+def weighed(value: Expr, weight: Expr) -> Expr:
+    """Their product, but 0 if the weight is, even for a value that is NaN. The weight is never negative."""
+    return call("weighed", value, weight)
 
 
 def checked(value: Expr, is_valid: Expr, position: Int, size: Int, message: str) -> Expr:

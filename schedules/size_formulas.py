@@ -110,7 +110,7 @@ def evaluate(formula: Formula, sizes: Sequence[int]) -> int:
     if isinstance(formula, int):
         return formula
     if formula[0] == "size":
-        return int(sizes[formula[1]])
+        return sizes[int(formula[1])]
     return _OPERATORS[formula[0]](*(evaluate(part, sizes) for part in formula[1:]))
 
 

@@ -12,7 +12,7 @@ from graph_ops.frontends.onnx.placement import among_convolutions
 from graph_ops.frontends.onnx.program import Program
 from graph_ops.graph.dataflow import Node
 from graph_ops.graph.descriptors import Descriptor
-from graph_ops.graph.steps import Step
+from graph_ops.graph.steps import Step, is_guarded
 from graph_ops.runtime.targets import Target, generation_target
 
 
@@ -25,10 +25,13 @@ def _graphs(program: Program) -> Iterator[str]:
     yield f"Before: {_census(node for graph in program.schedules for node in graph.nodes)}"
     yield "After:"
     for step in program.steps:
-        yield f"  {'graph_ops':14}{_census(step.covers)}"
+        yield (
+            f"  {'graph_ops':14}{_census(step.covers)}"
+            + ", if the sizes of its inputs agree at run time" * is_guarded(step)
+        )
     left = [item for schedule in program.schedules.values() for item in schedule.items if isinstance(item, Node)]
     yield from [f"  {'ONNX Runtime':14}{_census(left)}"] * bool(program.runtime_nodes)
-    yield f"Kernels: {len(program.steps)}. ONNX Runtime sessions: {int(bool(program.runtime_nodes))}."
+    yield f"Kernels: {len(program.steps)}. ONNX Runtime sessions: {int(program.needs_runtime)}."
     for node, reason in program.left_to_runtime():
         yield f"Left to ONNX Runtime: {node.title}, because {reason}"
 

@@ -14,6 +14,8 @@ from graph_ops._schedules.generate import (
     UnsupportedError,
     as_data,
     check_differentiable,
+    recorded,
+    restored,
 )
 from graph_ops.compiler import nodes
 from graph_ops.definitions.signatures import Signature
@@ -45,22 +47,29 @@ def standalone(spec: Spec, target: str, variant: str, name: str) -> tuple[str, s
 
 
 @_reporting()
-def task(task: Any, target: str, variant: str, known: Mapping[str, int]) -> tuple[SourceSpec, Signature]:
-    """Lowers a user's task, always in their own process. The `known` symbols become constants."""
-    foreign = ImportedTask(task, known)
+def task_text(task: Any) -> str:
+    """Records a user's task, always in their own process."""
+    ImportedTask(task, {})  # its errors name what cannot be lowered
+    return recorded(task)
+
+
+@_reporting()
+def task(text: str, target: str, variant: str, known: Mapping[str, int]) -> tuple[SourceSpec, Signature]:
+    """The `known` symbols become constants."""
+    foreign = ImportedTask(task := restored(text), known)
     definition = foreign.definition
     inputs, outputs, others = (
         [[as_data(size, definition.sizes) for size in shape] for shape in shapes] for shapes in foreign.shapes
     )
     assertions = [(as_data(test, definition.sizes), text) for test, text in foreign.assertions]
     names = [str(node.name) for node in task.inputs]
-    signature = Signature(names, foreign.symbol_names, foreign.dtypes, inputs, outputs, others, assertions)
+    signature = Signature(task.name, names, foreign.symbol_names, foreign.dtypes, inputs, outputs, others, assertions)
     return SourceSpec(*_library(definition, target, variant)), signature
 
 
 @_reporting()
-def task_backward(task: Any, target: str, variant: str, known: Mapping[str, int], needs: Sequence[bool]) -> SourceSpec:
-    foreign = ImportedTask(task, known)
+def task_backward(text: str, target: str, variant: str, known: Mapping[str, int], needs: Sequence[bool]) -> SourceSpec:
+    foreign = ImportedTask(restored(text), known)
     try:
         return SourceSpec(*_library(foreign.definition, target, variant, None, 0, needs))
     except Declined:

@@ -6,27 +6,21 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from graph_ops._schedules.window import Adaptive, Fractional, Whole
-from graph_ops.definitions.dtypes import ALL, FLOATS, Array, float_info, numpy_dtype, require_dtype
+from graph_ops._schedules.window import Fractional, Whole, is_exactly
+from graph_ops.definitions.dtypes import ALL, FLOATS, Array, float_info, numpy_dtype, require_dtype, widened
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.requests import Request
-from graph_ops.definitions.specs import IndexSpec, Problem
+from graph_ops.definitions.specs import IndexSpec, Problem, RegionSpec
 from graph_ops.definitions.windows import Shape, check_size
 from graph_ops.errors import ArgumentError
+
+_MOST_BINS = 1024
 
 
 def check_unpool_indices(indices: Array, size: int) -> None:
     if indices.size and not 0 <= indices.min() <= indices.max() < size:
         wrong = indices.min() if indices.min() < 0 else indices.max()
         raise ArgumentError(f"indices holds {wrong}, but the positions it may name are 0 to {size - 1}")
-
-
-def check_rois(rois: Array, batch: int) -> None:
-    for number in np.flatnonzero(~(np.isfinite(rois).all(axis=1) & (rois[:, 0] >= 0) & (rois[:, 0] < batch)))[:1]:
-        row = [float(value) for value in rois[number]]
-        raise ArgumentError(f"row {number} of rois is {row}; it must be finite, with a batch id from 0 to {batch - 1}")
 
 
 def _moving(request: Request, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Problem:
@@ -72,25 +66,44 @@ def fractional_gradient_problem(forward: Problem) -> Problem:
     return Problem(spec, forward.counts, forward.output_shapes, forward.input_shapes[:1], dtypes[:1], dtypes)
 
 
-def _roi_max(request: Request, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Problem:
-    (shape, boxes), scale = map(tuple, shapes), request.reduction.argument or 0.0
+def _regions(request: Request, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Problem:
+    """The boxes follow the input, and then any batch indices. A gradient's window gives the image's batch and size."""
+    reduction, (shape, boxes, *indices) = request.reduction, map(tuple, shapes)
+    kind, scale = reduction.name.removeprefix("roi_"), reduction.argument or 0.0
     require_dtype(dtypes[0], FLOATS)
     require_dtype(dtypes[1], FLOATS, "rois")
     if len(shape) != 4 or 0 in shape[2:]:
         raise ArgumentError(f"the input has shape {shape}; it must be (N, C, H, W) with H and W above 0")
-    if boxes[1:] != (5,):
-        raise ArgumentError(f"rois has shape {boxes}; it must be (R, 5), each row (batch, x1, y1, x2, y2)")
+    if boxes[1:] != (5 - len(indices),):
+        row = "(x1, y1, x2, y2)" if indices else "(batch, x1, y1, x2, y2)"
+        raise ArgumentError(f"rois has shape {boxes}; it must be (R, {5 - len(indices)}), each row {row}")
+    if indices:
+        require_dtype(dtypes[2], ("int64",), "batch_indices")
     if not 0 < scale < math.inf:
         raise ArgumentError(f"spatial_scale is {scale}; it must be positive and finite")
-    pooled = [axis.bins for axis in request.window.pooled]
-    check_size("the output", output := (boxes[0], shape[1], *pooled))
-    spec = IndexSpec("roi_max", dtypes[0], dtypes[1], tuple(map(Adaptive, shape[2:], pooled)), scale)
-    return Problem(spec, (boxes[0], *shape[:2]), (shape, boxes), (output,), (dtypes[0],), tuple(dtypes))
+    sizes, dtype = [axis.bins for axis in request.window.pooled], dtypes[0]
+    image, pooled = shape, (boxes[0], shape[1], *sizes)
+    if kind == "align_gradient":
+        image, pooled, dtype = (sizes[0], shape[1], *sizes[1:]), (boxes[0], *shape[1:]), widened(dtype)
+    if kind != "max" and not (max(pooled[2:]) <= _MOST_BINS and 0 <= reduction.samples <= _MOST_BINS):
+        raise ArgumentError(
+            f"output_size is {pooled[2:]} and sampling_ratio {reduction.samples}; each may be up to {_MOST_BINS}"
+        )
+    if is_exactly(image[0], 0) and not is_exactly(boxes[0], 0):
+        raise ArgumentError("the batch index of box 0 is out of range, since the input has no image")
+    given, output = (pooled, image) if kind == "align_gradient" else (image, pooled)
+    check_size("the output", output)
+    axes, options = tuple(map(Whole, image[2:])), (reduction.samples, reduction.is_aligned, bool(indices))
+    spec = RegionSpec(kind, dtypes[0], dtypes[1], axes, pooled[2:], scale, *options)
+    return Problem(
+        spec, (boxes[0], *image[:2]), (given, boxes, *[boxes[:1]] * len(indices)), (output,), (dtype,), tuple(dtypes)
+    )
 
 
+REGION_OPERATORS = ("roi_max", "roi_align", "roi_align_max", "roi_align_gradient")
 INDEX_OPERATORS: dict[str, Callable[[Request, Sequence[Shape], Sequence[str]], Problem]] = {
     "unpool": _moving,
     "take": _moving,
     "fractional_max": _fractional_max,
-    "roi_max": _roi_max,
+    **dict.fromkeys(REGION_OPERATORS, _regions),
 }

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from graph_ops._schedules.window import Axis, spatial
-from graph_ops.definitions.dtypes import FLOATS
+from graph_ops.definitions.dtypes import FLOATS, widened
 from graph_ops.definitions.geometry import Geometry
 from graph_ops.definitions.gradients.tangents import with_tangents
-from graph_ops.definitions.index_problems import INDEX_OPERATORS
+from graph_ops.definitions.index_problems import INDEX_OPERATORS, REGION_OPERATORS
 from graph_ops.definitions.reducers.full_range import with_full_range
 from graph_ops.definitions.reducers.indices import position_dtype, with_indices
 from graph_ops.definitions.reducers.order_statistics import MOST_SELECTED_TAPS, SELECTING_STATISTICS
@@ -147,7 +147,9 @@ def problem_of(request: Request, shapes: Sequence[Shape], dtypes: Sequence[str])
 def results_of(request: Request, shapes: Sequence[Shape], dtype: str) -> list[tuple[Shape, str]]:
     """The shape and type of each result. Unlike `problem_of`, it does not fix the value of PyTorch's symbolic sizes."""
     reduction, shape = request.reduction, request.window.output_shape(shapes[0])
-    if reduction.name == "roi_max":
+    if reduction.name == "roi_align_gradient":
+        return [(shape, widened(dtype))]
+    if reduction.name in REGION_OPERATORS:
         shape = (shapes[1][0], *shape[1:])
     return [(shape, each) for each in result_dtypes(reduction, dtype)]
 

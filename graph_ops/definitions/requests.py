@@ -40,6 +40,8 @@ class Reduction(NamedTuple):
     has_small_weights: bool = False  # their magnitudes add up to so little that a sum of 32-bit integers stays exact
     has_extreme_weights: bool = False  # some are too large or too small for float32 arithmetic
     whole_weights: tuple[int, ...] = ()  # if all are whole: bounds on the sums of the positive and of the negative ones
+    samples: int = 0  # this and the next are RoIAlign's, as in `RegionSpec`
+    is_aligned: bool = False
 
     @property
     def inputs(self) -> int:

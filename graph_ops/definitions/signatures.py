@@ -15,6 +15,7 @@ Shapes = Sequence[tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Signature:
+    task: str  # its name
     names: list[str]  # of the inputs
     symbols: list[str]
     dtypes: list[str]  # the inputs', then the outputs'
@@ -45,6 +46,9 @@ class Signature:
     def _solved(self, shapes: Shapes) -> list[int]:
         values = [0] * len(self.symbols)
         for symbol, number, axis in self._solving_order():
+            if self.inputs[number][axis] == ["size", symbol]:  # a search would fix the value of PyTorch's symbols
+                values[symbol] = shapes[number][axis]
+                continue
 
             def size_at(value: int, symbol: int = symbol, size: Formula = self.inputs[number][axis]) -> int:
                 return evaluate(size, [*values[:symbol], value, *values[symbol + 1 :]])

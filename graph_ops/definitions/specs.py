@@ -259,18 +259,35 @@ class ChainSpec:
 
 @dataclass(frozen=True)
 class IndexSpec:
-    """An operator that reads an index or box tensor beside its values."""
+    """An operator that reads a tensor of indices or of random samples beside its values."""
 
-    kind: str  # "unpool", "take", "extreme_gradient", "fractional_max" or "roi_max"
+    kind: str  # "unpool", "take", "extreme_gradient" or "fractional_max"
     dtype: str
     index_dtype: str
     axes: tuple[Axis, ...]
-    scale: float = 1.0
     routes: int = 1  # how many pairs of a gradient and its indices an "extreme_gradient" takes
     is_plain_extreme: bool = False  # the indices are those of a box's maximum or minimum
     routes_by_axis: bool = False  # which lets the gradient be gathered one axis at a time
 
     def map_axes(self, change: Resize) -> IndexSpec:
+        return replace(self, axes=tuple(map(change, self.axes)))
+
+
+@dataclass(frozen=True)
+class RegionSpec:
+    """Pools each of some boxes into bins. A box is (x1, y1, x2, y2), after its batch index unless it `has_indices`."""
+
+    kind: str  # "max" for RoI pooling, "align", "align_max" or "align_gradient"
+    dtype: str
+    box_dtype: str
+    axes: tuple[Axis, ...]  # the image's
+    bins: tuple[int, ...]
+    scale: float
+    samples: int = 0  # along each axis of a bin, or 0 for about one for each pixel
+    is_aligned: bool = False  # a pixel's centre lies at a half, and not at a whole number
+    has_indices: bool = False
+
+    def map_axes(self, change: Resize) -> RegionSpec:
         return replace(self, axes=tuple(map(change, self.axes)))
 
 
@@ -295,7 +312,9 @@ class ArgumentsSpec:
         return self
 
 
-Spec: TypeAlias = PoolSpec | ChainSpec | IndexSpec | ChainRuleSpec | CorrelationSpec | SourceSpec | ArgumentsSpec
+Spec: TypeAlias = (
+    PoolSpec | ChainSpec | IndexSpec | RegionSpec | ChainRuleSpec | CorrelationSpec | SourceSpec | ArgumentsSpec
+)
 
 
 def bounds_of(spec: object) -> Bounds | None:

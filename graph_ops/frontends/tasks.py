@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import numbers
 import re
 import sys
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from graph_ops import compiler, memo
 from graph_ops.definitions.dtypes import FLOATS, dtype_name, numpy_dtype
 from graph_ops.definitions.specs import Problem, SourceSpec
+from graph_ops.definitions.windows import Shape
 from graph_ops.errors import ArgumentError, ArgumentTypeError, naming, type_name
 from graph_ops.frontends import dispatch
 from graph_ops.frontends.array_kinds import is_torch
@@ -26,19 +26,25 @@ from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.plan import Plan
 from graph_ops.runtime.targets import generation_target, resolve_target
 
+NUMBERS = (int, float, np.number, np.bool_)  # what a scalar input may be given
+
 
 class CompiledTask:
     """What `compile_task` returns. Call it with arrays in the order of the task's inputs."""
 
-    def __init__(self, task: Any, target: str) -> None:
-        self._task, self._title, self._asked, first = task, f"task {task.name!r}", target, generation_target(target)
+    def __init__(self, text: str, target: str) -> None:
+        self.text, self.asked_target, first = text, target, generation_target(target)
         self._generated = functools.lru_cache(memo.CAPACITY)(self._generate)
         self._backward = functools.lru_cache(memo.CAPACITY)(self._generate_backward)
         self._key = object()  # not `self`, which the cache would keep alive
         self._spec, self._signature = self._generated(first.name, first.variant)
-        self.target = first.name
+        self.target, self._title = first.name, f"task {self._signature.task!r}"
+        self.input_dtypes: list[str] = self._signature.dtypes[: len(self._signature.names)]
         self.source: str = self._spec.source
         self.rules: list[str] = list(self._spec.details["rules"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledTask, (self.text, self.asked_target)
 
     def explain(self) -> str:
         """For each kernel: the window that was found, the rules that declined and why, and the rule that took it."""
@@ -46,20 +52,25 @@ class CompiledTask:
         return re.sub(r"\bsize(\d+)", lambda found: str(symbols[int(found[1])]), self._spec.details["explanation"])
 
     def _generate(self, target: str, variant: str, *known: tuple[str, int]) -> tuple[SourceSpec, Any]:
-        with naming(self._title):
-            spec, signature = compiler.request("task", self._task, target, variant, dict(known))
+        spec, signature = compiler.request("task", self.text, target, variant, dict(known))
         return spec, signature
 
     def _generate_backward(self, target: str, variant: str, needs: Sequence[bool], *known: tuple[str, int]) -> Any:
         with naming(self._title):
-            return compiler.request("task_backward", self._task, target, variant, dict(known), needs)
+            return compiler.request("task_backward", self.text, target, variant, dict(known), needs)
+
+    def _bound(self, arrays: Sequence[Any]) -> Any:
+        with naming(self._title):
+            return self._signature.bind([tuple(array.shape) for array in arrays], [*map(dtype_name, arrays)])
+
+    def results(self, arrays: Sequence[Any]) -> list[tuple[Shape, str]]:
+        """The shape and type of each result. The arrays' sizes may be PyTorch's symbols."""
+        return [*zip(self._bound(arrays)[1], self._signature.dtypes[len(arrays) :], strict=True)]
 
     def _new_plan(self, device: int | None, arrays: Sequence[Any], needs: tuple[bool, ...]) -> Plan:
-        """With `needs`, it is the plan of the backward pass."""
         shapes, dtypes = tuple(tuple(array.shape) for array in arrays), tuple(map(dtype_name, arrays))
-        with naming(self._title):
-            values, outputs, has_empty = self._signature.bind(shapes, dtypes)
-        target, known = resolve_target(self._asked, device), []
+        values, outputs, has_empty = self._bound(arrays)
+        target, known = resolve_target(self.asked_target, device), []
         if (
             has_empty and values and (needs or any(0 not in shape for shape in outputs))
         ):  # the fast rules divide by sizes
@@ -81,47 +92,37 @@ class CompiledTask:
         )
         return Plan(Problem(spec, tuple(values), shapes, output_shapes, types, dtypes), target)
 
-    def _plan(self, memory: Memory, arrays: Sequence[Any], needs: tuple[bool, ...] = ()) -> Plan:
+    def plan(self, memory: Memory, arrays: Sequence[Any], needs: tuple[bool, ...] = ()) -> Plan:
+        """With `needs`, it is the plan of the backward pass that gives those inputs' gradients."""
         key = self._key, memory.device, memory.layouts(arrays), needs
         return memo.recall(key, self._new_plan, memory.device, arrays, needs)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        names, hidet = self._signature.names, sys.modules["hidet"]
-        if len(arrays) != len(names):
+        if len(arrays) != len(names := self._signature.names):
             raise ArgumentError(f"{self._title} takes the inputs {names}, and was given {len(arrays)}")
-        if all(type(array) is np.ndarray for array in arrays):
+        if any([is_torch(array) for array in arrays]):  # noqa: C419  (torch.compile cannot trace a generator here)
+            if out is None:
+                return single_or_tuple(dispatch.for_torch().run_task(self, arrays))
+        elif all(type(array) is np.ndarray for array in arrays):
             return self._run(HOST, arrays, out)
-        if any(isinstance(array, hidet.Tensor) for array in arrays):
+        if any(is_hidets := [type_name(array) == "hidet.Tensor" for array in arrays]):
             if out is not None:
                 raise ArgumentError("out is given, but hidet allocates its own outputs")
-            results = self(*(array.torch() if isinstance(array, hidet.Tensor) else array for array in arrays))
-            return single_or_tuple([*map(hidet.from_torch, results if isinstance(results, tuple) else [results])])
-        is_number = [isinstance(array, numbers.Real | np.bool_) for array in arrays]
-        tensors = [array for array, number in zip(arrays, is_number, strict=True) if not number]
-        if any(map(is_torch, tensors)):
-            dispatch.for_torch().refuse_transforms(self._title, tensors)
-        trains = (
-            out is None
-            and all(map(is_torch, tensors))
-            and bool(tensors)
-            and dispatch.for_torch().needs_gradients(tensors)
-        )
-        memory = (
-            dispatch.for_torch().memory_of(*tensors) if trains else dispatch.shared_memory(tensors, out, self._title)
-        )
+            results = self(
+                *(array.torch() if is_one else array for array, is_one in zip(arrays, is_hidets, strict=True))
+            )
+            from_torch = sys.modules["hidet"].from_torch
+            return single_or_tuple([*map(from_torch, results if isinstance(results, tuple) else [results])])
+        memory = dispatch.shared_memory([array for array in arrays if not isinstance(array, NUMBERS)], out, self._title)
         with memory.current():
             given = [
-                on_device(memory, np.asarray(array, numpy_dtype(dtype)), dtype) if number else array
-                for array, dtype, number in zip(arrays, self._signature.dtypes, is_number, strict=False)
+                on_device(memory, np.asarray(array, numpy_dtype(dtype)), dtype) if isinstance(array, NUMBERS) else array
+                for array, dtype in zip(arrays, self.input_dtypes, strict=True)
             ]
-            if not trains:
-                return self._run(memory, given, out)
-            plans = self._plan(memory, given), self._plan(memory, given, tuple(each.requires_grad for each in given))
-            passes = (functools.partial(execute, plan, memory) for plan in plans)
-            return single_or_tuple(dispatch.for_torch().record_task(given, *passes))
+            return self._run(memory, given, out)
 
     def _run(self, memory: Memory, arrays: Sequence[Any], out: Any) -> Any:
-        return single_or_tuple(execute(self._plan(memory, arrays), memory, arrays, as_outputs(out)))
+        return single_or_tuple(execute(self.plan(memory, arrays), memory, arrays, as_outputs(out)))
 
 
 def compile_task(task: Any, target: str = "auto") -> CompiledTask:
@@ -129,4 +130,5 @@ def compile_task(task: Any, target: str = "auto") -> CompiledTask:
     module = sys.modules.get("hidet.ir.task")
     if module is None or not isinstance(task, module.Task):
         raise ArgumentTypeError(f"task is a {type_name(task)}; it must be a hidet.ir.Task, such as an operator's .task")
-    return CompiledTask(task, target)
+    with naming(f"task {task.name!r}"):
+        return CompiledTask(compiler.request("task_text", task), target)

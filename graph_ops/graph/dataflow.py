@@ -46,7 +46,11 @@ class HasInputs(Protocol):
 Producer = TypeVar("Producer", bound=HasInputs)
 
 
-def in_order(wanted: Iterable[str], producer_of: Callable[[str], Producer | None]) -> list[Producer]:
+def in_order(
+    wanted: Iterable[str],
+    producer_of: Callable[[str], Producer | None],
+    reads_of: Callable[[Producer], Sequence[str]] = lambda producer: producer.inputs,
+) -> list[Producer]:
     """The producers that `wanted` depends on, in topological order. It does not recurse, since models can be deep."""
     done: dict[Producer, bool] = {}
     ordered: list[Producer] = []
@@ -61,7 +65,7 @@ def in_order(wanted: Iterable[str], producer_of: Callable[[str], Producer | None
         elif producer in done:
             raise ArgumentError(f"the graph has a cycle through the value {name!r}")
         else:
-            stack += [(name, True), *((read, False) for read in reversed(producer.inputs))]
+            stack += [(name, True), *((read, False) for read in reversed(reads_of(producer)))]
         done[producer] = expanded
     return ordered
 

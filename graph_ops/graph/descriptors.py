@@ -15,10 +15,10 @@ from graph_ops.definitions.specs import Problem, Spec, erase_sizes, with_sizes
 from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_ELEMENTS, MAX_RANK, Shape
 from graph_ops.errors import ArgumentError, naming
 from graph_ops.graph.dataflow import TensorInfo
-from graph_ops.graph.operators import Operator, PoolOperator, RoiOperator, UnpoolOperator
+from graph_ops.graph.operators import LrnOperator, Operator, PoolOperator, RoiOperator, UnpoolOperator
 from graph_ops.graph.steps import FusedStep, OperatorStep, Step
 
-KINDS = {PoolOperator: "pool", UnpoolOperator: "unpool", RoiOperator: "roi"}
+KINDS = {PoolOperator: "pool", UnpoolOperator: "unpool", RoiOperator: "roi", LrnOperator: "pool"}
 _PLAIN = string.ascii_letters + string.digits + " ,.:;'*_-"
 _Check: TypeAlias = tuple[Size | int, str]  # a condition, and what to say if it does not hold
 
@@ -102,11 +102,15 @@ def _ranks(step: Step, info: TensorInfo) -> Sequence[int]:
     assert isinstance(step, OperatorStep)
     if info.rank is not None or isinstance(step.operator, RoiOperator):
         return [4 if info.rank is None else info.rank]
+    if isinstance(step.operator, LrnOperator):
+        return range(3, MAX_RANK + 3)
     others = 1 + getattr(step.operator, "batched", True)
     return [len(step.operator.axes) + others] if step.operator.axes else range(1 + others, MAX_RANK + 1 + others)
 
 
-def _pooled_axes(step: OperatorStep, rank: int) -> range:
+def _pooled_axes(step: OperatorStep, rank: int) -> Sequence[int]:
+    if isinstance(step.operator, LrnOperator):
+        return range(1, 2)
     is_plain = isinstance(step.operator, PoolOperator) and not step.block
     return step.operator.pooled_axes(rank) if is_plain else range(2, rank)  # type: ignore[union-attr]
 
@@ -114,10 +118,10 @@ def _pooled_axes(step: OperatorStep, rank: int) -> range:
 def _plane_axes(step: Step, rank: int) -> int:
     """How many of the first input's axes only count planes. That number is an argument of every kernel."""
     if isinstance(step, OperatorStep):
-        return 0 if isinstance(step.operator, UnpoolOperator) else _pooled_axes(step, rank).start
+        return 0 if isinstance(step.operator, UnpoolOperator) else _pooled_axes(step, rank)[0]
     assert isinstance(step, FusedStep)
-    first_pooled = min(pool.operator.pooled_axes(step.rank).start for pool in step.pools)
-    return sum(place < first_pooled for place in step.layouts[step.inputs[0]].places)
+    first_pooled = min(pool.operator.pooled_axes(step.rank)[0] for pool in step.pools)
+    return sum(place is not None and place < first_pooled for place in step.layouts[step.inputs[0]].places)
 
 
 def _fits(name: str, shape: Shape) -> _Check:
@@ -127,7 +131,7 @@ def _fits(name: str, shape: Shape) -> _Check:
     return Size.applied("LessThan", 0, room), f"{name} is over the limit of 2**40 elements"
 
 
-def _window_checks(operator: Operator, pooled: range, shape: Shape, output: Shape) -> Iterator[_Check]:
+def _window_checks(operator: Operator, pooled: Sequence[int], shape: Shape, output: Shape) -> Iterator[_Check]:
     holds = Size.applied
     for number, axis in enumerate(pooled):
         if isinstance(operator, UnpoolOperator):

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from graph_ops.definitions.dtypes import FLOATS, require_dtype
+from graph_ops.definitions.chain_problems import chain_problem
+from graph_ops.definitions.chains import TermChain
+from graph_ops.definitions.dtypes import FLOATS, require_dtype, widened
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.specs import Problem
+from graph_ops.definitions.terms import Term
 from graph_ops.definitions.windows import AxisWindow, Shape, Window, check_rank, into_bins, is_symbolic, layer_window
 from graph_ops.errors import ArgumentError
 
@@ -22,6 +25,8 @@ class PoolOperator:
     batched: bool = True
     empty_axes: tuple[int, ...] = ()  # spatial axes that may be empty, because this came from a Pad or a reduction
     fill: float | None = None  # the value in a constant border
+    over: tuple[int, ...] = ()  # for a global pool that is no layer's: the dimensions that it reduces
+    weight_axes: tuple[tuple[int, ...], ...] = ()  # for each input after the first: the spatial axes of those weights
 
     @property
     def is_maximum(self) -> bool:
@@ -36,15 +41,21 @@ class PoolOperator:
         rank = len(shape) - 1 - self.batched
         if not self.is_maximum:
             require_dtype(dtype, FLOATS)
+        if self.over:
+            return Request(
+                Window(tuple(into_bins(1) if n in self.over else None for n in range(len(shape)))), self.reduction
+            )
         if rank != (len(self.axes) or max(rank, 1)):
             wanted = f"{len(self.axes)}, as kernel_shape has" if self.axes else "at least 1"
             raise ArgumentError(f"the input has shape {tuple(shape)}; its spatial axes must number {wanted}")
         check_rank(rank)
         window = layer_window(self.axes or [into_bins(1)] * rank, self.channels_last)
-        return Request(window._replace(fill=0 if self.fill is None else self.fill), self.reduction)
+        along = tuple(tuple(axis + (not self.channels_last) for axis in axes) for axes in self.weight_axes)
+        window = window._replace(fill=0 if self.fill is None else self.fill)
+        return Request(window, self.reduction, len(along), weight_axes=along)
 
-    def pooled_axes(self, rank: int) -> range:
-        return range(self.batched + (not self.channels_last), rank - self.channels_last)
+    def pooled_axes(self, rank: int) -> Sequence[int]:
+        return self.over or range(self.batched + (not self.channels_last), rank - self.channels_last)
 
     def without_indices(self) -> PoolOperator:
         return replace(self, reduction=self.reduction._replace(index_dtype="", index_numbering=""))
@@ -71,12 +82,39 @@ class UnpoolOperator:
 @dataclass(frozen=True)
 class RoiOperator:
     axes: tuple[AxisWindow, ...]
-    scale: float
+    reduction: Reduction
 
     def problem(self, shape: Shape, dtypes: Sequence[str], boxes: Shape) -> Problem:
-        return problem_of(
-            Request(Window(self.axes), Reduction("roi_max", "", self.scale)), [shape, (*boxes, 5)], dtypes
-        )
+        """RoiAlign has the batch indices as a third input, and MaxRoiPool in front of each box."""
+        shapes = [(*boxes, 4), boxes] if dtypes[2:] else [(*boxes, 5)]
+        return problem_of(Request(Window(self.axes), self.reduction), [shape, *shapes], dtypes)
 
 
-Operator: TypeAlias = PoolOperator | UnpoolOperator | RoiOperator
+@dataclass(frozen=True)
+class LrnOperator:
+    """Local response normalisation: `x / (bias + scale * sum(x ** 2)) ** beta`, summed over nearby channels."""
+
+    window: AxisWindow
+    scale: float
+    beta: float
+    bias: float
+    axes: tuple[AxisWindow, ...] = ()  # it pools no spatial axis
+
+    def problem(self, shape: Shape, dtypes: Sequence[str], more: Shape) -> Problem:
+        require_dtype(dtypes[0], FLOATS)
+        if len(shape) < 2:
+            raise ArgumentError(f"the input has shape {tuple(shape)}; it must have a batch and channels")
+        wide = widened(dtypes[0])
+
+        def applied(op: str, *args: Term | float) -> Term:
+            return Term(op, wide, tuple(each if isinstance(each, Term) else Term.constant(each, wide) for each in args))
+
+        x = Term("array", dtypes[0], value=0).cast(wide)
+        total = Term("result", wide, (Term("pool", "", (applied("mul", x, x),), 0),), 0)
+        base = applied("add", applied("mul", total, self.scale), self.bias)
+        result = applied("div", x, applied("pow", base, self.beta)).cast(dtypes[0])
+        request = Request(Window((self.window, *[None] * (len(shape) - 2))), Reduction("sum"))
+        return chain_problem(TermChain(tuple(dtypes), (request,), (result,)), [shape])
+
+
+Operator: TypeAlias = PoolOperator | UnpoolOperator | RoiOperator | LrnOperator

@@ -52,17 +52,30 @@ class OperatorStep(Step):
         if not isinstance(self.operator, PoolOperator):
             return self.operator.problem(shape, dtypes, more)
         stored = (shape[0] * shape[1] // self.block, *shape[2:], self.block) if self.block else shape
-        problem = problem_of(self.operator.request(stored, dtypes[0]), [stored], dtypes)
+        request = self.operator.request(stored, dtypes[0])
+        problem = problem_of(request, [stored, *request.parameter_shapes(stored)], dtypes)
         pooled = (*shape[:2], *problem.output_shapes[0][1:-1]) if self.block else problem.output_shapes[0]
         outputs = (pooled[: 2 if self.drops_axes else None],) * len(problem.output_shapes)
-        return replace(problem, input_shapes=(shape,), output_shapes=outputs)
+        return replace(problem, input_shapes=(shape, *problem.input_shapes[1:]), output_shapes=outputs)
 
 
 class Layout(NamedTuple):
     """How a value lies in a chain, all of whose values have the same dimensions."""
 
-    places: tuple[int, ...]  # the chain's dimension for each of its own. On the others it has one element
+    places: tuple[int | None, ...]  # the chain's dimension for each of its own, or None where it has one element
     labels: tuple[Hashable, ...]  # of its own sizes: a number, or something that is equal wherever those are
+
+
+def _at_places(shape: Shape, places: Sequence[int | None]) -> Shape:
+    return tuple(1 if place is None else shape[place] for place in places)
+
+
+class Assumption(NamedTuple):
+    """That a value has, on each dimension, the size of the step's first input at this place, or 1 for None."""
+
+    name: str
+    places: tuple[int | None, ...]
+    is_a_shape: bool = False  # the value holds those sizes instead
 
 
 class PoolInChain(NamedTuple):
@@ -79,9 +92,10 @@ class FusedStep(Step):
     results: tuple[Term, ...]
     rank: int
     layouts: Mapping[str, Layout]  # of the inputs, and of what the pools read and give
-    places: tuple[int, ...]  # of the outputs
+    places: tuple[int | None, ...]  # of the outputs
+    assumptions: tuple[Assumption, ...] = ()  # where one fails at run time, the nodes that it covers run instead
 
-    def _shape(self, name: str, known: Mapping[tuple[int, Hashable], object]) -> Shape:
+    def _shape(self, name: str, known: Mapping[tuple[int | None, Hashable], object]) -> Shape:
         sizes = {place: known.get((place, label), label) for place, label in zip(*self.layouts[name], strict=True)}
         if not all(isinstance(size, int) or size in known.values() for size in sizes.values()):
             raise ArgumentError(f"the shape of {name!r} does not follow from that of {self.inputs[0]!r}")
@@ -94,16 +108,27 @@ class FusedStep(Step):
             shape = self._shape(step.inputs[0], known)
             pooled.append((shape, result := operator.request(shape, dtype).window.output_shape(shape)))
             for place, label in zip(*self.layouts[step.outputs[0]], strict=True):
-                known.setdefault((place, label), result[place])
+                known.setdefault((place, label), 1 if place is None else result[place])
         return [self._shape(name, known) for name in self.inputs], pooled
 
     def problem(self, shape: Shape, dtypes: Sequence[str], more: Shape = ()) -> Problem:
         (shapes, pooled), places = self.shapes(shape), [self.layouts[name].places for name in self.inputs]
         requests = (pool.operator.request(read, pool.dtype) for pool, (read, _) in zip(self.pools, pooled, strict=True))
         problem = chain_problem(TermChain(tuple(dtypes), tuple(requests), self.results), shapes)
-        inputs = tuple(tuple(whole[n] for n in own) for whole, own in zip(shapes, places, strict=True))
-        outputs = tuple(tuple(whole[n] for n in self.places) for whole in problem.output_shapes)
+        inputs = tuple(_at_places(whole, own) for whole, own in zip(shapes, places, strict=True))
+        outputs = tuple(_at_places(whole, self.places) for whole in problem.output_shapes)
         return replace(problem, input_shapes=inputs, output_shapes=outputs)
+
+
+def is_guarded(item: Step | Node) -> bool:
+    return isinstance(item, FusedStep) and bool(item.assumptions)
+
+
+def needs_of(item: Step | Node) -> list[str]:
+    """Its inputs. A guarded step also needs those of the nodes that it covers, in case they must run."""
+    covers = item.covers if isinstance(item, Step) and is_guarded(item) else []
+    own = {name for node in covers for name in node.outputs}
+    return [*item.inputs, *(name for node in covers for name in node.inputs if name not in own)]
 
 
 class TaskGraph(Generic[Flow]):
@@ -125,7 +150,7 @@ class TaskGraph(Generic[Flow]):
 
     def needed(self) -> list[Step | Node]:
         """The steps and nodes that the outputs need, in order."""
-        return in_order(self.graph.outputs, self.producer)
+        return in_order(self.graph.outputs, self.producer, needs_of)
 
     def steps(self) -> list[Step]:
         return [item for item in self.needed() if isinstance(item, Step)]

@@ -21,6 +21,7 @@ from graph_ops.definitions.specs import (
     IndexSpec,
     PoolSpec,
     Problem,
+    RegionSpec,
     Spec,
     bounds_of,
     erase_sizes,
@@ -72,7 +73,8 @@ def _gives_the_same_bits(spec: Spec, general: Spec, target: Target) -> bool:
 
 
 def _gains_nothing(spec: Spec) -> bool:
-    return bounds_of(spec) is not None or (isinstance(spec, IndexSpec) and spec.kind in ("unpool", "take"))
+    only_moves = isinstance(spec, IndexSpec) and spec.kind in ("unpool", "take")
+    return only_moves or isinstance(spec, RegionSpec) or bounds_of(spec) is not None
 
 
 def _is_cached(spec: Spec, target: Target) -> bool:

@@ -73,8 +73,8 @@ class Emitted:
         case = self.descriptor.cases[0]
         own = [("size", axis) for axis in range(case.rank)]
         shape = (own, *case.others)[number] if number <= len(case.others) else case.output
-        if self.descriptor.kind == "roi" and number == 1:
-            return "the shape (boxes, 5)"
+        if self.descriptor.kind == "roi" and 1 <= number <= len(case.others):
+            return f"the shape ({', '.join(['boxes', *map(str, shape[1:])])})"
         pairs = zip(shape, own, self.source_info.shape or own, strict=False)
         if number <= len(case.others) and len(shape) == case.rank and all(size in others for size, *others in pairs):
             return "the input's shape"

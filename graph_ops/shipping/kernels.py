@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from graph_ops import memo
-from graph_ops.definitions.index_problems import check_rois, check_unpool_indices
 from graph_ops.definitions.windows import Shape
-from graph_ops.errors import ArgumentError, naming
+from graph_ops.errors import ArgumentError
 from graph_ops.graph.descriptors import Descriptor
 from graph_ops.runtime.kernels import Sizing, kernel_for
 from graph_ops.runtime.plan import Plan
@@ -34,20 +30,16 @@ class StepKernel:
         return Plan(problem, self._target, self._threads, Sizing(general=(self.descriptor.spec, sizes)))
 
     def checked_plan(self, inputs: Sequence[Any]) -> Plan:
-        """Checks the inputs and returns their plan. Indices and boxes on a GPU are left for the kernel to check."""
+        """Checks the inputs and returns their plan. The kernel checks the values of indices and boxes."""
         step = self.descriptor
         if step.kind == "pool" and len(inputs) == 1:
             return self.plan_for(tuple(inputs[0].shape), ())
         more = tuple(inputs[2].ravel().tolist()) if step.takes_shape else (*inputs[1].shape, 0)[: step.kind == "roi"]
         plan = self.plan_for(tuple(inputs[0].shape), more)
-        for given, wanted in zip(inputs, plan.problem.input_shapes, strict=False):
+        names = {"unpool": ("", "indices"), "roi": ("", "rois", "batch_indices")}.get(
+            step.kind, ["an input"] * len(inputs)
+        )
+        for name, given, wanted in zip(names, inputs, plan.problem.input_shapes, strict=False):
             if given.shape != wanted:
-                name = {"pool": "an input", "unpool": "indices", "roi": "rois"}[step.kind]
                 raise ArgumentError(f"{step.title}: {name} has shape {tuple(given.shape)}; it must be {wanted}")
-        if step.kind != "pool" and isinstance(inputs[1], np.ndarray):
-            with naming(step.title):
-                if step.kind == "roi":
-                    check_rois(inputs[1], inputs[0].shape[0])
-                else:
-                    check_unpool_indices(inputs[1], math.prod(plan.problem.output_shapes[0]))
         return plan

@@ -72,17 +72,20 @@ double number_at(const void* values, int type, int64_t at) {
 }
 
 // For values in host memory. On a GPU the kernels check them.
-Status* check_values(const Step& step, const void* values, int64_t count, int64_t batch, int64_t outputs) {
+Status* check_values(const Step& step, const int64_t* addresses, int64_t count, int64_t batch, int64_t outputs) {
+  const void* values = (const void*)addresses[1];
   for (int64_t at = 0; step.kind == unpool && at < count; ++at) {
     const int64_t index = step.types[1] == int32 ? ((const int32_t*)values)[at] : ((const int64_t*)values)[at];
     if (index < 0 || index >= outputs)
       return refuse("indices holds " + std::to_string(index) + ", but the positions it may name are 0 to " + std::to_string(outputs - 1));
   }
+  const int width = step.inputs == 3 ? 4 : 5;  // the batch indices are an input of their own, or start each row
   for (int64_t at = 0; step.kind == roi && at < count; ++at) {
-    const double value = number_at(values, step.types[1], at);
-    if (!isfinite(value) || (at % 5 == 0 && (value < 0 || value >= batch)))
-      return refuse("row " + std::to_string(at / 5) + " of rois holds " + std::to_string(value) +
-                    "; it must be finite, with a batch id from 0 to " + std::to_string(batch - 1));
+    const int64_t box = at / width;
+    if (!isfinite(number_at(values, step.types[1], at))) return refuse("box " + std::to_string(box) + " is not finite");
+    const double image = width == 4 ? ((const int64_t*)addresses[2])[box] : number_at(values, step.types[1], box * width);
+    if (image < 0 || image >= batch)
+      return refuse("the batch index of box " + std::to_string(box) + " is out of range; it must be from 0 to " + std::to_string(batch - 1));
   }
   return nullptr;
 }
@@ -115,11 +118,11 @@ Status* compute(void* kernel, void* context) {
   for (int number = 1; number < step.inputs; ++number) {
     const Shape wanted = next_shape();
     if (shapes[number] != wanted)
-      return refuse((step.kind == pool ? "an input" : step.kind == roi ? "rois" : "indices") + (" has shape " + text_of(shapes[number])) +
+      return refuse((step.kind == pool ? "an input" : step.kind != roi ? "indices" : number == 1 ? "rois" : "batch_indices") + (" has shape " + text_of(shapes[number])) +
                     "; it must be " + text_of(wanted));
   }
   if (step.kind != pool && !node.op->is_on_gpu)
-    TRY(check_values(step, (void*)arguments[1], elements_of(shapes[1]), given[0], elements_of(output)));
+    TRY(check_values(step, arguments.data(), elements_of(shapes[1]), given[0], elements_of(output)));
 
   Call call = {given.data(), rank, node.number, arguments.data(), nullptr, node.op->is_on_gpu};
   call.step = &step, call.bytes = bytes.data(), call.context = context, call.memory = &node;

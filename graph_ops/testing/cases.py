@@ -29,11 +29,11 @@ class Case:
         return node_model(self.op_type, self.attributes, self.inputs, self.outputs, self.opset)
 
     def expected(self) -> list[Array]:
-        return reference.run_node(self.op_type, self.attributes, self.inputs)[: self.outputs]
+        return reference.run_node(self.op_type, self.attributes, self.inputs, self.opset)[: self.outputs]
 
     def difference(self, outputs: Sequence[Any]) -> str | None:
         """Describes where an engine's outputs are wrong, or returns None. Extremes and indices must be exact."""
-        allowed = reference.error_bound(self.op_type, self.attributes, self.inputs[0])
+        allowed = reference.error_bound(self.op_type, self.attributes, *self.inputs)
         return difference(outputs, self.expected(), [allowed, 0])
 
     def save(self, folder: Path) -> None:

@@ -51,7 +51,7 @@ class _Rounding:
     def __call__(self, node: onnx.NodeProto, run: _Run, inputs: dict[str, Any]) -> list[Any]:
         if is_pool(node):
             results = run(inputs)
-            bound = reference.error_bound(node.op_type, pooling_attributes(node), inputs[node.input[0]])
+            bound = reference.error_bound(node.op_type, pooling_attributes(node), *(inputs[n] for n in node.input if n))
             return [self._nudged(results[0], bound / _MARGIN), *results[1:]] if np.any(bound) else results
         if node.op_type in _EXACT or "Quantize" in node.op_type:
             return run(inputs)

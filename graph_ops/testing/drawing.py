@@ -105,6 +105,12 @@ class _Draw:
         if self.op_type == "MaxRoiPool":
             corners = np.sort(self.random.uniform(-2, max(shape[2:]) + 2, (2, 2, 2)), axis=1).reshape(2, 4)
             return [np.column_stack([self.random.integers(0, shape[0], 2), corners]).astype(np.float32)]
+        if self.op_type == "RoiAlign":
+            sides, is_small = np.array(shape[:1:-1]), self.random.random((4, 1)) < 0.3
+            starts = self.random.uniform(-2, sides + 1, (4, 2))
+            stops = starts + self.random.uniform(0.1, np.where(is_small, 1, sides + 1))
+            boxes = np.concatenate([starts, stops], 1) / attributes["spatial_scale"]
+            return [boxes.astype(numpy_dtype(self.dtype)), self.random.integers(0, shape[0], 4)]
         if self.op_type != "MaxUnpool":
             return []
         windows = zip(shape[2:], attributes["strides"], attributes["kernel_shape"], strict=True)
@@ -118,6 +124,10 @@ class _Draw:
             attributes = {}
         elif self.op_type == "MaxRoiPool":
             attributes = {"pooled_shape": attributes["kernel_shape"], "spatial_scale": [1.0, 0.5][self.number % 2]}
+        elif self.op_type in ("RoiAlign", "LRN"):
+            bins = dict(zip(("output_height", "output_width"), attributes["kernel_shape"], strict=False))
+            attributes = {name: attributes[name] for name in feature.choices} | ({} if self.op_type == "LRN" else bins)
+            shape[1] += 4 * (self.op_type == "LRN" and self.scale != "channels")
         special = [value for trait, value in (("nan", math.nan), ("all -inf", -math.inf)) if trait in self.traits]
         kind = "coarse" if "ties" in self.traits else "distinct" if feature.outputs > 1 else "fine"
         x = values(self.random, shape, self.dtype, special, "level" if self.scale == "sum" else kind)

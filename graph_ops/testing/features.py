@@ -79,6 +79,9 @@ def _feature(name: str, needs: str = "", allows: str = "", **settings: Any) -> O
 
 
 _CEIL, _COUNTED, _MAX, _AVERAGE = {"ceil_mode": (1,)}, {"count_include_pad": (1,)}, ("MaxPool",), ("AveragePool",)
+_SAMPLED = {"spatial_scale": (1.0, 0.5, 0.25), "sampling_ratio": (0, 0, 1, 2, 3)}
+_ALIGNED = _SAMPLED | {"coordinate_transformation_mode": ("half_pixel", "output_half_pixel")}
+_NORMALISED = {"alpha": (1e-4, 0.5, 2.0), "beta": (0.75, 0.5, 1.0, 0.3), "bias": (1.0, 2.0)}
 FEATURES = (
     _feature("windows"),
     _feature("dilation", "dilation"),
@@ -96,6 +99,11 @@ FEATURES = (
     _feature("Lp", allows="dilation", op_types=("LpPool",), choices={"p": (1, 2, 3)}),
     _feature("global", op_types=GLOBAL),
     _feature("unpool", op_types=("MaxUnpool",)),
+    _feature("RoiAlign", op_types=("RoiAlign",), ranks=(2,), choices=_ALIGNED, opset=16),
+    _feature("RoiAlign before opset 16", op_types=("RoiAlign",), ranks=(2,), choices=_SAMPLED, opset=10),
+    _feature("RoiAlign maximum", op_types=("RoiAlign",), ranks=(2,), choices=_ALIGNED | {"mode": ("max",)}, opset=16),
+    _feature("LRN", op_types=("LRN",), ranks=(2,), choices=_NORMALISED | {"size": (1, 3, 5, 9)}),
+    _feature("LRN of any size and rank", op_types=("LRN",), choices=_NORMALISED | {"size": (2, 4, 3, 6)}),
     _feature("four axes", ranks=(4,)),
     _feature("large batches", op_types=(*WINDOWED[:2], *GLOBAL[:2]), scale="batch"),
     _feature("many channels", op_types=WINDOWED, ranks=(2,), scale="channels"),

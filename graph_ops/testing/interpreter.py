@@ -24,6 +24,8 @@ POOLS = (
     "LpPool",
     "MaxUnpool",
     "MaxRoiPool",
+    "RoiAlign",
+    "LRN",
     "GlobalMaxPool",
     "GlobalAveragePool",
     "GlobalLpPool",
@@ -79,6 +81,10 @@ def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
 def pooling_attributes(node: onnx.NodeProto) -> dict[str, Any]:
     values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
+
+
+def opset_of(imports: Sequence[Any]) -> int:
+    return max((int(entry.version) for entry in imports if entry.domain in ("", "ai.onnx")), default=1)
 
 
 def is_pool(node: onnx.NodeProto) -> bool:
@@ -148,7 +154,8 @@ class Interpreter:
             def run(inputs: Mapping[str, Any], node: onnx.NodeProto = node) -> list[Any]:
                 if not is_pool(node):
                     return self._in_runtime(node, opsets, inputs)
-                return reference.run_node(node.op_type, pooling_attributes(node), [inputs[n] for n in node.input if n])
+                given = [inputs[name] for name in node.input if name]
+                return reference.run_node(node.op_type, pooling_attributes(node), given, opset_of(opsets))
 
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
                 results = self._call(node, function, values, hook)

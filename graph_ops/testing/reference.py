@@ -19,9 +19,11 @@ __all__ = [
     "average",
     "error_bound",
     "extreme",
+    "local_response_norm",
     "lp_norm",
     "max_roi_pool",
     "max_unpool",
+    "roi_align",
     "run_node",
     "sliding",
 ]
@@ -164,6 +166,51 @@ def max_roi_pool(x: Array, rois: Array, pooled_shape: Sequence[int], spatial_sca
     return result
 
 
+def _samples(start: Any, stop: Any, bins: int, ratio: int, size: int, is_aligned: bool) -> tuple[Array, Array]:
+    """For each bin, sample and neighbouring pixel along an axis: the position and the weight."""
+    real = type(start)
+    length = (stop - start if is_aligned else max(stop - start, real(1))) / real(bins)
+    count = ratio or max(math.ceil(length), 0)
+    steps = (np.arange(count, dtype=real) + real(0.5)) * length / real(max(count, 1))
+    places = (start + np.arange(bins, dtype=real) * length)[:, None] + steps
+    is_inside, places = (places >= -1) & (places <= size), np.clip(places, 0, size - 1).astype(np.float64)
+    below = places.astype(int)
+    weights = np.stack([1 - (places - below), places - below], -1) * is_inside[..., None]
+    return np.stack([below, np.minimum(below + 1, size - 1)], -1), weights
+
+
+@np.errstate(all="ignore")
+def roi_align(
+    x: Array,
+    rois: Array,
+    batch_indices: Array,
+    bins: Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    mode: str = "avg",
+) -> Array:
+    """The maximum is ONNX's: that of the samples' weighted pixels. A pixel of no weight counts as 0, even if NaN."""
+    result = np.zeros((len(rois), x.shape[1], *bins))
+    real: Any = np.float64 if np.float64 in (x.dtype, rois.dtype) else np.float32
+    for number, box in enumerate(rois.astype(real) * real(spatial_scale) - real(0.5 * aligned)):
+        (rows, down), (columns, across) = (
+            _samples(box[1 - n], box[3 - n], bins[n], sampling_ratio, x.shape[2 + n], aligned) for n in (0, 1)
+        )
+        if (weights := np.multiply.outer(down, across)).size:
+            pixels = x[batch_indices[number]].astype(np.float64)[:, rows][..., columns]
+            shares, within = np.where(weights > 0, pixels * weights, 0), (2, 3, 5, 6)
+            result[number] = shares.max(within) if mode == "max" else 4 * shares.mean(within)
+    return result.astype(x.dtype)
+
+
+@np.errstate(all="ignore")
+def local_response_norm(x: Array, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
+    wide = np.moveaxis(x.astype(np.float64), 1, -1)
+    squares = _sum(wide**2, [sliding(x.shape[1], size, pads=((size - 1) // 2, size // 2))])
+    return np.ascontiguousarray(np.moveaxis(wide / (bias + alpha / size * squares) ** beta, -1, 1)).astype(x.dtype)
+
+
 def node_axes(op_type: str, attributes: dict[str, Any], spatial: Sequence[int]) -> list[Taps]:
     if op_type.startswith("Global"):
         return [adaptive(size, 1) for size in spatial]
@@ -183,12 +230,19 @@ def node_axes(op_type: str, attributes: dict[str, Any], spatial: Sequence[int]) 
     ]
 
 
-def run_node(op_type: str, attributes: dict[str, Any], inputs: Sequence[Array]) -> list[Array]:
+def run_node(op_type: str, attributes: dict[str, Any], inputs: Sequence[Array], opset: int = 22) -> list[Array]:
     """Every output of one ONNX pooling node, optional ones included."""
     x = inputs[0]
     spatial, rank = x.shape[2:], x.ndim - 2
     if op_type == "MaxRoiPool":
         return [max_roi_pool(x, inputs[1], attributes["pooled_shape"], attributes.get("spatial_scale", 1.0))]
+    if op_type == "RoiAlign":
+        bins = [attributes.get(f"output_{side}", 1) for side in ("height", "width")]
+        aligned = opset >= 16 and attributes.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
+        options = {name: attributes[name] for name in ("spatial_scale", "sampling_ratio", "mode") if name in attributes}
+        return [roi_align(x, inputs[1], inputs[2], bins, aligned=aligned, **options)]
+    if op_type == "LRN":
+        return [local_response_norm(x, **attributes)]
     if op_type == "MaxUnpool":
         strides, pads = attributes.get("strides", [1] * rank), attributes.get("pads", [0] * 2 * rank)
         sizes = [
@@ -211,9 +265,13 @@ def run_node(op_type: str, attributes: dict[str, Any], inputs: Sequence[Array]) 
     return [values, np.where(offsets < 0, -1, indices + planes * math.prod(spatial))]
 
 
-def error_bound(op_type: str, attributes: dict[str, Any], x: Array) -> Array:
+def error_bound(op_type: str, attributes: dict[str, Any], x: Array, *others: Array) -> Array:
     """How far each element of a node's first output may be off: a share of the magnitudes in its own window.
 
-    Extremes only choose among their inputs, and must be exact.
+    Extremes only choose among their inputs, and must be exact. The position of a sample is rounded, which may give a
+    little weight to any neighbour, so RoiAlign's bound is a share of its plane's largest magnitude.
     """
+    if op_type == "RoiAlign":
+        largest = np.where(np.isfinite(x), abs(x), 0).astype(x.dtype).max(axis=(2, 3), keepdims=True)
+        return 4 * rounding_bound(largest[others[1]])
     return np.zeros(()) if "Max" in op_type else rounding_bound(run_node(op_type, attributes, [abs(x)])[0])

@@ -26,7 +26,7 @@ def _with_arrays(case: Case, change: Callable[[Array], Array]) -> Case:
 
 def _smaller_tensors(case: Case) -> Iterator[Case]:
     shape, rank = case.inputs[0].shape, case.inputs[0].ndim - 2
-    for axis in range(rank if rank > 1 else 0):
+    for axis in range(rank if rank > 1 and case.op_type != "RoiAlign" else 0):
         attributes = {
             name: [v for n, v in enumerate(value) if n % rank != axis] if name in _PER_AXIS else value
             for name, value in case.attributes.items()

@@ -28,6 +28,7 @@ from .rules.elementwise import elementwise
 from .rules.gathered_gradient import gathered_gradient
 from .rules.general import general
 from .rules.long_axis import long_axis
+from .rules.resampled_boxes import resampled_boxes
 from .rules.scatter import scatter
 from .rules.short_rows import short_rows
 from .rules.small_planes import small_planes
@@ -62,6 +63,7 @@ _VECTOR_FUNCTIONS = ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "floo
 for _module in pkgutil.iter_modules(passes.__path__):  # so that a new pass needs only its own file
     importlib.import_module(f"{passes.__name__}.{_module.name}")
 RULES = (
+    resampled_boxes,
     short_rows,
     whole_planes,
     small_planes,
@@ -143,6 +145,7 @@ class CpuSource:
         kernels = self._functions()
         headers = [header_text("shared/include/scalars.h"), header_text("cpu/include/vectors.h")]
         headers += [header_text("cpu/include/gather.h")] * any("RowGather" in kernel for kernel in kernels)
+        headers += [header_text("cpu/include/arena.h")] * any(re.search("reset_arena|start_keys", k) for k in kernels)
         if any(re.search(r"_key\(|key_of_code|selected_into", kernel) for kernel in kernels):
             headers += [header_text("shared/include/keys.h"), header_text("cpu/include/selections.h")]
             headers += [header_text("cpu/include/counting.h")] * any("needs_a_pass(" in kernel for kernel in kernels)

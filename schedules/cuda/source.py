@@ -31,6 +31,7 @@ from .rules.long_axis import long_axis
 from .rules.moments.rule import moments
 from .rules.ranked_tiles import ranked_tiles
 from .rules.register_tiles import register_tiles
+from .rules.resampled_boxes import resampled_boxes
 from .rules.shared_scan import shared_scan
 from .rules.shared_windows import shared_windows
 from .rules.stencil_tiles import stencil_tiles
@@ -52,6 +53,7 @@ _HEADERS = {  # each is included if a kernel matches its pattern
     "cuda/include/histograms.cuh": r"Histogram<",
 }
 RULES = (
+    resampled_boxes,
     whole_planes,
     moments,
     constant_totals,

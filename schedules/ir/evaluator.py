@@ -70,6 +70,10 @@ class Evaluator:
             return self(node.args[0])
         if called(node) == "repaired":
             return self(node.args[1])
+        if called(node) == "weighed":
+            value, weight = map(self, node.args)
+            is_zero = self.binary(expr.Equal, weight, expr.convert(0))
+            return self.select(is_zero, expr.convert(0), self.binary(expr.Multiply, value, weight))
         if isinstance(node, expr.Constant | expr.Var):
             return node
         if isinstance(node, expr.Cast):

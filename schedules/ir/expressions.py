@@ -172,8 +172,8 @@ class Interner:
             # Nested reductions get different variables.
             depth = sum(isinstance(inner, ReduceCompute) for inner in walk([node]))
             axes = [self._bound.setdefault((depth, n), index_var("tap")) for n in range(len(node.axes))]
-            (value,) = substitute([node.value], dict(zip(node.axes, axes, strict=True)))
-            node = ReduceCompute(node.name, node.shape, axes, value, node.reduce_operation, node.accumulate_dtype)
+            *shape, value = substitute(children(node), dict(zip(node.axes, axes, strict=True)))
+            node = ReduceCompute(node.name, shape, axes, value, node.reduce_operation, node.accumulate_dtype)
         node = with_children(node, map(interned, children(node)))
         return self._known.setdefault((type(node), *_label(node), *map(id, children(node))), node)
 

@@ -59,8 +59,6 @@ class ScalarLowering(Scalars):
                 position, size = self.nested(self.ranges, {}).integers(position, size)
                 self.builder.check(False, position, size, message.value)
             return self(value)
-        if called(node) == "required_within":
-            return self._required(*node.args)
         if called(node) == "footprint_at":
             table = self.builder.table("footprint", [*map(int, node.args[1].value)], dtypes.uint8)
             return self.builder.var("is_inside", dtypes.int32, table[self(node.args[0])])
@@ -110,11 +108,6 @@ class ScalarLowering(Scalars):
             return self.nested(ranges, {tap: at}).results([node.value.args[0].cond], [dtypes.boolean])[0]
 
         return (self.builder.var("count", dtypes.int64, bisected(self.builder, first, first + count, holds) - first),)
-
-    def _required(self, index: Expr, size: Expr, message: Expr) -> Expr:
-        at, size = (self.cast(self(value), dtypes.int64) for value in (index, size))
-        self.builder.check_index(at, size, message.value)
-        return self.builder.var("is_inside", dtypes.boolean, expr.convert(within(at, size)))
 
     def taps_of(self, extent: Expr) -> tuple[Int, Int, int, int | None]:
         """A loop's first tap, its number of taps, the step between them, and a bound on that number."""

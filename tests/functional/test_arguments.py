@@ -84,7 +84,7 @@ def test_the_public_names():
     families = ("max_pool", "min_pool", "avg_pool", "lp_pool", "adaptive_avg_pool", "adaptive_max_pool", "max_unpool")
     others = {"GraphOpsError", "Reducer", "compile_onnx", "compile_task", "max_roi_pool", "pool", "register_with_hidet"}
     others |= {"fractional_max_pool2d", "fractional_max_pool3d", "rolling", "coarsen", "gaussian", "fuse"}
-    others |= {"segments", "expanding"}
+    others |= {"segments", "expanding", "roi_align"}
     assert set(graph_ops.__all__) == {f"{family}{rank}d" for family in families for rank in (1, 2, 3)} | others
     assert pickle.loads(pickle.dumps(graph_ops.avg_pool3d)) is graph_ops.avg_pool3d
 

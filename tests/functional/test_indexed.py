@@ -59,7 +59,7 @@ def test_roi_pooling_matches_onnx_runtime_and_the_reference(target, case):
 
 @pytest.mark.parametrize("row", [[2, 0, 0, 1, 1], [-1, 0, 0, 1, 1], [0, np.nan, 0, 1, 1]])
 def test_bad_boxes(row):
-    with pytest.raises(ValueError, match="row 1 of rois"):
+    with pytest.raises(ValueError, match=r"box 1 is (not finite|out of range)"):
         graph_ops.max_roi_pool(random_array((2, 1, 4, 4)), np.float32([[0, 0, 0, 1, 1], row]), 2)
 
 

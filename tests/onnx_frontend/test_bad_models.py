@@ -63,7 +63,12 @@ def test_bad_inputs(inputs, message):
         ("MaxUnpool", {"kernel_shape": [1, 1]}, [np.full(X.shape, 72)], "indices holds 72"),
         ("MaxUnpool", {"kernel_shape": [1, 1]}, [np.zeros((1, 2, 3), np.int64)], "indices has shape"),
         ("MaxUnpool", {"kernel_shape": [1, 1]}, [np.zeros(X.shape, np.int64), np.int64([1, 2, 2**30, 2**30])], "limit"),
-        ("MaxRoiPool", {"pooled_shape": [1, 1]}, [np.float32([[1, 0, 0, 1, 1]])], "batch id from 0 to 0"),
+        (
+            "MaxRoiPool",
+            {"pooled_shape": [1, 1]},
+            [np.float32([[1, 0, 0, 1, 1]])],
+            "batch index of box 0 is out of range",
+        ),
     ],
 )
 def test_bad_indices_and_boxes(op, attributes, more, message):

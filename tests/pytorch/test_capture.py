@@ -7,8 +7,6 @@ import onnxruntime
 import pytest
 import torch
 from helpers import as_module, export, parse
-from hidet.ir import Task
-from hidet.ir.compute import compute, tensor_input
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -43,11 +41,8 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_a_call_that_bypasses_the_operator_is_refused(transform):
-    source = tensor_input("x", "float32", [1, 1, 4])
-    task = graph_ops.compile_task(Task("twice", [source], [compute("y", [4], lambda at: source[0, 0, at] * 2.0)]))
     model = graph_ops.compile_onnx(parse("g (float[1, 1, 4] x) => (y) { y = GlobalMaxPool(x) }"))
     calls = {
-        "task 'twice'": task,
         "an ONNX model": lambda x: model.run({"x": x})[0],
         "out=": lambda x: rolling(x, "max", 3, out=torch.empty_like(x)),
     }

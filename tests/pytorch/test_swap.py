@@ -7,6 +7,8 @@ import pytest
 import torch
 import torchvision
 from helpers import ROOT, as_module, python, random_array
+from hidet.ir import Task
+from hidet.ir.compute import compute, tensor_input
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -68,6 +70,11 @@ def fused_call(x):
     return [x], *(list(each) if isinstance(each, list) else each for each in node.args[1:])
 
 
+def squares(shape):
+    x = tensor_input("x", "float64", list(shape))
+    return graph_ops.compile_task(Task("squares", [x], [compute("y", x.shape, lambda *at: x[at] * x[at])]))
+
+
 def operators_and_arguments():
     x, indices = X.clone().requires_grad_(), functional.max_pool2d(X, 2, return_indices=True)[1]
     y, p = functional.lp_pool2d(X, 2, 2).requires_grad_(), torch.rand(3, 2, dtype=X.dtype, requires_grad=True)
@@ -94,6 +101,7 @@ def operators_and_arguments():
         ("fractional_pool", (x, SAMPLES.expand(3, 2, 2), [2, 2], [2, 3], None)),
         ("fractional_pool_backward", (y, indices, x.shape, [2, 2], None)),
         ("fused", fused_call(x)),
+        ("task", ([x], squares(x.shape).text, [], "auto")),
         ("reduce", (x, [p], *user)),
         ("reduce_backward", (y, x, [p], [True, True], *user)),
     ]

@@ -193,7 +193,9 @@ def outside_read(cupy):
 PLANE = np.ones((1, 1, 1, 4), np.float32)
 BAD_INDICES = {
     "holds 9": lambda cupy: graph_ops.max_unpool2d(*map(cupy.asarray, (PLANE, np.int64([[[[0, 2, 9, 6]]]]))), (1, 2)),
-    "batch id 3": lambda cupy: graph_ops.max_roi_pool(*map(cupy.asarray, (PLANE, np.float32([[3, 0, 0, 1, 0]]))), 1),
+    "batch index of box 0": lambda cupy: graph_ops.max_roi_pool(
+        *map(cupy.asarray, (PLANE, np.float32([[3, 0, 0, 1, 0]]))), 1
+    ),
     "'signal' is read at 4": outside_read,
     "does not fit dtype int64": lambda cupy: graph_ops.rolling(cupy.asarray(np.full(40, 2**62)), "sum", 3),
     "does not fit dtype int8": lambda cupy: graph_ops.coarsen(cupy.asarray(PLANE * 99), "sum", 2, dtype="int8"),

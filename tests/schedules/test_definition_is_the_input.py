@@ -36,6 +36,11 @@ def unpooling():
     return problem, [np.uint8([[1, 2, 3], [4, 5, 6]]), np.int64([[0, 2, 6], [1, 3, 4]])]
 
 
+def boxes():
+    problem = indexed_problem("roi_align", (2, 2), [(1, 3, 8, 8), (1, 5)], ["float32"] * 2, 1.0)
+    return problem, [random_array((1, 3, 8, 8)), np.float32([[0, 1, 1, 6, 7]])]
+
+
 def taking():
     problem = indexed_problem("take", [2], [(2, 3)], ["uint8", "int64"])
     return problem, [np.uint8([[1, 2, 3], [4, 5, 6]]), np.int64([[0, 2], [1, 1]])]
@@ -135,6 +140,7 @@ CASES = {
     "separable": lambda: pooling(LAYERS["scan in memory"]),
     "bins": lambda: pooling(Layer("avg", (1, 2, 500), (7,), None)),
     "gathered_gradient": routing,
+    "resampled_boxes": boxes,
     "scatter": unpooling,
     "claims": unpooling,
     "gather": taking,

@@ -110,8 +110,8 @@ def test_indices_boxes_and_output_shapes_are_checked(dtype, tmp_path):
         ("s", [2, 1, 3, 3], "the same two sizes"),
         ("s", [1, 1, -3, -3], "no elements"),
         ("s", [1, 1, 2**62, 2**62], "over the limit"),
-        ("r", [[1, 0, 0, 1, 1]], "row 0 of rois holds 1.0"),
-        ("r", [[0, 0, np.inf, 1, 1]], "row 0 of rois holds inf"),
+        ("r", [[1, 0, 0, 1, 1]], "batch index of box 0"),
+        ("r", [[0, 0, np.inf, 1, 1]], "box 0 is not finite"),
         ("r", [[0, 0, 1, 1]], "rois has shape"),
     ):
         with pytest.raises(Exception, match=f"Max(Unpool|RoiPool) node.*{message}"):

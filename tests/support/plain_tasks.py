@@ -420,6 +420,11 @@ def disk_maximum(x, radius=4, fill=-INF):
 DISK = np.hypot(*np.ogrid[-4:5, -4:5]) <= 4
 GAUSSIAN = np.exp(-0.125 * np.arange(-3, 4) ** 2)
 FAST |= {
+    "a running total": Case(
+        [X],
+        lambda x: compute("y", x.shape, lambda c, i, j: reduce([j + 1], lambda s: x[c, i, s], "sum")),
+        lambda x: x.cumsum(2),
+    ),
     "a ring": Case(
         [X],
         lambda x: compute(
@@ -523,11 +528,6 @@ NEAR_MISSES = {
             "y", [a.shape[0], b.shape[1]], lambda i, j: reduce([a.shape[1]], lambda k: a[i, k] * b[k, j], "sum")
         ),
         np.matmul,
-    ),
-    "a running total": Case(
-        [X],
-        lambda x: compute("y", x.shape, lambda c, i, j: reduce([j + 1], lambda s: x[c, i, s], "sum")),
-        lambda x: x.cumsum(2),
     ),
     "diagonal taps": Case(
         [X],

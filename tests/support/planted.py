@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from graph_ops.testing.interpreter import pooling_attributes
+from graph_ops.testing.interpreter import opset_of, pooling_attributes
 from graph_ops.testing.reference import run_node
 
 ENGINES = {}
@@ -13,9 +13,10 @@ ENGINES = {}
 def engine(run):
     def prepare(model, device):
         (node,) = model.graph.node
-        return SimpleNamespace(
-            run=lambda inputs: run(node.op_type, pooling_attributes(node), inputs)[: len(node.output)]
-        )
+        attributes = pooling_attributes(node)
+        if node.op_type == "RoiAlign" and opset_of(model.opset_import) < 16:
+            attributes["coordinate_transformation_mode"] = "output_half_pixel"
+        return SimpleNamespace(run=lambda inputs: run(node.op_type, attributes, inputs)[: len(node.output)])
 
     return SimpleNamespace(prepare=prepare)
 
@@ -144,6 +145,41 @@ def always_counts_padding(op, attributes, inputs):
 def reciprocal_of_12_bits(op, attributes, inputs):
     y, *indices = run_node(op, attributes, inputs)
     return [y * np.float32(1 + 2**-13) if op == "AveragePool" and y.dtype == np.float32 else y, *indices]
+
+
+def changed(op_type, change):
+    return lambda op, given, inputs: run_node(op, given | change(given) if op == op_type else given, inputs)
+
+
+ENGINES |= {
+    name: engine(changed(*bug))
+    for name, bug in {
+        "always_shifts_by_half_a_pixel": ("RoiAlign", lambda _: {"coordinate_transformation_mode": "half_pixel"}),
+        "takes_two_samples_by_default": ("RoiAlign", lambda given: {"sampling_ratio": given["sampling_ratio"] or 2}),
+        "averages_in_max_mode": ("RoiAlign", lambda _: {"mode": "avg"}),
+        "does_not_divide_alpha_by_size": ("LRN", lambda given: {"alpha": given["alpha"] * given["size"]}),
+        "fixes_beta_at_three_quarters": ("LRN", lambda _: {"beta": 0.75}),
+    }.items()
+}
+
+
+@planted
+def clips_boxes_to_the_image(op, attributes, inputs):
+    return run_node(op, attributes, [inputs[0], inputs[1].clip(0), inputs[2]] if op == "RoiAlign" else inputs)
+
+
+@planted
+def samples_only_the_first_image(op, attributes, inputs):
+    return run_node(op, attributes, [*inputs[:2], 0 * inputs[2]] if op == "RoiAlign" else inputs)
+
+
+@planted
+def centres_even_windows_as_pytorch_does(op, attributes, inputs):
+    return (
+        [run_node(op, attributes, [inputs[0][:, ::-1]])[0][:, ::-1]]
+        if op == "LRN"
+        else run_node(op, attributes, inputs)
+    )
 
 
 def _refuse(*case):

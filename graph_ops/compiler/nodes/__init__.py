@@ -10,6 +10,7 @@ from graph_ops.compiler.nodes.chains import chain_definition
 from graph_ops.compiler.nodes.correlation import correlation
 from graph_ops.compiler.nodes.indexed import DEFINITIONS
 from graph_ops.compiler.nodes.pooling import pool_definition
+from graph_ops.compiler.nodes.regions import region_definition
 from graph_ops.definitions.specs import (
     ArgumentsSpec,
     ChainRuleSpec,
@@ -17,6 +18,7 @@ from graph_ops.definitions.specs import (
     CorrelationSpec,
     IndexSpec,
     PoolSpec,
+    RegionSpec,
     Spec,
 )
 
@@ -48,6 +50,8 @@ def definition_of(spec: Spec) -> Definition:
         return chain_definition(spec, symbols)
     if isinstance(spec, IndexSpec):
         return DEFINITIONS[spec.kind](spec, symbols)
+    if isinstance(spec, RegionSpec):
+        return region_definition(spec, symbols)
     if isinstance(spec, ChainRuleSpec):
         return chain_gradient(spec, symbols)
     if isinstance(spec, CorrelationSpec):

@@ -1,9 +1,8 @@
-"""Compute nodes for the operators that read indices or boxes. Each is a gather: every output is defined on its own."""
+"""Compute nodes for the operators that read indices or random samples. Each is written as a gather."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 from hidet.ir import expr
@@ -14,7 +13,6 @@ from graph_ops._schedules.generate import Definition
 from graph_ops._schedules.nodes import (
     Expr,
     Monoid,
-    all_of,
     call,
     cast,
     fold,
@@ -22,13 +20,12 @@ from graph_ops._schedules.nodes import (
     index_var,
     latest,
     points_to,
-    required_within,
     select,
     size_symbol,
     window,
     within,
 )
-from graph_ops._schedules.window import Axis, Carried, ceil_div, channel_count, flatten, least, most, product, spatial
+from graph_ops._schedules.window import Axis, Carried, channel_count, flatten, least, most, product, spatial
 from graph_ops.compiler.nodes.bounded import Ranged, with_arrays
 from graph_ops.compiler.nodes.expressions import Translation
 from graph_ops.compiler.nodes.pooling import fold_window, monoid_of
@@ -46,7 +43,7 @@ def _traced(reducer: Reducer, spec: IndexSpec) -> TracedReducer:
     return TracedReducer.of(reducer, [widened(spec.dtype)], spec.dtype)
 
 
-def _whole_number(value: Expr) -> Expr:
+def whole_number(value: Expr) -> Expr:
     near = call("maximum", call("minimum", value, _FARTHEST_CORNER), -_FARTHEST_CORNER)
     return cast(select(value != value, -1, near), "int64")
 
@@ -143,7 +140,7 @@ def fractional_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     for number, (axis, coord) in enumerate(zip(axes, coords, strict=True)):
         sample, last = samples[plane, 1 - number if rank == 2 else number], axis.size - axis.kernel
         pitch = rounded(rounded(last) / rounded(most(axis.out - 1, 1)))
-        reached, first = (_whole_number(rounded(at * pitch)) for at in (rounded(rounded(coord) + sample), sample))
+        reached, first = (whole_number(rounded(at * pitch)) for at in (rounded(rounded(coord) + sample), sample))
         taps[tap := index_var("tap")] = axis.kernel
         positions.append(select(coord == axis.out - 1, last, least(most(reached - first, 0), last)) + tap)
     reducer = with_indices(_traced(Extreme(True), spec), "int64", "int64")
@@ -154,33 +151,6 @@ def fractional_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
     return Definition([x, samples], outputs, [planes, *sizes])
 
 
-def roi_max(spec: IndexSpec, sizes: list[Expr]) -> Definition:
-    boxes, batch, channels = map(size_symbol, ("boxes", "batch", "channels"))
-    image = tensor_input("image", spec.dtype, [batch, channels, *(axis.size for axis in spec.axes)])
-    rois = tensor_input("rois", spec.index_dtype, [boxes, 5])
-    box, channel, *coords = map(index_var, ("box", "channel", "row", "column"))
-
-    bins: list[tuple[Expr, Expr]] = []
-    for axis, coord, field in zip(spec.axes, coords, (2, 1), strict=True):
-        start, stop = (_whole_number(call("round", rois[box, at] * spec.scale)) for at in (field, field + 2))
-        length = most(stop - start + 1, 1)
-        edges = start + coord * length // axis.out, start + ceil_div((coord + 1) * length, axis.out)
-        low, high = (least(most(edge, 0), axis.size) for edge in edges)
-        bins.append((low, high - low))
-    item, largest = _whole_number(call("floor", rois[box, 0])), monoid_of(_traced(Extreme(True), spec))
-    row, column = index_var("row"), index_var("column")
-    element = image[item, channel, bins[0][0] + row, bins[1][0] + column]
-    (value,) = fold(largest, {row: bins[0][1], column: bins[1][1]}, [element])
-    is_finite = all_of(*(call("abs", rois[box, field]) < math.inf for field in range(5)))
-    is_valid = all_of(
-        required_within(select(is_finite, 0, 1), 1, "a row of rois is not finite"),
-        required_within(item, batch, "rois holds the batch id {index}; it must be from 0 to {last}"),
-    )
-    value = select(all_of(is_valid, bins[0][1] > 0, bins[1][1] > 0), value, cast(0, widened(spec.dtype)))
-    output = grid("result", [boxes, channels, *(a.out for a in spec.axes)], [box, channel, *coords], value, spec.dtype)
-    return Definition([image, rois], [output], [boxes, batch, channels, *sizes])
-
-
 DEFINITIONS: dict[str, Callable[[IndexSpec, list[Expr]], Definition]] = {
-    definition.__name__: definition for definition in (unpool, take, extreme_gradient, fractional_max, roi_max)
+    definition.__name__: definition for definition in (unpool, take, extreme_gradient, fractional_max)
 }

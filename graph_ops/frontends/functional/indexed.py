@@ -11,7 +11,7 @@ import numpy as np
 
 from graph_ops import forks
 from graph_ops.definitions.dtypes import dtype_name
-from graph_ops.definitions.index_problems import check_rois, check_unpool_indices
+from graph_ops.definitions.index_problems import check_unpool_indices
 from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.requests import Reduction, Request
 from graph_ops.definitions.windows import Window, into_bins
@@ -27,7 +27,7 @@ def _values_on_host(arguments: Arguments, arrays: Sequence[Any], out: Any) -> An
     """The second input as a NumPy array, once its shape and type have passed. It is None if that input is on a GPU."""
     if not all(isinstance(array, np.ndarray) or array_kinds.is_torch(array) for array in arrays):
         return None
-    memory = dispatch.shared_memory(arrays, out, "RoI pooling")
+    memory = dispatch.shared_memory(arrays, out, "unpooling")
     problem_of(arguments.request(arrays), [tuple(array.shape) for array in arrays], [*map(dtype_name, arrays)])
     return memory.to_numpy(arrays[1]) if memory.storage(arrays[1]).device is None else None
 
@@ -99,6 +99,13 @@ def _fractional_max_pool(rank: int) -> Callable[..., Any]:
 fractional_max_pool2d, fractional_max_pool3d = (_fractional_max_pool(rank) for rank in (2, 3))
 
 
+def _into_bins(name: str, output_size: Sizes, spatial_scale: float) -> Request:
+    if not isinstance(spatial_scale, (int, float, np.floating)):
+        raise ArgumentTypeError(f"spatial_scale is {spatial_scale!r}; it must be a number")
+    window = Window(tuple([into_bins(size) for size in integers("output_size", output_size, 2)]))
+    return Request(window, Reduction(name, "", float(spatial_scale)))
+
+
 def max_roi_pool(
     input: Any,
     rois: Any,
@@ -109,10 +116,40 @@ def max_roi_pool(
     target: str | None = None,
 ) -> Any:
     """The maximum of each bin of each box. Rows of `rois` are (batch, x1, y1, x2, y2); an empty bin gives 0."""
-    pooled = integers("output_size", output_size, 2)
-    if not isinstance(spatial_scale, int | float | np.floating):
-        raise ArgumentTypeError(f"spatial_scale is {spatial_scale!r}; it must be a number")
-    request = Request(Window(tuple(map(into_bins, pooled))), Reduction("roi_max", argument=float(spatial_scale)))
-    if (values := _values_on_host(request, (input, rois), out)) is not None:
-        check_rois(values, input.shape[0])
-    return dispatch.run(request, (input, rois), out, target)
+    return dispatch.run(_into_bins("roi_max", output_size, spatial_scale), (input, rois), out, target)
+
+
+def _with_batch_indices(boxes: Sequence[Any], batch: int) -> Any:
+    if not 0 < len(boxes) <= batch or any([len(each.shape) != 2 or each.shape[1] != 4 for each in boxes]):  # noqa: C419
+        shapes = [tuple(each.shape) for each in boxes]
+        raise ArgumentError(
+            f"boxes has the shapes {shapes}; it must have an (L, 4) array for each of the {batch} images"
+        )
+    library = sys.modules["torch"] if array_kinds.is_torch(boxes[0]) else np
+    if array_kinds.is_torch(boxes[0]) and boxes[0].itemsize < 4:  # the half types cannot number many images
+        boxes = [each.float() for each in boxes]
+    rows = [library.concatenate([library.full_like(each[:, :1], n), each], 1) for n, each in enumerate(boxes)]
+    return library.concatenate(rows)
+
+
+def roi_align(
+    input: Any,
+    boxes: Any,
+    output_size: Sizes,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    *,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """torchvision's: the mean of bilinear samples in each bin of each box. The input gets a gradient.
+
+    Rows of `boxes` are (batch, x1, y1, x2, y2). It may also be a list with each image's boxes, as rows of four.
+    """
+    (samples,) = integers("sampling_ratio", sampling_ratio, 1, -(2**31))
+    request = _into_bins("roi_align", output_size, spatial_scale)
+    request = request._replace(reduction=request.reduction._replace(samples=max(samples, 0), is_aligned=bool(aligned)))
+    if isinstance(boxes, (list, tuple)):
+        boxes = _with_batch_indices(boxes, input.shape[0])
+    return dispatch.run(request, (input, boxes), out, target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx
@@ -12,7 +12,7 @@ from onnx import AttributeProto
 from graph_ops.definitions.requests import Reduction
 from graph_ops.definitions.windows import AxisWindow, check_range, check_rank, into_bins
 from graph_ops.errors import ArgumentError, naming
-from graph_ops.graph.operators import Operator, PoolOperator, RoiOperator, UnpoolOperator
+from graph_ops.graph.operators import LrnOperator, Operator, PoolOperator, RoiOperator, UnpoolOperator
 
 DOMAINS = ("", "ai.onnx")
 
@@ -45,6 +45,17 @@ class _Attributes:
         if value not in (0, 1):
             raise ArgumentError(f"{name} is {value}; it must be 0 or 1")
         return bool(value)
+
+    def choice(self, name: str, options: tuple[str, ...], since: int = 1) -> str:
+        """The first option is the default."""
+        value = str(self.take(name, AttributeProto.STRING, options[0].encode(), since).decode(errors="replace"))
+        if value not in options:
+            raise ArgumentError(f"{name} is {value!r}; it must be {' or '.join(options)}")
+        return value
+
+    def size(self, name: str, default: int | None = None, lowest: int = 1) -> int:
+        check_range(name, [value := int(self.take(name, AttributeProto.INT, default))], lowest)
+        return value
 
     def sizes(self, name: str, length: int | None, default: int | None = None, since: int = 1) -> tuple[int, ...]:
         values = self.take(name, AttributeProto.INTS, None if default is None else [default] * (length or 0), since)
@@ -92,6 +103,29 @@ def _max_unpool(attributes: _Attributes) -> Operator:
     return UnpoolOperator(tuple(map(AxisWindow, kernel, strides, [1] * rank, pads[:rank], pads[rank:])))
 
 
+def _roi_pool(attributes: _Attributes) -> Operator:
+    scale = attributes.take("spatial_scale", AttributeProto.FLOAT, 1.0)
+    return RoiOperator(tuple(map(into_bins, attributes.sizes("pooled_shape", 2))), Reduction("roi_max", "", scale))
+
+
+def _roi_align(attributes: _Attributes) -> Operator:
+    bins = tuple(into_bins(attributes.size(f"output_{side}", 1)) for side in ("height", "width"))
+    name = {"avg": "roi_align", "max": "roi_align_max"}[attributes.choice("mode", ("avg", "max"))]
+    mode = attributes.choice("coordinate_transformation_mode", ("half_pixel", "output_half_pixel"), 16)
+    scale, samples = (
+        attributes.take("spatial_scale", AttributeProto.FLOAT, 1.0),
+        attributes.size("sampling_ratio", 0, 0),
+    )
+    is_aligned = mode == "half_pixel" and attributes.opset >= 16
+    return RoiOperator(bins, Reduction(name, "", scale, samples=samples, is_aligned=is_aligned))
+
+
+def _lrn(attributes: _Attributes) -> Operator:
+    size, defaults = attributes.size("size"), {"alpha": 1e-4, "beta": 0.75, "bias": 1.0}
+    alpha, beta, bias = (attributes.take(name, AttributeProto.FLOAT, value) for name, value in defaults.items())
+    return LrnOperator(AxisWindow(size, begin=(size - 1) // 2, end=size // 2), alpha / size, beta, bias)
+
+
 _CONVERTERS: dict[str, Callable[[_Attributes], Operator]] = {
     "MaxPool": _max_pool,
     "AveragePool": lambda a: PoolOperator(
@@ -102,9 +136,9 @@ _CONVERTERS: dict[str, Callable[[_Attributes], Operator]] = {
     "GlobalAveragePool": lambda a: PoolOperator((), Reduction("avg_pool")),
     "GlobalLpPool": lambda a: PoolOperator((), a.norm()),
     "MaxUnpool": _max_unpool,
-    "MaxRoiPool": lambda a: RoiOperator(
-        tuple(map(into_bins, a.sizes("pooled_shape", 2))), a.take("spatial_scale", AttributeProto.FLOAT, 1.0)
-    ),
+    "MaxRoiPool": _roi_pool,
+    "RoiAlign": _roi_align,
+    "LRN": _lrn,
 }
 OPERATORS = tuple(_CONVERTERS)
 
@@ -113,9 +147,16 @@ def is_pooling(node: onnx.NodeProto) -> bool:
     return node.domain in DOMAINS and node.op_type in _CONVERTERS
 
 
+def convolution_window(node: onnx.NodeProto, kernel: Sequence[int]) -> tuple[AxisWindow, ...]:
+    """A Conv has a pool's attributes, but may leave its kernel's shape to its weights."""
+    attributes = _Attributes(node, opset=1)
+    attributes.unread["kernel_shape"] = onnx.helper.make_attribute("kernel_shape", list(kernel))
+    return attributes.window(1, 1)
+
+
 def convert(node: onnx.NodeProto, opset: int) -> Operator:
     with naming(describe_node(node)):
-        fewest, most = {"MaxUnpool": (2, 3), "MaxRoiPool": (2, 2)}.get(node.op_type, (1, 1))
+        fewest, most = {"MaxUnpool": (2, 3), "MaxRoiPool": (2, 2), "RoiAlign": (3, 3)}.get(node.op_type, (1, 1))
         if not fewest <= len(node.input) <= most or not all(node.input[:fewest]):
             raise ArgumentError(
                 f"its inputs are {list(node.input)}; it takes {fewest}" + f" to {most}" * (most > fewest)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graph_ops.definitions.dtypes import Array, numpy_dtype
+from graph_ops.errors import ArgumentError
 from graph_ops.frontends.onnx.graph import to_array
 from graph_ops.frontends.onnx.program import Program
 from graph_ops.runtime import faults
@@ -51,7 +52,10 @@ _spares = _Spares()
 def _run_on_host(kernel: StepKernel, inputs: Sequence[Any], memory: Memory) -> list[Any]:
     plan = kernel.checked_plan(inputs)
     outputs = [_spares.take(form.shape, numpy_dtype(form.dtype)) for form in plan.results]
-    fill(plan, memory, inputs[: len(kernel.descriptor.input_dtypes)], outputs)
+    try:
+        fill(plan, memory, inputs[: len(kernel.descriptor.input_dtypes)], outputs)
+    except ArgumentError as error:  # `naming` would cost every call a microsecond
+        raise ArgumentError(f"{kernel.descriptor.title}: {error}") from None
     return outputs
 
 

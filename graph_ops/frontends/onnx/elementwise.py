@@ -1,4 +1,4 @@
-"""Tells fusion which ONNX nodes are elementwise without broadcasting, and gives their terms."""
+"""Tells fusion which ONNX nodes are elementwise, and gives their terms."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Elementwise:
         key = self.shape(name)
         return key if isinstance(key, tuple) and len(key) == rank else tuple((key, axis) for axis in range(rank))
 
-    def _is_single(self, name: str) -> bool:
+    def is_single(self, name: str) -> bool:
         """Whether the value is one constant number, which broadcasts without changing a pooled tensor's shape."""
         sizes = self.graph.info(name).sizes()
         return name in self.graph.constants and sizes is not None and math.prod(sizes) == 1 and len(sizes) <= 2
@@ -70,7 +70,7 @@ class Elementwise:
     def _filled_like(self, node: Node | None) -> str | None:
         """If the node is an exporter's form of `zeros_like(x)` or `full_like(x)`, the name of x."""
         if node is None or not (
-            node.op == "ConstantOfShape" or (node.op == "Expand" and self._is_single(argument(node, 0)))
+            node.op == "ConstantOfShape" or (node.op == "Expand" and self.is_single(argument(node, 0)))
         ):
             return None
         shape = self.graph.produced_by(argument(node, node.op == "Expand"), "Shape")
@@ -168,8 +168,12 @@ class Elementwise:
         return bool(before and self.is_decoding(before) and self._scale_and_zero(node, node.outputs[0], node.inputs[0]))
 
     def is_fusible(self, node: Node) -> bool:
+        return self.is_elementwise(node) and node.outputs[0] in self._shapes
+
+    def is_elementwise(self, node: Node) -> bool:
+        """Whether the node has a `term`, however its operands broadcast."""
         fewest, most = _ARITY.get(node.op, (1, 0))
-        if not fewest <= len(node.inputs) <= most or len(node.outputs) != 1 or node.outputs[0] not in self._shapes:
+        if not fewest <= len(node.inputs) <= most or len(node.outputs) != 1:
             return False
         if node.op == "QuantizeLinear":
             return self._ends_a_quantised_pool(node)

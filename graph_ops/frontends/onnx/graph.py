@@ -15,9 +15,9 @@ from graph_ops.errors import ArgumentError, one_line
 from graph_ops.frontends.onnx.converters import DOMAINS, convert, describe_node, is_pooling
 from graph_ops.frontends.onnx.nesting import subgraphs
 from graph_ops.frontends.onnx.weights import Weights, without
-from graph_ops.graph.dataflow import Dataflow, Node
+from graph_ops.graph.dataflow import Dataflow, Node, TensorInfo
 
-_RANDOM = (
+RANDOM = (
     "Bernoulli",
     "Dropout",
     "Multinomial",
@@ -110,7 +110,7 @@ class Graph(Dataflow):
         self.constants.update(name for name in self.captured if outer and name in outer.constants)
         for node in self.nodes:
             proto = node.origin
-            fixed = proto.op_type not in _RANDOM and not is_pooling(proto) and node not in self.bodies
+            fixed = proto.op_type not in RANDOM and not is_pooling(proto) and node not in self.bodies
             if fixed and (node.op or proto.op_type == "DequantizeLinear") and self.constants.issuperset(node.inputs):
                 self.constants.update(node.outputs)
             for body in self.bodies.get(node, ()):
@@ -130,6 +130,15 @@ class Graph(Dataflow):
             else:
                 self._values[name] = np.asarray(self.model.evaluate(self, name))
         return self._values[name]
+
+    def add_constant(self, name: str, value: Array) -> str:
+        """Returns its name, which is lengthened if another value has it."""
+        while name in self.infos and not np.array_equal(self._values.get(name, ()), value):
+            name += "'"
+        self.initializers[name], self._values[name] = numpy_helper.from_array(value, name), value
+        self.infos[name] = TensorInfo(value.dtype.name, value.shape)
+        self.constants.add(name)
+        return name
 
     def integers(self, node: Node, name: str, input_number: int) -> list[int] | None:
         """A list that older opsets give as an attribute and newer ones as an input."""

@@ -58,18 +58,18 @@ class CompiledModel:
         self.output_names = list(graph.outputs)
         self._inputs = Inputs(graph)
         runtime_gpu = _gpu_of(options.providers)
-        follows_runtime = options.target == "cuda" or (options.target == "auto" and program.runtime_nodes)
+        follows_runtime = options.target == "cuda" or (options.target == "auto" and program.needs_runtime)
         target = resolve_target(options.target, runtime_gpu if follows_runtime else None, options.tune)
         self.target = target.name
         self._runner = self._new_runner(program, target, options.providers)
         # Inputs on a GPU get a runner of their own when they first come, if one can be made.
-        may_move = not program.runtime_nodes or (options.providers is None and has_cuda_provider())
+        may_move = not program.needs_runtime or (options.providers is None and has_cuda_provider())
         self._program = program if may_move else None
-        is_on_gpu = target.name == "cuda" and (runtime_gpu is not None or not program.runtime_nodes)
+        is_on_gpu = target.name == "cuda" and (runtime_gpu is not None or not program.needs_runtime)
         self._by_gpu = {target.device: self._runner} if is_on_gpu else {}
 
     def _new_runner(self, program: Program, target: Target, providers: Any) -> DirectModel | MixedModel:
-        if program.runtime_nodes:
+        if program.needs_runtime:
             return MixedModel(program, target, Settings(self._threads, providers))
         return DirectModel(program, target, self._threads)
 

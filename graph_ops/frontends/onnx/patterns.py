@@ -10,8 +10,12 @@ import numpy as np
 from graph_ops.definitions.dtypes import FLOATS, limits, numpy_dtype
 from graph_ops.definitions.requests import Reduction
 from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_RANK
+from graph_ops.frontends.onnx.blurs import recognise_blurs
 from graph_ops.frontends.onnx.converters import OPERATORS
+from graph_ops.frontends.onnx.elementwise import Elementwise
 from graph_ops.frontends.onnx.graph import Graph, argument, attribute
+from graph_ops.frontends.onnx.probing import recognise_bins, recognise_lrn
+from graph_ops.frontends.onnx.reductions import recognise_reductions
 from graph_ops.graph.dataflow import Node
 from graph_ops.graph.operators import PoolOperator
 from graph_ops.graph.steps import OperatorStep, TaskGraph
@@ -82,6 +86,7 @@ def _with_padding(
     elif not (
         (pool.is_maximum and value == limits(dtype or "float32")[0])
         or (reduction.name == "norm" and value == 0 and (reduction.argument or 0) > 0)
+        or (reduction.name == "sum" and value == 0)
     ):
         return None
     longer = tuple(
@@ -109,9 +114,13 @@ def _pads(tasks: TaskGraph[Graph]) -> None:
     graph = tasks.graph
     for step, pool in tasks.plain_pools():
         pad = graph.produced_by(step.inputs[0], "Pad")
-        found = pad and pool.axes and _padding(graph, pad, len(pool.axes))
+        found = (
+            pad and pool.axes and all(axis.fit != "bins" for axis in pool.axes) and _padding(graph, pad, len(pool.axes))
+        )
         if pad and found and (folded := _with_border(pool, *found, graph.info(argument(pad, 0)).dtype)):
-            tasks.claim(replace(step, operator=folded, inputs=[argument(pad, 0)], covers=[pad, *step.covers]))
+            tasks.claim(
+                replace(step, operator=folded, inputs=[argument(pad, 0), *step.inputs[1:]], covers=[pad, *step.covers])
+            )
 
 
 def _between(
@@ -127,7 +136,9 @@ def _between(
             assert before is not None
             if after.op == ops[1] and argument(after, 0) == name and (rewritten := rewrite(graph, before, pool, after)):
                 covers = [before, *step.covers, after]
-                tasks.claim(OperatorStep(step.node, [argument(before, 0)], after.outputs, covers, rewritten))
+                tasks.claim(
+                    OperatorStep(step.node, [argument(before, 0), *step.inputs[1:]], after.outputs, covers, rewritten)
+                )
 
 
 def _quantised(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
@@ -158,8 +169,12 @@ def _unbatched(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
     return replace(pool, batched=False) if matches and pool.batched else None
 
 
-def recognise(tasks: TaskGraph[Graph]) -> None:
+def recognise(tasks: TaskGraph[Graph], semantics: Elementwise) -> None:
+    recognise_bins(tasks)
+    recognise_lrn(tasks, semantics)
+    recognise_blurs(tasks)
     _global_reductions(tasks)
+    recognise_reductions(tasks, semantics)
     _pads(tasks)
     _between(tasks, ("DequantizeLinear", "QuantizeLinear"), _quantised)
     _between(tasks, ("Transpose", "Transpose"), _transposed)

@@ -14,10 +14,10 @@ from graph_ops.definitions.windows import AxisWindow
 from graph_ops.frontends.onnx.converters import OPERATORS
 from graph_ops.frontends.onnx.graph import Graph, argument, attribute
 from graph_ops.graph.dataflow import Node
-from graph_ops.graph.operators import PoolOperator, RoiOperator
+from graph_ops.graph.operators import LrnOperator, PoolOperator, RoiOperator
 from graph_ops.graph.steps import Step, TaskGraph
 
-_POOLING_OPS = (*OPERATORS, "ReduceMean", "ReduceMax")
+_POOLING_OPS = (*OPERATORS, "ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum")
 _OURS_PER_BYTE = 0.03
 _VECTOR_TAP = 0.04  # ONNX Runtime's cost for a tap in its blocked layout
 _SCALAR_TAP = 0.6  # the same with indices, dilation, or anything but 2-D float32
@@ -88,7 +88,13 @@ def _runtime_understands(graph: Graph, node: Node) -> bool:
     if info.dtype not in ("float32", "float16"):
         first = _RUNTIME_MAX_POOL_TYPES.get(str(info.dtype), math.inf) if node.op == "MaxPool" else math.inf
     axes = () if isinstance(operator, RoiOperator) else operator.axes
-    if not first <= graph.opset <= last or (len(axes) + 2 if axes else info.rank or 0) > 5 or argument(node, 2):
+    if not first <= graph.opset <= last or (len(axes) + 2 if axes else info.rank or 0) > 5:
+        return False
+    if node.op == "RoiAlign":
+        return bool(attribute(node, "mode", b"avg") == b"avg")
+    if isinstance(operator, LrnOperator):
+        return info.rank == 4 and operator.window.kernel % 2 == 1 and min(operator.scale, operator.beta) > 0
+    if argument(node, 2):
         return False
     if not axes or not isinstance(operator, PoolOperator):
         return True
@@ -98,16 +104,23 @@ def _runtime_understands(graph: Graph, node: Node) -> bool:
     return all(_runtime_gets_axis_right(axis, size, graph.opset) for axis, size in zip(axes, sizes, strict=True))
 
 
-def among_convolutions(graph: Graph) -> list[Node]:
-    """The pools that ONNX Runtime is likely to run in its convolutions' layout: blocked, or for int8 channels-last."""
-    laid_out, found = set[str](), []
+def laid_out_values(graph: Graph) -> set[str]:
+    """Those that ONNX Runtime is likely to keep in its convolutions' layout: blocked, or for int8 channels-last."""
+    laid_out = set[str]()
     for node in graph.nodes:
-        follows = not laid_out.isdisjoint(node.inputs)
         keeps = node.op in (*_KEEPS_A_LAYOUT, *OPERATORS) or str(node.origin.op_type).endswith("Linear")
         keeps = keeps or str(node.origin.op_type).startswith("QLinear")
-        if node.op in ("Conv", "QLinearConv") or (follows and keeps):
+        if node.op in ("Conv", "QLinearConv") or (keeps and not laid_out.isdisjoint(node.inputs)):
             laid_out.update(node.outputs)
-        is_plain = node in graph.operators and node.op.endswith(("MaxPool", "AveragePool")) and len(node.outputs) == 1
+    return laid_out
+
+
+def among_convolutions(graph: Graph) -> list[Node]:
+    """The pools that it is likely to run in that layout."""
+    laid_out, found = laid_out_values(graph), []
+    for node in graph.operators:
+        is_plain = node.op.endswith(("MaxPool", "AveragePool")) and len(node.outputs) == 1
+        follows = node.inputs[0] in laid_out
         if follows and is_plain and graph.info(node.inputs[0]).rank == 4 and _runtime_understands(graph, node):
             has_type = graph.info(node.inputs[0]).dtype in ("float32", "int8", "uint8")
             is_alone = not any(reader.op in _BETTER_FUSED for reader in graph.readers[node.outputs[0]])

@@ -20,7 +20,7 @@ from graph_ops.frontends.onnx.sessions import evaluate_constant
 from graph_ops.graph.dataflow import Node
 from graph_ops.graph.descriptors import Descriptor, describe
 from graph_ops.graph.fusion import fuse as fuse_neighbours
-from graph_ops.graph.steps import Step, TaskGraph
+from graph_ops.graph.steps import Step, TaskGraph, is_guarded
 
 PLACEMENTS = ("ours", "fastest")
 
@@ -79,11 +79,12 @@ class Program:
         self.runtime_nodes = [
             n for n in items if isinstance(n, Node) and not self.graph.constants.issuperset(n.outputs)
         ]
+        self.needs_runtime = bool(self.runtime_nodes) or any(map(is_guarded, items))
 
     def _schedule(self, tasks: TaskGraph[Graph], fuses: bool, is_elsewhere: bool) -> GraphSchedule:
         if fuses:
-            recognise(tasks)
-            fuse_neighbours(tasks, Elementwise(tasks.graph))
+            recognise(tasks, semantics := Elementwise(tasks.graph))
+            fuse_neighbours(tasks, semantics)
         if self._placement == "fastest":
             place_for_speed(tasks, is_elsewhere)
         items = tasks.needed()

@@ -9,12 +9,13 @@ from onnx import helper
 
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.frontends.onnx.graph import Graph
+from graph_ops.frontends.onnx.guards import guarded
 from graph_ops.frontends.onnx.inference import info_of, type_only
 from graph_ops.frontends.onnx.nesting import subgraphs
 from graph_ops.frontends.onnx.program import Program
 from graph_ops.graph.dataflow import Node, TensorInfo
 from graph_ops.graph.descriptors import Descriptor
-from graph_ops.graph.steps import Step
+from graph_ops.graph.steps import FusedStep, Step, needs_of
 
 MakeNode = Callable[[Descriptor, Sequence[str], Sequence[str]], onnx.NodeProto]
 
@@ -51,18 +52,21 @@ def rewritten(program: Program, make_node: MakeNode, names: Mapping[Node, str] |
         schedule, proto = program.schedules[graph], onnx.GraphProto(name=graph.proto.name)
         for item in schedule.items:
             if isinstance(item, Step):
-                proto.node.append(make_node(descriptor := schedule.descriptors[item], item.inputs, item.outputs))
-                domains.add(proto.node[-1].domain)
-                for name, dtype in zip(item.outputs, descriptor.output_dtypes, strict=True):
-                    proto.value_info.extend(
-                        [declared(name, dtype, graph.info(name), symbols)] * (name not in graph.outputs)
-                    )
+                node = make_node(descriptor := schedule.descriptors[item], item.inputs, item.outputs)
+                domains.add(node.domain)
+                pairs = zip(item.outputs, descriptor.output_dtypes, strict=True)
+                results = [declared(name, dtype, graph.info(name), symbols) for name, dtype in pairs]
+                proto.value_info.extend(value for value in results if value.name not in graph.outputs)
+                if isinstance(item, FusedStep) and item.assumptions:
+                    proto.node.extend(guarded(item, node, [*map(type_only, results)]))
+                else:
+                    proto.node.append(node)
                 continue
             proto.node.append(item.origin)
             proto.node[-1].name = (names or {}).get(item, item.origin.name)
             for copy, body in zip(subgraphs(proto.node[-1]), graph.bodies.get(item, ()), strict=True):
                 copy.CopyFrom(written(body))
-        read = {*graph.outputs, *graph.optional, *(name for item in schedule.items for name in item.inputs)}
+        read = {*graph.outputs, *graph.optional, *(name for item in schedule.items for name in needs_of(item))}
         theirs = {name for item in schedule.items if isinstance(item, Node) for name in item.outputs} - {*graph.outputs}
         proto.value_info.extend(type_only(value) for value in graph.proto.value_info if value.name in theirs)
         proto.input.extend(graph.inputs.values())

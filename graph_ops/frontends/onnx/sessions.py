@@ -189,13 +189,21 @@ def inferred_by_runtime(
     ]
 
 
-def evaluate_constant(graph: Graph, name: str) -> Any:
-    nodes = in_order([name], graph.producers.get)
-    reads = dict.fromkeys([name, *(read for node in nodes for read in node.inputs)])
-    alone = onnx.GraphProto(node=[node.origin for node in nodes], output=[onnx.ValueInfoProto(name=name)])
+def session_for_part(graph: Graph, names: Sequence[str], given: Sequence[str] = (), optimises: bool = True) -> Session:
+    """Computes the values with these `names` from the `given` ones, which may have any shape, and from constants."""
+    nodes = in_order(names, lambda name: None if name in given else graph.producers.get(name))
+    reads = dict.fromkeys([*names, *(read for node in nodes for read in node.inputs if read not in given)])
+    alone = onnx.GraphProto(node=[node.origin for node in nodes], output=[onnx.ValueInfoProto(name=n) for n in names])
+    for name in given:
+        element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(graph.info(name).dtype))
+        alone.input.append(onnx.helper.make_tensor_value_info(name, element, None))
     alone.initializer.extend(graph.initializers[read] for read in reads if read in graph.initializers)
     alone.initializer.extend(
         numpy_helper.from_array(np.asarray(graph.constant(n)), n) for n in reads if n in graph.captured
     )
     alone.sparse_initializer.extend(graph.sparse[read] for read in reads if read in graph.sparse)
-    return Session(graph.model.around(alone), graph.model.weights, Settings()).run({})[0]
+    return Session(graph.model.around(alone), graph.model.weights, Settings(optimises=optimises))
+
+
+def evaluate_constant(graph: Graph, name: str) -> Any:
+    return session_for_part(graph, [name]).run({})[0]

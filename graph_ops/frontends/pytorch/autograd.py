@@ -18,6 +18,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from graph_ops import memo
 from graph_ops.definitions.dtypes import FLOATS, dtype_name
+from graph_ops.definitions.index_problems import REGION_OPERATORS
 from graph_ops.definitions.reducers.resolve import result_dtype
 from graph_ops.definitions.requests import Request
 from graph_ops.errors import ArgumentError
@@ -26,7 +27,7 @@ from graph_ops.frontends.pytorch.derivatives import (
     Derivative,
     MoveDerivative,
     PoolDerivative,
-    TaskDerivative,
+    RoiDerivative,
     Tensors,
 )
 from graph_ops.frontends.pytorch.encoding import decode, encode
@@ -75,10 +76,6 @@ class Pooling(_SingleLevelFunction):
 record: Any = Pooling.apply  # type: ignore[attr-defined]
 
 
-def record_task(inputs: Tensors, forward: Callable[[Tensors], Tensors], backward: Callable[[Tensors], Tensors]) -> Any:
-    return record(TaskDerivative(backward, tuple(x.requires_grad for x in inputs)), forward, *inputs)
-
-
 def _derivative(
     request: Request, inputs: Tensors, needs: tuple[bool, ...], target: str | None, tune: bool, is_eager: bool
 ) -> Derivative | None:
@@ -88,7 +85,9 @@ def _derivative(
         return BackwardDerivative(request, inputs, needs, run)
     if name in ("unpool", "take"):
         return MoveDerivative(request, inputs, needs, run)
-    if name == "roi_max":
+    if name in ("roi_align", "roi_align_gradient"):
+        return RoiDerivative(request, inputs, needs, run) if needs[0] else None
+    if name in REGION_OPERATORS:
         raise ArgumentError("a tensor requires grad, but RoI pooling has no gradient")
     needs = (needs[0], False) if name == "fractional_max" else needs
     if not any(needs) or result_dtype(request.reduction, dtype_name(inputs[0])) not in FLOATS:

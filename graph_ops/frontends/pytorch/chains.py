@@ -25,7 +25,7 @@ from graph_ops.errors import ArgumentError
 from graph_ops.frontends.pytorch.autograd import apply, below_autograd, record, recorded, with_gradients
 from graph_ops.frontends.pytorch.derivatives import Derivative, Optionals, Tensors
 from graph_ops.frontends.pytorch.encoding import decode_chain, encode_chain
-from graph_ops.frontends.pytorch.operator import LIBRARY, register
+from graph_ops.frontends.pytorch.operator import LIBRARY, one_at_a_time, register
 from graph_ops.frontends.pytorch.tensors import are_ordinary, memory_of
 from graph_ops.runtime.chains import fusible_steps, memory_order, order_of, prepared_chain
 
@@ -184,8 +184,7 @@ def _with_leading_batch(tensors: Tensors, is_batched: Sequence[bool], size: int,
     chain = decode_chain(*arguments[:2])
     shapes = [tuple(x.shape[has:]) for x, has in zip(tensors, is_batched, strict=True)]
     if fusible_steps(chain, False) or any(is_batched[int(term.value)] for term, _ in parameters_of(chain)):
-        calls = ([x[n] if has else x for x, has in zip(tensors, is_batched, strict=True)] for n in range(size))
-        return [torch.stack(results) for results in zip(*(FUSED(given, *arguments) for given in calls), strict=True)]
+        return one_at_a_time(FUSED, tensors, is_batched, size, *arguments)
     rank, found, given = rank_of(chain, shapes), chain.shapes(shapes), list(tensors)
     for number in _data(chain):
         shape = padded(shapes[number], rank)

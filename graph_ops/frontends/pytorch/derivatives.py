@@ -24,8 +24,7 @@ from graph_ops.definitions.gradients.backward import saving_of
 from graph_ops.definitions.problems import reducer_of, without_redundant_borders
 from graph_ops.definitions.reducers.resolve import value_count
 from graph_ops.definitions.requests import Gradient, Reduction, Request
-from graph_ops.definitions.windows import Shape, into_bins
-from graph_ops.errors import ArgumentError
+from graph_ops.definitions.windows import AxisWindow, Shape, Window, into_bins
 
 Tensors: TypeAlias = Sequence[Tensor]
 Optionals: TypeAlias = Sequence[Tensor | None]
@@ -238,26 +237,20 @@ class MoveDerivative(Derivative):
         return self._run(self.forward, [tangents[0], *saved])
 
 
-class TaskDerivative(Derivative):
-    """A compiled task, whose `backward` pass takes the inputs and then the gradients of the float results."""
-
-    def __init__(self, backward: Callable[[Tensors], Tensors], needs: tuple[bool, ...]) -> None:
-        self._backward, self._needs = backward, needs
+class RoiDerivative(Derivative):
+    """RoIAlign is linear in its input, and so is its gradient. As in torchvision, the boxes get none."""
 
     def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
-        self._forms = [(y.shape, y.dtype) if y.is_floating_point() else None for y in results]
-        return inputs
+        self._dtype = inputs[0].dtype
+        return inputs[1:]
 
-    def vjp(self, saved: Tensors, gradients: Optionals) -> Optionals:
-        if torch.is_grad_enabled():
-            raise ArgumentError("a compiled task has a gradient, but no second derivative; leave out create_graph")
-        pairs = zip(gradients, self._forms, strict=True)
-        given = [
-            saved[0].new_zeros(form[0], dtype=form[1]) if gradient is None else gradient
-            for gradient, form in pairs
-            if form
-        ]
-        return _placed(self._backward([*saved, *given]), self._needs)
+    def vjp(self, saved: Tensors, gradients: Any) -> Optionals:
+        reduction, (batch, _, *sizes) = self.forward.reduction, self._shape
+        name, axes = "roi_align", tuple[AxisWindow | None, ...](map(into_bins, sizes))
+        if reduction.name == name:
+            name, axes = "roi_align_gradient", (into_bins(batch), None, *axes)
+        transposed = Request(Window(axes, may_be_empty=True), reduction._replace(name=name))
+        return [self._run(transposed, [gradients[0], *saved])[0].to(self._dtype)]
 
-    def jvp(self, saved: Tensors, tangents: Optionals) -> Optionals:
-        raise ArgumentError("a compiled task has a gradient, but no forward-mode derivative")
+    def jvp(self, saved: Tensors, tangents: Any) -> Optionals:
+        return self._run(self.forward, [tangents[0], *saved])

@@ -116,6 +116,7 @@ def parsed(text: str) -> Request:
             type(n) in (int, float)
             for n in (window.fill, reduction.argument or 0, reduction.min_count, reduction.ddof, reduction.fill or 0)
         )
+        has_numbers = has_numbers and type(reduction.samples) is int and type(reduction.is_aligned) is bool
         spans = [number for weight_axes in request.weight_axes for number in weight_axes or ()]
         has_taps = set(window.footprint) <= {"0", "1"} and set(spans) <= set(range(len(axes)))
         has_taps = has_taps and all(type(number) is int and number >= 0 for number in request.centre or ())

@@ -21,17 +21,17 @@ from graph_ops.errors import ArgumentError, ArgumentTypeError, type_name
 from graph_ops.frontends.checks import per_axis
 from graph_ops.frontends.layer_arguments import FractionalArguments, PoolArguments, UnpoolArguments, spatial_shape
 from graph_ops.frontends.pytorch import export
-from graph_ops.frontends.pytorch.autograd import apply, record_task, warm_apply
+from graph_ops.frontends.pytorch.autograd import apply, warm_apply
 from graph_ops.frontends.pytorch.jit_sizes import is_tracing, untraced
 from graph_ops.frontends.pytorch.reducers import flattened, record
 from graph_ops.frontends.pytorch.taps import as_weights, can_read, constant_footprint, is_compiling, with_unit_peak
+from graph_ops.frontends.pytorch.tasks import run_task
 from graph_ops.frontends.pytorch.tensors import (
     are_ordinary,
     fingerprint,
     memory_of,
     needs_gradients,
     refuse_gradients,
-    refuse_transforms,
 )
 from graph_ops.runtime.memory.outputs import as_outputs, single_or_tuple
 from graph_ops.runtime.prepared import Arguments, prepared
@@ -50,10 +50,9 @@ __all__ = [
     "memory_of",
     "needs_gradients",
     "record",
-    "record_task",
     "refuse_gradients",
-    "refuse_transforms",
     "run",
+    "run_task",
     "unpool",
     "untraced",
     "warm_layer",

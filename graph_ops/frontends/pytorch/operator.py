@@ -16,6 +16,7 @@ from torch import Tensor
 
 from graph_ops.definitions.dtypes import dtype_name
 from graph_ops.definitions.gradients.backward import saving_of
+from graph_ops.definitions.index_problems import REGION_OPERATORS
 from graph_ops.definitions.problems import reducer_of, results_of
 from graph_ops.definitions.reducers.resolve import value_count
 from graph_ops.definitions.requests import Request
@@ -99,6 +100,13 @@ def _fake(tensors: Sequence[Tensor], text: str, sizes: Sequence[int], target: st
     return results
 
 
+def one_at_a_time(
+    operator: Any, tensors: Sequence[Tensor], is_batched: Sequence[bool], size: int, *arguments: Any
+) -> Any:
+    calls = ([x[n] if has else x for x, has in zip(tensors, is_batched, strict=True)] for n in range(size))
+    return [torch.stack(results) for results in zip(*(operator(given, *arguments) for given in calls), strict=True)]
+
+
 def _with_leading_batch(tensors: Sequence[Tensor], is_batched: Sequence[bool], size: int, *arguments: Any) -> Any:
     """A window covers an array's last dimensions, so a mapped dimension in front is only more planes."""
     request, batched = decode(*arguments[:2]), list[Tensor]()
@@ -106,10 +114,13 @@ def _with_leading_batch(tensors: Sequence[Tensor], is_batched: Sequence[bool], s
     needs = request.gradient.needs[len(request.gradient.needs) - request.parameters :] if request.gradient else ()
     varies = [a or (b and request.is_backward) for a, b in itertools.zip_longest(is_batched[first_parameter:], needs)]
     has_own_weights = any(axes is not None and each for axes, each in zip(request.weight_axes, varies, strict=False))
-    if has_own_weights or any(is_batched[len(tensors) - request.bound_arrays :]):
+    if (
+        has_own_weights
+        or request.reduction.name in REGION_OPERATORS
+        or any(is_batched[len(tensors) - request.bound_arrays :])
+    ):
         # All planes share their weights and bounds, so a batch of those or of their gradients takes a call for each.
-        calls = ([x[n] if has else x for x, has in zip(tensors, is_batched, strict=True)] for n in range(size))
-        return [torch.stack(results) for results in zip(*(POOLING(given, *arguments) for given in calls), strict=True)]
+        return one_at_a_time(POOLING, tensors, is_batched, size, *arguments)
     for number, (x, has_batch) in enumerate(zip(tensors, is_batched, strict=True)):
         if number < first_parameter:
             x = x if has_batch else x.expand(size, *x.shape)

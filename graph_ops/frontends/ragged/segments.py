@@ -60,7 +60,7 @@ def _can_scatter(arguments: ArrayArguments, x: Any, channels: int, target: str |
     needs_order = not all(
         isinstance(how, str) and how not in (*SELECTING_STATISTICS, "argmax", "argmin") for how in names
     )
-    has_gradient = is_torch(x) and sys.modules["torch"].is_grad_enabled() and x.requires_grad
+    has_gradient = is_plain and is_torch(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled()
     is_on_cpu = target in (None, "cpu", "auto")
     return is_plain and is_on_cpu and channels <= _MOST_SCATTERED_CHANNELS and not (needs_order or has_gradient)
 

@@ -43,7 +43,7 @@ class _Clustering:
         self._joined: set[str] = set()  # the results of concatenations, which no term may read
         self._siblings: dict[object, str] = {}
         for item in items:
-            if isinstance(item, OperatorStep) and isinstance(item.operator, PoolOperator):
+            if isinstance(item, OperatorStep) and isinstance(item.operator, PoolOperator) and not item.inputs[1:]:
                 self._add_pool(item, item.operator)
             elif isinstance(item, Node) and (semantics.is_fusible(item) or self._joins_siblings(item)):
                 self._add_node(item)

@@ -50,6 +50,7 @@ HELPER float rough_exp2(float x) { return exp2f(x); }
 HELPER float library_pow(float x, float y) { return powf(x, y); }
 HELPER bool any_in_block(bool holds SITE) { return simulator->barrier(holds, line); }
 HELPER void barrier(int line = __builtin_LINE()) { any_in_block(false, line); }
+HELPER int lowest_bit(uint32_t word) { return __builtin_ctz(word); }
 HELPER uint32_t lanes_where(bool holds SITE) { return simulator->shuffle(holds, ballot, line); }
 HELPER uint32_t lanes_with_sign(int32_t value SITE) { return lanes_where(value < 0, line) ^ (value < 0 ? 0 : ~0u); }
 HELPER void warp_barrier(int line = __builtin_LINE()) { lanes_where(false, line); }

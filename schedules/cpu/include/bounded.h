@@ -1,18 +1,5 @@
 // Order statistics of windows whose lengths only the data knows. Their memory comes from the heap.
 
-// One allocation that only grows, from which arrays are taken in turn.
-struct Arena {
-  char *memory = nullptr, *next;
-  int64_t bytes = 0;
-
-  ~Arena() { free(memory); }
-  bool reset(int64_t wanted) {
-    if (wanted > bytes) free(memory), memory = (char*)malloc(bytes = most(wanted, 2 * bytes));
-    return (next = memory);
-  }
-  template <class T> void take(T*& array, int64_t length) { array = (T*)next, next += (length * sizeof(T) + 7) & -8; }
-};
-
 // The present keys of one window. A rank is found in linear time.
 template <class Key, bool IsMode> struct KeyList {
   Arena arena;

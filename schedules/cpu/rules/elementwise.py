@@ -33,7 +33,7 @@ def elementwise(stage: Stage, processor: Processor) -> CpuFunction:
     )
     bare = substitute(stage.values, dict.fromkeys(found, 0))
     require(
-        not uses(bare, stage.coords) and not {"required_within", "checked"} & {*map(called, walk(bare))},
+        not uses(bare, stage.coords) and "checked" not in map(called, walk(bare)),
         "it computes with indices",
     )
     types = [store.tensor.dtype for store in stage.stores]

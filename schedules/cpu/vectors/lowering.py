@@ -26,7 +26,7 @@ from ...shared.general import ScalarLowering, needs_guard
 from .lanes import Lanes
 
 _LONGEST_SHUFFLED_STRIDE = 4
-_PER_LANE_CALLS = ("required_within", "points_to", "footprint_at", "checked")
+_PER_LANE_CALLS = ("points_to", "footprint_at", "checked")
 
 
 def lane_step(read: Expr, variable: Expr, ranges: Ranges) -> int | None:
@@ -90,7 +90,7 @@ class VectorLowering(Evaluator):
         if called(node) == "component":
             return self(node.args[0])[int(node.args[1])]
         if counted(node) is not None or called(node) in _PER_LANE_CALLS:
-            is_test = called(node) in _PER_LANE_CALLS[:2]
+            is_test = called(node) == "points_to"
             (value,) = self._by_lanes(node, [dtypes.int32 if is_test else dtypes.int64])
             return self.cast(value, dtypes.boolean) if is_test else value
         if isinstance(node, expr.LessThan | expr.LessEqual) and (mask := self._compared(node)) is not None:

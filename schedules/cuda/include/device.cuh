@@ -93,6 +93,7 @@ HELPER uint32_t lanes_with_sign(int32_t value) {
   return lanes;
 }
 HELPER void warp_barrier() { __syncwarp(); }
+HELPER int lowest_bit(uint32_t word) { return __ffs(word) - 1; }
 HELPER uint32_t lanes_where(bool holds) { return __ballot_sync(0xffffffffu, holds); }
 template <class T> HELPER T shuffle_xor(T value, int lanes) { return (T)__shfl_xor_sync(0xffffffffu, +value, lanes); }
 HELPER int thread_index() { return threadIdx.x; }

@@ -2,13 +2,11 @@
 
 #ifdef __CUDA_ARCH__
 HELPER int bits_set(uint32_t word) { return __popc(word); }
-HELPER int lowest_bit(uint32_t word) { return __ffs(word) - 1; }
 template <int Bits> HELPER int sum_of_fields(uint32_t word) {
   return Bits == 8 ? __dp4a(word, 0x01010101u, 0u) : __dp2a_lo(word, 0x0101u, 0u);
 }
 #else
 HELPER int bits_set(uint32_t word) { return __builtin_popcount(word); }
-HELPER int lowest_bit(uint32_t word) { return __builtin_ctz(word); }
 template <int Bits> HELPER int sum_of_fields(uint32_t word) {
   return word ? (word & ((1u << Bits) - 1)) + sum_of_fields<Bits>(word >> Bits) : 0;
 }
