@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -76,10 +77,11 @@ def _is_served(name: str, x: Any) -> bool:
 
 class _Ours:
     _family: str
+    _function = ""  # its name, if that is not the family's with a rank
     _settings: tuple[str, ...]  # the attributes that the function takes after its tensors
 
     def _run(self: Any, *tensors: Any, **more: Any) -> Any:
-        name, x = f"{self._family}{self._rank}d", tensors[0]
+        name, x = self._function or f"{self._family}{self._rank}d", tensors[0]
         if isinstance(x, Proxy) and x.tracer.root is not self and not (self._forward_hooks or self._forward_pre_hooks):  # type: ignore[attr-defined]
             # Under torch.fx, stay a leaf as PyTorch's own modules do. With hooks we cannot: they were just traced, and
             # would run twice.
@@ -237,6 +239,29 @@ class BlurPool2d(nn.Module):
         return f"channels={self.channels}, filt_size={self.filt_size}, stride={self.stride}"
 
 
+@functools.cache
+def _roi_align_class() -> type:
+    """It derives from torchvision's, which is imported only for those who use it."""
+    from torchvision import ops
+
+    class RoIAlign(_Ours, ops.RoIAlign):
+        _settings = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
+        _function = "roi_align"
+
+        def forward(self, input: Tensor, rois: Any) -> Any:  # type: ignore[override]
+            return self._run(input, rois)
+
+    RoIAlign.__qualname__ = "RoIAlign"
+    _SWAPS[ops.RoIAlign], _ORIGINALS[RoIAlign] = RoIAlign, ops.RoIAlign
+    return RoIAlign
+
+
+def __getattr__(name: str) -> type:
+    if name != "RoIAlign":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _roi_align_class()
+
+
 _SWAPS = {getattr(nn, name): globals()[name] for name in __all__ if hasattr(nn, name)}
 _ORIGINALS = {ours: theirs for theirs, ours in _SWAPS.items()}
 
@@ -269,6 +294,8 @@ def restore_pooling(model: nn.Module) -> Replacements:
 
 def replace_pooling(model: nn.Module) -> Replacements:
     """Swaps the model's pooling modules for ours, in place. Their hooks and settings stay."""
+    if "torchvision" in sys.modules:
+        _roi_align_class()
     report = Replacements([], {})
     for name, module in _modules_of(model):
         kind = type(module)
@@ -294,8 +321,12 @@ def _redirects() -> dict[Any, tuple[str, Callable[..., Any]]]:
         if name.startswith("max_pool"):
             table[getattr(torch, name)] = name, ours
         if hasattr(nn.functional, f"{name}_with_indices"):
-            table[getattr(nn.functional, f"{name}_with_indices")] = name, partial(_with_indices, ours)
+            table[getattr(nn.functional, f"{name}_with_indices")] = name, functools.partial(_with_indices, ours)
     return table
+
+
+def _as_torchvision_operator(x: Any, boxes: Any, scale: float, height: int, width: int, *options: Any) -> Any:
+    return graph_ops.roi_align(x, boxes, (height, width), scale, *options)
 
 
 _REDIRECTS = _redirects()
@@ -311,5 +342,7 @@ class _Redirect(TorchFunctionMode):
 
 
 def redirect_functional() -> TorchFunctionMode:
-    """A context in which this thread's calls to torch.nn.functional's pooling run on our kernels."""
+    """A context in which this thread's calls to torch.nn.functional's pooling and to `roi_align` are ours."""
+    if "torchvision" in sys.modules:
+        _REDIRECTS[torch.ops.torchvision.roi_align] = "roi_align", _as_torchvision_operator
     return _Redirect()

@@ -34,7 +34,7 @@ def _emitted(name: str, graph: Graph, step: Step, descriptor: Descriptor) -> Emi
     if descriptor.kind == "unpool" and not descriptor.takes_shape and (single := infos[0].sizes(batch=1)):
         # Unpooling's kernel has the batch compiled in.
         descriptor = describe(step, [TensorInfo(infos[0].dtype, single), *infos[1:]])
-    boxes = (infos[1].sizes(batch=1) or (1,))[:1] if descriptor.kind == "roi" else ()
+    boxes = (infos[1].sizes(batch=1) or (1,))[:1] if descriptor.takes_length else ()
     more = boxes if requested is None else tuple(requested.ravel().tolist())
     names = [*step.inputs[: len(descriptor.input_dtypes)], *step.outputs]
     return Emitted(name, descriptor, names, infos[0], more)

@@ -113,7 +113,7 @@ class AxisWindow(NamedTuple):
     def axis(self, size: Int) -> Axis:
         """The scheduler's form of this window, over `size` inputs and their border."""
         if self.bounds:
-            if not is_symbolic(size) and max(size, self.bins) > MOST_ROWS:
+            if any(not is_symbolic(count) and count > MOST_ROWS for count in (size, self.bins)):
                 raise ArgumentError(
                     f"the axis has {size} rows and {self.output_size(size)} windows; the limit is {MOST_ROWS}"
                 )

@@ -11,14 +11,22 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from graph_ops._schedules.size_formulas import Formula, Size, Statements, evaluate, formula_of
+from graph_ops.definitions.bounds import MOST_ROWS
 from graph_ops.definitions.specs import Problem, Spec, erase_sizes, with_sizes
 from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_ELEMENTS, MAX_RANK, Shape
 from graph_ops.errors import ArgumentError, naming
 from graph_ops.graph.dataflow import TensorInfo
-from graph_ops.graph.operators import LrnOperator, Operator, PoolOperator, RoiOperator, UnpoolOperator
+from graph_ops.graph.operators import LrnOperator, Operator, PoolOperator, RoiOperator, SegmentOperator, UnpoolOperator
 from graph_ops.graph.steps import FusedStep, OperatorStep, Step
 
-KINDS = {PoolOperator: "pool", UnpoolOperator: "unpool", RoiOperator: "roi", LrnOperator: "pool"}
+KINDS = {
+    PoolOperator: "pool",
+    UnpoolOperator: "unpool",
+    RoiOperator: "roi",
+    LrnOperator: "pool",
+    SegmentOperator: "segments",
+}
+_COUNTED_KINDS = ("roi", "segments")
 _PLAIN = string.ascii_letters + string.digits + " ,.:;'*_-"
 _Check: TypeAlias = tuple[Size | int, str]  # a condition, and what to say if it does not hold
 
@@ -61,6 +69,11 @@ class Descriptor:
         return Problem(
             with_sizes(self.spec, sizes), counts, inputs, outputs, self.output_dtypes, self.input_dtypes
         ), sizes
+
+    @property
+    def takes_length(self) -> bool:
+        """Whether `more` is the length of the second input: its boxes or its offsets."""
+        return self.kind in _COUNTED_KINDS
 
     @property
     def _wrong_rank(self) -> str:
@@ -111,6 +124,8 @@ def _ranks(step: Step, info: TensorInfo) -> Sequence[int]:
 def _pooled_axes(step: OperatorStep, rank: int) -> Sequence[int]:
     if isinstance(step.operator, LrnOperator):
         return range(1, 2)
+    if isinstance(step.operator, SegmentOperator):
+        return [step.operator.axis]
     is_plain = isinstance(step.operator, PoolOperator) and not step.block
     return step.operator.pooled_axes(rank) if is_plain else range(2, rank)  # type: ignore[union-attr]
 
@@ -162,6 +177,12 @@ def _checks(step: Step, shape: Shape, more: Shape, output: Shape) -> Iterator[_C
                 _fits("the output", result),
             )
             yield from ((test, f"in {own.title}, " * (own.node is not step.node) + text) for test, text in checks)
+    elif isinstance(step, OperatorStep) and isinstance(step.operator, SegmentOperator):
+        yield holds("LessThan", 0, more[0]), "offsets is empty"
+        yield (
+            holds("LessEqual", holds("most", shape[step.operator.axis], more[0]), MOST_ROWS),
+            f"the limit is {MOST_ROWS} rows",
+        )
     elif isinstance(step, OperatorStep):
         yield from _window_checks(step.operator, _pooled_axes(step, len(shape)), shape, output)
         for size, asked in zip(shape[:2], more if isinstance(step.operator, UnpoolOperator) else (), strict=False):
@@ -180,7 +201,9 @@ def describe(step: Step, infos: Sequence[TensorInfo], requested: Sequence[int] |
         shape = tuple(
             n if isinstance(n, int) and axis >= planes else Size(("size", axis)) for axis, n in enumerate(known)
         )
-        more = tuple(requested or (Size(("size", rank + n)) for n in range(rank if takes_shape else kind == "roi")))
+        more = tuple(
+            requested or (Size(("size", rank + n)) for n in range(rank if takes_shape else kind in _COUNTED_KINDS))
+        )
         with naming(step.title):
             problem = step.problem(shape, dtypes, more)
             checks = [check for check in _checks(step, shape, more, problem.output_shapes[0]) if check[0] != 1]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from graph_ops.definitions.bounds import Bounds
 from graph_ops.definitions.chain_problems import chain_problem
 from graph_ops.definitions.chains import TermChain
 from graph_ops.definitions.dtypes import FLOATS, require_dtype, widened
@@ -117,4 +118,20 @@ class LrnOperator:
         return chain_problem(TermChain(tuple(dtypes), (request,), (result,)), [shape])
 
 
-Operator: TypeAlias = PoolOperator | UnpoolOperator | RoiOperator | LrnOperator
+@dataclass(frozen=True)
+class SegmentOperator:
+    """Pools the rows between neighbouring offsets, which are its second input."""
+
+    axis: int
+    statistic: str
+    fill: float  # the result of an empty segment
+    axes: tuple[AxisWindow, ...] = ()  # it has no fixed window
+
+    def problem(self, shape: Shape, dtypes: Sequence[str], offsets: Shape) -> Problem:
+        window = AxisWindow(bins=offsets[0] - 1, fit="bins", bounds=Bounds("offsets"))
+        axes = (window, *[None] * (len(shape) - 1 - self.axis))
+        request = Request(Window(axes, may_be_empty=True), Reduction(self.statistic, fill=self.fill), 1)
+        return problem_of(request, [shape, *request.parameter_shapes(shape)], dtypes)
+
+
+Operator: TypeAlias = PoolOperator | UnpoolOperator | RoiOperator | LrnOperator | SegmentOperator

@@ -36,7 +36,7 @@ class Step:
         return self.node.title
 
     def problem(self, shape: Shape, dtypes: Sequence[str], more: Shape = ()) -> Problem:
-        """`shape` is the first input's. `more` is the number of boxes, or the shape that unpooling is asked for."""
+        """`shape` is the first input's. `more` is the number of boxes or offsets, or unpooling's output shape."""
         raise NotImplementedError
 
 

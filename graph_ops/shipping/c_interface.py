@@ -59,7 +59,8 @@ class Emitted:
             yield from (("INPUT_RANK", case.rank), ("OUTPUT_RANK", len(case.output)))
         known = self.source_info.shape or ()
         yield from ((f"INPUT_DIM{axis}", size) for axis, size in enumerate(known) if isinstance(size, int))
-        if (shape := self.source_info.sizes(batch=1)) and (self.more or not descriptor.takes_shape):
+        is_known = descriptor.kind != "segments" and (self.more or not descriptor.takes_shape)
+        if is_known and (shape := self.source_info.sizes(batch=1)):
             problem = descriptor.bind(shape, self.more)[0]
             varies = descriptor.kind == "roi" or not isinstance(known[0], int)
             yield from (
@@ -89,8 +90,9 @@ class Emitted:
             shape = self._shape_text(number)
             role = "reads" if number < len(descriptor.input_dtypes) else "writes"
             yield f"  {argument}: {role} '{_plain(name)}', {dtype}, of {shape}"
-        if descriptor.kind == "roi" or descriptor.takes_shape:
-            more = "the values of output_shape" if descriptor.takes_shape else "the number of boxes"
+        if descriptor.takes_length or descriptor.takes_shape:
+            counted = "boxes" if descriptor.kind == "roi" else "offsets"
+            more = "the values of output_shape" if descriptor.takes_shape else f"the number of {counted}"
             yield f"input_shape goes on with {more}."
         if self.source_info.sizes(batch=1) and not self.source_info.sizes():
             yield "The counts below are for a batch of 1."

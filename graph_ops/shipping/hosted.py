@@ -43,7 +43,7 @@ class _HostedNode:
 
     def serve(self, call: _Call) -> None:
         step, rank = self._kernel.descriptor, call.rank
-        given = tuple(call.given[: rank + (rank if step.takes_shape else step.kind == "roi")])
+        given = tuple(call.given[: rank + (rank if step.takes_shape else step.takes_length)])
         plan = self._kernel.plan_for(given[:rank], given[rank:])
         addresses = call.arguments[: len(step.input_dtypes) + len(step.output_dtypes)]  # operator.cc has checked them
         if plan.target.name == "cpu":

@@ -34,9 +34,9 @@ class StepKernel:
         step = self.descriptor
         if step.kind == "pool" and len(inputs) == 1:
             return self.plan_for(tuple(inputs[0].shape), ())
-        more = tuple(inputs[2].ravel().tolist()) if step.takes_shape else (*inputs[1].shape, 0)[: step.kind == "roi"]
+        more = tuple(inputs[2].ravel().tolist()) if step.takes_shape else (*inputs[1].shape, 0)[: step.takes_length]
         plan = self.plan_for(tuple(inputs[0].shape), more)
-        names = {"unpool": ("", "indices"), "roi": ("", "rois", "batch_indices")}.get(
+        names = {"unpool": ("", "indices"), "roi": ("", "rois", "batch_indices"), "segments": ("", "offsets")}.get(
             step.kind, ["an input"] * len(inputs)
         )
         for name, given, wanted in zip(names, inputs, plan.problem.input_shapes, strict=False):

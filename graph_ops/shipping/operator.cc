@@ -79,6 +79,8 @@ Status* check_values(const Step& step, const int64_t* addresses, int64_t count, 
     if (index < 0 || index >= outputs)
       return refuse("indices holds " + std::to_string(index) + ", but the positions it may name are 0 to " + std::to_string(outputs - 1));
   }
+  for (int64_t at = 0, least = 0; step.kind == segments && at < count; least = ((const int64_t*)values)[at++])
+    if (((const int64_t*)values)[at] < least) return refuse("offsets is negative or decreases at position " + std::to_string(at));
   const int width = step.inputs == 3 ? 4 : 5;  // the batch indices are an input of their own, or start each row
   for (int64_t at = 0; step.kind == roi && at < count; ++at) {
     const int64_t box = at / width;
@@ -104,7 +106,7 @@ Status* compute(void* kernel, void* context) {
   Shape given = shapes[0];
   int64_t rank = given.size();
   const char* problem = nullptr;
-  if (step.kind == roi) given.push_back(shapes[1].empty() ? 0 : shapes[1][0]);
+  if (step.kind == roi || step.kind == segments) given.push_back(shapes[1].empty() ? 0 : shapes[1][0]);
   if (step.takes_shape && elements_of(shapes.back()) != rank) problem = "output_shape must have a value for each axis";
   else if (step.takes_shape) given.insert(given.end(), (int64_t*)address, (int64_t*)address + rank);
   if (problem || (problem = step.describe(given.data(), rank, described.data(), &arguments[tensors])))
@@ -118,7 +120,7 @@ Status* compute(void* kernel, void* context) {
   for (int number = 1; number < step.inputs; ++number) {
     const Shape wanted = next_shape();
     if (shapes[number] != wanted)
-      return refuse((step.kind == pool ? "an input" : step.kind != roi ? "indices" : number == 1 ? "rois" : "batch_indices") + (" has shape " + text_of(shapes[number])) +
+      return refuse((step.kind == pool ? "an input" : step.kind == segments ? "offsets" : step.kind != roi ? "indices" : number == 1 ? "rois" : "batch_indices") + (" has shape " + text_of(shapes[number])) +
                     "; it must be " + text_of(wanted));
   }
   if (step.kind != pool && !node.op->is_on_gpu)

@@ -1,7 +1,7 @@
 // What is shared by the operator and the code that is generated for one model.
 #pragma GCC visibility push(hidden)
 
-enum Kind { pool, unpool, roi };
+enum Kind { pool, unpool, roi, segments };
 
 // A descriptor, as graph_ops/graph/descriptors.py defines it.
 struct Step {

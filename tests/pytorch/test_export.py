@@ -55,7 +55,11 @@ def test_stock_runtime_and_our_kernels_agree_with_pytorch(name, dynamo):
     ("function", "reason"),
     [
         (lambda x: graph_ops.pool(x, own.StableSoftPool(), 2), "its reducer is not made only of sums"),
-        (lambda x: graph_ops.pool(x, "median", 2), "'median' is not made only of sums"),
+        (lambda x: graph_ops.pool(x, "quantile", 2, q=0.3), "'quantile' is not made only of sums"),
+        (lambda x: graph_ops.rolling(x, "median", 13, axes=(2, 3)), "up to 128 taps"),
+        (lambda x: graph_ops.rolling(x, "std", 3, where=x > 0), "without weights, masks, where"),
+        (lambda x: graph_ops.segments(x, "median", torch.tensor([0, 2])), "segments are exported for floats"),
+        (lambda x: graph_ops.expanding(x, "sum"), "ONNX can express only segments"),
         (lambda x: graph_ops.adaptive_max_pool2d(x, 5, True), "ONNX gives indices only"),
         (lambda x: graph_ops.rolling(x.int(), "mean", 3), "ONNX pools floats"),
     ],

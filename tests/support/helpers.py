@@ -140,7 +140,7 @@ def built_runner(folder):
     return functools.partial(onnxruntime.InferenceSession(folder / "model.onnx", options).run, None)
 
 
-def export(module, x, dynamo=False, dynamic_axes=()):
+def export(module, x, dynamo=False, dynamic_axes=(), opset=17):
     import torch
 
     names = {"input_names": ["x"], "verbose": False}
@@ -150,7 +150,7 @@ def export(module, x, dynamo=False, dynamic_axes=()):
             return torch.onnx.export(module.eval(), (x,), dynamic_shapes=shapes, **names).model_proto
         file = io.BytesIO()
         axes = {"x": {axis: f"size{axis}" for axis in dynamic_axes}}
-        torch.onnx.export(module.eval(), (x,), file, dynamo=False, dynamic_axes=axes, opset_version=17, **names)
+        torch.onnx.export(module.eval(), (x,), file, dynamo=False, dynamic_axes=axes, opset_version=opset, **names)
     return onnx.load_from_string(file.getvalue())
 
 

@@ -15,7 +15,13 @@ from graph_ops.frontends.onnx.elementwise import Elementwise
 from graph_ops.frontends.onnx.graph import Graph, argument, attribute
 from graph_ops.graph.dataflow import Node, in_order
 
-REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "avg_pool", "ReduceMax": "max", "ReduceMin": "min"}
+REDUCTIONS = {
+    "ReduceSum": "sum",
+    "ReduceMean": "avg_pool",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+    "GlobalAveragePool": "avg_pool",
+}
 _DEEPEST = 24  # nodes between a result and an input; each lengthens the build
 _FUSES_ITS_READER = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # in ONNX Runtime, at no cost
 
@@ -53,6 +59,7 @@ def reduced_axes(graph: Graph, node: Node) -> list[int] | None:
     if node.op not in REDUCTIONS or not argument(node, 0) or node.outputs[0] in graph.constants:
         return None
     info, axes = graph.info(node.inputs[0]), graph.integers(node, "axes", 1)
+    axes = list(range(2, info.rank or 0)) if node.op == "GlobalAveragePool" else axes
     if not (axes and info.rank and info.dtype in FLOATS and all(-info.rank <= axis < info.rank for axis in axes)):
         return None
     return sorted({axis % info.rank for axis in axes})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from graph_ops.definitions.terms import Term, number_of
 from graph_ops.frontends.onnx.graph import Graph, argument, attribute, to_array
 from graph_ops.graph.dataflow import Node
 from graph_ops.graph.operators import PoolOperator
+from graph_ops.graph.steps import OperatorStep
 
 _UNARY = {
     "Neg": "neg",
@@ -42,8 +43,15 @@ _ROUNDS_TO_EVEN = 1.5 * 2**23  # adding this to a float32 rounds it to a whole n
 
 
 class Elementwise:
-    def __init__(self, graph: Graph) -> None:
+    """`pools` are those that have been recognised, whose results' shapes inference may not know."""
+
+    def __init__(self, graph: Graph, pools: Iterable[tuple[OperatorStep, PoolOperator]] = ()) -> None:
         self.graph = graph
+        self._same_size = {
+            step.outputs[0]: step.inputs[0]
+            for step, pool in pools
+            if pool.axes and all(a.keeps_size for a in pool.axes)
+        }
         self._shapes: dict[str, Hashable] = {}
         self._uniform: dict[str, Array | None] = {}
         self._first_pooled: dict[Hashable, str] = {}
@@ -88,6 +96,8 @@ class Elementwise:
 
     def _shaped_like(self, node: Node) -> str | None:
         operator = self.graph.operators.get(node)
+        if node.outputs and node.outputs[0] in self._same_size:
+            return self._same_size[node.outputs[0]]
         if isinstance(operator, PoolOperator) and operator.keeps_size:
             return node.inputs[0]
         if isinstance(operator, PoolOperator):  # the same window of the same shape

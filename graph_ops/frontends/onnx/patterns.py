@@ -7,21 +7,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from graph_ops.definitions.dtypes import FLOATS, limits, numpy_dtype
+from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.requests import Reduction
-from graph_ops.definitions.windows import MAX_ATTRIBUTE, MAX_RANK
+from graph_ops.definitions.windows import MAX_RANK
+from graph_ops.frontends.onnx.bins import recognise_bins
 from graph_ops.frontends.onnx.blurs import recognise_blurs
 from graph_ops.frontends.onnx.converters import OPERATORS
 from graph_ops.frontends.onnx.elementwise import Elementwise
+from graph_ops.frontends.onnx.gathered_windows import border_of, recognise_window_statistics
 from graph_ops.frontends.onnx.graph import Graph, argument, attribute
-from graph_ops.frontends.onnx.probing import recognise_bins, recognise_lrn
+from graph_ops.frontends.onnx.lrn import recognise_lrn
+from graph_ops.frontends.onnx.pads import padding_of, with_border
 from graph_ops.frontends.onnx.reductions import recognise_reductions
+from graph_ops.frontends.onnx.segments import recognise_segments
 from graph_ops.graph.dataflow import Node
 from graph_ops.graph.operators import PoolOperator
 from graph_ops.graph.steps import OperatorStep, TaskGraph
 
 _KEEPS_A_FEATURE_MAP = ("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "BatchNormalization", "Add", "Mul")
-_PAD_MODES = {b"constant": "constant", b"reflect": "mirror", b"edge": "nearest", b"wrap": "wrap"}
 
 
 def _follows_convolution(graph: Graph, name: str) -> bool:
@@ -56,71 +59,20 @@ def _global_reductions(tasks: TaskGraph[Graph]) -> None:
             )
 
 
-def _padding(graph: Graph, pad: Node, rank: int) -> tuple[str, list[tuple[int, int]], float] | None:
-    """The mode, (begin, end) for each spatial axis, and a constant's value."""
-    pads = graph.integers(pad, "pads" if graph.opset > 1 else "paddings", 1)
-    axes = graph.integers(pad, "axes", 3) if argument(pad, 3) else list(range(rank + 2))
-    mode = _PAD_MODES.get(attribute(pad, "mode", b"constant"))
-    has_value = argument(pad, 2) and mode == "constant"
-    value = graph.constant(argument(pad, 2)) if has_value else np.asarray(attribute(pad, "value", 0.0))
-    if mode is None or pads is None or axes is None or value is None:
+def _without_padding(graph: Graph, step: OperatorStep, pool: PoolOperator) -> OperatorStep | None:
+    """The step that also does the work of the Pad, or of the Gather of a border, that comes before it."""
+    node = graph.produced_by(step.inputs[0], "Pad", "Gather")
+    if node is None or not pool.axes or any(axis.fit == "bins" for axis in pool.axes):
         return None
-    if len(pads) != 2 * len(axes) or value.size != 1 or not all(0 <= size < MAX_ATTRIBUTE // 2 for size in pads):
-        return None
-    by_axis = {axis % (rank + 2): (pads[n], pads[n + len(axes)]) for n, axis in enumerate(axes)}
-    sides = [by_axis.get(axis, (0, 0)) for axis in range(rank + 2)]
-    return (mode, sides[2:], value.item()) if sides[:2] == [(0, 0)] * 2 else None
-
-
-def _with_padding(
-    pool: PoolOperator, added: list[tuple[int, int]], value: float, dtype: str | None
-) -> PoolOperator | None:
-    """The same pool with the Pad folded into its own padding, or None if that would change the result."""
-    axes, reduction = pool.axes, pool.reduction
-    # ceil_mode drops a last window that starts in the padding, but not one that starts in a Pad's output.
-    if axes[0].has_automatic_padding or (axes[0].fit == "ceil" and any(end for _, end in added)):
-        return None
-    is_padded = any(axis.begin or axis.end for axis in axes)
-    if reduction.name == "avg_pool" and value == 0 and (reduction.count_padding or not is_padded):
-        reduction = reduction._replace(count_padding=True)
-    elif not (
-        (pool.is_maximum and value == limits(dtype or "float32")[0])
-        or (reduction.name == "norm" and value == 0 and (reduction.argument or 0) > 0)
-        or (reduction.name == "sum" and value == 0)
-    ):
-        return None
-    longer = tuple(
-        a._replace(begin=a.begin + begin, end=a.end + end) for a, (begin, end) in zip(axes, added, strict=True)
-    )
-    return replace(pool, axes=longer, reduction=reduction)
-
-
-def _with_border(
-    pool: PoolOperator, mode: str, added: list[tuple[int, int]], value: float, dtype: str | None
-) -> PoolOperator | None:
-    axes = tuple(
-        a._replace(border=sides, mode=mode) if any(sides) else a for a, sides in zip(pool.axes, added, strict=True)
-    )
-    if mode != "constant":
-        return replace(pool, axes=axes)
-    pool = replace(pool, empty_axes=tuple(number for number, sides in enumerate(added) if any(sides)))
-    if (folded := _with_padding(pool, added, value, dtype)) or dtype is None:
-        return folded
-    fill = float(np.array(value).astype(numpy_dtype(dtype))) if dtype in FLOATS else int(value)
-    return replace(pool, axes=axes, fill=fill)
+    found = (padding_of if node.op == "Pad" else border_of)(graph, node, len(pool.axes))
+    folded = found and with_border(pool, *found, graph.info(x := argument(node, 0)).dtype)
+    return replace(step, operator=folded, inputs=[x, *step.inputs[1:]], covers=[node, *step.covers]) if folded else None
 
 
 def _pads(tasks: TaskGraph[Graph]) -> None:
-    graph = tasks.graph
-    for step, pool in tasks.plain_pools():
-        pad = graph.produced_by(step.inputs[0], "Pad")
-        found = (
-            pad and pool.axes and all(axis.fit != "bins" for axis in pool.axes) and _padding(graph, pad, len(pool.axes))
-        )
-        if pad and found and (folded := _with_border(pool, *found, graph.info(argument(pad, 0)).dtype)):
-            tasks.claim(
-                replace(step, operator=folded, inputs=[argument(pad, 0), *step.inputs[1:]], covers=[pad, *step.covers])
-            )
+    while steps := [new for each in tasks.plain_pools() if (new := _without_padding(tasks.graph, *each))]:
+        for step in steps:
+            tasks.claim(step)
 
 
 def _between(
@@ -171,6 +123,8 @@ def _unbatched(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
 
 def recognise(tasks: TaskGraph[Graph], semantics: Elementwise) -> None:
     recognise_bins(tasks)
+    recognise_window_statistics(tasks)
+    recognise_segments(tasks)
     recognise_lrn(tasks, semantics)
     recognise_blurs(tasks)
     _global_reductions(tasks)

@@ -1,202 +1,121 @@
-"""Recognises adaptive bins and local response normalisation by running the nodes on random data.
+"""Finds out what a set of nodes computes by running it on random data.
 
-Exporters write these in many ways, with up to thousands of nodes. A set of nodes is tried only if its types prove that
-it is linear, or that it only selects and takes maxima. Two such functions that agree on random data are the same.
-Where sizes are symbolic, it is tried at several, of which one exceeds every number that its arithmetic on sizes holds.
+Exporters write one pool in many ways, with up to thousands of nodes. A set is tried only if its nodes' types prove that
+it is of a narrow kind: linear, algebraic, or made of selections. Two functions of such a kind that agree on random data
+are the same. Symbolic sizes are tried at several values, of which one exceeds every number in the arithmetic on sizes.
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from graph_ops.definitions.dtypes import Array
-from graph_ops.definitions.requests import Reduction
-from graph_ops.definitions.terms import number_of
-from graph_ops.definitions.windows import MAX_RANK, AxisWindow, into_bins
 from graph_ops.errors import GraphOpsError
-from graph_ops.frontends.onnx.elementwise import Elementwise
-from graph_ops.frontends.onnx.graph import RANDOM, Graph, argument, attribute
+from graph_ops.frontends.onnx.graph import RANDOM, Graph
 from graph_ops.frontends.onnx.sessions import session_for_part
 from graph_ops.graph.dataflow import Node, in_order
-from graph_ops.graph.operators import LrnOperator, PoolOperator
-from graph_ops.graph.steps import OperatorStep, TaskGraph
 
-_MOVES = ("Gather", "GatherND", "Transpose", "Reshape", "Unsqueeze", "Squeeze", "Slice", "Identity")
-# For each reduction: the nodes that may take data, and the positions of the inputs at which they may.
-_SUMMING = dict.fromkeys((*_MOVES, "ReduceSum", "Div"), (0,)) | {"Add": (0, 1), "Where": (1, 2)}
-_MAXIMISING = dict.fromkeys((*_MOVES, "ReduceMax"), (0,)) | {"Max": (0, 1), "Where": (1, 2)}
-_AVERAGING_CHANNELS = dict.fromkeys((*_MOVES, "Pad", "AveragePool"), (0,))
-_TESTS_A_SIZE = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "Min", "Max", "Clip", "Mod", "Div")
-_SMALL_SIZES, _LARGEST_TESTED_SIZE, _MOST_ELEMENTS = (2, 3, 7, 11), 512, 1 << 27
+Kind: TypeAlias = Mapping[str, tuple[int, ...]]  # the nodes that may take data, and at which of their inputs
+
+MOVING: Kind = dict.fromkeys(
+    ("Gather", "GatherND", "Transpose", "Reshape", "Unsqueeze", "Squeeze", "Slice", "Identity"), (0,)
+)
+_SIZE_ARITHMETIC = (
+    "Less",
+    "LessOrEqual",
+    "Greater",
+    "GreaterOrEqual",
+    "Equal",
+    "Min",
+    "Max",
+    "Clip",
+    "Mod",
+    "Div",
+    "Sub",
+    "Add",
+)
+_SMALL_SIZES, _LARGEST_NUMBER, _MOST_ELEMENTS = (2, 3, 7, 11), 512, 1 << 27
 
 
-def _only_moves(graph: Graph, node: Node) -> bool:
+class Trial(NamedTuple):
+    x: Array
+    results: Mapping[str, Array]  # empty if the nodes failed
+
+
+def _only_squeezes(graph: Graph, node: Node) -> bool:
     """Whether it is the If with which the older exporter squeezes an axis of unknown size."""
-    inner = [each.op for body in graph.bodies.get(node, ()) for each in body.nodes]
-    return node.op == "If" and set(inner) <= {"Squeeze", "Identity", "Constant"}
+    inner = {each.op for body in graph.bodies.get(node, ()) for each in body.nodes}
+    return node.op == "If" and inner <= {"Squeeze", "Identity", "Constant"}
 
 
-def _region(graph: Graph, roots: Sequence[str], takes_data: Mapping[str, tuple[int, ...]]) -> set[str]:
-    """The values that such nodes compute from the first root, with the help of constants and of the roots' shapes."""
-    data, sizes = {roots[0]}, set[str]()
+def region(graph: Graph, roots: Sequence[str], kind: Kind, integers: Sequence[str] = ()) -> set[str]:
+    """What nodes of this kind compute from the first root, with constants, the `integers` and the roots' shapes."""
+    data, sizes = {roots[0]}, set(integers)
     for node in graph.nodes:
         given = [name for name in node.inputs if name not in graph.constants]
         is_arithmetic = node.op and node.op not in RANDOM and node not in graph.bodies
         reads_a_shape = node.op == "Shape" and (node.inputs[0] in data or node.inputs[0] in roots)
         if reads_a_shape or (given and sizes.issuperset(given) and is_arithmetic):
             sizes.update(node.outputs)
-        elif given and all(name in data or name in sizes for name in given) and len(node.outputs) == 1:
+        elif given and all(name in data or name in sizes for name in given):
             places = {number for number, name in enumerate(node.origin.input) if name in data}
-            is_allowed = (
-                places
-                and places <= set(takes_data.get(node.op, ()))
-                and (node.op != "Max" or len(places) == len(node.inputs))
-            )
-            data.update(node.outputs if is_allowed or (not places and _only_moves(graph, node)) else ())
+            is_allowed = places <= set(kind.get(node.op, ())) if places else _only_squeezes(graph, node)
+            data.update(node.outputs[:1] * is_allowed)
     return data - {roots[0]}
 
 
-def _nodes_for(graph: Graph, names: Sequence[str], roots: Sequence[str]) -> list[Node]:
+def nodes_for(graph: Graph, names: Sequence[str], roots: Sequence[str]) -> list[Node]:
     return in_order(names, lambda n: None if n in roots or n in graph.constants else graph.producers.get(n))
 
 
-def _shapes_to_try(graph: Graph, nodes: Sequence[Node], root: str) -> list[tuple[int, ...]]:
+def shapes_to_try(graph: Graph, nodes: Sequence[Node], root: str) -> list[tuple[int, ...]]:
     shape = graph.info(root).shape or ()
     unknown = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
-    tested = [graph.constant(name) for node in nodes if node.op in _TESTS_A_SIZE and unknown for name in node.inputs]
-    largest = max(
-        (int(abs(each).max(initial=0)) for each in tested if each is not None and each.dtype.kind == "i"), default=0
+    constants = (
+        graph.constant(name) for node in nodes if node.op in _SIZE_ARITHMETIC and unknown for name in node.inputs
     )
+    numbers = [int(abs(each).max(initial=0)) for each in constants if each is not None and each.dtype.kind == "i"]
+    largest = max(numbers, default=0)
     small = [{axis: _SMALL_SIZES[(axis + turn) % len(_SMALL_SIZES)] for axis in unknown} for turn in (0, 2)]
-    choices = [*small, dict.fromkeys(unknown, 1), *(small[0] | {axis: 2 * largest + 25} for axis in unknown)]
+    medium = {axis: size + min(largest, 24) * (axis > 1) for axis, size in small[0].items()}
+    choices = [*(medium | {axis: 2 * largest + 25} for axis in unknown[::-1]), *small, dict.fromkeys(unknown, 1)]
     shapes = dict.fromkeys(tuple(int(each.get(axis, size or 0)) for axis, size in enumerate(shape)) for each in choices)
-    can_try = largest <= _LARGEST_TESTED_SIZE and all(0 < math.prod(each) <= _MOST_ELEMENTS for each in shapes)
-    return list(shapes) * can_try
+    return list(shapes) * (largest <= _LARGEST_NUMBER and all(0 < math.prod(each) <= _MOST_ELEMENTS for each in shapes))
 
 
-def _trials(graph: Graph, names: Sequence[str], roots: Sequence[str]) -> list[tuple[Array, list[Array]]]:
-    """Random values for the roots, each with what the nodes make of it. There are none if the nodes fail at a size."""
-    random, dtype, found = np.random.default_rng(0), graph.info(roots[0]).dtype, []
-    with contextlib.suppress(GraphOpsError):
-        session = session_for_part(graph, names, roots, optimises=False)
-        for shape in _shapes_to_try(graph, _nodes_for(graph, names, roots), roots[0]):
-            x = random.random(shape, np.float32).astype(dtype) - 0.5
-            found.append((x, session.run(dict.fromkeys(roots, x))))
-        return found
-    return []
+def random_values(graph: Graph, name: str, shape: Sequence[int]) -> Array:
+    values: Array = np.random.default_rng(0).random(shape, np.float32).astype(graph.info(name).dtype) - 0.5
+    return values
 
 
-def _agree(found: Array, expected: Array) -> bool:
-    return found.shape == expected.shape and bool(np.abs(found - expected).max() <= 2e-5 * np.abs(expected).max())
+class Prober:
+    """Computes the values with these `names` from the roots."""
+
+    def __init__(self, graph: Graph, names: Sequence[str], roots: Sequence[str]) -> None:
+        self._graph, self._names, self._roots = graph, names, roots
+        try:
+            self._session = session_for_part(graph, names, roots, optimises=False) if names else None
+        except GraphOpsError:
+            self._session = None
+
+    def run(self, x: Array, *others: Array) -> Trial:
+        """A root that is given no array of its own gets `x`."""
+        feeds = dict.fromkeys(self._roots, x) | dict(zip(self._roots[1:], others, strict=False))
+        try:
+            return Trial(x, dict(zip(self._names, self._session.run(feeds), strict=True)) if self._session else {})
+        except GraphOpsError:
+            return Trial(x, {})
+
+    def trials(self) -> list[Trial]:
+        graph, root = self._graph, self._roots[0]
+        shapes = shapes_to_try(graph, nodes_for(graph, self._names, self._roots), root) if self._session else []
+        return [self.run(random_values(graph, root, shape)) for shape in shapes]
 
 
-def _in_bins(x: Array, axes: Sequence[AxisWindow], reduction: str) -> Array:
-    for number, axis in reversed([*enumerate(axes, 2)]):
-        size, rows, count = x.shape[number], np.moveaxis(x, number, 0), axis.bins
-        bins = (rows[n * size // count : -(-(n + 1) * size // count)] for n in range(count))
-        x = (
-            np.stack([each.max(0) if reduction == "max" else each.mean(0, np.float64) for each in bins], number)
-            if count
-            else x
-        )
-    return x
-
-
-def _bins_of(trials: Sequence[tuple[Array, Array]], reduction: str) -> tuple[AxisWindow, ...]:
-    """The windows, if every trial's result is its input pooled into them."""
-    if not trials or any(x.ndim != y.ndim or x.shape[:2] != y.shape[:2] or not y.size for x, y in trials):
-        return ()
-    is_kept = [all(x.shape[axis] == y.shape[axis] for x, y in trials) for axis in range(2, trials[0][0].ndim)]
-    axes = tuple(
-        AxisWindow() if kept else into_bins(n) for kept, n in zip(is_kept, trials[0][1].shape[2:], strict=True)
-    )
-    return axes if not all(is_kept) and all(_agree(y, _in_bins(x, axes, reduction)) for x, y in trials) else ()
-
-
-def _gathered_values(graph: Graph) -> Iterator[str]:
-    """The feature maps from which something is gathered, directly or after they are transposed."""
-    for node in (node for node in graph.nodes if node.op in ("Gather", "GatherND")):
-        names = [argument(node, 0)]
-        while before := graph.produced_by(names[0], "Transpose"):
-            names.insert(0, argument(before, 0))
-        for name in names:
-            info = graph.info(name)
-            if (
-                name not in graph.constants
-                and info.dtype in ("float32", "float64")
-                and 3 <= (info.rank or 0) <= MAX_RANK
-            ):
-                yield name
-
-
-def _fills_with_lowest(graph: Graph, nodes: Sequence[Node], data: set[str]) -> bool:
-    """Any other number could be the maximum of data that no trial has."""
-    fills = [
-        graph.constant(name)
-        for node in nodes
-        if node.op == "Where" and node.outputs[0] in data
-        for name in node.inputs[1:]
-        if name not in data
-    ]
-    return all(fill is not None and np.isneginf(fill).all() for fill in fills)
-
-
-def recognise_bins(tasks: TaskGraph[Graph]) -> None:
-    graph, explored = tasks.graph, set[str]()
-    for root in (name for name in dict.fromkeys(_gathered_values(graph)) if name not in explored):
-        for reduction, allowed, last in (("avg_pool", _SUMMING, "Div"), ("max", _MAXIMISING, "ReduceMax")):
-            data = _region(graph, [root], allowed)
-            ends = [node for node in graph.nodes if node.op == last and node.outputs[0] in data]
-            trials = _trials(graph, [node.outputs[0] for node in ends], [root]) if ends else []
-            for number, node in enumerate(ends):
-                covers = _nodes_for(graph, node.outputs, [root])
-                axes = _bins_of([(x, results[number]) for x, results in trials], reduction)
-                if axes and (reduction != "max" or _fills_with_lowest(graph, covers, data)):
-                    tasks.claim(
-                        OperatorStep(node, [root], node.outputs, covers, PoolOperator(axes, Reduction(reduction)))
-                    )
-                    explored.update(name for each in covers for name in each.outputs)
-                elif any(each.op in ("Add", "ReduceSum", "ReduceMax") and each.outputs[0] in data for each in covers):
-                    tasks.unclaimed[node] = "it reduces gathered elements, but not as adaptive bins do at every size"
-
-
-def _with_number(semantics: Elementwise, name: str, op: str) -> tuple[str, float] | None:
-    """If the value is `op` of another and a constant: that other, and the constant."""
-    node = semantics.graph.produced_by(name, op)
-    orders = [node.inputs, node.inputs[::-1]][: 1 + (op != "Pow")] if node and len(node.inputs) == 2 else []
-    is_single = (pair for pair in orders if semantics.is_single(pair[1]))
-    return next(((other, float(number_of(term))) for other, n in is_single if (term := semantics.uniform(n))), None)
-
-
-def _sums_channels(x: Array, window: AxisWindow) -> Array:
-    padded = np.pad(x, [(0, 0), (window.begin, window.end), *[(0, 0)] * (x.ndim - 2)])
-    total: Array = np.lib.stride_tricks.sliding_window_view(padded, window.kernel, 1).sum(-1, np.float64)
-    return total
-
-
-def recognise_lrn(tasks: TaskGraph[Graph], semantics: Elementwise) -> None:
-    """PyTorch exports `x / (mean * alpha + bias) ** beta`, where an AveragePool takes the mean over `x * x`."""
-    graph = tasks.graph
-    for node in (node for node in graph.nodes if node.op == "Div" and len(node.inputs) == 2):
-        x, power = node.inputs[0], _with_number(semantics, node.inputs[1], "Pow")
-        base = power and _with_number(semantics, power[0], "Add")
-        scaled = base and _with_number(semantics, base[0], "Mul")
-        square = next(
-            (reader.outputs[0] for reader in graph.readers[x] if reader.op == "Mul" and reader.inputs == [x, x]), ""
-        )
-        if not (power and base and scaled and square and graph.info(x).dtype == "float32" and graph.info(x).shape):
-            continue
-        is_linear = scaled[0] in _region(graph, [square, x], _AVERAGING_CHANNELS)
-        pools = [each for each in _nodes_for(graph, scaled[:1], [square, x]) if each.op == "AveragePool"] * is_linear
-        size = math.prod(attribute(pools[0], "kernel_shape")) if pools else 0
-        trials, window = (
-            _trials(graph, scaled[:1], [square, x]) if size else [],
-            AxisWindow(size, 1, 1, size // 2, (size - 1) // 2),
-        )
-        if trials and all(_agree(y, _sums_channels(given, window) / size) for given, (y,) in trials):
-            operator = LrnOperator(window, scaled[1] / size, power[1], base[1])
-            tasks.claim(OperatorStep(node, [x], node.outputs, _nodes_for(graph, node.outputs, [x]), operator))
+def agree(found: Array | None, expected: Array) -> bool:
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return found is not None and found.shape == expected.shape and np.allclose(found, expected, 0, 2e-5 * scale, True)

@@ -83,8 +83,8 @@ class Program:
 
     def _schedule(self, tasks: TaskGraph[Graph], fuses: bool, is_elsewhere: bool) -> GraphSchedule:
         if fuses:
-            recognise(tasks, semantics := Elementwise(tasks.graph))
-            fuse_neighbours(tasks, semantics)
+            recognise(tasks, Elementwise(tasks.graph))
+            fuse_neighbours(tasks, Elementwise(tasks.graph, tasks.plain_pools()))
         if self._placement == "fastest":
             place_for_speed(tasks, is_elsewhere)
         items = tasks.needed()

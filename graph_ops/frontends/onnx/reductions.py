@@ -94,7 +94,7 @@ def _reason_to_leave(graph: Graph, frame: Frame, results: Sequence[Aligned], ran
     return ""
 
 
-class _Chain:
+class _StepBuilder:
     """The terms of some aligned results, with what must hold of the inputs' sizes for those terms to be right."""
 
     def __init__(self, semantics: Elementwise, frame: Frame, results: Sequence[Aligned], first: Aligned) -> None:
@@ -125,7 +125,7 @@ class _Chain:
             return self._semantics.term(node, dict(zip(node.inputs, operands, strict=True)).__getitem__)
         if node.op not in REDUCTIONS:
             return operands[0]
-        if (key := (node.op, operands[0])) not in self._pools:
+        if (key := (REDUCTIONS[node.op], operands[0])) not in self._pools:
             axes = tuple(self._frame.axes)
             pool = PoolOperator((), Reduction(REDUCTIONS[node.op]), empty_axes=tuple(range(len(axes))), over=axes)
             self._pools[key] = PoolInChain(OperatorStep(node, node.inputs[:1], node.outputs, [node], pool), pool, dtype)
@@ -172,7 +172,7 @@ def _steps(semantics: Elementwise, frame: Frame, results: Sequence[Aligned], ran
         whole = (value for value in frame.reads(group) if value.places == tuple(range(rank)) and value.spans == spanned)
         if (first := next(whole, None)) is None:
             raise ArgumentError("none of its inputs has the whole shape that is reduced")
-        yield _Chain(semantics, frame, group, first).step()
+        yield _StepBuilder(semantics, frame, group, first).step()
 
 
 def _claim_around(tasks: TaskGraph[Graph], semantics: Elementwise, seed: Node, axes: list[int]) -> list[Node]:
@@ -204,7 +204,12 @@ def recognise_reductions(tasks: TaskGraph[Graph], semantics: Elementwise) -> Non
     graph, settled = tasks.graph, set[Node]()
     for node in reversed([item for item in tasks.needed() if isinstance(item, Node) and item.op in REDUCTIONS]):
         info = graph.info(argument(node, 0))
-        if node in settled or info.dtype not in (None, *FLOATS) or not 3 <= (info.rank or 3) <= MAX_RANK:
+        if (
+            node in settled
+            or node in graph.operators
+            or info.dtype not in (None, *FLOATS)
+            or not 3 <= (info.rank or 3) <= MAX_RANK
+        ):
             continue
         if axes := reduced_axes(graph, node):
             settled.update(_claim_around(tasks, semantics, node, axes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,14 @@ from graph_ops.definitions.requests import Request
 from graph_ops.definitions.windows import AxisWindow, Window
 from graph_ops.errors import ArgumentError
 from graph_ops.frontends.layer_arguments import UnpoolArguments
-from graph_ops.frontends.pytorch import export_reducers
+from graph_ops.frontends.pytorch import export_reducers, export_segments, export_taps
 from graph_ops.frontends.pytorch.dynamo import constant_result
+from graph_ops.frontends.pytorch.export_nodes import is_fixed, onnx_node, refusal
 from graph_ops.frontends.pytorch.export_windows import (
     AxisOrder,
     floor_pads,
     function_named,
-    is_fixed,
     is_global,
-    refusal,
     sliding_arguments,
 )
 from graph_ops.frontends.pytorch.jit_sizes import is_tracing, untraced
@@ -122,6 +121,8 @@ def _at_sizes(request: Request, tensors: Sequence[Tensor], shape: Sequence[Any])
         found = _layer(request, -x if is_minimum else x)
         values, *indices = found if isinstance(found, tuple) else [found]
         results: Sequence[Tensor] = [*map(layout.undo, (-values if is_minimum else values, *indices))]
+    elif request.reduction.name in export_taps.STATISTICS:
+        results = export_taps.pool(request, tensors[0], [size for axis, size in pairs if axis])
     else:
         results = export_reducers.pool(request, tensors, [size for axis, size in pairs if axis])
     kept: list[Any] = [
@@ -151,10 +152,41 @@ class _BySizes(torch.autograd.Function):
         return general
 
 
-def pool(request: Request, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _as_a_layer(request: Request, rank: int) -> Request:
+    """Gives windows of one tap to the unpooled axes after the channels, so that they need not be moved."""
+    axes, pooled = request.window.over(rank), request.window.pooled
+    if not 3 <= rank <= 5 or any(axes[:2]) or request.parameters or request.window.footprint or not pooled:
+        return request
+    if request.reduction.index_dtype or is_global(request.window):
+        return request
+    single = AxisWindow(fit="ceil" if pooled[0].fit == "ceil" else "floor")
+    return request._replace(window=request.window._replace(axes=(None, *(axis or single for axis in axes[2:]))))
+
+
+def _regions(request: Request, x: Tensor, boxes: Tensor, compute: Callable[..., Sequence[Tensor]]) -> Tensor:
+    reduction, bins = request.reduction, [int(axis.bins) for axis in request.window.pooled]
+    attributes: dict[str, Any] = {"spatial_scale": float(reduction.argument or 0)}
+    shape, boxes = (boxes.shape[0], x.shape[1], *bins), boxes if boxes.dtype == x.dtype else boxes.to(x.dtype)
+    if reduction.name == "roi_max":
+        return onnx_node("MaxRoiPool", (x, boxes), attributes | {"pooled_shape": bins}, shape, lambda *a: compute(a)[0])
+    mode = "half_pixel" if reduction.is_aligned else "output_half_pixel"
+    attributes |= {"output_height": bins[0], "output_width": bins[1], "sampling_ratio": int(reduction.samples)}
+
+    def joined(x: Tensor, corners: Tensor, images: Tensor) -> Tensor:
+        return compute((x, torch.cat([images[:, None].to(corners.dtype), corners], 1)))[0]
+
+    inputs = (x, boxes[:, 1:], boxes[:, 0].long())
+    return onnx_node("RoiAlign", inputs, attributes | {"coordinate_transformation_mode": mode}, shape, joined)
+
+
+def pool(request: Request, tensors: Sequence[Tensor], compute: Callable[..., Sequence[Tensor]]) -> Sequence[Tensor]:
+    """`compute` gives the results of some tensors with our own kernels."""
     x = tensors[0]
     if request.window.bounds:
-        raise ArgumentError("windows that the data defines cannot be exported to ONNX")
+        return export_segments.pool(request, tensors)
+    if request.reduction.name in ("roi_align", "roi_max"):
+        return [_regions(request, x, tensors[1], compute)]
+    request = _as_a_layer(request, x.dim())
     if not (is_tracing() and _depends_on_sizes(request.window)):
         return _at_sizes(request, tensors, x.shape)
     with untraced():

@@ -16,7 +16,8 @@ from graph_ops.definitions.reducers.traced import COUNT_AS_STATE, WEIGHT, Traced
 from graph_ops.definitions.requests import Request
 from graph_ops.definitions.terms import Term, mentions, number_of, substituted
 from graph_ops.errors import ArgumentError
-from graph_ops.frontends.pytorch.export_windows import AxisOrder, ExportedWindows, refusal
+from graph_ops.frontends.pytorch.export_nodes import refusal
+from graph_ops.frontends.pytorch.export_windows import AxisOrder, ExportedWindows
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
@@ -70,6 +71,8 @@ def _evaluated(roots: Sequence[Term], known: Mapping[Term, Any], like: Tensor) -
             elif node.op == "add" and node.args[1] == Term.constant(0):
                 # It only clears the sign of a zero, and ONNX Runtime's optimiser can corrupt a graph in removing it.
                 found = value_of(node.args[0])
+            elif node.op == "mul" and WEIGHT in node.args:  # the pool applies the weights
+                found = value_of(node.args[node.args[0] == WEIGHT])
             elif node.op in _FUNCTIONS:
                 found = _applied(node.op, [*map(value_of, node.args)])
             else:
@@ -100,7 +103,7 @@ def _reducer(request: Request, dtype: str) -> TracedReducer:
     """Of integers, only extremes and counts are exported, since those are exact in a carrier."""
     reduction = request.reduction
     name = repr(reduction.name) if reduction.name else "its reducer"
-    if reduction.name in ("fractional_max", "roi_max", "argmax", "argmin"):
+    if reduction.name in ("fractional_max", "argmax", "argmin"):
         raise refusal(f"ONNX has no operator for {name}")
     if reduction.index_dtype:
         raise refusal("ONNX gives indices only for floats, in even bins of a fixed size or with PyTorch's own padding")
@@ -130,11 +133,13 @@ def pool(request: Request, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> S
     fills = [*map(number_of, fills_of(request, dtype_name(x)))] or [0] * arrays
     inputs = [layout.apply(_cast(each, _carrier(dtype_name(each)))) for each in tensors[:arrays]]
     first = inputs[0]
-    inputs = [windows.bordered(each, fill) for each, fill in zip(inputs, fills, strict=True)]
+    inputs = [windows.with_constant_border(each, fill) for each, fill in zip(inputs, fills, strict=True)]
     like = x.new_empty((), dtype=_carrier(reducer.state_dtypes[0]))
     first_weights = request.parameters - reduction.weights
     known: dict[Term, Any] = {Term("x", value=number): each for number, each in enumerate(inputs)}
-    known[Term("is_in_constant_border")] = lambda: windows.bordered(torch.zeros_like(first, dtype=like.dtype), 1) > 0
+    known[Term("is_in_constant_border")] = lambda: (
+        windows.with_constant_border(torch.zeros_like(first, dtype=like.dtype), 1) > 0
+    )
     for number, dtype in enumerate(reducer.parameter_dtypes[:first_weights]):
         parameter = tensors[arrays + number].to(x.device, getattr(torch, dtype))
         shaped = parameter.reshape(-1, *[1] * len(request.window.pooled)) if parameter.dim() else parameter
@@ -164,8 +169,9 @@ def pool(request: Request, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> S
             known[total] = known[total].round() if value.is_floating_point() else known[total]
 
     def counted() -> Any:
-        ones = torch.ones_like(inputs[0], dtype=like.dtype if like.is_floating_point() else torch.float64)
-        return windows.count(ones, reducer.count_padding)
+        return windows.count(
+            inputs[0], like.dtype if like.is_floating_point() else torch.float64, reducer.count_padding
+        )
 
     known[count] = known[COUNT_AS_STATE] = like.new_ones(()) if takes_means else functools.cache(counted)
     results = zip(_evaluated(reducer.results, known, like), reducer.result_dtypes, strict=True)

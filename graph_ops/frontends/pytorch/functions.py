@@ -88,7 +88,7 @@ def run(arguments: Arguments, tensors: Sequence[Any], out: Sequence[Any] | None,
     if export.is_under_way():
         with untraced():
             request = arguments.request(tensors)
-        return export.pool(request, tensors)
+        return export.pool(request, tensors, lambda given: apply(request, given, target, tune))
     return apply(arguments, tensors, target, tune)
 
 

@@ -20,18 +20,18 @@ from graph_ops.frontends.pytorch.autograd import below_autograd, record, recorde
 from graph_ops.frontends.pytorch.derivatives import Derivative, Optionals, Tensors
 from graph_ops.frontends.pytorch.operator import LIBRARY, one_at_a_time, register
 from graph_ops.frontends.pytorch.tensors import are_ordinary, memory_of
-from graph_ops.frontends.tasks import NUMBERS, CompiledTask
+from graph_ops.frontends.task_plans import NUMBERS, TaskPlans
 from graph_ops.runtime.execution import execute
 
 LIBRARY.define(
     "task(Tensor[] tensors, str task, int[] needs, str target) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
 )
 TASK = torch.ops.graph_ops.task.default
-_task_of = memo.remembered(CompiledTask)
+_task_of = memo.remembered(TaskPlans)
 
 
 class _TaskDerivative(Derivative):
-    def __init__(self, task: CompiledTask, needs: tuple[bool, ...], is_backward: bool) -> None:
+    def __init__(self, task: TaskPlans, needs: tuple[bool, ...], is_backward: bool) -> None:
         self._task, self._needs, self._is_backward = task, needs, is_backward
 
     def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
@@ -50,14 +50,14 @@ class _TaskDerivative(Derivative):
         raise ArgumentError("a compiled task has a gradient, but no forward-mode derivative")
 
 
-def _launch(task: CompiledTask, needs: tuple[bool, ...], tensors: Tensors) -> list[Tensor]:
+def _launch(task: TaskPlans, needs: tuple[bool, ...], tensors: Tensors) -> list[Tensor]:
     memory = memory_of(*tensors)
     with memory.current():
         return execute(task.plan(memory, tensors[: len(task.input_dtypes)], needs), memory, tensors)
 
 
 def _following(
-    task: CompiledTask, needs: tuple[bool, ...], tensors: Tensors, run: Callable[[Tensors], Any], recording: Any
+    task: TaskPlans, needs: tuple[bool, ...], tensors: Tensors, run: Callable[[Tensors], Any], recording: Any
 ) -> list[Tensor]:
     """The results of `run`, with a derivative recorded if autograd follows any tensor."""
     if not any(followed := with_gradients(tensors)):
@@ -67,14 +67,14 @@ def _following(
     return list(recording(_TaskDerivative(task, followed, bool(needs)), run, tensors))
 
 
-def _apply(task: CompiledTask, tensors: Tensors, needs: tuple[bool, ...] = ()) -> list[Tensor]:
+def _apply(task: TaskPlans, tensors: Tensors, needs: tuple[bool, ...] = ()) -> list[Tensor]:
     """Ordinary eager calls skip PyTorch's dispatcher."""
     if not are_ordinary(tensors):
         return list(TASK(list(tensors), task.text, [int(need) for need in needs], task.asked_target))
     return _following(task, needs, tensors, partial(_launch, task, needs), lambda *given: record(*given[:2], *given[2]))
 
 
-def run_task(task: CompiledTask, arrays: Sequence[Any]) -> list[Tensor]:
+def run_task(task: TaskPlans, arrays: Sequence[Any]) -> list[Tensor]:
     if export.is_under_way():
         raise ArgumentError("a compiled task cannot be exported to ONNX; write it with `fuse`, which can")
     first, tensors = [array for array in arrays if isinstance(array, Tensor)][0], []  # noqa: RUF015

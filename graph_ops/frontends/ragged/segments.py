@@ -68,6 +68,8 @@ def _can_scatter(arguments: ArrayArguments, x: Any, channels: int, target: str |
 def _sorted(ids: Any, count: Any) -> tuple[str, tuple[Any, ...]]:
     if is_torch(ids) and not dispatch.for_torch().can_read(ids):
         torch = sys.modules["torch"]
+        if dispatch.for_torch().export.is_under_way():
+            return "sorted_ids", dispatch.for_torch().export.export_segments.sorted_ids(ids, count)
         rising, order = torch.sort(ids, stable=True)
         return "sorted_ids", (ids.long(), order, torch.searchsorted(rising, torch.arange(count + 1, device=ids.device)))
     if is_cupy(ids):
