@@ -1,4 +1,4 @@
-"""Whole networks, and the fused example models, beside ONNX Runtime. Batch 1, random weights, two threads."""
+"""Whole networks, the example models and exported pooling blocks, beside other engines. Random weights, two threads."""
 
 import argparse
 import contextlib
@@ -15,18 +15,21 @@ import onnxruntime
 import timm
 import torch
 import torchvision
+from exported_blocks import BLOCKS
 from tabulate import tabulate
 from tqdm import tqdm
 
 import graph_ops
+from graph_ops.bench.suites import copy_of
 from graph_ops.bench.timing import time_interleaved
 from graph_ops.cli import main
 from graph_ops.testing.comparison import difference
-from graph_ops.testing.peers import onnxruntime_runner
+from graph_ops.testing.peers import installed_onnx_engines
 
 NETWORKS = ("resnet18", "googlenet", "inception_v3", "densenet121", "squeezenet1_0", "poolformer_s12")
 EXAMPLES = ("keypoint_suppression", "open_close_mask", "yolo_sppf")
-THREADS = 2
+THREADS, RUNTIME = 2, "onnxruntime"
+BUILT = {"built": "fastest", "built, ours": "ours"}
 
 
 def random_network(name):
@@ -45,6 +48,9 @@ def random_network(name):
 
 
 def build(name):
+    if name in BLOCKS:
+        torch.manual_seed(0)
+        return BLOCKS[name]()
     if name in EXAMPLES:
         return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))["build"]()
     (network, x), file = random_network(name), io.BytesIO()
@@ -65,24 +71,29 @@ def built(model, placement):
 
 def measure(name, rounds):
     model, inputs = build(name)
-    calls = {"runtime": partial(onnxruntime_runner(model, THREADS), inputs)}
-    calls["default"] = partial(graph_ops.compile_onnx(model, "cpu", THREADS).run, inputs)
-    calls |= {placement: partial(built(model, placement).run, None, inputs) for placement in ("fastest", "ours")}
-    for form, call in calls.items():
-        if cause := difference(call(), expected := calls["runtime"](), [1e-3 * abs(y).mean() for y in expected]):
+    engines = {
+        each: prepare for each, prepare in installed_onnx_engines().items() if each == RUNTIME or name not in NETWORKS
+    }
+    calls = {engine: partial(prepare(model, THREADS), inputs) for engine, prepare in engines.items()}
+    calls["compile_onnx"] = partial(graph_ops.compile_onnx(model, "cpu", THREADS).run, inputs)
+    calls |= {form: partial(built(model, placement).run, None, inputs) for form, placement in BUILT.items()}
+    expected = calls[RUNTIME]()
+    for form in ("compile_onnx", *BUILT):
+        if cause := difference(calls[form](), expected, [1e-3 * abs(y).mean() for y in expected]):
             raise SystemExit(f"{name}, {form}: {cause}")
+    calls |= {} if name in NETWORKS else {"copy": copy_of(sum(x.nbytes for x in (*inputs.values(), *expected)), THREADS)}
     bursts = [time_interleaved(calls, 1) for _ in range(rounds)]
-    ratios = [statistics.median(burst[form] / burst["runtime"] for burst in bursts) for form in list(calls)[1:]]
-    return [name, statistics.median(burst["runtime"] for burst in bursts) * 1e3, *ratios]
+    ratios = {
+        form: statistics.median(each[form] / each[RUNTIME] for each in bursts) for form in calls if form != RUNTIME
+    }
+    return {"model": name, "ONNX Runtime (ms)": statistics.median(each[RUNTIME] for each in bursts) * 1e3, **ratios}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=NETWORKS + EXAMPLES)
+    parser.add_argument("names", nargs="*", default=(*NETWORKS, *EXAMPLES, *BLOCKS))
     parser.add_argument("--rounds", type=int, default=31)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     rows = [measure(name, arguments.rounds) for name in tqdm(arguments.names, leave=False, disable=None)]
-    print(
-        tabulate(rows, ["model", "ONNX Runtime (ms)", "compile_onnx", "built", "built, ours"], "github", floatfmt=".2f")
-    )
+    print(tabulate(rows, "keys", "github", floatfmt=".2f"))

@@ -113,7 +113,9 @@ class LrnOperator:
         x = Term("array", dtypes[0], value=0).cast(wide)
         total = Term("result", wide, (Term("pool", "", (applied("mul", x, x),), 0),), 0)
         base = applied("add", applied("mul", total, self.scale), self.bias)
-        result = applied("div", x, applied("pow", base, self.beta)).cast(dtypes[0])
+        root = applied("sqrt", base)  # the usual exponents need no logarithm
+        powers = {0.5: root, 0.75: applied("mul", root, applied("sqrt", root)), 1.0: base}
+        result = applied("div", x, powers.get(self.beta) or applied("pow", base, self.beta)).cast(dtypes[0])
         request = Request(Window((self.window, *[None] * (len(shape) - 2))), Reduction("sum"))
         return chain_problem(TermChain(tuple(dtypes), (request,), (result,)), [shape])
 

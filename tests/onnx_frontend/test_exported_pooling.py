@@ -64,6 +64,7 @@ FORMS = {
     "BlurPool": (timm.layers.BlurPool2d(8, 4), _images, ()),
     "LRN": (torch.nn.LocalResponseNorm(4, alpha=0.5), _images, ()),
     "bins": (lambda x: functional.adaptive_avg_pool2d(x, (3, 4)), _images, ()),
+    "bins of one length": (lambda x: functional.adaptive_avg_pool2d(x, (4, 2)), _images, ()),
     "unfolded": (lambda x: x.unfold(2, 3, 2).unfold(3, 2, 1).var((-1, -2)), _images, ()),
 }
 ON_SIZES = {"Shape", "Gather", "Unsqueeze", "Concat", "Reshape", "ConstantOfShape", "Mul", "Equal", "Where", "Squeeze"}
@@ -100,7 +101,7 @@ def _exported(name, dynamo, is_dynamic):
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize(
     ("name", "dynamo"),
-    [(name, dynamo) for name in FORMS for dynamo in (False, True) if dynamo or name not in ("bins", "unfolded")],
+    [(name, dynamo) for name in FORMS for dynamo in (False, True) if dynamo or not name.startswith(("bins", "unfolded"))],
 )
 @pytest.mark.by_turns("is_dynamic")
 def test_exported_forms_become_one_kernel(name, dynamo, is_dynamic):

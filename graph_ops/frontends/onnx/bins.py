@@ -16,7 +16,7 @@ from graph_ops.graph.operators import PoolOperator
 from graph_ops.graph.steps import OperatorStep, TaskGraph
 
 # Mul is not among them, because a factor of zero would spread a NaN that our kernel leaves out.
-_SUMMING: Kind = {**MOVING, "ReduceSum": (0,), "Div": (0,), "Add": (0, 1), "Where": (1, 2)}
+_SUMMING: Kind = {**MOVING, "ReduceSum": (0,), "ReduceMean": (0,), "Div": (0,), "Add": (0, 1), "Where": (1, 2)}
 _MAXIMISING: Kind = {**MOVING, "ReduceMax": (0,), "Where": (1, 2)}
 
 
@@ -63,13 +63,13 @@ def _fills_with_lowest(graph: Graph, nodes: Sequence[Node], data: set[str]) -> b
 def recognise_bins(tasks: TaskGraph[Graph]) -> None:
     graph, explored = tasks.graph, set[str]()
     for root in (name for name in dict.fromkeys(gathered_values(graph)) if name not in explored):
-        for reduction, kind, last in (("avg_pool", _SUMMING, "Div"), ("max", _MAXIMISING, "ReduceMax")):
+        for reduction, kind, last in (("avg_pool", _SUMMING, ("Div", "ReduceMean")), ("max", _MAXIMISING, ("ReduceMax",))):
             data = region(graph, [root], kind)
-            ends = [node for node in graph.nodes if node.op == last and node.outputs[0] in data]
+            ends = [node for node in graph.nodes if node.op in last and node.outputs[0] in data]
             trials = Prober(graph, [node.outputs[0] for node in ends], [root]).trials()
             for node in ends:
                 covers, axes = nodes_for(graph, node.outputs, [root]), _bins_of(trials, node.outputs[0], reduction)
-                reducing = {each.op for each in covers if each.outputs[0] in data} & {"Add", "ReduceSum", "ReduceMax"}
+                reducing = {each.op for each in covers if each.outputs[0] in data} & {"Add", "ReduceSum", *last} - {"Div"}
                 if axes and (reduction != "max" or _fills_with_lowest(graph, covers, data)):
                     tasks.claim(
                         OperatorStep(node, [root], node.outputs, covers, PoolOperator(axes, Reduction(reduction)))

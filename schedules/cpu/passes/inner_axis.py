@@ -268,7 +268,8 @@ def folded(tile: Tile, source: Rows) -> Rows:
                 first, length = (builder.let("reach", value) for value in axis.reach(column + lane))
                 return lanes.fold_run(taps, first, length, axis.max_taps())
 
-            return lanes.fold_lanes(outputs.start + outputs.length - column if may_overrun else lanes.count, fill)
+            count = outputs.start + outputs.length - column if may_overrun else lanes.count
+            return lanes.fold_lanes(count, fill, outputs.bound if may_overrun else None)
 
         return read
 

@@ -85,7 +85,8 @@ class Tile:
 
     def reduced(self, *axes: int) -> None:
         for index in axes:
-            self.ranges[index + 1], self.has_passed = self.outputs[index + 1], True
+            self.ranges[index + 1] = self.outputs[index + 1]
+            self.has_passed = self.has_passed or not self.axes[index].is_identity
 
     @property
     def fits_scratch(self) -> bool:

@@ -238,22 +238,23 @@ class Lanes(Folding):
             self.update(total, self.keep_first(row(first + full * self.count, True), left))
         return total
 
-    def fold_lanes(self, count: Int, fill: Callable[[Int], State]) -> State:
-        """Returns a vector whose lane i is the horizontal reduction of `fill(i)`."""
-        builder = self.builder
-        arrays = [builder.array("folds", value_type(dtype, self.count), self.count) for dtype in self.monoid.types]
-        with builder.loop("lane", self.count) as lane:
+    def fold_lanes(self, count: Int, fill: Callable[[Int], State], bound: int | None = None) -> State:
+        """Returns a vector whose lane i, for i < `count` <= `bound`, is the horizontal reduction of `fill(i)`."""
+        builder, used = self.builder, min(bound or self.count, self.count)
+        arrays = [builder.array("folds", value_type(dtype, self.count), used) for dtype in self.monoid.types]
+        with builder.loop("lane", used) as lane:
             total = self.accumulator()
             with builder.when(lane < count):
                 builder.assign_state(total, fill(lane))
             builder.assign_state([array[lane] for array in arrays], total)
-        states = [tuple(builder.var("fold", a.type.dtype, a[lane]) for a in arrays) for lane in range(self.count)]
-        while len(states) > 1:
-            within_groups = self.count // len(states) < self._group
+        states = [tuple(builder.var("fold", a.type.dtype, a[lane]) for a in arrays) for lane in range(used)]
+        width = self.count
+        while width > 1:
+            within_groups, width = self.count // width < self._group, width // 2
             unit, group = (1, self._group) if within_groups else (self._group, self.count)
             states = [
                 self.combine_all([self.shuffle(a, b, self._unzip(phase, unit, group)) for phase in (0, 1)])
-                for a, b in zip(states[::2], states[1::2], strict=True)
+                for a, b in zip(states[::2], [*states[1::2], states[-1]], strict=False)
             ]
         return states[0]
 
