@@ -81,7 +81,9 @@ def measure(name, rounds):
     for form in ("compile_onnx", *BUILT):
         if cause := difference(calls[form](), expected, [1e-3 * abs(y).mean() for y in expected]):
             raise SystemExit(f"{name}, {form}: {cause}")
-    calls |= {} if name in NETWORKS else {"copy": copy_of(sum(x.nbytes for x in (*inputs.values(), *expected)), THREADS)}
+    calls |= (
+        {} if name in NETWORKS else {"copy": copy_of(sum(x.nbytes for x in (*inputs.values(), *expected)), THREADS)}
+    )
     bursts = [time_interleaved(calls, 1) for _ in range(rounds)]
     ratios = {
         form: statistics.median(each[form] / each[RUNTIME] for each in bursts) for form in calls if form != RUNTIME

@@ -116,7 +116,8 @@ def in_one_kernel(
     with kernel.each_item(product(grid.counts), int(tiling.cost())) as item:
         numbers = builder.split("tile", item, [builder.let("tiles", count) for count in grid.counts])
         tile = GroupTile(grid, builder, numbers[: len(grid.counts)], arrays)
-        for member in members:
+        idle = tile.keep_in_results()
+        for member in (member for member in members if member not in idle):
             arguments = _Arguments()
             schedule = lower(tile.restated(member, arguments).as_stage())
             for tensor in schedule.workspaces(each for step in schedule.steps for each in step.kernel.workspaces):

@@ -14,14 +14,14 @@ from hidet.ir import expr
 
 from ..analysis.ranges import Ranges, is_dense
 from ..ir.builder import Builder
-from ..ir.expressions import Expr, State, rewrite
+from ..ir.expressions import Expr, State, index_at, is_copy, rewrite
 from ..ir.integers import Int, ceil_div, is_exactly, least, most, product, round_up
 from ..ir.stage import Store, Tensor
 from ..ir.views import ViewAxis
 from ..nodes import window, window_parts
 from ..window import Axis, Sliding, Unpadded
 from .group import Intermediate, TileAxis
-from .members import Address, Member
+from .members import Address, Member, steps
 from .tiling import GroupTiling, Slot
 
 MOST_PLANES = 256
@@ -145,6 +145,37 @@ class GroupTile:
                         needs.setdefault((intermediate.producer, theirs), []).append(span)
         self._pitches = {each: self._pitches_of(each) for each in self._arrays}
 
+    def _copied(self, member: Member) -> Intermediate | None:
+        """The intermediate that the member only copies to a result, if that has no halo."""
+        (store, *others), dtype = member.stores, member.stores[0].tensor.dtype
+        if member.window or others or not any(is_copy(store.value, read, dtype) for read in member.reads):
+            return None
+        for address, found in self._group.intermediate_inputs(member):
+            is_aligned = found.dtype == dtype and found.links(address) == {n: n for n in found.order}
+            own, theirs = self.spans[member], self.spans[found.producer]
+            if is_aligned and own.keys() == theirs.keys() and all(own[n] is theirs[n] for n in own):
+                return found
+        return None
+
+    def keep_in_results(self) -> list[Member]:
+        """Puts such intermediates in the results instead of in scratch. Returns the members that are then idle."""
+        idle: dict[Intermediate, Member] = {}
+        for member in self._group.leaves:
+            if (kept := self._copied(member)) is None or kept in idle or not kept.order:
+                continue
+            (store,), coords, origin = member.stores, member.coords, dict.fromkeys(member.coords, 0)
+            first = index_at(store.offset, origin)
+            pitches = steps(store.offset - first, coords) or {}
+            if {*pitches} != {*kept.order} or pitches[kept.order[-1]] != 1:
+                continue
+            self._pitches[kept] = {
+                n: pitch.number or self._let("pitch", index_at(store.offset, origin | {coords[n]: 1}) - first)
+                for n, pitch in pitches.items()
+            }
+            start = index_at(store.offset, origin | {coords[n]: span.start for n, span in self.spans[member].items()})
+            self._arrays[kept], idle[kept] = expr.Add(store.tensor.pointer, expr.convert(start)), member
+        return list(idle.values())
+
     def _hull(self, spans: Sequence[Span]) -> Span:
         if all(span is spans[0] for span in spans):
             return spans[0]
@@ -161,8 +192,8 @@ class GroupTile:
     def _in_room(self, intermediate: Intermediate, links: Mapping[int, int], starts: Mapping[int, Int]) -> Expr:
         """The address of the element at these `starts`, which are on a reader's dimensions."""
         spans, pitches = self.spans[intermediate.producer], self._pitches[intermediate]
-        steps = ((starts[n] - spans[theirs].start) * pitches[theirs] for n, theirs in links.items() if theirs in spans)
-        return expr.Add(self._arrays[intermediate], expr.convert(sum(steps)))
+        moves = ((starts[n] - spans[theirs].start) * pitches[theirs] for n, theirs in links.items() if theirs in spans)
+        return expr.Add(self._arrays[intermediate], expr.convert(sum(moves)))
 
     def restated(self, member: Member, binder: Binder) -> Member:
         return _Restating(self, member, binder).member

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from hidet.ir import dtypes, expr
 from hidet.ir.compute import ReduceCompute
-from hidet.ir.type import FuncType
+from hidet.ir.type import DataType, FuncType
 
 Expr: TypeAlias = Any  # hidet ships no type information
 State: TypeAlias = tuple[Expr, ...]  # a reduction's accumulator, one value per component
@@ -187,3 +187,9 @@ def as_data(value: Any, sizes: Sequence[Expr]) -> Any:
     if isinstance(value, expr.Cast):
         return as_data(value.expr, sizes)
     return [called(value) or type(value).__name__, *(as_data(part, sizes) for part in children(value))]
+
+
+def is_copy(value: Expr, variable: Expr, *exact: DataType) -> bool:
+    while isinstance(value, expr.Cast) and value.target_type in exact:
+        value = value.expr
+    return value is variable

@@ -101,7 +101,12 @@ def _exported(name, dynamo, is_dynamic):
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize(
     ("name", "dynamo"),
-    [(name, dynamo) for name in FORMS for dynamo in (False, True) if dynamo or not name.startswith(("bins", "unfolded"))],
+    [
+        (name, dynamo)
+        for name in FORMS
+        for dynamo in (False, True)
+        if dynamo or not name.startswith(("bins", "unfolded"))
+    ],
 )
 @pytest.mark.by_turns("is_dynamic")
 def test_exported_forms_become_one_kernel(name, dynamo, is_dynamic):

@@ -63,13 +63,18 @@ def _fills_with_lowest(graph: Graph, nodes: Sequence[Node], data: set[str]) -> b
 def recognise_bins(tasks: TaskGraph[Graph]) -> None:
     graph, explored = tasks.graph, set[str]()
     for root in (name for name in dict.fromkeys(gathered_values(graph)) if name not in explored):
-        for reduction, kind, last in (("avg_pool", _SUMMING, ("Div", "ReduceMean")), ("max", _MAXIMISING, ("ReduceMax",))):
+        for reduction, kind, last in (
+            ("avg_pool", _SUMMING, ("Div", "ReduceMean")),
+            ("max", _MAXIMISING, ("ReduceMax",)),
+        ):
             data = region(graph, [root], kind)
             ends = [node for node in graph.nodes if node.op in last and node.outputs[0] in data]
             trials = Prober(graph, [node.outputs[0] for node in ends], [root]).trials()
             for node in ends:
                 covers, axes = nodes_for(graph, node.outputs, [root]), _bins_of(trials, node.outputs[0], reduction)
-                reducing = {each.op for each in covers if each.outputs[0] in data} & {"Add", "ReduceSum", *last} - {"Div"}
+                reducing = {each.op for each in covers if each.outputs[0] in data} & {"Add", "ReduceSum", *last} - {
+                    "Div"
+                }
                 if axes and (reduction != "max" or _fills_with_lowest(graph, covers, data)):
                     tasks.claim(
                         OperatorStep(node, [root], node.outputs, covers, PoolOperator(axes, Reduction(reduction)))

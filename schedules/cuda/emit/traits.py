@@ -14,7 +14,7 @@ from ...analysis.ranges import Ranges
 from ...analysis.reduction import WindowReduction
 from ...ir.builder import carrier, is_half
 from ...ir.evaluator import FLOAT_FUNCTIONS
-from ...ir.expressions import Expr, called, is_count, reads, rewrite, walk
+from ...ir.expressions import Expr, called, is_copy, is_count, reads, rewrite, walk
 from ...ir.integers import ceil_div, flatten, product
 from ...ir.monoid import Monoid
 from ...ir.stencil import Weighing
@@ -47,12 +47,6 @@ def weighed_instructions(monoid: Monoid, weighing: Weighing | None) -> int:
     if weighing and weighing.is_linear and all(map(monoid.adds, range(len(monoid.types)))):
         return len(monoid.types)
     return max(instructions_in([*(weighing.formula if weighing else ()), *monoid.combined]), 1)
-
-
-def is_copy(value: Expr, variable: Expr, *exact: DataType) -> bool:
-    while isinstance(value, expr.Cast) and value.target_type in exact:
-        value = value.expr
-    return value is variable
 
 
 def _is_zero(node: Expr, zeros: Sequence[Expr]) -> bool:

@@ -11,14 +11,14 @@ from hidet.ir.type import DataType
 from ....algorithms.selecting import Selector, is_padded
 from ....analysis.reduction import WindowReduction
 from ....ir.builder import Builder, Condition, c_type, carrier, choose, stored_type
-from ....ir.expressions import Expr, State, call, called, without_casts
+from ....ir.expressions import Expr, State, call, called, is_copy, without_casts
 from ....ir.integers import Int
 from ....ir.monoid import Folding
 from ....ir.selection import Selection
 from ....shared.access import Access
 from ...cost import GpuModel
 from ...emit.runs import element_of
-from ...emit.traits import is_copy, traits_of
+from ...emit.traits import traits_of
 
 _HALF_BITS = 16
 BOTH_HALVES = 1 + (1 << _HALF_BITS)
