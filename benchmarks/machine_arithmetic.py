@@ -214,6 +214,15 @@ def _select_float(read, flags, a, b, condition):
     return (np.where(read(condition) == 1, a, b),)
 
 
+def _float_extreme(read, flags, a, b, is_least):
+    a, b, (least, most) = (
+        read.number(a),
+        read.number(b),
+        (np.minimum, np.maximum) if "NAN" in flags else (np.fmin, np.fmax),
+    )
+    return _words(np.where(read(is_least) == 1, least(a, b), most(a, b)), False)
+
+
 def _round(read, flags, source):
     function = (
         np.floor if "FLOOR" in flags else np.ceil if "CEIL" in flags else np.trunc if "TRUNC" in flags else np.rint
@@ -285,6 +294,7 @@ ARITHMETIC = {
     "FSETP": _compare_floats,
     "DSETP": lambda *given: _compare_floats(*given, is_double=True),
     "FSEL": _select_float,
+    "FMNMX": _float_extreme,
     "FRND": _round,
     "HADD2": lambda read, flags, *sources: _widen_half(read, flags, *sources) if "F32" in flags else (),
     "IDP": _dot_product,

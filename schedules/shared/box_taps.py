@@ -10,7 +10,7 @@ from hidet.ir import dtypes, expr
 from ..analysis.resampling import Resampling, TapList
 from ..ir.builder import Builder
 from ..ir.expressions import Expr, dependencies, walk
-from ..ir.integers import Int, least, most
+from ..ir.integers import Int, ceil_div, least, most
 from .general import ScalarLowering
 
 
@@ -45,11 +45,15 @@ class BoxTaps:
         )
 
     @contextmanager
-    def each_tap(self, axis: TapList, number: Int, unrolls: bool = True) -> Iterator[tuple[Expr, Expr]]:
-        """Loops over a bin's taps, with each one's position and weight."""
+    def each_tap(
+        self, axis: TapList, number: Int, unrolls: bool = True, first: Int = 0, step: int = 1
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Loops over a bin's taps from the `first`, with each one's position and weight."""
         count, lowering = self.count(axis, number), self._within(self._lowering, {axis.bin: number})
         self._hoist(lowering, axis, [axis.tap])
-        with self._builder.loop("tap", count, unroll=4 if unrolls and isinstance(count, int) else 1) as tap:
+        count = count // step if isinstance(count, int) and count % step == 0 else ceil_div(count - first, step)
+        with self._builder.loop("tap", count, unroll=4 if unrolls and isinstance(count, int) else 1) as turn:
+            tap = first + turn * step
             types = [dtypes.int64, self._resampling.dtype]
             position, weight = self._within(lowering, {axis.tap: tap}).results([axis.position, axis.weight], types)
             yield self._builder.var("position", dtypes.int64, most(least(position, axis.size - 1), 0)), weight

@@ -5,26 +5,30 @@ The gradient is a gather, so it needs no atomics. A warp has a tile of pixels, a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from hidet.ir import dtypes, expr
+from hidet.ir.type import DataType
 
 from ...analysis.resampling import Resampling, TapList, resampling_of
-from ...ir.builder import Builder, all_of, choose
+from ...ir.builder import Builder, all_of, choose, negated
 from ...ir.evaluator import Evaluator
 from ...ir.expressions import Expr, State, call
-from ...ir.integers import Int, ceil_div, least, most
+from ...ir.integers import Int, ceil_div, least, most, power_of_two_from, round_up
 from ...ir.monoid import Folding
 from ...ir.stage import Stage, Tensor
 from ...nodes import weighed
 from ...shared.access import load, store
 from ...shared.box_taps import BoxTaps
 from ..cost import WARP, GpuModel
+from ..emit.warps import fold_group
 from ..kernel import THREADS, Candidate, LaunchSequence, Offer
 
 _CHANNELS, _CHANNELS_OF_A_GRADIENT = 16, 32
 _TILE = (4, 8)
+_MOST_HELD_TAPS, _RUNS_FOR_HELD_TAPS = 8, 8
 
 
 class _ChannelRun:
@@ -35,45 +39,91 @@ class _ChannelRun:
         self._first, self._real = first, builder.let("real", resampling.image.sizes[1] - first)
         self._totals = [self._folding.accumulator() for _ in range(count)]
 
-    def _offsets(self, tensor: Tensor, number: Int, place: Sequence[Int]) -> list[Int]:
-        _, channels, height, width = tensor.sizes
+    def _offsets(self, tensor: Tensor, number: Int, place: Sequence[Int], is_whole: bool) -> list[Int]:
+        """In a whole run, the channels' offsets from the first are constants."""
+        (_, channels, height, width), lanes = tensor.sizes, range(len(self._totals))
         start = self._builder.let("start", ((number * channels + self._first) * height + place[0]) * width + place[1])
-        return [start + least(lane, self._real - 1) * (height * width) for lane in range(len(self._totals))]
+        return [start + (lane if is_whole else least(lane, self._real - 1)) * (height * width) for lane in lanes]
 
-    def add(self, tensor: Tensor, number: Int, place: Sequence[Int], weight: Expr) -> None:
+    def add(self, tensor: Tensor, number: Int, taps: Sequence[Sequence[Expr]]) -> None:
+        """A tap is a row, a column and a weight. The usual case, a whole run and no weight of 0, has its own code."""
         builder, resampling = self._builder, self._resampling
-        values = [load(builder, tensor.pointer, offset) for offset in self._offsets(tensor, number, place)]
-        for total, value in zip(self._totals, values, strict=True):
-            self._folding.update(
-                total, (Evaluator(builder, 1, {resampling.loaded: value})(weighed(resampling.element, weight)),)
-            )
+        is_usual = builder.var(
+            "is_usual", dtypes.boolean, all_of(self._real >= len(self._totals), *(tap[2] != 0 for tap in taps))
+        )
+        for usual in (True, False):
+            with builder.when(is_usual if usual else negated(is_usual)):
+                for *place, weight in taps:
+                    offsets = self._offsets(
+                        tensor, number, [expr.Cast(expr.convert(at), dtypes.int64) for at in place], usual
+                    )
+                    values = [load(builder, tensor.pointer, offset) for offset in offsets]
+                    element = (expr.Multiply if usual else weighed)(resampling.element, weight)
+                    for total, value in zip(self._totals, values, strict=True):
+                        self._folding.update(total, (Evaluator(builder, 1, {resampling.loaded: value})(element),))
+
+    def fold_lanes(self, lane: Expr, group: int) -> None:
+        for total in self._totals:
+            fold_group(self._folding, total, lane, group, False)
 
     def store(self, tensor: Tensor, number: Int, place: Sequence[Int]) -> None:
-        for lane, (total, offset) in enumerate(zip(self._totals, self._offsets(tensor, number, place), strict=True)):
+        offsets = self._offsets(tensor, number, place, True)
+        for lane, (total, offset) in enumerate(zip(self._totals, offsets, strict=True)):
             with self._builder.when(lane < self._real):
                 store(self._builder, tensor.pointer, offset, total[0])
 
 
 def _forward(resampling: Resampling, kernel: LaunchSequence) -> None:
-    (down, across), (boxes, channels, *bins) = resampling.axes, resampling.pooled.sizes
-    builder, (box, run, *place) = kernel.each_job([boxes, ceil_div(channels, _CHANNELS), *bins], THREADS, dtypes.int64)
+    """A warp has a row of bins, whose lanes share out their columns. So a load reads along one row of the image.
+
+    Taps cost far more to compute than to apply. If a lane has few, it keeps them in registers for several runs.
+    """
+    (down, across), (boxes, channels, *_) = resampling.axes, resampling.pooled.sizes
+    group, held = max(WARP // power_of_two_from(across.bins), 1), 0
+    if isinstance(across.count, int) and isinstance(down.count, int):
+        group = math.gcd(group, across.count)
+        held = down.count * across.count // group
+    held, runs = (held, _RUNS_FOR_HELD_TAPS) if 0 < held <= _MOST_HELD_TAPS else (0, 1)
+    extents = [boxes, ceil_div(channels, _CHANNELS * runs), down.bins, round_up(across.bins * group, WARP)]
+    builder, (box, *rest) = kernel.each_job(extents, THREADS, dtypes.int64)
     with builder.when(box < boxes):
-        taps, totals = (
-            BoxTaps(builder, resampling, box),
-            _ChannelRun(builder, resampling, builder.let("first", run) * _CHANNELS, _CHANNELS),
-        )
-        image, place = taps.image(), [builder.let("bin", at) for at in place]
-        with (
-            taps.each_tap(down, place[0], False) as (row, first),
-            taps.each_tap(across, place[1], False) as (column, second),
-        ):
-            totals.add(
-                resampling.image,
-                image,
-                (row, column),
-                builder.var("weight", resampling.dtype, expr.Multiply(first, second)),
-            )
-        totals.store(resampling.pooled, box, place)
+        taps, (part, row_of_bins, lane) = BoxTaps(builder, resampling, box), (builder.let("at", at) for at in rest)
+        image, place = taps.image(), (row_of_bins, builder.let("bin", least(lane // group, across.bins - 1)))
+
+        def each_tap(visit: Callable[[Sequence[Expr]], None]) -> None:
+            with (
+                taps.each_tap(across, place[1], bool(held), lane % group, group) as (column, second),
+                taps.each_tap(down, place[0], bool(held)) as (row, first),
+            ):
+                visit((row, column, builder.var("weight", resampling.dtype, expr.Multiply(first, second))))
+
+        kept = _kept(builder, each_tap, [dtypes.int32, dtypes.int32, resampling.dtype], held) if held else []
+        with builder.loop("run", least(ceil_div(channels, _CHANNELS) - part * runs, runs) if held else 1, 1) as run:
+            totals = _ChannelRun(builder, resampling, (part * runs + run) * _CHANNELS, _CHANNELS)
+            if held:
+                totals.add(resampling.image, image, kept)
+            else:
+                each_tap(lambda tap: totals.add(resampling.image, image, [tap]))
+            totals.fold_lanes(lane, group)
+            with builder.when(all_of(lane % group == 0, lane < across.bins * group)):
+                totals.store(resampling.pooled, box, place)
+
+
+def _kept(builder: Builder, each_tap: Callable[..., None], types: Sequence[DataType], count: int) -> list[State]:
+    arrays, number = (
+        [builder.array("kept", dtype, count) for dtype in types],
+        builder.var("number", dtypes.int32, expr.convert(0)),
+    )
+
+    def keep(tap: Sequence[Expr]) -> None:
+        builder.assign_state([array[number] for array in arrays], [*map(expr.Cast, tap, types)])
+        builder.assign(number, number + 1)
+
+    each_tap(keep)
+    return [
+        tuple(builder.var("tap", dtype, array[at]) for dtype, array in zip(types, arrays, strict=True))
+        for at in range(count)
+    ]
 
 
 class _Reaches:
@@ -157,7 +207,7 @@ def _backward(resampling: Resampling, kernel: LaunchSequence) -> None:
             ):
                 both = builder.var("weight", resampling.dtype, expr.Multiply(weight, weights[across]))
                 with builder.when(both > 0):
-                    totals.add(resampling.pooled, box, (down, across), both)
+                    totals.add(resampling.pooled, box, [(down, across, both)])
     with builder.when(all_of(image < batch, *(at < size for at, size in zip(pixel, sizes, strict=True)))):
         totals.store(resampling.image, image, pixel)
 
@@ -165,6 +215,6 @@ def _backward(resampling: Resampling, kernel: LaunchSequence) -> None:
 def resampled_boxes(stage: Stage, card: GpuModel) -> Offer:
     resampling = resampling_of(stage)
     label, build = (
-        ("a warp for each tile", _backward) if resampling.is_transposed else ("a thread for each bin", _forward)
+        ("a warp for each tile", _backward) if resampling.is_transposed else ("a warp for each row of bins", _forward)
     )
     return Offer("resampled boxes", [Candidate(label, partial(build, resampling))])
