@@ -88,6 +88,7 @@ def measure(name, rounds):
     ratios = {
         form: statistics.median(each[form] / each[RUNTIME] for each in bursts) for form in calls if form != RUNTIME
     }
+    ratios["lead"] = min(1, ratios.get("openvino", 1)) / ratios["compile_onnx"]
     return {"model": name, "ONNX Runtime (ms)": statistics.median(each[RUNTIME] for each in bursts) * 1e3, **ratios}
 
 

@@ -6,6 +6,7 @@ import warnings
 
 import draws
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -15,8 +16,22 @@ from helpers import seeds
 import graph_ops
 
 pytestmark = pytest.mark.slow
-_EXPORTED = ("max", "min", "max", "min", "sum", "mean", "mean", "weighted_mean", "count", "range")
-_REFUSALS = "ONNX pools floats|no arithmetic on uint64"
+_EXPORTED = (
+    "max",
+    "min",
+    "max",
+    "min",
+    "sum",
+    "mean",
+    "mean",
+    "weighted_mean",
+    "count",
+    "range",
+    "std",
+    "var",
+    "median",
+)
+_REFUSALS = "ONNX pools floats|no arithmetic on uint64|is exported without weights|a median is exported for"
 
 
 class Drawn(torch.nn.Module):
@@ -63,7 +78,7 @@ def _exported(module, x, dynamo):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("seed", seeds(16))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_an_onnx_model_at_other_sizes(seed):
     call = draws.drawn(seed, container="torch", how=random.Random(seed).choice(_EXPORTED))
     call.dtypes[0] = call.dtypes[0].replace("bfloat16", "float32")  # which ONNX Runtime's NumPy interface lacks
@@ -76,8 +91,10 @@ def test_an_onnx_model_at_other_sizes(seed):
             raise
         return
     session = onnxruntime.InferenceSession(model)
+    ours = graph_ops.compile_onnx(onnx.load_from_string(model), "cpu")
     for x in (example, *others):
-        _assert_close(session.run(None, {"x": x.numpy()})[0], module(x).numpy(), x)
+        for found in (session.run(None, {"x": x.numpy()}), ours.run({"x": x.numpy()})):
+            _assert_close(found[0], module(x).numpy(), x)
 
 
 @pytest.mark.parametrize("seed", seeds(8))

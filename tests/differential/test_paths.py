@@ -9,8 +9,12 @@ import numpy as np
 import paths
 import pytest
 import reference
+import torch
+import torchvision
+from boxes import drawn_boxes, with_gradient
 from helpers import CUDA_TARGET, seeds
 
+import graph_ops
 from graph_ops import memo
 
 _ROUNDING = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}
@@ -108,6 +112,23 @@ def test_drawn_calls(first, record_property):
 def test_drawn_windows_that_the_data_defines(first, record_property):
     for seed in range(first, first + 5):
         check_every_path(draws.drawn(seed, is_ragged=True), record_property)
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_drawn_boxes(seed):
+    """Each path gives torchvision's values and gradients. A size that recurs keeps its bits."""
+    arguments, found = drawn_boxes(seed), {}
+    expected = with_gradient(torchvision.ops.roi_align, *arguments)
+    for path in (paths.fixed_size, paths.run_time_size, paths.specialised, paths.simulator):
+        with pytest.MonkeyPatch.context() as patch:
+            memo.forget()
+            path(patch, seed)
+            target = "cuda-sim" if path is paths.simulator else "cpu"
+            for _ in range(3):
+                found[path] = with_gradient(graph_ops.roi_align, *arguments, target=target)
+        torch.testing.assert_close(found[path], expected, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(found[paths.specialised], found[paths.run_time_size], atol=0, rtol=0)
+    memo.forget()
 
 
 def _first(condition, **fixed):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from boxes import drawn_boxes, with_gradient
 from helpers import assert_same, random_array
 
 import graph_ops
@@ -11,33 +12,9 @@ from graph_ops.testing.features import BY_NAME
 from graph_ops.testing.models import feeds, node_model
 
 
-def drawn(seed, dtype=torch.float32):
-    """Boxes are small, large, reversed and partly outside."""
-    random = np.random.default_rng(seed)
-    batch, channels, height, width = (int(random.choice(n)) for n in ([1, 3], [1, 3, 17, 40], [1, 6, 23], [1, 9, 50]))
-    count, scale = int(random.choice([1, 7, 40])), [1.0, 0.25][seed % 2]
-    starts = random.uniform(-3, [width + 2, height + 2], (count, 2))
-    stops = starts + random.uniform(-0.2, 1.2, (count, 2)) * random.choice([1, width], (count, 1))
-    boxes = np.column_stack([random.integers(0, batch, count), starts / scale, stops / scale])
-    x = torch.from_numpy(random.standard_normal((batch, channels, height, width))).to(dtype)
-    return (
-        x,
-        torch.from_numpy(boxes).to(dtype),
-        [(7, 7), (2, 5)][seed % 2],
-        scale,
-        [-1, 2][seed // 2 % 2],
-        seed % 4 in (0, 3),
-    )
-
-
-def with_gradient(function, x, *arguments, **options):
-    y = function(x := x.clone().requires_grad_(), *arguments, **options)
-    return y.detach(), *torch.autograd.grad(y, x, torch.from_numpy(random_array(y.shape)).to(y.dtype))
-
-
 @pytest.mark.parametrize("seed", range(24))
 def test_values_and_gradients_are_torchvisions(target, seed):
-    arguments = drawn(seed)
+    arguments = drawn_boxes(seed)
     expected = with_gradient(torchvision.ops.roi_align, *arguments)
     torch.testing.assert_close(
         with_gradient(graph_ops.roi_align, *arguments, target=target), expected, atol=2e-4, rtol=1e-4
@@ -56,7 +33,7 @@ def test_every_derivative(target):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types_keep_float32_boxes(target, dtype):
-    x, boxes, *rest = drawn(3)
+    x, boxes, *rest = drawn_boxes(3)
     found, expected = (
         with_gradient(graph_ops.roi_align, x.to(dtype).to(each), boxes, *rest, target=target)
         for each in (dtype, x.dtype)
@@ -87,7 +64,7 @@ def test_a_huge_box_takes_no_longer_than_the_image(target):
 
 
 def test_compiled_exported_and_batched():
-    x, boxes, *rest = drawn(2)
+    x, boxes, *rest = drawn_boxes(2)
     model = torch.nn.Sequential()
     model.forward = lambda x, boxes: graph_ops.roi_align(x, boxes, *rest)
     expected = with_gradient(torchvision.ops.roi_align, x, boxes, *rest)

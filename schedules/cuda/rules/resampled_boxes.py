@@ -116,7 +116,7 @@ def _kept(builder: Builder, each_tap: Callable[..., None], types: Sequence[DataT
     )
 
     def keep(tap: Sequence[Expr]) -> None:
-        builder.assign_state([array[number] for array in arrays], [*map(expr.Cast, tap, types)])
+        builder.assign_state([array[number] for array in arrays], tuple(map(expr.Cast, tap, types)))
         builder.assign(number, number + 1)
 
     each_tap(keep)
