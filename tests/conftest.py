@@ -1,3 +1,4 @@
+import importlib
 import os
 import sys
 from collections import Counter
@@ -69,3 +70,12 @@ def keep_denormals():
     yield
     if "torch" in sys.modules:
         sys.modules["torch"].set_flush_denormal(False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def also_on_arm():
+    """With GRAPH_OPS_TEST_ARM=1, every test checks the results of emulated Arm kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("GRAPH_OPS_TEST_ARM") == "1":
+            importlib.import_module("arm").on_arm(patch)
+        yield

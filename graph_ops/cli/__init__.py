@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from graph_ops._schedules.instruction_sets import ARCHITECTURES, INSTRUCTION_SETS
 from graph_ops.errors import GraphOpsError, importing_for, one_line
 from graph_ops.runtime.targets import TARGETS
 
@@ -81,7 +82,10 @@ def _parser() -> argparse.ArgumentParser:
     emit = commands.add_parser("emit", help="write a model's kernels as source files with a C header")
     _add_model(emit)
     emit.add_argument("--target", choices=("cpu", "cuda"), required=True)
-    emit.add_argument("--arch", help="sm_75 or later (default sm_90); for cpu, x86-64 (default), avx2 or avx512")
+    emit.add_argument(
+        "--arch",
+        help=f"sm_75 or later (default sm_90); for cpu, {', '.join(INSTRUCTION_SETS)} (default: this CPU's baseline)",
+    )
     emit.add_argument("--output", type=Path, required=True, metavar="DIR")
     emit.add_argument("--prefix", metavar="NAME", help="starts each file's and function's name (default: pool)")
 
@@ -89,6 +93,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_model(build)
     build.set_defaults(placement=None)
     build.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
+    build.add_argument(
+        "--arch",
+        choices=[next(iter(each.levels)) for each in ARCHITECTURES.values()],
+        help="the CPU that will load it (default: this machine's); for another, CXX must name a cross-compiler",
+    )
     build.add_argument("--output", type=Path, required=True, metavar="DIR")
 
     explain = commands.add_parser("explain", help="show how each pooling node is compiled")

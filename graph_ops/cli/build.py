@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 
+from graph_ops._schedules.instruction_sets import architecture_of
 from graph_ops.cli import files
 from graph_ops.frontends.onnx.built import LIBRARY, MODEL, WEIGHTS, record_source
 from graph_ops.frontends.onnx.program import Program
@@ -16,6 +17,7 @@ from graph_ops.frontends.onnx.rewriting import rewritten
 from graph_ops.frontends.onnx.sessions import Session, Settings
 from graph_ops.frontends.onnx.weights import Weights, point_to
 from graph_ops.runtime import cache
+from graph_ops.runtime.cpu import cxx
 from graph_ops.shipping.library import Library
 from graph_ops.shipping.standalone import standalone_library
 
@@ -37,10 +39,15 @@ def main(arguments: Namespace) -> int:
     program = Program(arguments.model, placement, shapes=dict(arguments.shape))
     for name in (MODEL, LIBRARY):
         files.refuse_to_overwrite(arguments.output / name, program.files)
-    library, numbers = Library(program.descriptors.values(), arguments.target == "cuda"), itertools.count()
+    architecture = architecture_of(arguments.arch) if arguments.arch else cxx.host_architecture()
+    library, numbers = (
+        Library(program.descriptors.values(), arguments.target == "cuda", architecture),
+        itertools.count(),
+    )
     model = rewritten(program, lambda step, inputs, outputs: library.node(step, inputs, outputs, next(numbers)))
     contents = {LIBRARY: [binary := standalone_library(library, arguments.target)]}
-    if arguments.target == "cpu":  # a model for the GPU may hold nodes that only the CUDA provider runs
+    # A model for the GPU may hold nodes that only the CUDA provider runs, and a cross-built library cannot be loaded.
+    if arguments.target == "cpu" and architecture is cxx.host_architecture():
         with cache.Entry(binary, {}).as_file() as path:
             Session(model, program.weights, Settings(libraries=[path]))
     record_source(model, program.source, program.weights)

@@ -13,6 +13,7 @@ from graph_ops.frontends.onnx.program import Program
 from graph_ops.graph.dataflow import TensorInfo
 from graph_ops.graph.descriptors import Descriptor, describe
 from graph_ops.graph.steps import Step
+from graph_ops.runtime.cpu import host_instruction_sets
 from graph_ops.runtime.cuda.devices import OLDEST_ARCHITECTURE
 from graph_ops.shipping.c_interface import Emitted, header
 
@@ -21,7 +22,7 @@ def _architecture(target: str, given: str | None) -> str:
     if target == "cpu":
         if given not in (None, *INSTRUCTION_SETS):
             raise ArgumentError(f"--arch is {given!r}; for cpu it must be one of {', '.join(INSTRUCTION_SETS)}")
-        return given or next(iter(INSTRUCTION_SETS))
+        return given or host_instruction_sets()[0]
     match = re.fullmatch(r"sm_([0-9]{2,3})[af]?", given or "sm_90")
     if not match or int(match[1]) < OLDEST_ARCHITECTURE:
         raise ArgumentError(f"--arch is {given!r}; for cuda it must be sm_{OLDEST_ARCHITECTURE} or later")

@@ -22,7 +22,9 @@ class _BuildQueue:
     def serve(self) -> None:
         while True:
             job = self.jobs.get()
-            with contextlib.suppress(GraphOpsError):  # if g++ is missing, say, the general kernel keeps serving
+            with contextlib.suppress(
+                GraphOpsError
+            ):  # if the compiler is missing, say, the general kernel keeps serving
                 job()
             self.jobs.task_done()
 

@@ -13,7 +13,7 @@ from unittest import mock
 
 from graph_ops.errors import GraphOpsError, ToolError
 
-_GPU_BINDINGS = ("cuda", "cuda.bindings", "cuda.bindings.runtime", "hip", "hip.hip")
+_NATIVE_MODULES = ("cuda", "cuda.bindings", "cuda.bindings.runtime", "hip", "hip.hip", "hidet.ffi.ffi")
 _RECURSION_LIMIT = 100_000  # the limit that hidet itself sets, for its visitors
 
 
@@ -26,9 +26,9 @@ def _import_hidet_ir() -> None:
     # hidet's simplifier would import all of that anyway, only to ask whether a value is a Device.
     operator = sys.modules["hidet.graph.operator"] = types.ModuleType("hidet.graph.operator")
     vars(operator)["Device"] = type("Device", (), {})
-    # hidet imports the GPU vendors' bindings, but its IR never calls them. GitPython would insist on finding git.
-    sys.modules.update({name: mock.MagicMock() for name in _GPU_BINDINGS})
-    os.environ["GIT_PYTHON_REFRESH"] = "quiet"
+    # hidet imports the GPU vendors' bindings and a library that exists only for x86-64, but its IR never calls them.
+    sys.modules.update({name: mock.MagicMock() for name in _NATIVE_MODULES})
+    os.environ["GIT_PYTHON_REFRESH"] = "quiet"  # GitPython would insist on finding git
     for name in ("hidet.option", "hidet.ir"):
         importlib.import_module(name)
 

@@ -81,7 +81,7 @@ def _generator_digest() -> str:
 def content_key(*parts: object) -> str:
     """The key of an entry that depends on these parts alone, such as the binary of a source text.
 
-    The compiler's version is left out, since every g++ gives a kernel the same results.
+    A compiler's version is never a part, since every version gives a kernel the same results.
     """
     return hashlib.sha256(repr((os.confstr("CS_GNU_LIBC_VERSION"), *parts)).encode()).hexdigest()
 

@@ -16,7 +16,7 @@ from typing import Any
 import onnx
 
 from graph_ops.graph.descriptors import Descriptor
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 from graph_ops.runtime.targets import Target
 from graph_ops.shipping.kernels import StepKernel
 from graph_ops.shipping.library import Library
@@ -81,9 +81,10 @@ class HostedOperators:
     """The library for some descriptors. It must outlive the sessions that use it."""
 
     def __init__(self, descriptors: Sequence[Descriptor], target: Target, threads: int) -> None:
-        self._library, self._target, self._threads = Library(descriptors, target.name == "cuda"), target, threads
+        self._library = Library(descriptors, target.name == "cuda", cxx.host_architecture())
+        self._target, self._threads = target, threads
         self._own: list[_HostedNode] = []
-        loaded = gxx.load(self._library.link("const char* execute(Call& call) { return ask_the_host(call); }"))
+        loaded = cxx.load(self._library.link("const char* execute(Call& call) { return ask_the_host(call); }"))
         ctypes.c_void_p.in_dll(loaded, "graph_ops_host").value = ctypes.cast(_host, ctypes.c_void_p).value
         self.path = loaded._name  # the loader knows it by this name, even once the file is gone
 

@@ -7,27 +7,25 @@ from collections.abc import Iterable, Sequence
 import onnx
 from onnx import helper
 
+from graph_ops._schedules.instruction_sets import Architecture
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.graph.descriptors import Descriptor
 from graph_ops.runtime import cache
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 
 _LINKING = ("-shared", "-fvisibility=hidden", "-pthread", "-s", "-Wl,--as-needed,-Bsymbolic,--exclude-libs,ALL", "-ldl")
 
 
 def _source(*names: str) -> str:
     paths = (f"shipping/{name}" for name in ("runtime_api.h", "steps.h", *names))
-    return gxx.own_source("runtime/cpu/cpu_kernel.h", *paths)
-
-
-def fixed_part(name: str) -> bytes:
-    return gxx.built(_source(name), ("-c", "-fvisibility=hidden", "-fno-gnu-unique")).binary
+    return cxx.own_source("runtime/cpu/cpu_kernel.h", *paths)
 
 
 class Library:
     """The operators' domain is a digest of their content, so several builds can be loaded and never get mixed up."""
 
-    def __init__(self, descriptors: Iterable[Descriptor], serves_gpu: bool) -> None:
+    def __init__(self, descriptors: Iterable[Descriptor], serves_gpu: bool, architecture: Architecture) -> None:
+        self.architecture = architecture
         self.descriptors, self._serves_gpu = list(dict.fromkeys(descriptors)), serves_gpu
         self.domain = f"graph_ops.{cache.key_of(self.descriptors, serves_gpu)[:16]}"
 
@@ -36,6 +34,9 @@ class Library:
     ) -> onnx.NodeProto:
         op, name = f"Pool{self.descriptors.index(descriptor)}", f"{descriptor.title} (kernel {number})"
         return helper.make_node(op, inputs, outputs, name, domain=self.domain, number=number)
+
+    def fixed_part(self, name: str) -> bytes:
+        return cxx.built(_source(name), ("-c", "-fvisibility=hidden"), (), self.architecture).binary
 
     def link(self, executing: str, objects: Sequence[bytes] = ()) -> cache.Entry:
         """`executing` defines the function `execute`."""
@@ -56,4 +57,4 @@ class Library:
             f"const bool serves_gpu = {int(self._serves_gpu)};",
             executing,
         ]
-        return gxx.built("\n".join(lines), _LINKING, [fixed_part("operator.cc"), *objects])
+        return cxx.built("\n".join(lines), _LINKING, [self.fixed_part("operator.cc"), *objects], self.architecture)

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from graph_ops import compiler
-from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
+from graph_ops._schedules.instruction_sets import Architecture, architecture_of
 from graph_ops._schedules.size_formulas import Statements
 from graph_ops.definitions.specs import Spec
 from graph_ops.runtime import cache
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 from graph_ops.runtime.cuda import devices, nvrtc
-from graph_ops.shipping.library import Library, fixed_part
+from graph_ops.shipping.library import Library
 
 Result = TypeVar("Result")
 ARCHITECTURES = (75, 80, 90, 100, 120)
@@ -31,31 +31,32 @@ def _on_every_core(build: Callable[..., Result], jobs: Sequence[tuple[Any, ...]]
 
 
 def _cpu_object(spec: Spec, instruction_set: str) -> cache.Entry:
-    key = cache.key_of("object", spec, instruction_set)
+    key = cache.key_of("object", spec, instruction_set, cxx.chosen())
 
     def build() -> cache.Entry:
         source, details = compiler.generate(spec, "cpu", instruction_set)
         tag = cache.content_key(source)[:24]
         renamed = [f"-Dpool_{name}={name}_{tag}" for name in _EXPORTS]
-        return cache.Entry(gxx.built(source, ["-c", "-fvisibility=hidden", *renamed]).binary, details | {"tag": tag})
+        entry = cxx.built(source, ["-c", "-fvisibility=hidden", *renamed], (), architecture_of(instruction_set))
+        return cache.Entry(entry.binary, details | {"tag": tag})
 
     return cache.get_or_build(key, build)
 
 
-def _for_cpu(specs: Sequence[Spec]) -> tuple[list[str], str, list[bytes]]:
-    entries = _on_every_core(_cpu_object, [(spec, name) for spec in specs for name in INSTRUCTION_SETS])
+def _for_cpu(specs: Sequence[Spec], architecture: Architecture) -> tuple[list[str], str, list[bytes]]:
+    entries = _on_every_core(_cpu_object, [(spec, name) for spec in specs for name in architecture.levels])
     lines, rows = [], []
     for details in (entry.details for entry in entries):
         functions = {f"{name}_{details['tag']}": kind for name, kind in _EXPORTS.items()}
         lines += [f'extern "C" {kind} {name};' for name, kind in functions.items()]
         rows.append(f"{{{', '.join(functions)}, {len(details['rules'])}, {details['scratch_bytes']}}},")
     lines += ["static const CpuKernel kernels[] = {", *rows, "{}};", "static const int instruction_set = [] {"]
-    lines += ['const char* const wanted = getenv("GRAPH_OPS_ISA");', "int best = 0;", "__builtin_cpu_init();"]
-    for number, (name, level) in enumerate(INSTRUCTION_SETS.items()):
-        supported = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in level.features) or "true"
+    lines += ['const char* const wanted = getenv("GRAPH_OPS_ISA");', "int best = 0;"]
+    for number, (name, level) in enumerate(architecture.levels.items()):
+        supported = architecture.test_in_c(level.features)
         lines += [f"if ({supported}) best = {number};", f'if (wanted && !strcmp(wanted, "{name}")) return best;']
     lines += ["return best;", "}();"]
-    run = f"run_on_cpu(call, kernels[kernel * {len(INSTRUCTION_SETS)} + instruction_set])"
+    run = f"run_on_cpu(call, kernels[kernel * {len(architecture.levels)} + instruction_set])"
     # Two specs may generate the same source, whose object must be linked only once.
     return lines, run, list({entry.details["tag"]: entry.binary for entry in entries}.values())
 
@@ -98,7 +99,7 @@ def _sizing(details: dict[str, Any], integers: int) -> str:
     return ", ".join(map(str, (int(bool(details["checks"])), *counts, functions)))
 
 
-def _for_gpu(specs: Sequence[Spec], integers: dict[Spec, int]) -> tuple[list[str], str, list[bytes]]:
+def _for_gpu(specs: Sequence[Spec], integers: dict[Spec, int]) -> tuple[list[str], str]:
     forms = {number: f"sm_{number}" for number in ARCHITECTURES} | {0: _PORTABLE}
     entries = iter(_on_every_core(_gpu_image, [(spec, form) for spec in specs for form in forms.values()]))
     lines, rows = [], []
@@ -110,13 +111,16 @@ def _for_gpu(specs: Sequence[Spec], integers: dict[Spec, int]) -> tuple[list[str
         lines.append(f"static const Image images_{number}[] = {{{images}}};")
         rows.append(f"{{images_{number}, {devices.nvrtc_version()[0]}, {_sizing(entry.details, integers[spec])}}},")
     lines += ["static const GpuKernel kernels[] = {", *rows, "{}};"]
-    return lines, "run_on_gpu(call, kernels[kernel])", [fixed_part("gpu_launch.cc")]
+    return lines, "run_on_gpu(call, kernels[kernel])"
 
 
 def standalone_library(library: Library, target: str) -> bytes:
     integers = {descriptor.spec: len(descriptor.cases[0].integers) for descriptor in library.descriptors}
     specs = list(integers)
-    lines, run, objects = _for_cpu(specs) if target == "cpu" else _for_gpu(specs, integers)
+    if target == "cpu":
+        lines, run, objects = _for_cpu(specs, library.architecture)
+    else:
+        objects, (lines, run) = [library.fixed_part("gpu_launch.cc")], _for_gpu(specs, integers)
     numbers = "".join(f"{specs.index(descriptor.spec)}, " for descriptor in library.descriptors)
     lines.append(f"static const int kernel_of_step[] = {{{numbers}0}};")
     lines.append(

@@ -1,1 +1,1 @@
-"""Rules and source generation for x86-64."""
+"""Rules and source generation for CPUs."""

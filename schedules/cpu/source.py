@@ -5,11 +5,12 @@ from __future__ import annotations
 import importlib
 import pkgutil
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from hidet.ir import dtypes, expr
 
-from ..instruction_sets import processor_of
+from ..instruction_sets import architecture_of, processor_of
 from ..ir.builder import STEPS_BETWEEN_CHECKPOINTS, Builder, pointer
 from ..ir.expressions import call, substitute
 from ..ir.integers import round_up
@@ -48,6 +49,14 @@ _PREAMBLE = """\
 namespace {{
 typedef bool (*Poll)();
 """
+# A user's own build command lacks our flags, and a fused multiply-add would change the results.
+_NO_CONTRACTION = """\
+#ifdef __clang__
+#pragma clang fp contract(off)
+#else
+#pragma GCC optimize("fp-contract=off")
+#endif
+"""
 # For the thread pool, which passes pointers and sizes as one array of integers.
 _EXPORTS = """\
 extern "C" int64_t pool_workspace_bytes(const int64_t* arguments) { return workspace_bytes(arguments); }
@@ -84,9 +93,21 @@ RULES = (
 )
 
 
+def with_vector_headers(variant: str, parts: Sequence[str]) -> str:
+    """A file in which these parts are private, and may use the instruction set and its helpers."""
+    processor, architecture = processor_of(variant), architecture_of(variant)
+    target, end_of_target = architecture.pragmas(processor.features)
+    preamble = _PREAMBLE.format(
+        target=target, vector_bytes=processor.vector_bytes, checkpoint_steps=STEPS_BETWEEN_CHECKPOINTS
+    )
+    vectors = ("lanes.h", *architecture.vector_headers, architecture.header_name, "vectors.h")
+    headers = map(header_text, ["shared/include/scalars.h", *(f"cpu/include/{name}" for name in vectors)])
+    return "\n".join([preamble, *headers, *parts, "}  // namespace", end_of_target])
+
+
 class CpuSource:
     def __init__(self, program: StagedTask, variant: str, only: str | None = None) -> None:
-        self._processor, self._program = processor_of(variant), program
+        self._processor, self._variant, self._program = processor_of(variant), variant, program
         self.schedule: Schedule[CpuFunction] = Schedule(
             program, RULES, self._processor, only, tiler=Tiler(CpuMachine(self._processor), in_one_kernel)
         )
@@ -137,13 +158,7 @@ class CpuSource:
         ]
 
     def _text(self, *private: str) -> str:
-        features, vector_bytes = ",".join(self._processor.features), self._processor.vector_bytes
-        target = f'#pragma GCC target("{features}")' if features else ""
-        preamble = _PREAMBLE.format(
-            target=target, vector_bytes=vector_bytes, checkpoint_steps=STEPS_BETWEEN_CHECKPOINTS
-        )
-        kernels = self._functions()
-        headers = [header_text("shared/include/scalars.h"), header_text("cpu/include/vectors.h")]
+        kernels, headers = self._functions(), list[str]()
         headers += [header_text("cpu/include/gather.h")] * any("RowGather" in kernel for kernel in kernels)
         headers += [header_text("cpu/include/arena.h")] * any(re.search("reset_arena|start_keys", k) for k in kernels)
         if any(re.search(r"_key\(|key_of_code|selected_into", kernel) for kernel in kernels):
@@ -153,7 +168,7 @@ class CpuSource:
         if called := sorted(set(re.findall(rf"math_({'|'.join(_VECTOR_FUNCTIONS)})\(", "".join(kernels)))):
             overloads = (f"VECTOR_{name}" if name in ("pow", "erf") else f"OF_EACH_WIDTH({name})" for name in called)
             headers += [header_text("cpu/include/exponentials.h"), *overloads]
-        return "\n".join([preamble, *headers, *kernels, *self._dispatching(), *private, "}  // namespace\n"])
+        return with_vector_headers(self._variant, [*headers, *kernels, *self._dispatching(), *private])
 
     def library(self) -> str:
         return self._text() + _EXPORTS
@@ -168,4 +183,4 @@ class CpuSource:
         )
         body = f"  const int64_t arguments[] = {{{packed}}};\n  return ::launch(arguments);\n"
         launch = f'extern "C" {declaration} {{\n{body}}}\n'
-        return self._text(constants, header_text("cpu/include/launch.h")) + launch, declaration
+        return _NO_CONTRACTION + self._text(constants, header_text("cpu/include/launch.h")) + launch, declaration

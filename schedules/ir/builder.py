@@ -37,7 +37,7 @@ def carrier(dtype: DataType) -> DataType:
 
 
 class Vector(OpaqueType):
-    """A GCC vector. A mask is a vector of integers that are 0 or -1."""
+    """A vector of generated C++. A mask is a vector of integers that are 0 or -1."""
 
     def __init__(self, dtype: DataType, lanes: int, is_mask: bool = False) -> None:
         super().__init__(f"Vec<{c_type(dtype)}, {lanes}>")

@@ -110,7 +110,10 @@ class Evaluator:
             if self.lanes == 1:
                 return value
         if self.lanes == 1:
-            return self.builder.var("t", target, expr.Cast(value, dtype))
+            # Processors disagree on a float that does not fit an integer, and `convert` makes them agree.
+            truncates = source.is_float() and not dtype.is_float()
+            converted = call(f"convert<{c_type(dtype)}>", value) if truncates else expr.Cast(value, dtype)
+            return self.builder.var("t", target, converted)
         if lanes_of(value) == 1:
             return self.builder.var("t", target, call(f"splat<{target.cpp_name}>", value))
         if source == dtypes.boolean:

@@ -10,7 +10,7 @@ from helpers import python, random_array
 
 import graph_ops
 from graph_ops.runtime import cache, cpu
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 
 X = random_array((4, 16, 64, 64))
 POOLED = X.reshape(4, 16, 32, 2, 32, 2).max(axis=(3, 5))
@@ -47,7 +47,7 @@ def test_a_running_kernel_does_not_hold_the_gil():
     }"""
     kernel, flag = (
         cpu.CpuKernel(
-            cache.Entry(gxx.compile_source(source), {"checks": [], "rules": [""], "order": "", "scratch_bytes": 0})
+            cache.Entry(cxx.compile_source(source), {"checks": [], "rules": [""], "order": "", "scratch_bytes": 0})
         ),
         ctypes.c_int(),
     )

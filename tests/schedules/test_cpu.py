@@ -10,7 +10,7 @@ from sanitiser import run_sanitised
 from graph_ops import compiler
 from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
 from graph_ops.runtime import cpu
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -40,7 +40,7 @@ def test_the_other_instruction_sets(name, isa, monkeypatch):
         source, details = compiler.generate(problem.spec, "cpu", isa)
         source = re.sub(r"#pragma GCC target.*|(?<=imum)_unless_nan(?=\(\w+, \w+\);\n)", "", source)
         source = re.sub(r"(?<=#define POOL_VECTOR_BYTES )\d+", "16", source)
-        monkeypatch.setattr(gxx, "FLAGS", (*gxx.FLAGS, "-O0"))  # optimising a split shuffle takes half a minute
+        monkeypatch.setattr(cxx, "FLAGS", (*cxx.FLAGS, "-O0"))  # optimising a split shuffle takes half a minute
         monkeypatch.setattr(compiler, "generate", lambda *arguments: (source, details))
     assert_same(run_kernel(problem, [x], "cpu", variant=isa)[0], expected, LAYERS[name].looseness)
 

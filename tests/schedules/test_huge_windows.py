@@ -13,7 +13,7 @@ from scipy import ndimage
 import graph_ops
 from graph_ops import compiler
 from graph_ops.definitions.specs import erase_sizes
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 from graph_ops.testing import reference
 
 HUGE = {
@@ -119,7 +119,7 @@ def test_emitted_source_allocates_its_own_workspaces(tmp_path):
     problem, x, (expected,) = LAYERS["long axis"].make()
     source, declaration = compiler.standalone_source(problem.spec, "cpu", "x86-64", "pool0")
     assert declaration == "int pool0(const float* source, float* result, int64_t planes)"
-    (tmp_path / "pool.so").write_bytes(gxx.compile_source(source, ["-shared"]))
+    (tmp_path / "pool.so").write_bytes(cxx.compile_source(source, ["-shared"]))
     y = np.zeros_like(expected)
     assert ctypes.CDLL(tmp_path / "pool.so").pool0(x.ctypes, y.ctypes, ctypes.c_int64(*problem.counts)) == 0
     assert_same(y, expected)

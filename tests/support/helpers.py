@@ -8,6 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import arm
 import numpy as np
 import onnx
 
@@ -75,6 +76,7 @@ def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None,
     ]
     if target == "cpu":
         addresses = [array.ctypes.data for array in (*inputs, *outputs)]
+        arm.launching.arrays = lambda _: ([*inputs, *outputs], len(inputs))
         kernel.prepare(len(addresses), problem.counts + sizes, 3, 3, 0)(addresses, 0)
     elif target == "cuda":
         cuda.run_on_host_arrays(

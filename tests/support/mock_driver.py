@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from graph_ops.runtime import cache, simulator
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 from graph_ops.runtime.cuda import nvrtc
 
 _Values = ctypes.POINTER(ctypes.c_int64)
@@ -30,8 +30,8 @@ class Driver:
 
     def __init__(self, version, architectures):
         source, flags = Path(__file__).with_suffix(".cc").read_text(), ["-shared", "-Wl,-soname,libcuda.so.1"]
-        entry = cache.get_or_build(cache.key_of(source), lambda: cache.Entry(gxx.compile_source(source, flags), {}))
-        self._library, self._listener = gxx.load(entry), _Listener(self._hear)
+        entry = cache.get_or_build(cache.key_of(source), lambda: cache.Entry(cxx.compile_source(source, flags), {}))
+        self._library, self._listener = cxx.load(entry), _Listener(self._hear)
         self._version = version
         self.become(architectures)
         self.log, self.memory, self.duration, self.runs_kernels = [], {}, lambda source: 1.0, True
@@ -54,7 +54,7 @@ class Driver:
 
     def as_cuda_provider(self, library, stream):
         """The path of a library that registers this one's CUDA operators with the CPU provider, on this stream."""
-        shim = gxx.load(gxx.built(Path(__file__).with_name("mock_provider.cc").read_text()))
+        shim = cxx.load(cxx.built(Path(__file__).with_name("mock_provider.cc").read_text()))
         shim.mock_provider(os.fsencode(library), ctypes.c_void_p(stream), self._listener)
         return shim._name
 

@@ -6,7 +6,7 @@ import subprocess
 from graph_ops import compiler
 from graph_ops.definitions.specs import erase_sizes
 from graph_ops.runtime import cpu
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 
 SANITISED_MAIN = """
 #include <sanitizer/asan_interface.h>
@@ -44,7 +44,7 @@ def run_sanitised(problem, arrays, any_size, folder, shorten=0, shorten_buffers=
         steps=len(details["rules"]),
     )
     program = folder / "sanitised"
-    program.write_bytes(gxx.compile_source(source + main, ["-O1", "-fsanitize=address"]))
+    program.write_bytes(cxx.compile_source(source + main, ["-O1", "-fsanitize=address"]))
     program.chmod(0o700)
     return subprocess.run(
         [program], capture_output=True, text=True, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}

@@ -29,7 +29,7 @@ from graph_ops.definitions.problems import problem_of
 from graph_ops.definitions.specs import IndexSpec, PoolSpec, Problem, erase_sizes
 from graph_ops.errors import ArgumentError, ToolError
 from graph_ops.runtime import cache, cpu
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 from graph_ops.runtime.prepared import Arguments
 
 
@@ -87,7 +87,8 @@ class _PoolingTask(Task):
     def implement_cpu(self, working_dir: str) -> IRModule:
         folder = Path(working_dir).resolve()
         source, _ = standalone_source(self.spec, "cpu", cpu.instruction_set(), self.symbol)
-        (folder / "pool.o").write_bytes(gxx.compile_source(source, ["-c", "-fopenmp"]))
+        # hidet links with g++ whatever CXX says, and Clang's OpenMP would need another library.
+        (folder / "pool.o").write_bytes(cxx.compile_source(source, ["-c", "-fopenmp"], tool=cxx.compiler("g++")))
         return self._linking(folder, [])
 
     def implement_cuda(self, working_dir: str) -> IRModule:

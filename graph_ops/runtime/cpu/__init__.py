@@ -9,14 +9,14 @@ import struct
 from collections.abc import Callable, Sequence
 
 from graph_ops import compiler
-from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
+from graph_ops._schedules.instruction_sets import architecture_of
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import ArgumentError
 from graph_ops.runtime import cache, faults
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 
 _OUT_OF_RANGE, _OUT_OF_MEMORY, _INTERRUPTED, _FLOAT_RANGE_EXCEEDED = 1, 2, 3, 4  # as in dispatch.cc
-OVERFLOW, UNDERFLOW = 0x08, 0x10  # the processor's floating-point status flags
+OVERFLOW, UNDERFLOW = 1, 2  # floating-point exceptions that a launch may watch for
 _CACHE_SIZES = 188, 191  # glibc's _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE, which Python does not name
 _first_process = os.getpid()
 # Runs a kernel, given the tensors' addresses and how many OpenMP threads to share, if any. Returns whether its
@@ -26,9 +26,9 @@ Launch = Callable[[Sequence[int], int], bool]
 
 @functools.cache
 def host_instruction_sets() -> tuple[str, ...]:
-    with open("/proc/cpuinfo") as lines:
-        flags = set(next(line for line in lines if line.startswith("flags")).split())
-    return tuple(name for name, level in INSTRUCTION_SETS.items() if flags.issuperset(level.features))
+    architecture = cxx.host_architecture()
+    features = architecture.host_features()
+    return tuple(name for name, level in architecture.levels.items() if features.issuperset(level.features))
 
 
 def instruction_set() -> str:
@@ -47,22 +47,23 @@ def host_variant() -> str:
 
 @functools.cache
 def _dispatcher(openmp: bool) -> ctypes.CDLL:
-    flags = "-shared", "-fopenmp" if openmp else "-pthread"
-    return gxx.load(gxx.built(gxx.own_source("runtime/cpu/cpu_kernel.h", "runtime/cpu/dispatch.cc"), flags))
+    flags = ("-DSHARES_OPENMP", "-l:libgomp.so.1") if openmp else ()
+    source = cxx.host_primitives() + cxx.own_source("runtime/cpu/cpu_kernel.h", "runtime/cpu/dispatch.cc")
+    return cxx.load(cxx.built(source, ("-shared", "-pthread", *flags)))
 
 
 class CpuKernel:
     @staticmethod
     def key(spec: Spec, variant: str) -> str:
-        return cache.key_of("cpu", spec, variant)
+        return cache.key_of("cpu", spec, variant, cxx.chosen())
 
     @staticmethod
     def build(spec: Spec, variant: str, rule: str | None = None) -> cache.Entry:
         source, details = compiler.generate(spec, "cpu", variant, rule)
-        return cache.Entry(gxx.built(source).binary, details)
+        return cache.Entry(cxx.built(source, architecture=architecture_of(variant)).binary, details)
 
     def __init__(self, entry: cache.Entry) -> None:
-        self.rules, self.order, library = entry.details["rules"], entry.details["order"], gxx.load(entry)
+        self.rules, self.order, library = entry.details["rules"], entry.details["order"], cxx.load(entry)
         faults.register(entry.details["checks"])
         functions = (library.pool_run, library.pool_items, library.pool_workspace_bytes)
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
@@ -95,7 +96,7 @@ class CpuKernel:
 def hand_written(steps: Sequence[str], source: str) -> CpuKernel:
     """C++ that exports the same functions as a generated kernel, and so runs on the same threads."""
     details = {"rules": steps, "order": "", "checks": [], "scratch_bytes": 0}
-    return CpuKernel(cache.Entry(gxx.built(source).binary, details))
+    return CpuKernel(cache.Entry(cxx.built(source).binary, details))
 
 
 def _exceeded_range(status: int, dispatcher: ctypes.CDLL) -> bool:

@@ -1,5 +1,6 @@
-// Runs a kernel's work items on several threads. Built twice: with -fopenmp it shares PyTorch's
+// Runs a kernel's work items on several threads. Built twice: with SHARES_OPENMP it uses PyTorch's
 // threads; without, it has a small pool of its own that spins briefly and then sleeps.
+// The architecture's header comes before this file.
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
@@ -26,12 +27,11 @@ namespace {
 
 constexpr int max_threads = 256, chunks_per_thread = 8;
 constexpr int out_of_range = 1, interrupted = 3, float_range_exceeded = 4;  // outcomes, beside `out_of_memory`
-constexpr uint32_t range_flags = 0x18;  // in MXCSR: overflow and underflow
 constexpr int64_t spin_nanoseconds = 50000, nanoseconds_between_signal_checks = 100000000;
 
 struct Call {
   CpuKernel kernel;
-  int64_t watched_flags;  // those of `range_flags` that make the outcome `float_range_exceeded`
+  int64_t watched;  // what makes the outcome `float_range_exceeded`: 1 for an overflow, plus 2 for an underflow
   int64_t threads, arguments[];
 };
 
@@ -65,12 +65,12 @@ int64_t now() {
 bool signal_handler_raises() {
   const Scratch scratch = std::exchange(this_thread.scratch, {});
   Progress* const progress = this_thread.progress;
-  const uint32_t float_state = __builtin_ia32_stmxcsr();
+  const uint64_t kernel_state = float_state();
   const int lock = PyGILState_Ensure();
   const bool raises = PyErr_CheckSignals();
   if (raises) PyErr_Fetch(interruption, interruption + 1, interruption + 2);
   PyGILState_Release(lock);
-  __builtin_ia32_ldmxcsr(float_state);
+  set_float_state(kernel_state);
   free(std::exchange(this_thread.scratch, scratch).memory);
   this_thread.progress = progress;
   return raises;
@@ -91,10 +91,11 @@ void run_range(Progress* progress, int64_t begin, int64_t end) {
   Thread& thread = this_thread;
   thread.progress = progress;
   int none = 0, outcome = out_of_memory;
-  if (call->watched_flags) __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() & ~range_flags);
+  const uint64_t watched_flags = (call->watched & 1 ? overflow_flag : 0) | (call->watched & 2 ? underflow_flag : 0);
+  if (watched_flags) set_float_state(float_state() & ~watched_flags);
   if (thread.scratch.prepare(call->kernel))
     outcome = call->kernel.run(progress->step, call->arguments, begin, end, thread.scratch.memory, progress->workspace, is_interrupted);
-  if (__builtin_ia32_stmxcsr() & call->watched_flags) progress->exceeded_range = true;
+  if (watched_flags && float_state() & watched_flags) progress->exceeded_range = true;
   if (outcome && progress->status.compare_exchange_strong(none, outcome) && outcome == out_of_range)
     memcpy(progress->fault, thread.scratch.memory, sizeof progress->fault);
 }
@@ -102,7 +103,7 @@ void run_range(Progress* progress, int64_t begin, int64_t end) {
 void wait_for(const std::atomic<int>& working, Progress* progress) {
   this_thread.progress = progress;
   for (int64_t spins = 0; working; ++spins) {
-    if (spins < 4096) __builtin_ia32_pause();
+    if (spins < 4096) spin_pause();
     else sched_yield(), is_interrupted();
   }
 }
@@ -112,40 +113,44 @@ void wait_for(const std::atomic<int>& working, Progress* progress) {
 struct Job {
   Progress* progress;
   int64_t items, threads, chunk;
-  uint32_t float_mode;  // the caller's, so that flushing denormals never depends on which thread took a chunk
+  uint64_t float_mode;  // the caller's, so that flushing denormals never depends on which thread took a chunk
   struct alignas(64) { std::atomic<int64_t> next; } shares[max_threads];
 
   int64_t share_start(int64_t thread) const { return items * thread / threads; }
   void prepare(Progress* new_progress, int64_t new_items, int64_t new_threads) {
-    progress = new_progress, items = new_items, threads = new_threads, float_mode = __builtin_ia32_stmxcsr();
+    progress = new_progress, items = new_items, threads = new_threads, float_mode = float_state();
     chunk = (items - 1) / (threads * chunks_per_thread) + 1;
     for (int thread = 0; thread < threads; ++thread) shares[thread].next.store(share_start(thread), std::memory_order_relaxed);
   }
   void work(int thread) {
-    const uint32_t own_mode = __builtin_ia32_stmxcsr();
-    __builtin_ia32_ldmxcsr(float_mode);
+    const uint64_t own_mode = float_state();
+    set_float_state(float_mode);
     for (int turn = 0; turn < threads; ++turn) {
       const int64_t share = (thread + turn) % threads, stop = share_start(share + 1);
       for (int64_t begin; !progress->status && (begin = shares[share].next.fetch_add(chunk)) < stop;)
         run_range(progress, begin, begin + chunk < stop ? begin + chunk : stop);
     }
-    __builtin_ia32_ldmxcsr(own_mode);
+    set_float_state(own_mode);
   }
 };
 
-#ifdef _OPENMP
+#ifdef SHARES_OPENMP
+
+// PyTorch's threads are those of GCC's OpenMP library. Clang would compile a pragma for another library.
+extern "C" void GOMP_parallel(void (*work)(void*), void* shared, unsigned threads, unsigned flags);
+extern "C" int omp_get_thread_num();
 
 void run_on_threads(Progress* progress, int64_t items, int64_t threads) {
-  Job job;
-  job.prepare(progress, items, threads);
-  std::atomic<int> working{0};
-#pragma omp parallel for num_threads(threads)
-  for (int thread = 0; thread < threads; ++thread) {
-    ++working;
-    job.work(thread);
-    --working;
-    if (pthread_equal(progress->caller, pthread_self())) wait_for(working, progress);
-  }
+  struct Team : Job { std::atomic<int> working{0}; } team;
+  team.prepare(progress, items, threads);
+  const auto work = [](void* shared) {
+    Team& team = *(Team*)shared;
+    ++team.working;
+    team.work(omp_get_thread_num());
+    --team.working;
+    if (pthread_equal(team.progress->caller, pthread_self())) wait_for(team.working, team.progress);
+  };
+  GOMP_parallel(work, &team, threads, 0);
 }
 
 #else
@@ -164,7 +169,7 @@ void* serve(void* argument) {
     const bool needed = is_open && thread < job.threads;
     if (needed) job.work(thread);
     --working;
-    for (const int64_t deadline = now() + spin_nanoseconds; generation == seen && now() < deadline;) __builtin_ia32_pause();
+    for (const int64_t deadline = now() + spin_nanoseconds; generation == seen && now() < deadline;) spin_pause();
     ++sleeping;
     while (generation == seen) syscall(SYS_futex, &generation, FUTEX_WAIT_PRIVATE, seen, nullptr);
     --sleeping;

@@ -10,7 +10,7 @@ import numpy as np
 
 from graph_ops import memo
 from graph_ops.definitions.dtypes import Array
-from graph_ops.runtime.cpu import CpuKernel, gxx, hand_written
+from graph_ops.runtime.cpu import CpuKernel, cxx, hand_written
 from graph_ops.runtime.plan import default_threads
 
 _ROWS_PER_THREAD = 1 << 15
@@ -18,7 +18,7 @@ _ROWS_PER_THREAD = 1 << 15
 
 @memo.remembered
 def _kernel(job: str) -> CpuKernel:
-    source = f"#define JOB {job}\n" + gxx.own_source("runtime/cpu/row_bounds.cc")
+    source = f"#define JOB {job}\n" + cxx.own_source("runtime/cpu/row_bounds.cc")
     return hand_written([job] * (3 if job == "Sort" else 1), source)
 
 

@@ -2,7 +2,7 @@
 //
 // The arguments are the two addresses, the size of an element, the number of dimensions, and then each dimension's size
 // and stride in bytes. The last dimension is a *group*, such as a pixel's channels, and the one before it a row of groups.
-// The scheduler's gather.h comes before this file.
+// The architecture's header and the scheduler's gather.h come before this file.
 
 namespace {
 

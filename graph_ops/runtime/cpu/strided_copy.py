@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graph_ops import _schedules, memo
-from graph_ops.runtime.cpu import CpuKernel, gxx, hand_written
+from graph_ops.runtime.cpu import CpuKernel, cxx, hand_written
 from graph_ops.runtime.memory import Memory, Storage
 
 _LONGEST_GROUP = 16
@@ -19,7 +19,7 @@ _LONG_RUN_BYTES = 256  # the array's own library copies contiguous runs this lon
 @memo.remembered
 def _kernel() -> CpuKernel:
     header = (Path(_schedules.__path__[0]) / "cpu/include/gather.h").read_text()
-    source = "#include <stdint.h>\n#include <string.h>\n" + header + gxx.own_source("runtime/cpu/strided_copy.cc")
+    source = cxx.host_primitives() + header + cxx.own_source("runtime/cpu/strided_copy.cc")
     return hand_written(["strided_copy"], source)
 
 

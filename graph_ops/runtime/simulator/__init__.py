@@ -1,4 +1,4 @@
-"""The cuda-sim target: the source that NVRTC gets, built with g++ and run thread by thread."""
+"""The cuda-sim target: the source that NVRTC gets, built as C++ and run thread by thread."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from graph_ops.definitions.dtypes import Array
 from graph_ops.definitions.specs import Spec
 from graph_ops.errors import KernelFaultError
 from graph_ops.runtime import cache, faults
-from graph_ops.runtime.cpu import gxx
+from graph_ops.runtime.cpu import cxx
 from graph_ops.runtime.cuda.grids import ALIGNMENT, grids_of
 
 _HEADER = "runtime/simulator/simulator.h"
@@ -40,8 +40,8 @@ class Traffic:
 
 @functools.cache
 def _simulate() -> Any:
-    source = "#define SIMULATOR_ITSELF\n" + gxx.own_source(_HEADER, "runtime/simulator/simulator.cc")
-    function = gxx.load(gxx.built(source)).simulate
+    source = cxx.host_primitives() + cxx.own_source(_HEADER, "runtime/simulator/simulator.cc")
+    function = cxx.load(cxx.built(source, ("-shared", "-DSIMULATOR_ITSELF"))).simulate
     function.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_int] * 5, ctypes.c_bool, ctypes.c_void_p, ctypes.c_char_p]
     return function
 
@@ -51,8 +51,8 @@ def _entry_point(source: str, number: int) -> Any:
     """Builds one of the source's kernels, with the others blanked out, since a call launches only a few of them."""
     head, *kernels = re.split(r'(?m)^(?=extern "C" KERNEL)', source)
     blank = "\n" * "".join(kernels[:number]).count("\n")
-    text = f"{gxx.own_source(_HEADER)}#line 1\n{head}{blank}{kernels[number]}\nSIMULATE(pool_{number})\n"
-    return gxx.load(gxx.built(text, ("-shared", "-O1", "-fno-strict-aliasing")))[f"simulate_pool_{number}"]
+    text = f"{cxx.own_source(_HEADER)}#line 1\n{head}{blank}{kernels[number]}\nSIMULATE(pool_{number})\n"
+    return cxx.load(cxx.built(text, ("-shared", "-O1", "-fno-strict-aliasing")))[f"simulate_pool_{number}"]
 
 
 def run_launch(

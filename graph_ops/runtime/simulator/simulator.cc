@@ -1,5 +1,5 @@
 // Runs a CUDA kernel's threads as fibers, a block at a time, checking and counting every access.
-// simulator.h comes first in the build.
+// The architecture's header and simulator.h come first in the build.
 #include <stdio.h>
 
 #include <algorithm>
@@ -8,13 +8,7 @@
 #include <vector>
 
 // ucontext makes a system call at every switch; this saves only the registers that a call must keep.
-extern "C" void switch_stack(void** save, void* resume);
-asm(R"(.text
-switch_stack:
-  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
-  mov %rsp, (%rdi); mov %rsi, %rsp
-  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret)");
+extern "C" __attribute__((visibility("hidden"))) void switch_stack(void** save, void* resume);
 
 struct Buffer { char* start; int64_t bytes; uint8_t* written; };  // `written` is null for an input
 struct Traffic { int64_t sectors_read, sectors_stored, bytes_stored, shared_cost, shared_ideal; };
@@ -156,9 +150,9 @@ void run_block(bool reversed) {
   const int threads = fibers.size();
   buffers.resize(global_buffers), shared_arrays.clear(), static_bytes = 0;
   for (int thread = 0; thread < threads; ++thread) {
-    void** top = (void**)(stacks.data() + (thread + 1L) * stack_bytes);
-    top[-2] = (void*)fiber_main;  // where switch_stack returns to, above its six registers
-    fibers[thread].stack_pointer = top - 8, fibers[thread].state = runnable;
+    void** const frame = (void**)(stacks.data() + (thread + 1L) * stack_bytes) - switch_frame_words;
+    frame[return_address_word] = (void*)fiber_main;
+    fibers[thread].stack_pointer = frame, fibers[thread].state = runnable;
   }
   do {
     for (int turn = 0; turn < threads && !*fault; ++turn) {

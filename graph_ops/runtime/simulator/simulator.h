@@ -1,4 +1,4 @@
-// Put in front of generated CUDA, this lets g++ build it for the simulator (simulator.cc).
+// Put in front of generated CUDA, this lets a C++ compiler build it for the simulator (simulator.cc).
 #define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // C's own math.h; that of C++ takes longer to build than a kernel
 #include <math.h>
 #undef _GLIBCXX_INCLUDE_NEXT_C_HEADERS

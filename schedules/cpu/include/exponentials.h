@@ -24,11 +24,7 @@ template <class V> struct Floats {
     V series = all(coefficients[degree]);
 #pragma GCC unroll 16
     for (int power = degree - 1; power >= 0; --power) series = multiply_add(series, rest, all(coefficients[power]));
-    if constexpr (POOL_VECTOR_BYTES == 64 && sizeof(V) >= 16 && sizeof(V) <= 64) {
-      if constexpr (is_double) asm("vscalefpd %1, %0, %0" : "+v"(series) : "v"(n));
-      else asm("vscalefps %1, %0, %0" : "+v"(series) : "v"(n));
-      return series;
-    }
+    if (scale_by_power_of_two(series, n)) return series;
     const Bits both = (Bits)(n + rounder) - (Bits)all(rounder), first = both >> 1;
     return series * (V)((first + bias) << fraction) * (V)((both - first + bias) << fraction);
   }

@@ -1,7 +1,7 @@
 // Copies a strided row into dense memory. The row is a line of *groups*, such as a pixel's channels.
 
 struct RowGather {
-  typedef char Bytes __attribute__((vector_size(16), aligned(1), may_alias));
+  typedef SixteenBytes Bytes;
   static constexpr int most_loads = 4;
   int64_t element, members, member_stride, group_stride;  // the strides are in bytes
   int64_t groups, lowest, loads;  // one shuffle makes this many groups, from a few vectors of the source
@@ -24,14 +24,14 @@ struct RowGather {
     memset(picks, -1, sizeof picks);
     while (groups && bytes--) picks[(offset_of(bytes) - lowest) / 16][bytes] = (offset_of(bytes) - lowest) % 16;
   }
-  template <int Loads> [[gnu::target("ssse3")]] void by_shuffles(const char* from, char* to, int64_t turns, int64_t next_row) const {
+  template <int Loads> USES_BYTES_AT void by_shuffles(const char* from, char* to, int64_t turns, int64_t next_row) const {
     Bytes held[Loads];
     memcpy(held, picks, sizeof held);
     const int64_t step = groups * group_stride, made = groups * members * element;
-    const auto turn = [&]() __attribute__((target("ssse3"), always_inline)) {
+    const auto turn = [&]() USES_BYTES_AT __attribute__((always_inline)) {
       Bytes gathered = {};
 #pragma GCC unroll 4
-      for (int load = 0; load < Loads; ++load) gathered |= __builtin_ia32_pshufb128(((const Bytes*)from)[load], held[load]);
+      for (int load = 0; load < Loads; ++load) gathered |= bytes_at(((const Bytes*)from)[load], held[load]);
       *(Bytes*)to = gathered;
       from += step, to += made;
     };

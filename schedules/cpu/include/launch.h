@@ -8,8 +8,8 @@ int launch(const int64_t* arguments) {
 #pragma omp parallel for reduction(max : status) if (items > 1)
     for (int share = 0; share < shares; ++share) {
       // A library built with fast math, as hidet's are, makes the whole process flush denormals to zero.
-      const uint32_t float_mode = status_register(), flushes = 0x8040;
-      __builtin_ia32_ldmxcsr(float_mode & ~flushes);
+      const uint64_t float_mode = float_state();
+      set_float_state(float_mode & ~flushes_denormals);
       uint8_t* scratch = (uint8_t*)calloc(scratch_bytes + 64, 1);
       const int64_t begin = items * share / shares, end = items * (share + 1) / shares;
       const int outcome = !scratch ? out_of_memory
@@ -17,7 +17,7 @@ int launch(const int64_t* arguments) {
                                          workspace + -(uintptr_t)workspace % 64, nullptr);
       status = outcome > status ? outcome : status;
       free(scratch);
-      __builtin_ia32_ldmxcsr(float_mode);
+      set_float_state(float_mode);
     }
   }
   free(workspace);

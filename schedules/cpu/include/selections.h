@@ -1,20 +1,4 @@
-// Order statistics on the CPU: a network's compare-exchange, and the sliding selections of large windows.
-
-template <class V> HELPER V lower_key(V a, V b) {
-  if constexpr (is_float<V> && sizeof(V) >= 16 && sizeof(V) <= POOL_VECTOR_BYTES) return minimum_unless_nan(a, b);
-  else return a < b ? a : b;
-}
-template <class V> HELPER V higher_key(V a, V b) {
-  if constexpr (is_float<V> && sizeof(V) >= 16 && sizeof(V) <= POOL_VECTOR_BYTES) return maximum_unless_nan(a, b);
-  else return a < b ? b : a;
-}
-// With AVX-512 only one port takes integer minima and maxima, but two take a three-way exclusive or.
-template <class V> HELPER V higher_key(V a, V b, V lower) {
-  if constexpr (!is_float<V> && sizeof(V) == 64 && POOL_VECTOR_BYTES == 64) {
-    asm("vpternlogd $0x96, %2, %1, %0" : "+v"(a) : "v"(b), "v"(lower));
-    return a;
-  } else return higher_key(a, b);
-}
+// Order statistics on the CPU: the sliding selections of large windows.
 
 // A window's taps, as distances in a block of the input. Each list is a row of a table in the generated code.
 struct WindowTaps {
@@ -87,26 +71,6 @@ template <class C> static void place_copies(const uint64_t* items, int count, co
   for (int copy = longest, total = 0; copy >= 0; --copy) total += copies[copy], copies[copy] = total - copies[copy];
   for (int at = 0; at < count; ++at) sorted[places[at] = copies[at - ranks[(uint32_t)items[at]]]++] = codes[(uint32_t)items[at]];
   memset(copies, 0, count * sizeof *copies);
-}
-
-HELPER int nth_set_bit(uint64_t word, int number) {
-#if POOL_VECTOR_BYTES >= 32
-  word = __builtin_ia32_pdep_di(uint64_t(1) << number, word);
-#else
-  while (number--) word &= word - 1;
-#endif
-  return __builtin_ctzll(word);
-}
-
-// The top bits of 64 bytes.
-HELPER uint64_t word_of_flags(const char* flags) {
-#if POOL_VECTOR_BYTES == 64
-  return __builtin_ia32_cvtb2mask512(*(const VecOf<char, 64>::unaligned*)(flags));
-#else
-  uint64_t word = 0;
-  for (int at = 0; at < 64; at += 16) word |= (uint64_t)__builtin_ia32_pmovmskb128(*(const VecOf<char, 16>::unaligned*)(flags + at)) << at;
-  return word;
-#endif
 }
 
 // Suomela's method. A block's keys are replaced by their ranks, so that a window is a set of flags. A flag is a byte,
@@ -219,7 +183,7 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
     each_tap(taps, origin, leave);
   }
 #if POOL_VECTOR_BYTES >= 32
-  // The window's histogram lies in registers. Its bins count down, since there is an instruction for the first minimum.
+  // The window's histogram lies in registers. Its bins count down, since x86 has an instruction for the first minimum.
   template <int Vectors, bool IsClean> void select_counted_modes(const WindowTaps taps, int64_t origin, int outputs, const Selected<Key, Presence> out) {
     typedef Vec<int16_t, 16> Bins;
     static constexpr struct { int16_t before[most_counted + 1], one, after[most_counted]; } spike = {{}, 1, {}};
@@ -238,10 +202,8 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
     for (int output = 0;; origin += taps.stride) {
       uint32_t best = -1;
 #pragma GCC unroll 8
-      for (int part = 0; part < 2 * Vectors; ++part) {
-        const uint32_t found = ((Vec<uint32_t, 4>)__builtin_ia32_phminposuw128(part % 2 ? half<1>(bins[part / 2]) : half<0>(bins[part / 2])))[0];
-        best = least(best, (found << 16 | found >> 16) + 8 * part);
-      }
+      for (int part = 0; part < 2 * Vectors; ++part)
+        best = least(best, first_minimum(part % 2 ? half<1>(bins[part / 2]) : half<0>(bins[part / 2])) + 8 * part);
       out.totals[output * out.pitch] = total, out.keys[0][output * out.pitch] = key_at(best & 0xffff);
       if (++output == outputs) break;
       for (int change = 0; change < taps.change_count; ++change) {
@@ -286,13 +248,6 @@ template <class Key, class Presence, int Ranks, int Width> struct ColumnHistogra
       const uint8_t code = code_of_key(keys[column * Pitch]);
       coarse[column] += (int16_t)Sign * steps[code / 16], fine[code / 16][column] += (int16_t)Sign * steps[code % 16];
     }
-  }
-  HELPER int bins_up_to(Bins bins, int rank) {
-#if POOL_VECTOR_BYTES >= 32
-    return 16 - __builtin_popcount(__builtin_ia32_pmovmskb256((Vec<char, 32>)(bins > (int16_t)rank))) / 2;
-#else
-    return __builtin_ctz(__builtin_ia32_pmovmskb128(__builtin_ia32_packsswb128(half<0>(bins) > (int16_t)rank, half<1>(bins) > (int16_t)rank)));
-#endif
   }
   void select(int width, int outputs, const Selected<Key, Presence> out) {
     Bins window = {}, groups[16];

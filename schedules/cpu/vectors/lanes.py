@@ -15,7 +15,7 @@ from ...ir.monoid import Folding, Monoid
 from ...ir.stage import Tensor
 from ..kernel import CpuFunction
 
-SHUFFLE_GROUP_BYTES = 16  # x86 shuffles are cheapest within each 128 bits of a register
+SHUFFLE_GROUP_BYTES = 16  # shuffles are cheapest within each 128 bits of a vector
 _UNROLLED_VECTORS = 4
 
 Row = Callable[[Int, bool], State]  # (column, whether lanes may lie past the row) -> vector state

@@ -138,6 +138,7 @@ template <class A, class B> HELPER bool is_below(A index, B size) {  // and not 
 template <class T, class Words> HELPER const T* carried_array(const Words& carried, int word) {
   return (const T*)(carried.words + word);
 }
+template <class To, class From> HELPER To convert(From from) { return (To)from; }
 template <class T> HELPER T pick(bool condition, T a, T b) { return condition ? a : b; }
 
 // NaN wins, and +0 is above -0, as in the max.NaN instructions that sm_80 and later have.

@@ -1,0 +1,15 @@
+"""64-bit Arm, whose baseline has NEON.
+
+A vector is a pair of its 32 registers, so the scheduler sees the same processor as for AVX2. Both then get the same
+kernel, which adds in the same order and so gives the same bits. A pair is also loaded or stored by one instruction.
+"""
+
+from __future__ import annotations
+
+from .description import Architecture, Processor
+
+_LEVELS = {"neon": Processor(32, 16)}
+
+
+class Neon(Architecture):
+    machine, levels, header_name, vector_headers = "aarch64", _LEVELS, "neon.h", ("pairs.h",)
