@@ -33,10 +33,10 @@ gpu-check: $(VENV)/installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: setup.cfg | $(BIN)/python
+$(VENV)/installed: setup.cfg setup.py | $(BIN)/python
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/installed-dev: setup.cfg | $(BIN)/python
+$(VENV)/installed-dev: setup.cfg setup.py | $(BIN)/python
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@

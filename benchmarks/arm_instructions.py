@@ -20,7 +20,7 @@ from graph_ops.bench.workloads import filter_workloads, image_workloads, workloa
 from graph_ops.runtime import kernels, plan
 
 GROUPS = ("cnn", "image", "shapes")
-_INSTRUCTION = re.compile(rb"0x([0-9a-f]+):  (?:[0-9a-f]{2,8} )+ *([a-z].*)")
+_INSTRUCTION = re.compile(rb"0x([0-9a-f]+):  (?:[0-9a-f]{2,8} )+ *([.a-z].*)")
 # A whole register, or a load of 8 bytes. One lane of a register does not count.
 _IS_VECTOR = {
     "neon": re.compile(r"\bq\d|\bv\d+\.\d+[bhsd]|^(ld|st)\w+ +d\d"),
@@ -55,6 +55,7 @@ def _read_log(path):
         for line in log:
             if line.startswith(b"Trace"):
                 runs[line] += 1
+            elif line.startswith(b"IN:"):
                 block = None
             elif match := _INSTRUCTION.match(line):
                 if block is None:

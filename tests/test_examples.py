@@ -11,7 +11,7 @@ import timm
 import torch
 import zarr
 from dask.distributed import LocalCluster
-from helpers import ROOT, check_against_runtime, export, python
+from helpers import ROOT, check_against_runtime, export, needs_hidets_runtime, python
 
 from graph_ops import compiler
 
@@ -28,7 +28,7 @@ EXAMPLES = ROOT / "examples"
         ("point_clouds", "classified correctly", None),
         ("own_reducer", "matches NumPy", None),
         ("learnable_gem", "both match PyTorch", None),
-        ("hidet_graph", "(1, 2, 3, 3)", None),
+        pytest.param("hidet_graph", "(1, 2, 3, 3)", None, marks=needs_hidets_runtime),
         ("call_from_c", "5 7 13 15", None),
         ("keypoint_suppression", "keypoints", "keypoints.png"),
         ("open_close_mask", "pixels changed", "mask.png"),

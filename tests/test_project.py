@@ -121,6 +121,21 @@ for feature in ("graph_ops.nn", "graph_ops.compile_onnx('a.onnx')"):
 
 
 @pytest.mark.slow
+def test_the_stand_in_for_what_hidet_lacks_on_arm(tmp_path):
+    copy, site = tmp_path / "a copy", tmp_path / "site"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__"))
+    script = """import platform, runpy, setuptools
+platform.machine, setuptools.setup = lambda: "aarch64", lambda install_requires: print(install_requires[-1])
+runpy.run_path("setup.py")"""
+    python("-m", "pip", "install", "--target", site, python("-c", script, cwd=copy).stdout.strip())
+    script = f"""import runpy, site, sys
+sys.path.insert(0, "{site}"), site.addsitedir("{site}")
+runpy.run_path("{ROOT}/examples/own_task.py", run_name="__main__")
+print(sys.modules["hip"].__file__, "libhidet" in open("/proc/self/maps").read())"""
+    assert python("-c", script, cwd=tmp_path).stdout.endswith(f"{site}/hip/__init__.py False\n")
+
+
+@pytest.mark.slow
 def test_gpu_check_logic_on_the_simulator(tmp_path):
     command = ROOT / "benchmarks/gpu_check.py", "--simulate", "--output", (table := tmp_path / "table.md")
     python(*command, "--stage", "cnn-half", "--stage", "calls", "--only", "resnet_global")

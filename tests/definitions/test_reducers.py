@@ -58,7 +58,7 @@ def test_a_new_reducer_gets_the_fast_rules_and_cuda_source(target):
     assert_same(graph_ops.pool(x, LogSumExp(), (3, 3), 1, target=target), expected)
     arguments = PoolArguments("", 2, False, 3, False, 1, argument=recorded(LogSumExp(), "float32")[0])
     spec = problem_of(arguments.request([x]), [x.shape], ["float32"]).spec
-    assert cpu.CpuKernel.build(spec, "x86-64").details["rules"] == ["separable"]
+    assert cpu.CpuKernel.build(spec, cpu.host_instruction_sets()[0]).details["rules"] == ["separable"]
     source, details = compiler.generate(spec, "cuda", "sm_90")
     assert details["rules"] == ["register_tiles"]
     assert nvrtc.compile_cubin(source, "sm_90")[0].startswith(b"\x7fELF")

@@ -5,12 +5,13 @@ import hidet
 import numpy as np
 import pytest
 import torch
-from helpers import DISPUTED_CASE, assert_same, awkward_array, backend_cases, python, random_array
+from helpers import DISPUTED_CASE, assert_same, awkward_array, backend_cases, needs_hidets_runtime, python, random_array
 from hidet.graph.frontend.onnx import onnx as importer
 
 import graph_ops
 from graph_ops.testing import reference
 
+pytestmark = needs_hidets_runtime
 AXES = [reference.sliding(size, 3, 2, 1, (1, 1)) for size in (6, 9)]
 
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, as_module, python, random_array
+from helpers import ROOT, as_module, needs_hidets_runtime, python, random_array
 from hidet.ir import Task
 from hidet.ir.compute import compute, tensor_input
 from torch import nn
@@ -227,6 +227,7 @@ def test_fractional_modules_ratios_and_arrays():
 
 
 @pytest.mark.slow
+@needs_hidets_runtime
 def test_hidets_backend(tmp_path, monkeypatch):
     import hidet
 

@@ -13,6 +13,7 @@ from helpers import python, random_array
 from layers import LAYERS
 
 import graph_ops
+from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
 from graph_ops.compiler import background
 from graph_ops.runtime import cache, cpu
 
@@ -80,16 +81,17 @@ def test_a_compiler_that_cannot_write_gives_a_clear_error(monkeypatch, tmp_path)
     compiler.write_text("#!/bin/sh\necho 'fatal error: No space left on device' >&2; exit 1")
     compiler.chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
     with pytest.raises(graph_ops.GraphOpsError, match="No space left"):
         graph_ops.max_pool1d(X, 2)
     compiler.unlink()
-    with pytest.raises(graph_ops.GraphOpsError, match=r"install it \(apt install g\+\+\)"):
+    with pytest.raises(graph_ops.GraphOpsError, match=r"g\+\+ is not on PATH.*apt install g\+\+, or apt install clang"):
         graph_ops.max_pool1d(X, 2)
 
 
 def test_each_instruction_set_has_its_own_entries(monkeypatch):
     spec = LAYERS["global"].make()[0].spec
-    assert len({cpu.CpuKernel.key(spec, isa) for isa in cpu.INSTRUCTION_SETS}) == 3
+    assert len({cpu.CpuKernel.key(spec, isa) for isa in INSTRUCTION_SETS}) == 4
     monkeypatch.setattr(cpu, "host_instruction_sets", lambda: ("x86-64",))
     monkeypatch.setenv("GRAPH_OPS_ISA", "avx2")
     with pytest.raises(ValueError, match="this CPU runs x86-64"):

@@ -156,8 +156,9 @@ with multiprocessing.get_context("fork").Pool(16) as workers:
 
 
 @pytest.mark.slow
-def test_exit_does_not_wait_for_a_background_build(script, tmp_path):
+def test_exit_does_not_wait_for_a_background_build(script, tmp_path, monkeypatch):
     """The background's g++ is one that never ends."""
+    monkeypatch.delenv("CXX", raising=False)
     (tmp_path / "g++").write_text(f"#!/bin/sh\necho $$ > '{tmp_path}/started'\nexec sleep 10000")
     (tmp_path / "g++").chmod(0o700)
     script(f"""

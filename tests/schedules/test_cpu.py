@@ -8,7 +8,6 @@ from layers import LAYERS, Layer
 from sanitiser import run_sanitised
 
 from graph_ops import compiler
-from graph_ops._schedules.instruction_sets import INSTRUCTION_SETS
 from graph_ops.runtime import cpu
 from graph_ops.runtime.cpu import cxx
 
@@ -30,7 +29,9 @@ def test_the_general_rule(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa != cpu.host_instruction_sets()[-1]])
+@pytest.mark.parametrize(
+    "isa", [isa for isa in cxx.host_architecture().levels if isa != cpu.host_instruction_sets()[-1]]
+)
 def test_the_other_instruction_sets(name, isa, monkeypatch):
     problem, x, expected = LAYERS[name].make()
     if isa not in cpu.host_instruction_sets():
@@ -38,7 +39,7 @@ def test_the_other_instruction_sets(name, isa, monkeypatch):
         if name in ("stride 2, halves", "stride 3, indices", "global"):
             assert cpu.CpuKernel.build(problem.spec, isa).binary.startswith(b"\x7fELF")
         source, details = compiler.generate(problem.spec, "cpu", isa)
-        source = re.sub(r"#pragma GCC target.*|(?<=imum)_unless_nan(?=\(\w+, \w+\);\n)", "", source)
+        source = re.sub(r"#pragma (GCC target|clang attribute).*|(?<=imum)_unless_nan(?=\(\w+, \w+\);\n)", "", source)
         source = re.sub(r"(?<=#define POOL_VECTOR_BYTES )\d+", "16", source)
         monkeypatch.setattr(cxx, "FLAGS", (*cxx.FLAGS, "-O0"))  # optimising a split shuffle takes half a minute
         monkeypatch.setattr(compiler, "generate", lambda *arguments: (source, details))
@@ -46,21 +47,21 @@ def test_the_other_instruction_sets(name, isa, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("layer", "isa"),
+    ("layer", "levels"),
     [
-        (Layer("max", (3, 13, 19, 19), (13, 13), 1, 6), -1),
-        (Layer("avg", (1, 21, 9, 10), (5, 7), 1, 2, dtype="float16"), -1),
-        (Layer("argmax", (2, 9, 7, 12), (3, 4), (2, 3), 1), 1),
-        (Layer("max", (1, 19, 3, 5, 6), (2, 3, 3), 1, 1, dtype="uint8"), 0),
-        (Layer("avg", (5, 3, 31), (9,), 2, 4, 2, dtype="float64"), -1),
+        (Layer("max", (3, 13, 19, 19), (13, 13), 1, 6), None),
+        (Layer("avg", (1, 21, 9, 10), (5, 7), 1, 2, dtype="float16"), None),
+        (Layer("argmax", (2, 9, 7, 12), (3, 4), (2, 3), 1), 2),
+        (Layer("max", (1, 19, 3, 5, 6), (2, 3, 3), 1, 1, dtype="uint8"), 1),
+        (Layer("avg", (5, 3, 31), (9,), 2, 4, 2, dtype="float64"), None),
     ],
 )
 @pytest.mark.slow
-def test_planes_in_lanes_give_the_bits_of_rows(layer, isa, monkeypatch):
+def test_planes_in_lanes_give_the_bits_of_rows(layer, levels, monkeypatch):
     monkeypatch.setattr(small_planes, "_TRANSPOSITION_COST", 0)
     problem, x, expected = layer.make()
     (in_lanes, kernel), (in_rows, other) = (
-        run_kernel(problem, [x], "cpu", rule, variant=cpu.host_instruction_sets()[isa])
+        run_kernel(problem, [x], "cpu", rule, variant=cpu.host_instruction_sets()[:levels][-1])
         for rule in ("small_planes", "separable")
     )
     assert_same(in_lanes, expected, layer.looseness)

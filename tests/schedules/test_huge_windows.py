@@ -117,7 +117,9 @@ def test_a_long_chain_of_pools_builds_few_kernels(fresh_kernels):
 @pytest.mark.slow
 def test_emitted_source_allocates_its_own_workspaces(tmp_path):
     problem, x, (expected,) = LAYERS["long axis"].make()
-    source, declaration = compiler.standalone_source(problem.spec, "cpu", "x86-64", "pool0")
+    source, declaration = compiler.standalone_source(
+        problem.spec, "cpu", next(iter(cxx.host_architecture().levels)), "pool0"
+    )
     assert declaration == "int pool0(const float* source, float* result, int64_t planes)"
     (tmp_path / "pool.so").write_bytes(cxx.compile_source(source, ["-shared"]))
     y = np.zeros_like(expected)

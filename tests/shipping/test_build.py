@@ -16,6 +16,7 @@ from helpers import DISPUTED_CASE, assert_same, backend_cases, built_runner, par
 import graph_ops
 from graph_ops.cli import build as build_command
 from graph_ops.cli import main
+from graph_ops.runtime import cpu
 from graph_ops.testing.interpreter import Interpreter
 
 MODEL = """g (float[N, 2, H, W] x) => (y) { a = Sin(x)
@@ -33,7 +34,7 @@ def built(tmp_path_factory):
     return build(parse(MODEL), tmp_path_factory.mktemp("é dir") / "built")
 
 
-@pytest.mark.parametrize("instruction_set", ["x86-64", "avx2", ""])
+@pytest.mark.parametrize("instruction_set", [*cpu.host_instruction_sets()[:-1], ""])
 def test_it_runs_moved_with_only_onnx_runtime_and_numpy(instruction_set, built, tmp_path):
     moved, site = shutil.copytree(built, tmp_path / "moved"), tmp_path / "site"
     site.mkdir()

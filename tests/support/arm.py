@@ -18,12 +18,12 @@ launching = threading.local()  # its `arrays` gives the arrays at a launch's add
 
 
 def assert_same_bits(on_arm, on_x86):
-    """Only the sign of a zero or of a NaN may differ; docs/operators.md says when."""
+    """Only the sign of a NaN that arithmetic made may differ: Arm's is positive, and x86's negative."""
     arm, x86 = (array.view(f"u{array.itemsize}") for array in (on_arm, on_x86))
     differs = arm != x86
     if "float" in on_x86.dtype.name:
         with np.errstate(invalid="ignore"):
-            differs &= ~((arm << 1 == x86 << 1) & ((on_x86 == 0) | np.isnan(on_x86)))
+            differs &= ~((arm << 1 == x86 << 1) & np.isnan(on_x86))
     assert not differs.any(), f"Arm gives {on_arm[differs][:4]} ({arm[differs][0]:x}), not {on_x86[differs][:4]}"
 
 

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import platform
 import subprocess
 import sys
 import warnings
@@ -11,6 +12,7 @@ from pathlib import Path
 import arm
 import numpy as np
 import onnx
+import pytest
 
 from graph_ops.definitions.dtypes import numpy_dtype
 from graph_ops.definitions.specs import erase_sizes
@@ -26,6 +28,7 @@ from graph_ops.testing.peers import onnxruntime_runner
 
 ROOT = Path(__file__).parents[2]
 CUDA_TARGET = "cuda" if os.environ.get("GRAPH_OPS_TEST_TARGETS") == "cuda" else "cuda-sim"
+needs_hidets_runtime = pytest.mark.skipif(platform.machine() != "x86_64", reason="hidet's runtime is for x86-64")
 
 
 def seeds(count):

@@ -8,10 +8,10 @@ template <class T> struct Drawn {
   T at[128];
   // With `tame`, floats are small and not negative, so that every integer type holds them.
   __attribute__((noinline)) Drawn(bool tame = false) {
-    const T corners[] = {(T)not_a_number(), (T)-not_a_number(), (T)infinity(), (T)-infinity(), (T)1e-42f, (T)3e9, (T)-1e19};
+    const T corners[] = {(T)not_a_number(), (T)-not_a_number(), (T)infinity(), (T)-infinity(), (T)1e-42f, (T)3e9, (T)-1e19, 0, (T)-0.0};
     for (T& x : at) {
       if constexpr (!is_float<T>) x = drawn() >> drawn() % 64;
-      else x = tame ? T(drawn() % 12700) / 100 : drawn() % 4 ? T(int(drawn() % 200000) - 99999.5) / 7 : corners[drawn() % 7];
+      else x = tame ? T(drawn() % 12700) / 100 : drawn() % 4 ? T(int(drawn() % 200000) - 99999.5) / 7 : corners[drawn() % 9];
     }
   }
 };
@@ -41,8 +41,9 @@ template <class T, int N, int... Lane> __attribute__((noinline)) void check_lane
   typedef Vec<T, N> V;
   const Drawn<T> a, b, tame(true);
   const V x = load<N>(a.at), y = load<N>(b.at), after = load<N>(a.at + N);
-  CHECK(maximum(x, y), maximum(a.at[lane], b.at[lane]))
-  CHECK(minimum(x, y), minimum(a.at[lane], b.at[lane]))
+  const auto all_ones_if_nan = [](T first, T result) { return first != first && is_full_width<V> ? bit_cast<T>(int64_t(-1)) : result; };
+  CHECK(maximum(x, y), all_ones_if_nan(a.at[lane], maximum(a.at[lane], b.at[lane])))
+  CHECK(minimum(x, y), all_ones_if_nan(a.at[lane], minimum(a.at[lane], b.at[lane])))
   CHECK(pick(x < y, x, y), a.at[lane] < b.at[lane] ? a.at[lane] : b.at[lane])
   CHECK((shuffle<(Lane * 7 + 3) % (2 * N)...>(x, after)), a.at[(lane * 7 + 3) % (2 * N)])
   CHECK((shuffle<(Lane + N * (Lane % 3 == 1))...>(x, after)), a.at[lane + N * (lane % 3 == 1)])

@@ -127,6 +127,8 @@ def run_in_hidet(arguments: Arguments, tensors: Sequence[Any], out: Any = None) 
 
 
 def apply(problem: Problem, tensors: Sequence[Any]) -> list[Any]:
+    if (machine := cxx.host_architecture().machine) != "x86_64":
+        raise ToolError(f"hidet's graphs run only on x86-64, and this is {machine}; pass a NumPy or PyTorch array")
     if problem.failure and any(x.is_symbolic() for x in tensors):
         raise ArgumentError(
             "a result might not fit its type, which a hidet graph cannot check; give a float result_dtype"

@@ -4,7 +4,7 @@
 //   for the runtime too   float_state, set_float_state, the flags in that state, spin_pause, bytes_at, switch_stack
 //   moves                 half, joined, shuffle, slid, permute, pick
 //   arithmetic            convert, multiply_add, multiply_q15, math_sqrt, widen_f16, narrow_f16, scale_by_power_of_two
-//   extremes              maximum, minimum, their forms that assume no NaN, can_notice_nan, met_nan, the two keys
+//   extremes              maximum_unless_nan, minimum_unless_nan, larger, smaller, higher_by_exclusive_or
 //   searches              is_zero, nth_set_bit, word_of_flags, first_minimum, bins_up_to
 // They use built-ins and inline assembly, since a header of intrinsics takes longer to compile than a kernel.
 
@@ -26,6 +26,7 @@ template <class V, class T> using Like = Vec<T, Lanes<V>::count>;
 template <class V> using Half = Vec<Element<V>, Lanes<V>::count / 2>;
 template <class V, class T> constexpr bool holds = __is_same(Element<V>, T);
 template <class V> constexpr bool is_float = holds<V, float> || holds<V, double>;
+template <class V> constexpr bool is_full_width = sizeof(V) >= 16 && sizeof(V) <= POOL_VECTOR_BYTES;  // at some level
 
 template <int...> struct Numbers {};
 #ifdef __clang__

@@ -4,7 +4,7 @@
 #endif
 
 // The floating-point mode and the flags that arithmetic has raised: FPCR in the high half, and FPSR in the low.
-constexpr uint64_t overflow_flag = 0x4, underflow_flag = 0x8, flushes_denormals = uint64_t(1) << 56;
+constexpr uint64_t invalid_flag = 0x1, overflow_flag = 0x4, underflow_flag = 0x8, flushes_denormals = uint64_t(1) << 56;
 static inline uint64_t float_state() {
   uint64_t mode, flags;
   asm volatile("mrs %0, fpcr; mrs %1, fpsr" : "=r"(mode), "=r"(flags));
@@ -141,22 +141,21 @@ template <class To, class From> HELPER To convert(From from) {
   else return __builtin_convertvector(from, To);
 }
 
-// Arm's extremes return a NaN operand, the first if there are two, so there is nothing to speculate on.
-#define EXTREME(name, op, beats)                                                            \
-  template <class V> HELPER V name(V a, V b) {                                              \
-    if constexpr (!is_float<V>) return a beats b ? a : b;                                   \
-    else if constexpr (Lanes<V>::count == 1) return a beats b || a != a ? a : b;            \
-    else { ON_LANES(op, TWO_SOURCES, "=w"(a) : "w"(a), "w"(b)); }                           \
-    return a;                                                                               \
-  }                                                                                         \
-  BINARY_BY_HALVES(name)                                                                    \
-  template <class V> HELPER V name##_unless_nan(V a, V b) { return name(a, b); }
-EXTREME(maximum, "fmax", >)
-EXTREME(minimum, "fmin", <)
-HELPER bool can_notice_nan() { return false; }
-HELPER bool met_nan() { return true; }
-template <class V> HELPER V lower_key(V a, V b) { return minimum(a, b); }
-template <class V, class... Lower> HELPER V higher_key(V a, V b, Lower...) { return maximum(a, b); }
+// Of 0 and -0, Arm's own extremes choose by the sign, and x86's take the second. So these compare and select instead.
+// The comparison sets the invalid flag for a NaN, and is volatile so that it stays between the reads of that flag.
+template <class V> HELPER Mask<V> exceeds(V a, V b) {
+  Mask<V> mask;
+  if constexpr (is_pair<V>) mask = {exceeds(a.low, b.low), exceeds(a.high, b.high)};
+  else if constexpr (holds<V, float>) asm volatile("fcmgt %0.4s, %1.4s, %2.4s" : "=w"(mask) : "w"(a), "w"(b));
+  else asm volatile("fcmgt %0.2d, %1.2d, %2.2d" : "=w"(mask) : "w"(a), "w"(b));
+  return mask;
+}
+template <class V> HELPER V maximum_unless_nan(V a, V b) { return pick(exceeds(a, b), a, b); }
+template <class V> HELPER V minimum_unless_nan(V a, V b) { return pick(exceeds(b, a), a, b); }
+template <class V> HELPER V larger(V a, V b) { return a > b ? a : b; }
+template <class V> HELPER V smaller(V a, V b) { return a < b ? a : b; }
+BINARY_BY_HALVES(larger) BINARY_BY_HALVES(smaller)
+template <class V> HELPER bool higher_by_exclusive_or(V&, V, V) { return false; }
 
 template <class V> HELPER V multiply_add(V a, V b, V c) {
   if constexpr (!is_float<V> || sizeof(V) < 16) return a * b + c;
@@ -221,7 +220,7 @@ HELPER uint32_t first_minimum(Vec<int16_t, 8> lanes) {
   const Vec<int16_t, 8> positions = {0, 1, 2, 3, 4, 5, 6, 7};
   const auto low = shuffle<0, 8, 1, 9, 2, 10, 3, 11>(positions, lanes), high = shuffle<4, 12, 5, 13, 6, 14, 7, 15>(positions, lanes);
   uint32_t found;
-  asm("uminv %s0, %1.4s" : "=w"(found) : "w"(minimum((Vec<uint32_t, 4>)low, (Vec<uint32_t, 4>)high)));
+  asm("uminv %s0, %1.4s" : "=w"(found) : "w"(smaller((Vec<uint32_t, 4>)low, (Vec<uint32_t, 4>)high)));
   return found;
 }
 template <class V> HELPER int bins_up_to(V bins, int rank) {

@@ -10,6 +10,38 @@ template <class V> HELPER V moved_up(V value, int64_t lanes) {
 }
 HELPER bool is_usual(bool condition) { return __builtin_expect(condition, 1); }
 
+#define KEEPING_NAN(name, plain, beats)                                                     \
+  template <class V> HELPER V name(V a, V b) {                                              \
+    if constexpr (!is_float<V>) return plain(a, b);                                         \
+    else if constexpr (Lanes<V>::count == 1) return a beats b || a != a ? a : b;            \
+    else if constexpr (!is_full_width<V>) return pick((a beats b) | (a != a), a, b);        \
+    else return (V)((decltype(a < b))name##_unless_nan(a, b) | (a != a)); /* all ones is a NaN */ \
+  }
+KEEPING_NAN(maximum, larger, >)
+KEEPING_NAN(minimum, smaller, <)
+
+HELPER bool met_nan() { return float_state() & invalid_flag; }
+// Clears the flag. False where it does not work, as under some emulators.
+HELPER bool can_notice_nan() {
+  const uint64_t cleared = float_state() & ~invalid_flag;
+  set_float_state(cleared);
+  maximum_unless_nan(splat<Vec<float, 4>>(not_a_number()), Vec<float, 4>{});
+  const bool works = met_nan();
+  set_float_state(cleared);
+  return works;
+}
+
+// A selection network's compare-exchange. No key is NaN.
+template <class V> HELPER V lower_key(V a, V b) {
+  if constexpr (is_float<V> && is_full_width<V>) return minimum_unless_nan(a, b);
+  else return smaller(a, b);
+}
+template <class V> HELPER V higher_key(V a, V b) {
+  if constexpr (is_float<V> && is_full_width<V>) return maximum_unless_nan(a, b);
+  else return larger(b, a);
+}
+template <class V> HELPER V higher_key(V a, V b, V lower) { return higher_by_exclusive_or(a, b, lower) ? a : higher_key(a, b); }
+
 template <class V> HELPER V absolute(V value) {
   if constexpr (!is_float<V>) return pick(value < 0, (V)-value, value);
   else if constexpr (Lanes<V>::count == 1) return __builtin_fabs(value);

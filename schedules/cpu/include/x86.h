@@ -41,7 +41,6 @@ constexpr bool is_gcc = false;
 constexpr bool is_gcc = true;
 #define REGISTER_OR_MEMORY "vm"
 #endif
-template <class V> constexpr bool fills_a_register = sizeof(V) >= 16 && sizeof(V) <= POOL_VECTOR_BYTES;
 
 template <class V> HELPER auto joined(V low, V high) { return joined_lanes(low, high, LanesOf<V>{}); }
 
@@ -132,47 +131,22 @@ template <class V, class I> HELPER V permute(V value, I picks) { return permute(
 #else
 #define VECTOR_INSTRUCTION(name) asm volatile("v" name " %2, %1, %0" : "=v"(a) : "v"(a), REGISTER_OR_MEMORY(b))
 #endif
-#define EXTREME(name, op, beats)                                                            \
-  template <class V> HELPER V name##_unless_nan(V a, V b) {                                 \
-    if constexpr (holds<V, float>) VECTOR_INSTRUCTION(op "ps");                             \
-    else VECTOR_INSTRUCTION(op "pd");                                                       \
-    return a;                                                                               \
-  }                                                                                         \
-  template <class V> HELPER V name(V a, V b) {                                              \
-    if constexpr (!is_float<V>) return a beats b ? a : b;                                   \
-    else if constexpr (Lanes<V>::count == 1) return a beats b || a != a ? a : b;            \
-    else if constexpr (!fills_a_register<V>) return pick((a beats b) | (a != a), a, b);     \
-    else return pick(a != a, a, name##_unless_nan(a, b));                                   \
+#define EXTREME(name, op)                                         \
+  template <class V> HELPER V name##_unless_nan(V a, V b) {       \
+    if constexpr (holds<V, float>) VECTOR_INSTRUCTION(op "ps");   \
+    else VECTOR_INSTRUCTION(op "pd");                             \
+    return a;                                                     \
   }
-EXTREME(maximum, "max", >)
-EXTREME(minimum, "min", <)
-
-HELPER bool met_nan() { return float_state() & invalid_flag; }
-// Clears the flag. False where it does not work, as under some emulators.
-HELPER bool can_notice_nan() {
-  const uint32_t cleared = float_state() & ~invalid_flag;
-  set_float_state(cleared);
-  maximum_unless_nan(splat<Vec<float, 4>>(not_a_number()), Vec<float, 4>{});
-  const bool works = met_nan();
-  set_float_state(cleared);
-  return works;
-}
-
-// A selection network's compare-exchange. No key is NaN.
-template <class V> HELPER V lower_key(V a, V b) {
-  if constexpr (is_float<V> && fills_a_register<V>) return minimum_unless_nan(a, b);
-  else return a < b ? a : b;
-}
-template <class V> HELPER V higher_key(V a, V b) {
-  if constexpr (is_float<V> && fills_a_register<V>) return maximum_unless_nan(a, b);
-  else return a < b ? b : a;
-}
-// With AVX-512 only one port takes integer minima and maxima, but two take a three-way exclusive or.
-template <class V> HELPER V higher_key(V a, V b, V lower) {
-  if constexpr (!is_float<V> && sizeof(V) == 64 && POOL_VECTOR_BYTES == 64) {
-    asm("vpternlogd $0x96, %2, %1, %0" : "+v"(a) : "v"(b), "v"(lower));
-    return a;
-  } else return higher_key(a, b);
+EXTREME(maximum, "max")
+EXTREME(minimum, "min")
+template <class V> HELPER V larger(V a, V b) { return a > b ? a : b; }
+template <class V> HELPER V smaller(V a, V b) { return a < b ? a : b; }
+// Makes `a` the higher of two keys, and returns true, if that is faster given the lower. With AVX-512 only one port
+// takes integer minima and maxima, but two take a three-way exclusive or.
+template <class V> HELPER bool higher_by_exclusive_or(V& a, V b, V lower) {
+  if constexpr (is_float<V> || sizeof(V) != 64 || POOL_VECTOR_BYTES != 64) return false;
+  else asm("vpternlogd $0x96, %2, %1, %0" : "+v"(a) : "v"(b), "v"(lower));
+  return true;
 }
 
 // Weighted sums round once for each tap where the processor can. Nothing else is contracted.
@@ -217,7 +191,7 @@ SQUARE_ROOT(float, 64, "vsqrtps") SQUARE_ROOT(double, 64, "vsqrtpd")
 
 // Multiplies by 2^n for a whole n, and returns true, if one instruction does so.
 template <class V> HELPER bool scale_by_power_of_two(V& value, V n) {
-  if constexpr (POOL_VECTOR_BYTES < 64 || !fills_a_register<V>) return false;
+  if constexpr (POOL_VECTOR_BYTES < 64 || !is_full_width<V>) return false;
   else if constexpr (holds<V, double>) asm("vscalefpd %1, %0, %0" : "+v"(value) : "v"(n));
   else asm("vscalefps %1, %0, %0" : "+v"(value) : "v"(n));
   return true;

@@ -1,8 +1,7 @@
-"""Speculates that a tile holds no NaN, because a maximum that keeps NaN takes three instructions instead of one.
+"""Speculates that a tile holds no NaN, because a maximum that keeps NaN takes two instructions more.
 
-The single instruction sets the processor's invalid-operation flag when it meets a NaN. So a tile is first computed with
-it, and computed again with the exact form only if that flag is set. On a processor whose one instruction keeps NaN,
-`can_notice_nan` is false, and the compiler drops the first form.
+The short form sets the processor's invalid-operation flag when it meets a NaN. So a tile is first computed with
+it, and computed again with the exact form only if that flag is set.
 """
 
 from __future__ import annotations
