@@ -1,4 +1,4 @@
-"""Counts the instructions that each workload's kernels execute on Arm and with AVX2, under QEMU. These are not timings."""
+"""Counts the instructions that each workload executes on Arm and with AVX2, under QEMU. These are not timings."""
 
 import argparse
 import os
@@ -42,9 +42,11 @@ def launches_of(call):
         return usual(self, addresses, openmp_threads)
 
     graph_ops.memo.forget()
-    with mock.patch.object(kernels, "kernel_for", noted_kernel):
-        with mock.patch.object(plan.Plan, "_launch_until_final", noted_launch):
-            call()
+    with (
+        mock.patch.object(kernels, "kernel_for", noted_kernel),
+        mock.patch.object(plan.Plan, "_launch_until_final", noted_launch),
+    ):
+        call()
     return launches
 
 

@@ -13,3 +13,7 @@ _LEVELS = {"neon": Processor(32, 16)}
 
 class Neon(Architecture):
     machine, levels, header_name, vector_headers = "aarch64", _LEVELS, "neon.h", ("pairs.h",)
+
+    def compiler_flags(self, is_clang: bool) -> tuple[str, ...]:
+        # GCC would move an unrolled loop's loads far ahead of their uses, and then spill them.
+        return () if is_clang else ("-fno-schedule-insns",)

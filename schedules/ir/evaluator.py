@@ -16,8 +16,10 @@ from .expressions import Expr, State, UnsupportedError, call, called
 _COMPARISONS = (expr.LessThan, expr.LessEqual, expr.Equal, expr.NotEqual)
 _DIVISIONS = {expr.Div: "divide", expr.Mod: "remainder_of"}
 _EXACT_FUNCTIONS = {"abs": "absolute", "most": "maximum", "least": "minimum"}
-_EXACT_FUNCTIONS |= {n: n for n in ("maximum", "minimum", "maximum_unless_nan", "minimum_unless_nan", "floor_divide")}
-_EXACT_FUNCTIONS |= {name: name for name in ("multiply_add", "multiply_q15")}
+_EXACT_FUNCTIONS |= {
+    name + form: name + form for name in ("maximum", "minimum") for form in ("", "_unless_nan", "_of_screened")
+}
+_EXACT_FUNCTIONS |= {name: name for name in ("floor_divide", "multiply_add", "multiply_q15")}
 FLOAT_FUNCTIONS = (
     "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "floor", "ceil", "round", "trunc", "sin",
     "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "pow", "atan2", "fmod",

@@ -37,8 +37,8 @@ def run_on_arm(binary, folder):
 
 
 def test_the_primitives_agree_with_scalar_code(tmp_path):
-    checks = (ROOT / "tests/support/primitives.cc").read_text() + "int main() { return check_primitives(); }"
-    source = "#include <stdio.h>\n" + cpu.with_vector_headers("neon", [checks])
+    checks = cpu.with_vector_headers("neon", [(ROOT / "tests/support/primitives.cc").read_text()])
+    source = f"#include <stdio.h>\n{checks}\nint main() {{ return check_primitives(); }}"
     result = run_on_arm(emulation.built(source, "neon"), tmp_path)
     assert (result.stdout, result.returncode) == ("", 0)
 
@@ -66,6 +66,17 @@ def test_denormals_zeros_and_nan(how, dtype, launched):
     assert launched
 
 
+@pytest.mark.parametrize(("how", "dtype"), [("max", "float32"), ("min", "float64")])
+def test_a_footprint_over_zeros_and_nan(how, dtype, launched):
+    """Arm's own extremes serve until a -0 or a NaN comes. `launched` compares the bits."""
+    x, cross = np.random.default_rng(0).choice(np.array([0, 1, -1], dtype), (20, 70)), np.eye(3) + np.eye(3)[::-1] > 0
+    for odd in (0, -0.0, np.nan):
+        x[::3, 5::4] = odd
+        expected = getattr(np, how)(np.lib.stride_tricks.sliding_window_view(x, (3, 3))[..., cross], axis=2)
+        np.testing.assert_array_equal(graph_ops.rolling(x, how, footprint=cross, mode="valid"), expected)
+    assert launched == ["streamed_rows"] * 3
+
+
 def test_one_wrong_instruction_is_noticed(launched, monkeypatch):
     built = emulation.built
     monkeypatch.setattr(emulation, "built", lambda text, *rest: built(text.replace('"fcmgt', '"facgt'), *rest))
@@ -83,8 +94,14 @@ def model(tmp_path):
 def test_emitted_source_runs(model, tmp_path):
     assert main(["emit", model, "--target", "cpu", "--arch", "neon", "--output", str(tmp_path)]) == 0
     program = """#include <stdio.h>
-    int main() { float x[] = {1, 9, 3, 4, 2, 5}, y[2]; pool0(x, y, 1, 6); printf("%g %g", y[0], y[1]); }"""
-    assert run_on_arm(emulation.built((tmp_path / "pool0.cc").read_text() + program, "neon"), tmp_path).stdout == "9 5"
+    int main() {
+        float x[] = {1, 9, 3, 4, 2, 5}, y[2];
+        const int64_t shape[] = {1, 1, 6};
+        pool0_run(shape, x, y);
+        printf("%g %g", y[0], y[1]);
+    }"""
+    source = "".join((tmp_path / name).read_text() for name in ("pool0.cc", "pools.h")) + program
+    assert run_on_arm(emulation.built(source, "neon"), tmp_path).stdout == "9 5"
 
 
 def test_a_model_is_cross_built(model, tmp_path, monkeypatch, capsys):

@@ -39,7 +39,9 @@ def test_the_other_instruction_sets(name, isa, monkeypatch):
         if name in ("stride 2, halves", "stride 3, indices", "global"):
             assert cpu.CpuKernel.build(problem.spec, isa).binary.startswith(b"\x7fELF")
         source, details = compiler.generate(problem.spec, "cpu", isa)
-        source = re.sub(r"#pragma (GCC target|clang attribute).*|(?<=imum)_unless_nan(?=\(\w+, \w+\);\n)", "", source)
+        source = re.sub(
+            r"#pragma (GCC target|clang attribute).*|(?<=imum)_(unless_nan|of_screened)(?=\(\w+, \w+\);\n)", "", source
+        )
         source = re.sub(r"(?<=#define POOL_VECTOR_BYTES )\d+", "16", source)
         monkeypatch.setattr(cxx, "FLAGS", (*cxx.FLAGS, "-O0"))  # optimising a split shuffle takes half a minute
         monkeypatch.setattr(compiler, "generate", lambda *arguments: (source, details))

@@ -69,6 +69,7 @@ def awkward_array(shape, dtype="float32", seed=0):
 
 def run_kernel(problem, inputs, target, rule=None, any_size=False, variant=None, kernel=None, **build):
     """Builds a kernel unless given one, and runs it into poisoned outputs. Returns them, and the kernel."""
+    assert len(inputs) == len(problem.input_shapes)
     resolved = resolve_target(target)
     spec, sizes = erase_sizes(problem.spec) if any_size else (problem.spec, ())
     kernel = kernel or KERNEL_TYPES[target](

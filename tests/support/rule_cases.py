@@ -71,7 +71,8 @@ def blurred_bytes():
     x = np.random.default_rng(0).integers(0, 128, (30, 40), np.uint8)
     taps, _ = read_taps("size", None, None, np.full((1, 4), 0.25), x, None)
     request = ArrayArguments(False, "mean", taps.shape, None, "nearest", taps=taps).request([x])
-    return problem_of(request, [x.shape], ["uint8"]), [x]
+    problem = problem_of(request, [x.shape], ["uint8"])
+    return problem, [x, np.full(problem.input_shapes[1], 0.25, problem.input_dtypes[1])]
 
 
 def moving_mean():

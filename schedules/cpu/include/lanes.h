@@ -4,7 +4,8 @@
 //   for the runtime too   float_state, set_float_state, the flags in that state, spin_pause, bytes_at, switch_stack
 //   moves                 half, joined, shuffle, slid, permute, pick
 //   arithmetic            convert, multiply_add, multiply_q15, math_sqrt, widen_f16, narrow_f16, scale_by_power_of_two
-//   extremes              maximum_unless_nan, minimum_unless_nan, larger, smaller, higher_by_exclusive_or
+//   extremes              maximum_unless_nan, minimum_unless_nan, screened, maximum_of_screened, minimum_of_screened,
+//                         larger, smaller, higher_by_exclusive_or
 //   searches              is_zero, nth_set_bit, word_of_flags, first_minimum, bins_up_to
 // They use built-ins and inline assembly, since a header of intrinsics takes longer to compile than a kernel.
 

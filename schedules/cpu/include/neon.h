@@ -4,7 +4,8 @@
 #endif
 
 // The floating-point mode and the flags that arithmetic has raised: FPCR in the high half, and FPSR in the low.
-constexpr uint64_t invalid_flag = 0x1, overflow_flag = 0x4, underflow_flag = 0x8, flushes_denormals = uint64_t(1) << 56;
+// Saturation, in bit 27, counts as invalid: `screened` reports a -0 by it.
+constexpr uint64_t invalid_flag = 0x8000001, overflow_flag = 0x4, underflow_flag = 0x8, flushes_denormals = uint64_t(1) << 56;
 static inline uint64_t float_state() {
   uint64_t mode, flags;
   asm volatile("mrs %0, fpcr; mrs %1, fpsr" : "=r"(mode), "=r"(flags));
@@ -152,6 +153,18 @@ template <class V> HELPER Mask<V> exceeds(V a, V b) {
 }
 template <class V> HELPER V maximum_unless_nan(V a, V b) { return pick(exceeds(a, b), a, b); }
 template <class V> HELPER V minimum_unless_nan(V a, V b) { return pick(exceeds(b, a), a, b); }
+// Where each value is combined many times, it is cheaper to check it once for NaN and -0, and to use Arm's own extremes.
+// As an integer, -0 is the only value whose magnitude saturates.
+template <class V> HELPER V screened(V value) {
+  V unused;
+  if constexpr (is_pair<V>) screened(value.low), screened(value.high);
+  else if constexpr (holds<V, float>) asm volatile("fcmge %0.4s, %1.4s, 0; sqabs %0.4s, %1.4s" : "=&w"(unused) : "w"(value));
+  else asm volatile("fcmge %0.2d, %1.2d, 0; sqabs %0.2d, %1.2d" : "=&w"(unused) : "w"(value));
+  return value;
+}
+template <class V> HELPER V maximum_of_screened(V a, V b) { ON_LANES("fmax", TWO_SOURCES, "=w"(a) : "w"(a), "w"(b)); return a; }
+template <class V> HELPER V minimum_of_screened(V a, V b) { ON_LANES("fmin", TWO_SOURCES, "=w"(a) : "w"(a), "w"(b)); return a; }
+BINARY_BY_HALVES(maximum_of_screened) BINARY_BY_HALVES(minimum_of_screened)
 template <class V> HELPER V larger(V a, V b) { return a > b ? a : b; }
 template <class V> HELPER V smaller(V a, V b) { return a < b ? a : b; }
 BINARY_BY_HALVES(larger) BINARY_BY_HALVES(smaller)

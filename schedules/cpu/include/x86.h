@@ -139,6 +139,9 @@ template <class V, class I> HELPER V permute(V value, I picks) { return permute(
   }
 EXTREME(maximum, "max")
 EXTREME(minimum, "min")
+template <class V> HELPER V screened(V value) { return value; }
+template <class V> HELPER V maximum_of_screened(V a, V b) { return maximum_unless_nan(a, b); }
+template <class V> HELPER V minimum_of_screened(V a, V b) { return minimum_unless_nan(a, b); }
 template <class V> HELPER V larger(V a, V b) { return a > b ? a : b; }
 template <class V> HELPER V smaller(V a, V b) { return a < b ? a : b; }
 // Makes `a` the higher of two keys, and returns true, if that is faster given the lower. With AVX-512 only one port

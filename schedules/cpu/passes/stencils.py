@@ -16,6 +16,8 @@ from ...ir.stencil import Weighing
 from ...shared.access import Scalars, load, store
 from ..kernel import CpuFunction
 from ..tiles.loop import pass_rule
+from ..tiles.nan_speculation import screening
+from ..tiles.tile import PushedRows, Rows, Tile
 from ..vectors.lanes import lane_bytes
 from .row_strips import RowStrips, StripPass, stream_plan
 
@@ -198,6 +200,11 @@ class StencilPass(StripPass):
         lanes = processor.vector_bytes // max(map(lane_bytes, (plan.monoid, plan.buffered)))
         inputs, outputs = plan.step_rows(blocking.periods)
         super().__init__(plan, lanes, inputs * plan.rows_of_a_tap, outputs, blocking.copies)
+
+    def run(self, tile: Tile, source: Rows) -> PushedRows:
+        if self.plan.stencil.pads_with_identity and not self.plan.stencil.weighings:
+            tile.lanes, source = screening(tile.lanes, source)
+        return super().run(tile, source)
 
     def walk(self, strips: RowStrips) -> None:
         strips.lanes.kernel.order.append(f"streamed along {self.plan.streamed}, in groups of {self.plan.group}")

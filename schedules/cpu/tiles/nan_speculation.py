@@ -6,27 +6,46 @@ it, and computed again with the exact form only if that flag is set.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from hidet.ir import dtypes, expr
 
 from ...ir.builder import negated
 from ...ir.expressions import call
+from ...ir.integers import Int
 from ...ir.monoid import Monoid
 from ...window import Axis
 from ..kernel import CpuFunction
+from ..vectors.lanes import Lanes, Row
+from .tile import Rows
 
 _UNLESS_NAN = {"maximum": "maximum_unless_nan", "minimum": "minimum_unless_nan"}
+_OF_SCREENED = {short: f"{name}_of_screened" for name, short in _UNLESS_NAN.items()}
 
 
-def _assuming_no_nan(monoid: Monoid) -> Monoid | None:
+def _in_form(monoid: Monoid, forms: Mapping[str, str]) -> Monoid | None:
     """The cheaper monoid, if `combine` is one of the primitives that have such a form."""
     combined = monoid.combined[0]
     if len(monoid.combined) > 1 or not monoid.types[0].is_float() or not isinstance(combined, expr.Call):
         return None
-    name = _UNLESS_NAN.get(combined.func_var.name)
+    name = forms.get(combined.func_var.name)
     return replace(monoid, combined=(call(name, *combined.args),)) if name else None
+
+
+def screening(lanes: Lanes, source: Rows) -> tuple[Lanes, Rows]:
+    """For a pass that combines each element many times, and nothing but elements and the identity.
+
+    An instruction set may then raise the flag as each element is read, for whatever its fastest extreme gets wrong.
+    """
+    if (monoid := _in_form(lanes.monoid, _OF_SCREENED)) is None:
+        return lanes, source
+
+    def row(coords: Sequence[Int]) -> Row:
+        read = source.row(coords)
+        return lambda *place: tuple(lanes.builder.var("x", x.type, call("screened", x)) for x in read(*place))
+
+    return Lanes(lanes.kernel, monoid, lanes.count, lanes.unrolled), replace(source, row=row)
 
 
 class NanSpeculation:
@@ -34,7 +53,10 @@ class NanSpeculation:
 
     def __init__(self, kernel: CpuFunction, windows: Sequence[tuple[Monoid, Sequence[Axis]]]) -> None:
         self._kernel, self._exact = kernel, [monoid for monoid, _ in windows]
-        short = [_assuming_no_nan(monoid) if any(a.max_taps() != 1 for a in axes) else None for monoid, axes in windows]
+        short = [
+            _in_form(monoid, _UNLESS_NAN) if any(axis.max_taps() != 1 for axis in axes) else None
+            for monoid, axes in windows
+        ]
         self._short = [speculative or exact for speculative, exact in zip(short, self._exact, strict=True)]
         self._hopeful = kernel.builder.var("hopeful", dtypes.boolean, call("can_notice_nan")) if any(short) else False
 
