@@ -29,7 +29,7 @@ def compiler_for(architecture):
 def built(source, variant, *flags):
     tool = compiler_for(architecture := architecture_of(variant))
     return cache.get_or_build(
-        cache.content_key(source, tool.command, cxx.FLAGS, flags),
+        cache.content_key(source, tool.command, cxx.FLAGS, architecture.compiler_flags(tool.is_clang), flags),
         lambda: cache.Entry(cxx.compile_source(source, flags, (), architecture, tool), {}),
     ).binary
 

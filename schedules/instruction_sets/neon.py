@@ -15,5 +15,5 @@ class Neon(Architecture):
     machine, levels, header_name, vector_headers = "aarch64", _LEVELS, "neon.h", ("pairs.h",)
 
     def compiler_flags(self, is_clang: bool) -> tuple[str, ...]:
-        # GCC would move an unrolled loop's loads far ahead of their uses, and then spill them.
-        return () if is_clang else ("-fno-schedule-insns",)
+        # These two passes of GCC move an unrolled loop's loads far from their uses, and the values are then spilled.
+        return () if is_clang else ("-fno-schedule-insns", "-fno-tree-ter", "-mtune=neoverse-n1")
