@@ -189,7 +189,7 @@ def test_explain(target, rule, capsys):
     ):
         assert part in text
     assert "declined: whole_planes, because" in text
-    assert "ReduceMean node 'm', because it is a normalisation" in text
+    assert "ReduceMean node 'm', because it is part of a normalisation" in text
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import random
 import tracemalloc
 
+import arm
 import numpy as np
 import pytest
 import torch
@@ -108,6 +109,7 @@ def test_new_numbers_weights_and_sizes_build_nothing_and_nothing_is_stale(fresh_
         assert_same(result, band_pass(part, sigma, limits["threshold"]))
 
 
+@arm.observes_the_process
 def test_a_group_takes_no_temporary_and_a_split_is_explained():
     x, fused = np.ones((2000, 3000), np.float32), fuse(band_pass)
     assert fused.explain(x).count("group: ") == 1

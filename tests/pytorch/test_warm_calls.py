@@ -2,6 +2,7 @@
 
 import sys
 
+import arm
 import pytest
 import torch
 from torch.nn import functional
@@ -31,6 +32,7 @@ def warmed(call):
 
 
 @pytest.mark.parametrize("window", [(3, 2, 1), ([3, 3], (2, 2), [1, 1])])
+@arm.observes_the_process
 def test_a_warm_layer_runs_eight_python_functions(window):
     assert len(python_functions_of(warmed(lambda: graph_ops.max_pool2d(X, *window)))) <= 8
 

@@ -3,6 +3,7 @@ import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import arm
 import numpy as np
 import pytest
 import torch
@@ -79,6 +80,7 @@ def test_loading_a_kernel_leaves_denormals_alone():
     assert graph_ops.avg_pool1d(tiny, 2).min() == tiny[0, 0, 0] > 0
 
 
+@arm.observes_the_process
 def test_every_thread_follows_the_callers_denormal_mode():
     tiny = np.full((64, 128, 128), 1e-42, np.float32)
     for flush in (False, True, False):

@@ -1,5 +1,6 @@
 """Makes every CPU launch also run on Arm, under QEMU. Its results must have AVX2's bits, and then replace those."""
 
+import os
 import platform
 import threading
 
@@ -8,10 +9,15 @@ import numpy as np
 import pytest
 
 from graph_ops import compiler
+from graph_ops.definitions.specs import SourceSpec
 from graph_ops.runtime import cache, cpu, kernels, plan
 
 needs_emulation = pytest.mark.skipif(
     "avx2" not in cpu.host_instruction_sets(), reason=f"it compares Arm with AVX2, and this is {platform.machine()}"
+)
+IS_EVERYWHERE = os.environ.get("GRAPH_OPS_TEST_ARM") == "1"
+observes_the_process = pytest.mark.skipif(
+    IS_EVERYWHERE, reason="the emulator adds calls and memory, and has its own modes"
 )
 _RANGE_EXCEEDED = 4
 launching = threading.local()  # its `arrays` gives the arrays at a launch's addresses, and how many are inputs
@@ -27,6 +33,16 @@ def assert_same_bits(on_arm, on_x86):
     assert not differs.any(), f"Arm gives {on_arm[differs][:4]} ({arm[differs][0]:x}), not {on_x86[differs][:4]}"
 
 
+def _source_for_arm(spec, variant, rule):
+    source, details = compiler.generate(spec, "cpu", variant, rule)
+    if isinstance(spec, SourceSpec):  # a task comes as source already, and only its headers differ
+        from graph_ops._schedules.cpu.source import with_vector_headers  # it imports hidet
+
+        (x86_start, x86_end), (start, end) = (with_vector_headers(isa, ["\0"]).split("\0") for isa in ("avx2", "neon"))
+        source = source.replace(x86_start, start).replace(x86_end, end)
+    return source, details
+
+
 class TwinKernel(cpu.CpuKernel):
     @staticmethod
     def key(spec, variant):
@@ -35,21 +51,23 @@ class TwinKernel(cpu.CpuKernel):
     @staticmethod
     def build(spec, variant, rule=None):
         entry, on_arm = cpu.CpuKernel.build(spec, variant, rule), variant.replace("avx2", "neon")
-        source, details = compiler.generate(spec, "cpu", on_arm, rule)
+        if on_arm == variant:  # a test asked for another instruction set
+            return entry
+        source, details = _source_for_arm(spec, on_arm, rule)
         twin = {"binary": emulation.built(source, on_arm, "-shared").hex(), "details": details}
         return cache.Entry(entry.binary, entry.details | {"twin": twin})
 
     def __init__(self, entry):
         super().__init__(entry)
-        self._twin = bytes.fromhex(entry.details["twin"]["binary"]), entry.details["twin"]["details"], "neon"
+        self._twin = (twin := entry.details.get("twin")) and (bytes.fromhex(twin["binary"]), twin["details"], "neon")
 
     def prepare(self, tensors, sizes, threads, most_threads, watched):
         on_host = super().prepare(tensors, sizes, threads, most_threads, watched)
-        if (arrays_at := vars(launching).pop("arrays", None)) is None:
+        if (arrays_at := vars(launching).pop("arrays", None)) is None or not self._twin:
             return on_host
 
         def launch(addresses, openmp_threads):
-            arrays, inputs = arrays_at(addresses)
+            arrays, inputs = arrays_at(addresses := list(addresses))
             outcome, copies = emulation.run(*self._twin, arrays, sizes, threads, watched)
             exceeded = on_host(addresses, openmp_threads)
             assert outcome in (0, _RANGE_EXCEEDED) and bool(outcome) == exceeded, f"Arm's outcome is {outcome}"

@@ -189,7 +189,7 @@ template <class Key, class Presence, int Ranks, int Size> struct RankedBlock {
     static constexpr struct { int16_t before[most_counted + 1], one, after[most_counted]; } spike = {{}, 1, {}};
     const auto bins_of = [&](int64_t at, int vector) {
       const int64_t number = IsClean ? ranks[at] : least(ranks[at], most_counted);
-      return *(const VecOf<int16_t, 16>::unaligned*)((const int16_t*)&spike + most_counted + 1 + 16 * vector - number);
+      return load<16>((const int16_t*)&spike + most_counted + 1 + 16 * vector - number);
     };
     Bins bins[Vectors];
     int64_t total = 0;
