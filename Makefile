@@ -37,6 +37,7 @@ $(VENV)/installed: setup.cfg setup.py | $(BIN)/python
 	$(BIN)/pip install -q -e .
 	touch $@
 
+# The newest release of a peer may have no wheel for Arm.
 $(VENV)/installed-dev: setup.cfg setup.py | $(BIN)/python
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --prefer-binary -e '.[dev]'
 	touch $@
