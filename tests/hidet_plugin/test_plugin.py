@@ -28,7 +28,7 @@ def hidet_settings(tmp_path, monkeypatch):
 def test_onnx_cases_through_hidets_importer(share):
     graph_ops.register_with_hidet()
     names = sorted(set(backend_cases()) - {DISPUTED_CASE})
-    assert len(names) == 62
+    assert len(names) == 68
     for case in map(backend_cases().get, names[share::4]):
         inputs, expected = case.data_sets[0]
         outputs = hidet.graph.frontend.from_onnx(case.model)(*map(hidet.asarray, inputs))

@@ -86,6 +86,19 @@ def test_broken_graphs(body, message):
 
 
 @pytest.mark.parametrize(
+    ("shape", "body", "message"),
+    [
+        ("1, 2", "y = GlobalMaxPool(x)", r"GlobalMaxPool node 'y': the input has shape \(1, 2\)"),
+        ("1, 2, 4", "a = Pad<mode = [1]>(x, p)  y = MaxPool<kernel_shape = [2]>(a)", "'a': the attribute mode must be"),
+        ("1, 2, 4", "y = ReduceMean<keepdims = 0.5>(x)", "ReduceMean node 'y': the attribute keepdims must be of"),
+    ],
+)
+def test_malformed_nodes_are_named(shape, body, message):
+    with pytest.raises(ValueError, match=message):
+        graph_ops.compile_onnx(parse(f"g (float[{shape}] x) => (y) <int64[6] p = {{0, 0, 1, 0, 0, 1}}> {{ {body} }}"))
+
+
+@pytest.mark.parametrize(
     "options", [{"threads": 0}, {"threads": "2"}, {"placement": "best"}, {"providers": ["Abacus"]}, {"target": "gpu"}]
 )
 def test_bad_options(options):
@@ -93,12 +106,14 @@ def test_bad_options(options):
         graph_ops.compile_onnx(node_model("GlobalMaxPool", {}, [X]), **options)
 
 
-SEED_MODEL = """g (float[1, 2, 6, 6] x, int64[1, 2, 6, 6] j, float[1, 5] r) => (y, i, u, v)
+SEED_MODEL = """g (float[1, 2, 6, 6] x, int64[1, 2, 6, 6] j, float[1, 5] r, float[1, 4] q, int64[1] n)
+    => (y, i, u, v, w)
     <int64[8] p = {0, 0, 1, 1, 0, 0, 1, 1}, int64[2] axes = {2, 3}, float h = {0.5}> {
     a = Pad(x, p)  b = AveragePool<kernel_shape = [3, 3], strides = [1, 1]>(a)  c = Sub(b, x)  k = Clip(c, h)
     d, i = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], storage_order = 1>(k)  e = Concat<axis = 1>(d, k)
     t = Transpose<perm = [0, 3, 1, 2]>(e)  l = LpPool<kernel_shape = [2, 2], p = 2>(t)  y = ReduceMean(l, axes)
-    u = MaxUnpool<kernel_shape = [2, 2]>(x, j)  v = MaxRoiPool<pooled_shape = [2, 2], spatial_scale = 1.0>(x, r) }"""
+    u = MaxUnpool<kernel_shape = [2, 2]>(x, j)  v = MaxRoiPool<pooled_shape = [2, 2], spatial_scale = 1.0>(x, r)
+    m = LRN<size = 3>(x)  w = RoiAlign<output_height = 2, output_width = 2>(m, q, n) }"""
 NUMBERS = [0, 1, 2, 3, -1, 7, 2**31 - 1, 2**31, 2**62, -(2**63)]
 
 
@@ -109,6 +124,7 @@ def mutated(seed):
         if kind < 3:
             name = rng.choice(
                 ["kernel_shape", "strides", "pads", "dilations", "ceil_mode", "auto_pad", "p", "perm", "axis", "min"]
+                + ["size", "beta", "mode", "output_height", "sampling_ratio", "spatial_scale"]
             )
             value = rng.choice(
                 [rng.choices(NUMBERS, k=rng.choice([1, 2, 2, 4])), rng.choice(NUMBERS), 1.5, "SAME_LOWER", b"\xff"]
@@ -118,10 +134,21 @@ def mutated(seed):
             node.attribute.extend([*kept, helper.make_attribute(name, value)])
         elif kind == 3:
             node.op_type = rng.choice(
-                ["MaxPool", "GlobalLpPool", "MaxUnpool", "Pad", "ReduceMax", "Where", "Concat", "Clip"]
+                [
+                    "MaxPool",
+                    "GlobalLpPool",
+                    "MaxUnpool",
+                    "Pad",
+                    "ReduceMax",
+                    "Where",
+                    "Concat",
+                    "Clip",
+                    "LRN",
+                    "RoiAlign",
+                ]
             )
         elif kind == 4:
-            node.input[:] = rng.choices(["x", "j", "r", "p", "h", "a", ""], k=rng.randrange(4))
+            node.input[:] = rng.choices(["x", "j", "r", "q", "n", "p", "h", "a", ""], k=rng.randrange(4))
         elif kind == 5:
             rng.choice(rng.choice(model.graph.input).type.tensor_type.shape.dim).dim_value = rng.choice(NUMBERS)
         elif kind == 6:

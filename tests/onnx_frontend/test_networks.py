@@ -12,6 +12,7 @@ from onnxruntime import quantization
 
 import graph_ops
 from graph_ops.frontends.onnx.converters import OPERATORS
+from graph_ops.testing.peers import onnxruntime_runner
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +60,7 @@ def test_a_quantised_network_keeps_its_convolutions_quantised(activations, tmp_p
     types = {"activation_type": quantization.QuantType[activations], "reduce_range": True}
     quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Samples(), **types)
     model = onnx.load(tmp_path / "int8.onnx")
-    (expected,) = NETWORKS["onnxruntime_runner"](model, 1)(inputs)
+    (expected,) = onnxruntime_runner(model, 1)(inputs)
 
     (result,) = (compiled := graph_ops.compile_onnx(model, "cpu")).run(inputs)
     np.testing.assert_allclose(result, expected, atol=1.01 * np.diff(np.unique(expected)).min())

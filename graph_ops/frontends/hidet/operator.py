@@ -75,7 +75,7 @@ class _PoolingTask(Task):
         types = ["void*"] * len(params) + ["long"] * len(self.integers) + ["void*"] * len(stream)
         (folder / "pool.h").write_text(f'extern "C" int {self.symbol}({", ".join(types)});\n')
         call = f"{self.symbol}({', '.join(['{}'] * (len(types) - len(stream)) + list(stream))})"
-        failure = 'throw HidetException("graph_ops: an index is out of range, or the launch failed");'
+        failure = 'throw HidetException("graph_ops: an index or a box is out of range, or the launch failed");'
         misfit = 'if ({} < 1) throw HidetException("graph_ops: no window fits an input of this size");'
         checks = [BlackBoxStmt(misfit, size) for size in self.at_least_one]
         body = SeqStmt([*checks, BlackBoxStmt(f"if ({call}) {failure}", *params, *self.integers)])

@@ -45,6 +45,19 @@ def argument(node: Node, number: int) -> str:
     return str(node.origin.input[number]) if number < len(node.origin.input) else ""
 
 
+def _check_attribute_types(proto: onnx.NodeProto, opset: int) -> None:
+    """The patterns read the attributes of a pool's neighbours before ONNX Runtime has seen them."""
+    if proto.domain not in DOMAINS or is_pooling(proto):
+        return
+    try:
+        declared = onnx.defs.get_schema(proto.op_type, opset).attributes
+    except (onnx.defs.SchemaError, TypeError):  # an unknown operator is ONNX Runtime's to refuse
+        return
+    for given in proto.attribute:
+        if given.name in declared and given.type != int(kind := declared[given.name].type):
+            raise ArgumentError(f"{describe_node(proto)}: the attribute {given.name} must be of type {kind.name}")
+
+
 def _node(proto: onnx.NodeProto, captured: list[str]) -> Node:
     inputs, outputs = ([name for name in names if name] for names in (proto.input, proto.output))
     return Node(
@@ -89,6 +102,7 @@ class Graph(Dataflow):
         self.bodies: dict[Node, list[Graph]] = {}
         nodes, outputs = [], [value.name for value in proto.output]
         for origin in proto.node:
+            _check_attribute_types(origin, self.opset)
             bodies = [Graph(body, model, is_body=True) for body in subgraphs(origin)]
             nodes.append(_node(origin, [name for body in bodies for name in body.captured]))
             self.bodies |= {nodes[-1]: bodies} if bodies else {}
