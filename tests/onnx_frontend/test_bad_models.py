@@ -114,6 +114,8 @@ SEED_MODEL = """g (float[1, 2, 6, 6] x, int64[1, 2, 6, 6] j, float[1, 5] r, floa
     t = Transpose<perm = [0, 3, 1, 2]>(e)  l = LpPool<kernel_shape = [2, 2], p = 2>(t)  y = ReduceMean(l, axes)
     u = MaxUnpool<kernel_shape = [2, 2]>(x, j)  v = MaxRoiPool<pooled_shape = [2, 2], spatial_scale = 1.0>(x, r)
     m = LRN<size = 3>(x)  w = RoiAlign<output_height = 2, output_width = 2>(m, q, n) }"""
+NAMES = ["kernel_shape", "strides", "pads", "dilations", "ceil_mode", "auto_pad", "p", "perm", "axis", "min"]
+NAMES += ["size", "beta", "mode", "output_height", "sampling_ratio", "spatial_scale"]
 NUMBERS = [0, 1, 2, 3, -1, 7, 2**31 - 1, 2**31, 2**62, -(2**63)]
 
 
@@ -122,10 +124,7 @@ def mutated(seed):
     for _ in range(rng.randint(1, 3)):
         node, kind = rng.choice(model.graph.node), rng.randrange(8)
         if kind < 3:
-            name = rng.choice(
-                ["kernel_shape", "strides", "pads", "dilations", "ceil_mode", "auto_pad", "p", "perm", "axis", "min"]
-                + ["size", "beta", "mode", "output_height", "sampling_ratio", "spatial_scale"]
-            )
+            name = rng.choice(NAMES)
             value = rng.choice(
                 [rng.choices(NUMBERS, k=rng.choice([1, 2, 2, 4])), rng.choice(NUMBERS), 1.5, "SAME_LOWER", b"\xff"]
             )

@@ -40,6 +40,21 @@ def test_unbatched_pooling():
 
 
 @pytest.mark.parametrize(
+    ("axis", "pool", "folds"),
+    [
+        (2, "MaxPool<kernel_shape = [1, 3], strides = [1, 2], ceil_mode = 1>", True),
+        (-2, "AveragePool<kernel_shape = [1, 3], pads = [0, 1, 0, 2]>", True),
+        (2, "AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1>", False),
+        (3, "MaxPool<kernel_shape = [1, 1], strides = [1, 2]>", False),
+    ],
+)
+def test_a_pool_of_a_single_row(axis, pool, folds):
+    model = parse(f"""g (float[2, 3, L] x) => (y) <int64[1] axes = {{{axis}}}>
+        {{ a = Unsqueeze(x, axes)  b = {pool}(a)  y = Squeeze(b, axes) }}""")
+    assert (runtime_ops(check_against_runtime(model, {"x": random_array((2, 3, 8))})) == []) == folds
+
+
+@pytest.mark.parametrize(
     "normalise",
     [
         lambda x: x[0] * torch.rsqrt(x[0].pow(2).mean(-1, keepdim=True)),

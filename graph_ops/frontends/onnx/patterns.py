@@ -9,7 +9,7 @@ import numpy as np
 
 from graph_ops.definitions.dtypes import FLOATS
 from graph_ops.definitions.requests import Reduction
-from graph_ops.definitions.windows import MAX_RANK
+from graph_ops.definitions.windows import MAX_RANK, AxisWindow
 from graph_ops.frontends.onnx.bins import recognise_bins
 from graph_ops.frontends.onnx.blurs import recognise_blurs
 from graph_ops.frontends.onnx.converters import OPERATORS
@@ -121,6 +121,15 @@ def _unbatched(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> P
     return replace(pool, batched=False) if matches and pool.batched else None
 
 
+def _of_one_row(graph: Graph, before: Node, pool: PoolOperator, after: Node) -> PoolOperator | None:
+    """A 1-D pool that is written as a 2-D pool of a single row, as a maximum over a dynamic length is exported."""
+    if len(pool.axes) != 2 or pool.channels_last or not pool.batched or pool.empty_axes or pool.weight_axes:
+        return None
+    rows, columns = pool.axes
+    matches = all(graph.integers(node, "axes", 1) in ([2], [-2]) for node in (before, after))
+    return replace(pool, axes=(columns,)) if matches and rows == AxisWindow(fit=columns.fit) else None
+
+
 def recognise(tasks: TaskGraph[Graph], semantics: Elementwise) -> None:
     recognise_bins(tasks)
     recognise_window_statistics(tasks)
@@ -132,4 +141,5 @@ def recognise(tasks: TaskGraph[Graph], semantics: Elementwise) -> None:
     _pads(tasks)
     _between(tasks, ("DequantizeLinear", "QuantizeLinear"), _quantised)
     _between(tasks, ("Transpose", "Transpose"), _transposed)
+    _between(tasks, ("Unsqueeze", "Squeeze"), _of_one_row)
     _between(tasks, ("Unsqueeze", "Squeeze"), _unbatched)
