@@ -50,7 +50,7 @@ def _check_attribute_types(proto: onnx.NodeProto, opset: int) -> None:
     if proto.domain not in DOMAINS or is_pooling(proto):
         return
     try:
-        declared = onnx.defs.get_schema(proto.op_type, opset).attributes
+        declared: Any = onnx.defs.get_schema(proto.op_type, opset).attributes
     except (onnx.defs.SchemaError, TypeError):  # an unknown operator is ONNX Runtime's to refuse
         return
     for given in proto.attribute:
