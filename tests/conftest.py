@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import sys
@@ -17,6 +18,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(50_000)  # with hidet imported, kernels are generated here, among PyTorch's many objects
 
 
 def pytest_configure(config):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -15,6 +16,7 @@ from graph_ops.errors import GraphOpsError, ToolError
 
 _NATIVE_MODULES = ("cuda", "cuda.bindings", "cuda.bindings.runtime", "hip", "hip.hip", "hidet.ffi.ffi")
 _RECURSION_LIMIT = 100_000  # the limit that hidet itself sets, for its visitors
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # with Python's default, collecting takes a tenth of the time
 
 
 def _import_hidet_ir() -> None:
@@ -40,6 +42,7 @@ def serve() -> None:
     _import_hidet_ir()
     from graph_ops.compiler import lowering
 
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         function, arguments = pickle.load(sys.stdin.buffer)
         try:

@@ -14,7 +14,7 @@ from hidet.ir import stmt
 from hidet.ir.type import DataType, PointerType, TensorType
 from hidet.utils.doc import Doc, NewLine, Text
 
-from .builder import c_type
+from .builder import Vector, c_type
 from .expressions import Expr
 
 
@@ -32,6 +32,11 @@ class Printer(Codegen):
         self.unroll_pragma = unroll_pragma
         self._names: dict[Expr, str] = {}
         self._uses: Counter[str] = Counter()
+
+    def __call__(self, node: Any) -> Doc:
+        """Finds the visitor by the node's class. hidet tries the classes one by one, which doubles the printing."""
+        visitor: Any = getattr(self, f"visit_{type(node).__name__}", self.visit)
+        return visitor(node)
 
     def visit_Var(self, e: Expr) -> Doc:
         """Names variables here, because hidet's own namer imports its graph layer, and with it PyTorch."""
@@ -65,7 +70,7 @@ class Printer(Codegen):
         return Text(cast + ("not_a_number()" if math.isnan(value) else "infinity()" if value > 0 else "-infinity()"))
 
     def binary_arith_op(self, e: Expr, op: str) -> Doc:
-        return "(" + self(e.a) + f" {op} " + self(e.b) + ")"
+        return Text(f"({self(e.a)} {op} {self(e.b)})")
 
     def visit_Add(self, e: Expr) -> Doc:
         return self.binary_arith_op(e, "+")
@@ -74,16 +79,19 @@ class Printer(Codegen):
         return "(- " + self(e.a) + ")"
 
     def visit_Cast(self, e: Expr) -> Doc:
-        return "((" + self(e.target_type) + ")" + self(e.expr) + ")"
+        return Text(f"(({self(e.target_type)}){self(e.expr)})")
 
     def visit_Call(self, e: Expr) -> Doc:
-        return Text(e.func_var.name) + "(" + self(e.args) + ")"
+        return Text(f"{e.func_var.name}({self.visit_Tuple(e.args)})")
 
     def visit_Tuple(self, items: Sequence[Expr]) -> Doc:
         return Text(", ".join(str(self(item)) for item in items))
 
     def visit_DataType(self, t: DataType) -> Doc:
         return Text(c_type(t))
+
+    def visit_Vector(self, t: Vector) -> Doc:
+        return Text(t.cpp_name)
 
     def visit_PointerType(self, t: PointerType) -> Doc:
         return Text("".join(f"{word} " for word in t.specifiers)) + self(t.base_type) + "*"
@@ -95,7 +103,8 @@ class Printer(Codegen):
             if variable in self._shared_offsets:
                 return NewLine() + "SHARED_PART(" + self(arguments) + f", {self._shared_offsets[variable]});"
             return NewLine() + "SHARED_ARRAY(" + self(arguments) + ");"
-        return super().visit_DeclareStmt(statement)
+        value = "" if statement.init is None else f" = {self(statement.init)}"
+        return NewLine() + f"{self.local_var_declare(variable)}{value};"
 
     def visit_BlackBoxStmt(self, statement: Any) -> Doc:
         return NewLine() + statement.template_string.format(*map(self, statement.exprs))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from hidet.ir import expr
 from hidet.ir.compute import TensorInput
-from hidet.ir.type import DataType, tensor_type
+from hidet.ir.type import DataType, TensorType
 
 from .builder import pointer
 from .expressions import Expr, State
@@ -31,7 +31,8 @@ class Tensor(TensorInput):
         view: Sequence[ViewAxis] = (),
         fill: Expr = 0,
     ) -> None:
-        super().__init__(name, tensor_type(dtype, list(sizes)))
+        # hidet's `tensor_type` would spend milliseconds on simplifying a layout, which nothing here reads.
+        super().__init__(name, TensorType(dtype, expr.convert(list(sizes))))
         self.dtype, self.sizes, self.role, self.view, self.fill = dtype, tuple(sizes), role, tuple(view), fill
         self.pointer = pointer(name, dtype, read_only=role in ("input", "argument"))
         self.length = end_of(view) if view else product(sizes)
