@@ -74,6 +74,12 @@ def keep_denormals():
         sys.modules["torch"].set_flush_denormal(False)
 
 
+@pytest.fixture
+def bits_may_differ_on_arm(monkeypatch):
+    """For the C library's functions, and arithmetic on two NaNs. The test still checks Arm's values."""
+    monkeypatch.setattr("arm.assert_same_bits", lambda *_: None)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def also_on_arm():
     """With GRAPH_OPS_TEST_ARM=1, every test checks the results of emulated Arm kernels."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hidet.backend.codegen import Codegen
-from hidet.ir import stmt
+from hidet.ir import expr, stmt
 from hidet.ir.type import DataType, PointerType, TensorType
 from hidet.utils.doc import Doc, NewLine, Text
 
@@ -118,7 +118,10 @@ class Printer(Codegen):
         return doc + self(statement.body).indent() + NewLine() + "}"
 
     def visit_IfStmt(self, statement: Any) -> Doc:
-        doc = NewLine() + "if (" + self(statement.cond) + ") {" + self(statement.then_body).indent() + NewLine() + "}"
+        condition = self(statement.cond)
+        if not isinstance(statement.cond, expr.Equal):  # that has parentheses, and Clang warns of a second pair
+            condition = f"({condition})"
+        doc = NewLine() + f"if {condition} {{" + self(statement.then_body).indent() + NewLine() + "}"
         if statement.else_body:
             doc += " else {" + self(statement.else_body).indent() + NewLine() + "}"
         return doc

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import arm
 import dask.array
 import numpy as np
 import pytest
@@ -104,6 +105,7 @@ def test_masks_labels_and_integers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["shrink", "reflect"])
+@arm.observes_the_process
 def test_a_broadcast_input_is_not_expanded(mode):
     x, mask = random_array((32, 512, 512)), np.random.default_rng(0).random((512, 512), np.float32)
     out = graph_ops.rolling((x, mask), MaskedMean(), 3, axes=(1, 2), mode=mode)

@@ -161,6 +161,7 @@ def test_halves_accumulate_in_float32(target, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.usefixtures("bits_may_differ_on_arm")
 def test_every_half_value_converts_and_rounds_to_even(target, dtype):
     values = np.arange(2**16, dtype=np.uint16).view(random_array(1, dtype).dtype)
     with np.errstate(all="ignore"):

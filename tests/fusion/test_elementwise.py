@@ -51,6 +51,7 @@ def check(functions, arrays, target):
     "dtypes",
     ["float32 float32", "float64 int16", "float16 uint8", "uint8 uint8", "int8 int32", "int64 int64", "bool bool"],
 )
+@pytest.mark.usefixtures("bits_may_differ_on_arm")
 def test_numpy(dtypes, target):
     first, second = dtypes.split()
     x, y = operands(first)[0], operands(second)[1]

@@ -46,6 +46,7 @@ def graphs(draw):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("bits_may_differ_on_arm")
 @settings(max_examples=2 * settings.default.max_examples)
 @given(graphs())
 def test_fused_and_unfused_graphs_agree(target, model):

@@ -30,7 +30,9 @@ def assert_same_bits(on_arm, on_x86):
     if "float" in on_x86.dtype.name:
         with np.errstate(invalid="ignore"):
             differs &= ~((arm << 1 == x86 << 1) & np.isnan(on_x86))
-    assert not differs.any(), f"Arm gives {on_arm[differs][:4]} ({arm[differs][0]:x}), not {on_x86[differs][:4]}"
+    assert not differs.any(), (
+        f"Arm gives {on_arm[differs][:4]}; the first is {arm[differs][0]:x}, not {x86[differs][0]:x}"
+    )
 
 
 def _source_for_arm(spec, variant, rule):

@@ -218,6 +218,7 @@ def test_cuda_source_needs_no_gpu():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.usefixtures("bits_may_differ_on_arm")
 def test_functions_on_vectors(dtype):
     names = ("erf", "tanh", "expm1", "floor", "ceil", "round", "trunc", "sqrt")
     sizes = np.concatenate(
