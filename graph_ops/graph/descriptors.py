@@ -131,11 +131,14 @@ def _pooled_axes(step: OperatorStep, rank: int) -> Sequence[int]:
 
 
 def _plane_axes(step: Step, rank: int) -> int:
-    """How many of the first input's axes only count planes. That number is an argument of every kernel."""
+    """How many of the first input's axes only count planes. That number is an argument of every kernel.
+
+    An input with no axis to pool gets 0 here, and `step.problem` refuses it.
+    """
     if isinstance(step, OperatorStep):
         return 0 if isinstance(step.operator, UnpoolOperator) else min(_pooled_axes(step, rank), default=0)
     assert isinstance(step, FusedStep)
-    first_pooled = min(pool.operator.pooled_axes(step.rank)[0] for pool in step.pools)
+    first_pooled = min((axis for pool in step.pools for axis in pool.operator.pooled_axes(step.rank)), default=0)
     return sum(place is not None and place < first_pooled for place in step.layouts[step.inputs[0]].places)
 
 

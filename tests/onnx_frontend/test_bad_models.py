@@ -89,6 +89,8 @@ def test_broken_graphs(body, message):
     ("shape", "body", "message"),
     [
         ("1, 2", "y = GlobalMaxPool(x)", r"GlobalMaxPool node 'y': the input has shape \(1, 2\)"),
+        ("1, 2", "a = GlobalAveragePool(x)  y = Sub(x, a)", r"node 'a': .*the input has shape \(1, 2\)"),
+        ("4", "a = Abs(x)  b = GlobalMaxPool(a)  y = Neg(b)", r"node 'b': .*the input has shape \(4,\)"),
         ("1, 2, 4", "a = Pad<mode = [1]>(x, p)  y = MaxPool<kernel_shape = [2]>(a)", "'a': the attribute mode must be"),
         ("1, 2, 4", "y = ReduceMean<keepdims = 0.5>(x)", "ReduceMean node 'y': the attribute keepdims must be of"),
     ],
