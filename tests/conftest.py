@@ -75,9 +75,9 @@ def keep_denormals():
 
 
 @pytest.fixture
-def bits_may_differ_on_arm(monkeypatch):
-    """For the C library's functions, and arithmetic on two NaNs. The test still checks Arm's values."""
-    monkeypatch.setattr("arm.assert_same_bits", lambda *_: None)
+def allow_other_bits_on_arm(monkeypatch):
+    """Call it in a case that uses the C library's functions, or adds two NaNs. Arm's values are still checked."""
+    return lambda: monkeypatch.setattr("arm.assert_same_bits", lambda *_: None)
 
 
 @pytest.fixture(autouse=True, scope="session")

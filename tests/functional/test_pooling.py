@@ -161,8 +161,8 @@ def test_halves_accumulate_in_float32(target, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.usefixtures("bits_may_differ_on_arm")
-def test_every_half_value_converts_and_rounds_to_even(target, dtype):
+def test_every_half_value_converts_and_rounds_to_even(target, dtype, allow_other_bits_on_arm):
+    allow_other_bits_on_arm()
     values = np.arange(2**16, dtype=np.uint16).view(random_array(1, dtype).dtype)
     with np.errstate(all="ignore"):
         expected = ((values[:-1].astype(np.float32) + values[1:].astype(np.float32)) / 2).astype(values.dtype)

@@ -51,8 +51,9 @@ def check(functions, arrays, target):
     "dtypes",
     ["float32 float32", "float64 int16", "float16 uint8", "uint8 uint8", "int8 int32", "int64 int64", "bool bool"],
 )
-@pytest.mark.usefixtures("bits_may_differ_on_arm")
-def test_numpy(dtypes, target):
+def test_numpy(dtypes, target, allow_other_bits_on_arm):
+    if dtypes.startswith(("float32", "float64")):
+        allow_other_bits_on_arm()
     first, second = dtypes.split()
     x, y = operands(first)[0], operands(second)[1]
     ufuncs = {name: getattr(np, name) for name in FUNCTIONS if isinstance(getattr(np, name, None), np.ufunc)}

@@ -46,10 +46,10 @@ def graphs(draw):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("bits_may_differ_on_arm")
 @settings(max_examples=2 * settings.default.max_examples)
-@given(graphs())
-def test_fused_and_unfused_graphs_agree(target, model):
+@given(model=graphs())
+def test_fused_and_unfused_graphs_agree(target, allow_other_bits_on_arm, model):
+    allow_other_bits_on_arm()
     inputs = {"x": random_array((1, 2, 9, 12)).round(1), "z": random_array((1, 2, 9, 12), seed=1).round(1)}
     inputs["x"][0, 0, 0, 0] = math.nan
     fused, unfused = (graph_ops.compile_onnx(model, target, fuse=fuse) for fuse in (True, False))

@@ -31,7 +31,6 @@ from graph_ops.runtime import cache, cuda, pieces
 from graph_ops.runtime.cuda import gpu
 from graph_ops.runtime.cuda.devices import driver as driver_api
 from graph_ops.runtime.cuda.devices import driver_call
-from graph_ops.shipping import standalone
 from graph_ops.testing.peers import onnxruntime_runner
 
 LAUNCH = ("launch", 0, 0)
@@ -339,8 +338,7 @@ def build_for_cuda(model, folder):
     return folder
 
 
-def test_a_build_whose_kernel_takes_hundreds_of_integers(driver, tmp_path, monkeypatch):
-    monkeypatch.setattr(standalone, "ARCHITECTURES", (90,))  # the mock's; each other one takes as long again
+def test_a_build_whose_kernel_takes_hundreds_of_integers(driver, tmp_path):
     sizes = [(2 * n + 3, n + 1) for n in range(6)]
     pools = (f"y{k} = MaxPool<kernel_shape = {[k] * 3}, pads = {[pad] * 6}>(x)" for k, pad in sizes)
     model = parse(f"g (float[N, C, D, H, W] x) => ({', '.join(f'y{k}' for k, _ in sizes)}) {{ {' '.join(pools)} }}")

@@ -218,8 +218,9 @@ def test_cuda_source_needs_no_gpu():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.usefixtures("bits_may_differ_on_arm")
-def test_functions_on_vectors(dtype):
+def test_functions_on_vectors(dtype, allow_other_bits_on_arm):
+    if dtype == "float64":
+        allow_other_bits_on_arm()
     names = ("erf", "tanh", "expm1", "floor", "ceil", "round", "trunc", "sqrt")
     sizes = np.concatenate(
         [np.geomspace(1e-30, 80, 2000), np.arange(0, 6, 1 / 64), [2.0**23 + 1, 1e30, np.inf, np.nan]]
