@@ -34,7 +34,7 @@ class Printer(Codegen):
         self._uses: Counter[str] = Counter()
 
     def __call__(self, node: Any) -> Doc:
-        """Finds the visitor by the node's class. hidet tries the classes one by one, which doubles the printing."""
+        """Looks the visitor up by the node's class name, which is faster than hidet's chain of isinstance tests."""
         visitor: Any = getattr(self, f"visit_{type(node).__name__}", self.visit)
         return visitor(node)
 
@@ -103,6 +103,7 @@ class Printer(Codegen):
             if variable in self._shared_offsets:
                 return NewLine() + "SHARED_PART(" + self(arguments) + f", {self._shared_offsets[variable]});"
             return NewLine() + "SHARED_ARRAY(" + self(arguments) + ");"
+        # hidet would keep each word as a token, and copy them all for every level of indentation.
         value = "" if statement.init is None else f" = {self(statement.init)}"
         return NewLine() + f"{self.local_var_declare(variable)}{value};"
 
@@ -119,7 +120,8 @@ class Printer(Codegen):
 
     def visit_IfStmt(self, statement: Any) -> Doc:
         condition = self(statement.cond)
-        if not isinstance(statement.cond, expr.Equal):  # that has parentheses, and Clang warns of a second pair
+        # An equality is printed in parentheses already, and Clang warns about `if ((a == b))`.
+        if not isinstance(statement.cond, expr.Equal):
             condition = f"({condition})"
         doc = NewLine() + f"if {condition} {{" + self(statement.then_body).indent() + NewLine() + "}"
         if statement.else_body:

@@ -51,7 +51,7 @@ def _check_attribute_types(proto: onnx.NodeProto, opset: int) -> None:
         return
     try:
         declared: Any = onnx.defs.get_schema(proto.op_type, opset).attributes
-    except (onnx.defs.SchemaError, TypeError):  # an unknown operator is ONNX Runtime's to refuse
+    except (onnx.defs.SchemaError, TypeError):  # ONNX Runtime refuses an unknown name, or one that is not UTF-8
         return
     for given in proto.attribute:
         if given.name in declared and given.type != int(kind := declared[given.name].type):
